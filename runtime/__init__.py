@@ -1,0 +1,25 @@
+"""Runs packages, with no PyTorch. The names below are the public interface."""
+
+from aotpack.runtime.errors import (
+    AotpackError,
+    EngineError,
+    OptionError,
+    PackageError,
+    RequestError,
+)
+from aotpack.runtime.llm import LLM
+from aotpack.runtime.outputs import CompletionOutput, RequestOutput, Stats
+from aotpack.runtime.sampling_params import SamplingParams
+
+__all__ = [
+    "LLM",
+    "AotpackError",
+    "CompletionOutput",
+    "EngineError",
+    "OptionError",
+    "PackageError",
+    "RequestError",
+    "RequestOutput",
+    "SamplingParams",
+    "Stats",
+]

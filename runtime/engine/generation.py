@@ -1,0 +1,105 @@
+"""A request that samples tokens until something stops it."""
+
+from collections.abc import Collection
+
+from tokenizers import Tokenizer
+
+from aotpack.runtime.engine.request import Listener, Prompt, Request
+from aotpack.runtime.engine.sampler import Sampler, logprobs_of
+from aotpack.runtime.outputs import CompletionOutput, FinishReason, RequestOutput
+from aotpack.runtime.sampling_params import SamplingParams
+from aotpack.runtime.targets import Array
+from aotpack.runtime.text.detokenizer import Detokenizer
+from aotpack.runtime.text.stop_strings import StopStrings
+
+
+class Generation(Request):
+    """One completion. Its listener gets (this, CompletionOutput): at the end, or each step."""
+
+    def __init__(
+        self,
+        prompt: Prompt,
+        listener: Listener,
+        *,
+        params: SamplingParams,
+        index: int,
+        stream: bool,
+        tokenizer: Tokenizer,
+        end_ids: Collection[int],
+        max_model_len: int,
+    ) -> None:
+        super().__init__(prompt, listener)
+        self.params = params
+        self.index = index
+        self.prompt_logprobs: list[float] = []
+        self.prompt_top_logprobs: list[dict[int, float]] = []
+        if params.prompt_logprobs is not None:
+            self.first_wanted = 0
+        self._stream = stream
+        self._stop_ids = {*params.stop_token_ids, *(() if params.ignore_eos else end_ids)}
+        self._max_length = max_model_len
+        if params.max_tokens is not None:
+            self._max_length = min(max_model_len, len(self.token_ids) + params.max_tokens)
+        self._sampler = Sampler(params, index, self.token_ids, self._stop_ids)
+        self._detokenizer = Detokenizer(tokenizer, self.token_ids, params.skip_special_tokens)
+        self._stop_strings = StopStrings(params.stop, params.include_stop_str_in_output)
+        self._unreported = CompletionOutput(index=index)
+
+    def consume(self, rows: Array) -> None:
+        for logits in rows:
+            self.first_wanted += 1
+            if self.first_wanted < len(self.token_ids):
+                self._score_prompt_token(logits)
+            elif len(self.token_ids) < self._max_length:
+                self._append(logits)
+            else:
+                self._finish("length")
+
+    def report(self) -> None:
+        if self.finished or (self._stream and self._unreported.token_ids):
+            output, self._unreported = self._unreported, CompletionOutput(index=self.index)
+            self.listener((self, output))
+
+    def result(self, outputs: list[CompletionOutput]) -> RequestOutput:
+        return RequestOutput(
+            prompt_token_ids=self.prompt.token_ids,
+            outputs=outputs,
+            num_cached_tokens=self.cached_tokens or 0,
+            prompt_logprobs=self.prompt_logprobs,
+            prompt_top_logprobs=self.prompt_top_logprobs,
+        )
+
+    def _score_prompt_token(self, logits: Array) -> None:
+        token = self.token_ids[self.first_wanted]
+        logprob, top = logprobs_of(logits, token, self.params.prompt_logprobs or 0)
+        self.prompt_logprobs.append(logprob)
+        self.prompt_top_logprobs.append(top)
+
+    def _append(self, logits: Array) -> None:
+        token = self._sampler.sample(logits)
+        self.token_ids.append(token)
+        self._unreported.token_ids.append(token)
+        if self.params.logprobs is not None:
+            logprob, top = logprobs_of(logits, token, self.params.logprobs)
+            self._unreported.logprobs.append(logprob)
+            self._unreported.top_logprobs.append(top)
+
+        if token in self._stop_ids:
+            self._finish("stop", token if token in self.params.stop_token_ids else None)
+            return
+        self._write(self._detokenizer.push(token))
+        if self._stop_strings.found or len(self.token_ids) == self._max_length:
+            self._finish("length")
+
+    def _write(self, text: str) -> None:
+        may_stop = len(self.token_ids) - len(self.prompt.token_ids) >= self.params.min_tokens
+        self._unreported.text += self._stop_strings.push(text, may_stop)
+
+    def _finish(self, reason: FinishReason, stop_token: int | None = None) -> None:
+        """A stop string that has been found takes the place of `reason`."""
+        self._write(self._detokenizer.flush())
+        found = self._stop_strings.found
+        self._unreported.text += self._stop_strings.flush()
+        self._unreported.finish_reason = "stop" if found else reason
+        self._unreported.stop_reason = found or stop_token
+        self.finished = True

@@ -1,0 +1,58 @@
+"""One sequence's passage through the engine."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from aotpack.runtime.errors import AotpackError
+from aotpack.runtime.targets import Array
+
+# Called on the engine's thread with each result, or with the error that ended the request.
+Listener = Callable[[Any], None]
+
+
+@dataclass(frozen=True)
+class Prompt:
+    token_ids: list[int]
+    priority: int = 0  # lower goes first
+    cache_salt: str = ""
+
+
+class Request(ABC):
+    """The scheduler makes `computed` chase `len(token_ids)`, and a subclass uses the output.
+
+    Between steps, computed <= first_wanted < len(token_ids).
+    """
+
+    def __init__(self, prompt: Prompt, listener: Listener) -> None:
+        self.prompt = prompt
+        self.listener = listener
+        self.token_ids = list(prompt.token_ids)
+        # The first position whose output is still needed. A cache hit stops short of it.
+        self.first_wanted = len(self.token_ids) - 1
+        self.is_long = False  # past the length at which the model changes its rotary frequencies
+        self.finished = False
+
+        # The scheduler's.
+        self.arrival = 0
+        self.computed = 0
+        self.cached_tokens: int | None = None  # found in the prefix cache when first admitted
+        self.blocks: list[int] = []
+        self.block_hashes: list[bytes] = []
+
+    @property
+    def urgency(self) -> tuple[int, int]:
+        return self.prompt.priority, self.arrival
+
+    @abstractmethod
+    def consume(self, rows: Array) -> None:
+        """Takes the output from `first_wanted` on. It must append a token or finish at the end."""
+
+    @abstractmethod
+    def report(self) -> None:
+        """Tells the listener what is new, once the engine's books are in order."""
+
+    def fail(self, error: AotpackError) -> None:
+        self.finished = True
+        self.listener(error)

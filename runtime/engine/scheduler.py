@@ -1,0 +1,119 @@
+"""Decides which tokens each step computes. It follows vLLM V1's policy, and touches no tensor."""
+
+from bisect import insort
+from itertools import count
+from operator import attrgetter
+from typing import NamedTuple
+
+from aotpack.runtime.engine.block_hashes import hash_blocks
+from aotpack.runtime.engine.block_pool import BlockPool
+from aotpack.runtime.engine.request import Request
+
+_URGENCY = attrgetter("urgency")
+
+
+class Chunk(NamedTuple):
+    """The positions of one request that a step computes, and the first whose output it wants."""
+
+    request: Request
+    start: int
+    end: int
+    first_wanted: int
+
+
+class Scheduler:
+    """Both queues are kept most urgent first. Every request must fit in the pool on its own."""
+
+    def __init__(
+        self,
+        pool: BlockPool,
+        *,
+        block_size: int,
+        token_budget: int,
+        max_running: int,
+        prefix_caching: bool = True,
+    ) -> None:
+        self.pool = pool
+        self.block_size = block_size
+        self.token_budget = token_budget
+        self.max_running = max_running
+        self.prefix_caching = prefix_caching
+        self.running: list[Request] = []
+        self.waiting: list[Request] = []
+        self.preemptions = self.cache_queries = self.cache_hits = 0
+        self._arrivals = count()
+
+    def add(self, request: Request) -> None:
+        request.arrival = next(self._arrivals)
+        insort(self.waiting, request, key=_URGENCY)
+
+    def remove(self, request: Request) -> None:
+        (self.running if request.blocks else self.waiting).remove(request)
+        self.pool.release(request.blocks)
+        request.blocks, request.computed = [], 0
+
+    def requeue(self, request: Request) -> None:
+        """Takes a request's blocks. It keeps its tokens, and computes them again later."""
+        self.remove(request)
+        insort(self.waiting, request, key=_URGENCY)
+
+    def schedule(self) -> list[Chunk]:
+        chunks: list[Chunk] = []
+        budget = self.token_budget
+        preemptions_before = self.preemptions
+        while budget and len(chunks) < len(self.running):
+            request = self.running[len(chunks)]
+            if self._grow(request):
+                chunks.append(self._next_chunk(request, budget))
+                budget -= chunks[-1].end - chunks[-1].start
+            else:
+                self.requeue(self.running[-1])
+                self.preemptions += 1
+
+        if self.preemptions > preemptions_before:
+            return chunks
+        while budget and self.waiting and len(self.running) < self.max_running:
+            request = self.waiting[0]
+            if not self._admit(request):
+                break
+            chunks.append(self._next_chunk(request, budget))
+            budget -= chunks[-1].end - chunks[-1].start
+        return chunks
+
+    def advance(self, chunk: Chunk) -> None:
+        """Records that a chunk was computed, and offers the blocks that it filled for reuse."""
+        request = chunk.request
+        request.computed = chunk.end
+        first, end = chunk.start // self.block_size, chunk.end // self.block_size
+        if self.prefix_caching and first < end:
+            hashes = hash_blocks(request, end, self.block_size)
+            for index in range(first, end):
+                self.pool.remember(request.blocks[index], hashes[index])
+
+    def _next_chunk(self, request: Request, budget: int) -> Chunk:
+        end = min(len(request.token_ids), request.computed + budget)
+        return Chunk(request, request.computed, end, min(request.first_wanted, end))
+
+    def _blocks_needed(self, request: Request) -> int:
+        return -(-len(request.token_ids) // self.block_size)
+
+    def _grow(self, request: Request) -> bool:
+        missing = self._blocks_needed(request) - len(request.blocks)
+        blocks = self.pool.acquire(missing) if missing > 0 else []
+        request.blocks += blocks or []
+        return blocks is not None
+
+    def _admit(self, request: Request) -> bool:
+        """Takes blocks for all of the request's tokens, so that no prefill is thrown away."""
+        reusable = request.first_wanted // self.block_size if self.prefix_caching else 0
+        cached = self.pool.find(hash_blocks(request, reusable, self.block_size))
+        blocks = self.pool.acquire(self._blocks_needed(request) - len(cached), cached)
+        if blocks is None:
+            return False
+        request.blocks, request.computed = blocks, len(cached) * self.block_size
+        if request.cached_tokens is None:
+            request.cached_tokens = request.computed
+            self.cache_queries += len(request.token_ids) if self.prefix_caching else 0
+            self.cache_hits += request.computed
+        insort(self.running, self.waiting.pop(0), key=_URGENCY)
+        return True

@@ -1,0 +1,78 @@
+"""Steps an engine on a thread of its own, for callers on any other."""
+
+import logging
+import threading
+from collections.abc import Callable, Sequence
+from queue import SimpleQueue
+
+from aotpack.runtime.engine.core import Engine
+from aotpack.runtime.engine.request import Request
+from aotpack.runtime.errors import EngineError
+
+logger = logging.getLogger("aotpack")
+
+
+class EngineThread:
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+        self.failure: EngineError | None = None  # set for good once the thread stops
+        self._inbox: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        # Reentrant, because the collector may abort a dropped stream in the midst of a post.
+        self._posting = threading.RLock()
+        self._thread = threading.Thread(target=self._run, name="aotpack-engine", daemon=True)
+        self._thread.start()
+
+    def submit(self, requests: Sequence[Request]) -> None:
+        """The requests arrive together. Each one's listener then hears of its end."""
+        if failure := self._post(lambda: self.engine.add(requests)):
+            raise EngineError(str(failure))
+
+    def abort(self, requests: Sequence[Request]) -> None:
+        """Drops any that are unfinished, before the next step."""
+        if not all(request.finished for request in requests):
+            self._post(lambda: self.engine.abort(requests))
+
+    def wait_for_posts(self) -> None:
+        """Returns once everything submitted or aborted so far has reached the engine."""
+        reached = threading.Event()
+        if threading.current_thread() is not self._thread and not self._post(reached.set):
+            reached.wait()
+
+    def close(self) -> None:
+        self._post(None)
+        if threading.current_thread() is not self._thread:
+            self._thread.join()
+
+    def _post(self, command: Callable[[], None] | None) -> EngineError | None:
+        with self._posting:
+            if not self.failure:
+                self._inbox.put(command)
+            return self.failure
+
+    def _run(self) -> None:
+        failure = EngineError("the engine is closed")
+        try:
+            self._serve()
+        except BaseException as error:
+            logger.exception("The engine stopped.")
+            failure = EngineError(f"the engine stopped: {type(error).__name__}: {error}")
+        with self._posting:
+            self.failure = failure
+        self._shut_down(failure)
+
+    def _serve(self) -> None:
+        while True:
+            if self.engine.requests and self._inbox.empty():
+                self.engine.step()
+            elif command := self._inbox.get():
+                command()
+            else:
+                return
+
+    def _shut_down(self, failure: EngineError) -> None:
+        while not self._inbox.empty():
+            if command := self._inbox.get():
+                command()
+        for request in list(self.engine.requests):
+            request.fail(failure)
+        self.engine.executor.close()

@@ -1,0 +1,25 @@
+"""Every failure that a user can cause or cure is one of these, with a message that stands alone."""
+
+
+class AotpackError(Exception):
+    """The base of all of aotpack's errors."""
+
+
+class PackageError(AotpackError):
+    """A package is missing, damaged, too new, or cannot run on this host."""
+
+
+class OptionError(AotpackError, ValueError):
+    """An option of the builder or of the engine is out of range."""
+
+
+class RequestError(AotpackError, ValueError):
+    """One request cannot be served as it stands. `field` names the part at fault, if known."""
+
+    def __init__(self, message: str, field: str | None = None) -> None:
+        super().__init__(message)
+        self.field = field
+
+
+class EngineError(AotpackError):
+    """The engine accepted a request and could not finish it."""

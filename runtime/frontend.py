@@ -1,0 +1,72 @@
+"""A loaded package with its engine running: what the Python API and the server share."""
+
+from aotpack.runtime.engine.core import Engine
+from aotpack.runtime.engine.evaluation import Evaluation
+from aotpack.runtime.engine.generation import Generation
+from aotpack.runtime.engine.request import Listener, Prompt
+from aotpack.runtime.engine.thread import EngineThread
+from aotpack.runtime.errors import RequestError
+from aotpack.runtime.host import usable_threads
+from aotpack.runtime.options import EngineOptions
+from aotpack.runtime.package import Package
+from aotpack.runtime.prompts import PromptMaker
+from aotpack.runtime.sampling_params import SamplingParams
+from aotpack.runtime.targets import ExecutorOptions, open_executor
+
+
+class Frontend:
+    """Checks each request on its caller's thread, so that none can hurt the engine's."""
+
+    def __init__(self, package: Package, options: EngineOptions) -> None:
+        package.check_members()
+        self.manifest = package.manifest
+        self.model = package.manifest["model"]
+        self.prompts = PromptMaker(package)
+        threads = options.threads or usable_threads()
+        executor = open_executor(package, ExecutorOptions(device=options.device, threads=threads))
+        try:
+            self.engine = Engine(executor, self.model, options)
+        except BaseException:
+            executor.close()
+            raise
+        self.thread = EngineThread(self.engine)
+
+    def generations(
+        self, prompt: Prompt, params: SamplingParams, listener: Listener, *, stream: bool
+    ) -> list[Generation]:
+        """One request for each of the `n` completions, ready to submit."""
+        self._check_length(prompt, room=0 if params.max_tokens == 0 else 1)
+        self.prompts.checked_ids(params.logit_bias, "logit_bias")
+        self.prompts.checked_ids(params.stop_token_ids, "stop_token_ids")
+        params = params._with_defaults(self.model["sampling_defaults"])
+        return [
+            Generation(
+                prompt,
+                listener,
+                params=params,
+                index=index,
+                stream=stream,
+                tokenizer=self.prompts.tokenizer,
+                end_ids=self.model["end_token_ids"],
+                max_model_len=self.engine.max_model_len,
+            )
+            for index in range(params.n)
+        ]
+
+    def evaluation(self, prompt: Prompt, listener: Listener) -> Evaluation:
+        self._check_length(prompt, room=0)
+        return Evaluation(prompt, listener, self.model["vocab_size"])
+
+    def close(self) -> None:
+        self.thread.close()
+
+    def _check_length(self, prompt: Prompt, room: int) -> None:
+        length, limit = len(prompt.token_ids), self.engine.max_model_len
+        if not length:
+            raise RequestError("the prompt is empty", "prompt")
+        if length + room > limit:
+            raise RequestError(
+                f"the prompt is too long: it has {length} tokens, and the maximum context length "
+                f"(--max-model-len) is {limit} tokens, the answer included",
+                "prompt",
+            )

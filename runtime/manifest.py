@@ -1,0 +1,71 @@
+"""The shape of `manifest.json`. docs/package-format.md describes each field."""
+
+from typing import Any, Literal, NotRequired, TypedDict
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+
+VariantStatus = Literal["executed", "by proxy", "compiled only"]
+
+
+class Source(TypedDict):
+    model: str
+    revision: str | None
+    architecture: str
+
+
+class TensorSpec(TypedDict):
+    """A matrix of `multiple` rows for each unit of the size that `rows` names."""
+
+    name: str
+    dtype: str
+    rows: str
+    multiple: int
+    width: int | None
+
+
+class ProgramSpec(TypedDict):
+    inputs: list[TensorSpec]
+    outputs: list[TensorSpec]
+
+
+class ModelSpec(TypedDict):
+    vocab_size: int
+    max_model_len: int
+    long_context_after: int | None
+    end_token_ids: list[int]
+    sampling_defaults: dict[str, float]
+
+
+class Member(TypedDict):
+    size: int
+    xxh3: str
+
+
+class VariantRecord(TypedDict):
+    name: str
+    status: VariantStatus
+    compilation_error: NotRequired[float]
+    limit: NotRequired[float]
+
+
+class Verification(TypedDict):
+    verified: bool
+    variants: list[VariantRecord]
+    reference: NotRequired[str]
+    tokens: NotRequired[int]
+    kl_divergence: NotRequired[float]
+    top1_agreement: NotRequired[float]
+
+
+class Manifest(TypedDict):
+    format_version: int
+    producer: str
+    source: Source
+    target: str
+    weights: str
+    model: ModelSpec
+    programs: dict[str, ProgramSpec]
+    target_settings: dict[str, Any]
+    members: dict[str, Member]
+    verification: Verification

@@ -1,0 +1,34 @@
+"""The options of `aotpack run`, which `LLM` takes too."""
+
+from dataclasses import dataclass
+from typing import TypedDict
+
+from aotpack.runtime.errors import OptionError
+
+
+class EngineKeywords(TypedDict, total=False):
+    device: str | None
+    threads: int | None
+    max_model_len: int | None
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    kv_cache_memory: int | str | None
+    enable_prefix_caching: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineOptions:
+    device: str | None = None
+    threads: int | None = None
+    max_model_len: int | None = None
+    max_num_seqs: int = 64
+    max_num_batched_tokens: int = 512
+    kv_cache_memory: int | str | None = None
+    enable_prefix_caching: bool = True
+
+    def __post_init__(self) -> None:
+        for name in ("threads", "max_model_len", "max_num_seqs", "max_num_batched_tokens"):
+            value = getattr(self, name)
+            if value is not None and (not isinstance(value, int) or value < 1):
+                flag = "--" + name.replace("_", "-")
+                raise OptionError(f"{flag} must be a positive integer, not {value!r}")

@@ -1,0 +1,71 @@
+"""Turns text, token ids or messages into a prompt that is safe to run."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+from numbers import Integral
+from typing import TYPE_CHECKING, Any
+
+from tokenizers import Tokenizer
+
+from aotpack.runtime.engine.request import Prompt
+from aotpack.runtime.errors import RequestError
+from aotpack.runtime.package import Package
+from aotpack.runtime.text.messages import Message, normalize
+
+if TYPE_CHECKING:
+    from aotpack.runtime.text.chat_template import ChatTemplate
+
+TOKENIZER = "tokenizer.json"
+CHAT = "chat.json"
+
+
+class PromptMaker:
+    def __init__(self, package: Package) -> None:
+        self.tokenizer = Tokenizer.from_str(package.text(TOKENIZER))
+        self._vocab_size = package.manifest["model"]["vocab_size"]
+        self._chat = package.json(CHAT)
+
+    @property
+    def can_chat(self) -> bool:
+        return "default" in self._chat["templates"]
+
+    def from_text(self, prompt: str | Iterable[int]) -> Prompt:
+        """Text gets the tokenizer's start token, if it has one. Token ids are taken as they are."""
+        ids = self.encode(prompt, add_special_tokens=True) if isinstance(prompt, str) else prompt
+        return Prompt(self.checked_ids(ids, "prompt"))
+
+    def from_messages(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> Prompt:
+        text = self._template.render(normalize(messages), variables)
+        # The template writes the start token itself.
+        return Prompt(self.checked_ids(self.encode(text, add_special_tokens=False), "messages"))
+
+    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError:
+            raise RequestError("the prompt is not valid Unicode text", "prompt") from None
+        ids: list[int] = self.tokenizer.encode(text, add_special_tokens=add_special_tokens).ids
+        return ids
+
+    def checked_ids(self, ids: Iterable[Any], field: str) -> list[int]:
+        if not isinstance(ids, Iterable):
+            raise RequestError(f"{field} must be text or a list of token ids, not {ids!r}", field)
+        ids = list(ids)
+        for token in ids:
+            is_integer = type(token) is int or (
+                isinstance(token, Integral) and not isinstance(token, bool)
+            )
+            if not is_integer or not 0 <= token < self._vocab_size:
+                raise RequestError(
+                    f"{field} holds {token!r}, and token ids run from 0 to {self._vocab_size - 1}",
+                    field,
+                )
+        return [int(token) for token in ids]
+
+    @cached_property
+    def _template(self) -> "ChatTemplate":
+        from aotpack.runtime.text.chat_template import ChatTemplate  # jinja2 is slow to import
+
+        if not self.can_chat:
+            raise RequestError("this model has no chat template; give it plain text", "messages")
+        return ChatTemplate(self._chat["templates"]["default"], self._chat["special_tokens"])
