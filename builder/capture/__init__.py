@@ -1,0 +1,1 @@
+"""From transformers' own `forward` to a graph: substitute, export, flatten."""

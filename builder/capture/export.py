@@ -1,0 +1,71 @@
+"""Runs torch.export over a substituted model, with every input's row count left open."""
+
+import traceback
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.export import Dim
+
+from aotpack.builder.capture import step_inputs
+from aotpack.builder.capture.flatten import flatten
+from aotpack.builder.capture.substitute import substituted
+from aotpack.builder.errors import UnsupportedModelError
+from aotpack.builder.graph import Graph, Value
+from aotpack.builder.source.checkpoint import Checkpoint
+from aotpack.builder.source.skeleton import SUPPORTED
+
+Call = Callable[[nn.Module, Mapping[str, Tensor]], Sequence[Tensor]]
+
+# One for each named size. They differ, and exceed 1, so that no axis can pass for another.
+_EXAMPLE_SIZES = (7, 11, 13, 17, 19, 23, 29, 31, 37)
+
+
+class _Program(nn.Module):
+    def __init__(self, model: nn.Module, call: Call, names: Sequence[str]) -> None:
+        super().__init__()
+        self.model, self._call, self._names = model, call, names
+
+    def forward(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+        inputs = dict(zip(self._names, tensors, strict=True))
+        with step_inputs.tracing(inputs):
+            return self._call(self.model, inputs)
+
+
+def capture(checkpoint: Checkpoint, call: Call, inputs: Mapping[str, Value]) -> Graph:
+    """The graph of `call(model, inputs)`."""
+    names = dict.fromkeys(value.rows.size for value in inputs.values())
+    sizes = dict(zip(names, _EXAMPLE_SIZES, strict=False))
+    dims = {name: Dim(name, min=2) for name in sizes}
+    examples = [_example(value, sizes) for value in inputs.values()]
+    shapes = [{0: value.rows.multiple * dims[value.rows.size]} for value in inputs.values()]
+    model = checkpoint.skeleton
+    try:
+        with substituted(model), torch.no_grad():
+            program = torch.export.export(
+                _Program(model, call, list(inputs)), (examples,), dynamic_shapes=(shapes,)
+            )
+        return flatten(
+            program, inputs, sizes, lambda n: checkpoint.weight(n.removeprefix("model."))
+        )
+    except Exception as error:  # the model's own code, on tensors that have no data
+        raise UnsupportedModelError(_explain(error, model)) from error
+
+
+def _example(value: Value, sizes: Mapping[str, int]) -> Tensor:
+    rows = sizes[value.rows.size] * value.rows.multiple
+    dtype = torch.int32 if value.dtype == "int32" else torch.float32
+    return torch.zeros(rows, value.width or 1, dtype=dtype)
+
+
+def _explain(error: Exception, model: nn.Module) -> str:
+    reason = str(error).strip().partition("\n")[0].rstrip(".")
+    if not isinstance(error, UnsupportedModelError):
+        reason = f"it cannot be exported ({type(error).__name__}: {reason})"
+    paths = {module: path for path, module in model.named_modules() if path}
+    for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
+        module = frame.f_locals.get("self")
+        if isinstance(module, nn.Module) and module in paths:
+            reason = f"layer {paths[module]} ({type(module).__name__}): {reason}"
+            break
+    return f"cannot compile model_type {model.config.model_type!r}: {reason}. {SUPPORTED}"  # type: ignore[union-attr]

@@ -1,0 +1,30 @@
+"""Lets a substitute reach the graph's inputs, which the model's `forward` would not pass down."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+
+from torch import Tensor
+
+
+@dataclass
+class StepInputs:
+    tensors: Mapping[str, Tensor]
+    attention_layers: int = 0  # so far
+
+
+_current: ContextVar[StepInputs] = ContextVar("step_inputs")
+
+
+def current() -> StepInputs:
+    return _current.get()
+
+
+@contextmanager
+def tracing(tensors: Mapping[str, Tensor]) -> Iterator[None]:
+    token = _current.set(StepInputs(tensors))
+    try:
+        yield
+    finally:
+        _current.reset(token)

@@ -1,0 +1,38 @@
+"""What the builder needs from a target's build half."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal, Protocol
+
+from aotpack.builder.graph import Graph
+from aotpack.builder.package_writer import PackageWriter
+from aotpack.builder.progress import Progress
+from aotpack.runtime.package import Package
+
+# The narrowest type in a variant's arithmetic, which sets how far it may be from the reference.
+Arithmetic = Literal["float32", "float16", "bfloat16", "int8"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Variant:
+    """One compiled form of the model, and how to check it on this host."""
+
+    name: str
+    arithmetic: Arithmetic
+    device: str | None  # the `--device` that runs it here, if any does
+    by_proxy: bool = False  # that device runs a stand-in for it
+
+
+class Compiler(Protocol):
+    def __init__(self, weights: str) -> None: ...
+
+    def check(self, graphs: Mapping[str, Graph]) -> None:
+        """Refuses what the target cannot lower. The weights have not been fetched yet."""
+
+    def compile(
+        self, graphs: Mapping[str, Graph], package: PackageWriter, progress: Progress
+    ) -> dict[str, Any]:
+        """Writes the target's members, and returns the settings that its run half needs."""
+
+    def variants(self, package: Package) -> list[Variant]:
+        """The first with a device is this host's default."""

@@ -1,0 +1,154 @@
+"""The contract between the builder and the targets: a torch.fx graph of the ops in ops.py.
+
+A node is an input, a weight, an op called with keywords only, or the output. Its `meta` holds the
+`Value` that it yields, or the `Weight` or `Matrix` that it is.
+"""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, fx
+
+from aotpack.builder import ops
+from aotpack.builder.weights import Matrix, Weight
+from aotpack.runtime.manifest import ProgramSpec, TensorSpec
+
+GRAPH_VERSION = 1
+
+
+class Rows(NamedTuple):
+    """A number of rows that is known only at run time: `multiple` times a named size."""
+
+    size: str
+    multiple: int = 1
+
+
+@dataclass(frozen=True)
+class Value:
+    rows: Rows
+    width: int | None  # None where it too is known only at run time
+    dtype: str = "float32"  # or "int32", or "cache" for memory that the target lays out
+    limit: int | None = None  # what an input's integers must stay below
+
+
+class Graph(fx.Graph):
+    def add_input(self, name: str, value: Value) -> fx.Node:
+        node = self.placeholder(name)
+        node.meta["value"] = value
+        return node
+
+    def add_weight(self, weight: Weight | Matrix) -> fx.Node:
+        node = self.create_node("get_attr", "weight")
+        node.meta["weight"] = weight
+        return node
+
+    def add_op(self, name: str, width: int, /, **arguments: Any) -> fx.Node:
+        """Weights among the arguments get nodes of their own."""
+        for key, argument in arguments.items():
+            if isinstance(argument, Weight | Matrix):
+                arguments[key] = self.add_weight(argument)
+        op = getattr(getattr(torch.ops, ops.NAMESPACE), name).default
+        node = self.create_node("call_function", op, kwargs=arguments, name=name)
+        node.meta["value"] = Value(value_of(arguments[ops.ROWS_FROM[name]]).rows, width)
+        return node
+
+    def add_columns(self, x: fx.Node, start: int, end: int) -> fx.Node:
+        if (start, end) == (0, width_of(x)):
+            return x
+        node = self.add_op("columns", end - start, x=x, start=start, end=end)
+        node.meta["value"] = replace(value_of(x), width=end - start)
+        return node
+
+    @property
+    def inputs(self) -> list[fx.Node]:
+        return list(self.find_nodes(op="placeholder"))
+
+    @property
+    def outputs(self) -> list[fx.Node]:
+        return list(self.output_node().args[0])  # type: ignore[arg-type]
+
+    def calls(self, *names: str) -> list[fx.Node]:
+        """The nodes of the ops named, or of all ops, in order."""
+        calls = (node for node in self.nodes if node.op == "call_function")
+        return [node for node in calls if not names or op_name(node) in names]
+
+    def weights(self) -> Iterator[fx.Node]:
+        return (node for node in self.nodes if node.op == "get_attr")
+
+    def prune(self) -> None:
+        for node in reversed(self.nodes):
+            if not node.users and node.op in ("call_function", "get_attr"):
+                self.erase_node(node)
+
+    def clone(self) -> "Graph":
+        copy = Graph()
+        copy.output(copy.graph_copy(self, {}))
+        return copy
+
+    def signature(self) -> ProgramSpec:
+        return {
+            "inputs": [_spec(node.name, value_of(node)) for node in self.inputs],
+            "outputs": [_spec(f"output_{i}", value_of(n)) for i, n in enumerate(self.outputs)],
+        }
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "graph_version": GRAPH_VERSION,
+            "inputs": self.signature()["inputs"],
+            "nodes": [_node_to_json(node) for node in self.calls()],
+            "outputs": [node.name for node in self.outputs],
+        }
+
+    def evaluate(self, inputs: Mapping[str, Tensor]) -> list[Tensor]:
+        """Runs each op's reference: what a target's result is held to."""
+        results = {node: inputs[node.name] for node in self.inputs}
+
+        def fetch(node: fx.Node) -> Any:
+            return weight_of(node).values() if node.op == "get_attr" else results[node]
+
+        for node in self.calls():
+            results[node] = node.target(**fx.map_arg(node.kwargs, fetch))  # type: ignore[operator]
+        return [results[node] for node in self.outputs]
+
+
+def op_name(node: Any) -> str | None:
+    is_call = isinstance(node, fx.Node) and node.op == "call_function"
+    return str(node.target.__name__).removesuffix(".default") if is_call else None
+
+
+def arguments_of(node: fx.Node) -> dict[str, Any]:
+    return dict(node.kwargs)
+
+
+def value_of(node: fx.Node) -> Value:
+    value: Value = node.meta["value"]
+    return value
+
+
+def width_of(node: fx.Node) -> int:
+    width = value_of(node).width
+    assert width is not None
+    return width
+
+
+def weight_of(node: fx.Node) -> Any:
+    return node.meta["weight"]
+
+
+def _spec(name: str, value: Value) -> TensorSpec:
+    size, multiple = value.rows
+    return TensorSpec(name=name, dtype=value.dtype, rows=size, multiple=multiple, width=value.width)
+
+
+def _node_to_json(node: fx.Node) -> dict[str, Any]:
+    def reference(argument: fx.Node) -> dict[str, Any]:
+        if argument.op != "get_attr":
+            return {"value": argument.name}
+        weight = weight_of(argument)
+        weight_format = weight.format if isinstance(weight, Matrix) else "f32"
+        return {"weight": weight.name, "shape": weight.shape, "format": weight_format}
+
+    arguments = fx.map_arg(node.kwargs, reference)
+    return {**_spec(node.name, value_of(node)), "op": op_name(node), "arguments": arguments}

@@ -1,0 +1,41 @@
+"""One source model, as the rest of the builder sees it."""
+
+import os
+from dataclasses import replace
+from functools import cached_property, partial
+
+from torch import Tensor
+
+from aotpack.builder.source.files import CheckpointFiles
+from aotpack.builder.source.skeleton import make_skeleton, model_class, read_config
+from aotpack.builder.source.tensors import TensorStore
+from aotpack.builder.weights import Weight
+
+
+class Checkpoint:
+    def __init__(self, model: str | os.PathLike[str], revision: str | None = None) -> None:
+        self.files = CheckpointFiles(model, revision)
+        self.config = read_config(self.files.folder)
+        self.model_class = model_class(self.config)
+        self.skeleton = make_skeleton(self.model_class, self.config)
+        self._originals: dict[tuple[str, tuple[int, ...]], Weight] = {}
+
+    @cached_property
+    def tensors(self) -> TensorStore:
+        """The first use downloads the weights."""
+        return TensorStore(self.files.weight_files(), self.skeleton)
+
+    def weight(self, name: str) -> Weight:
+        """The parameter or buffer of that name."""
+        shape = tuple(self.skeleton.get_parameter_or_buffer(name).shape)
+        return Weight(name, shape, partial(self._read, name), parameter=name)
+
+    def original(self, weight: Weight) -> Weight:
+        """One and the same object for all the weights that are tied together."""
+        assert weight.parameter
+        name = self.tensors.original(weight.parameter)
+        renamed = replace(weight, name=name, parameter=name)
+        return self._originals.setdefault((name, weight.shape), renamed)
+
+    def _read(self, name: str) -> Tensor:
+        return self.tensors.read(name) if name in self.tensors else self.skeleton.get_buffer(name)

@@ -1,0 +1,74 @@
+"""Builds transformers' own model with no weights in it."""
+
+import copy
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import nn
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from aotpack.builder.errors import BuildError, UnsupportedModelError
+
+SUPPORTED = (
+    "Supported: Llama, Qwen2, Qwen3, Mistral, Phi-3, Gemma 3 text, and other decoders made of "
+    "the same layers."
+)
+
+
+def read_config(folder: Path) -> PreTrainedConfig:
+    try:
+        settings = json.loads((folder / "config.json").read_bytes())
+        model_type = settings.get("model_type")
+    except (ValueError, AttributeError) as error:
+        raise BuildError(f"config.json is not a JSON object: {error}") from None
+    if not isinstance(model_type, str) or model_type not in transformers.CONFIG_MAPPING:
+        remote = " Its own code is never run." if "auto_map" in settings else ""
+        raise UnsupportedModelError(f"unknown model_type {model_type!r}.{remote} {SUPPORTED}")
+    if settings.get("quantization_config"):
+        raise UnsupportedModelError(
+            "this checkpoint is already quantized (quantization_config); build from the original"
+        )
+    try:
+        config: PreTrainedConfig = transformers.CONFIG_MAPPING[model_type].from_pretrained(folder)
+    except Exception as error:  # each config class validates in its own way
+        raise BuildError(f"config.json is not valid for {model_type}: {error}") from None
+    return config
+
+
+def model_class(config: PreTrainedConfig) -> type[PreTrainedModel]:
+    found: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
+    named = config.architectures or []
+    if found is None or (named and found.__name__.lower() not in map(str.lower, named)):
+        raise UnsupportedModelError(
+            f"{' or '.join(named) or 'this model'} (model_type {config.model_type!r}) is not a "
+            f"decoder that generates text. {SUPPORTED}"
+        )
+    return found  # type: ignore[no-any-return]
+
+
+def make_skeleton(cls: type[PreTrainedModel], config: PreTrainedConfig) -> PreTrainedModel:
+    """Each parameter is one number, repeated. Buffers, such as rotary frequencies, are real."""
+
+    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
+        return None if parameter.is_meta else nn.Parameter(parameter.to("meta"))
+
+    try:
+        with torch.nn.modules.module.register_module_parameter_registration_hook(to_meta):
+            model: PreTrainedModel = cls._from_config(
+                copy.deepcopy(config), dtype=torch.float32, attn_implementation="eager"
+            )
+    except Exception as error:  # the model's own code, on sizes that nobody has checked
+        raise BuildError(f"transformers cannot make a model of config.json: {error!r}") from None
+    for module in model.modules():
+        empty_parameters(module)
+    return model.eval()
+
+
+def empty_parameters(module: nn.Module) -> None:
+    """Also unties them, so that each keeps its own name."""
+    for name, parameter in list(module.named_parameters(recurse=False)):
+        stand_in = torch.zeros((), dtype=parameter.dtype).expand(parameter.shape)
+        setattr(module, name, nn.Parameter(stand_in, requires_grad=False))

@@ -1,0 +1,79 @@
+"""The tokenizer, the chat template and the generation defaults, as transformers resolves them."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import transformers
+from tokenizers import Tokenizer
+from transformers import PreTrainedConfig
+
+from aotpack.builder.errors import BuildError
+from aotpack.runtime.errors import RequestError
+from aotpack.runtime.sampling_params import NEUTRAL, SamplingParams
+
+_TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "vocab.txt", "tokenizer.model")
+
+
+@dataclass(frozen=True)
+class TextSettings:
+    tokenizer: Tokenizer
+    chat: dict[str, Any]
+    end_token_ids: list[int]
+    sampling_defaults: dict[str, float]
+
+
+def read_text_settings(folder: Path, config: PreTrainedConfig) -> TextSettings:
+    source = _load_tokenizer(folder, config)
+    tokenizer = Tokenizer.from_str(source.backend_tokenizer.to_str())
+    # Left on, these would quietly cut or pad a prompt.
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+
+    templates = source.chat_template or {}
+    special_tokens = {k: v for k, v in source.special_tokens_map.items() if isinstance(v, str)}
+    chat = {
+        "templates": {"default": templates} if isinstance(templates, str) else templates,
+        "special_tokens": special_tokens,
+    }
+
+    generation = _read_json(folder / "generation_config.json")
+    text_config = config.get_text_config()
+    ends = generation.get("eos_token_id", getattr(text_config, "eos_token_id", None))
+    ends = [*(ends if isinstance(ends, list) else [ends]), source.eos_token_id]
+    end_ids = {end for end in ends if end is not None and 0 <= end < text_config.vocab_size}
+    return TextSettings(tokenizer, chat, sorted(end_ids), _sampling_defaults(generation))
+
+
+def _load_tokenizer(folder: Path, config: PreTrainedConfig) -> Any:
+    # With no files, transformers makes an empty tokenizer and says nothing.
+    if not any((folder / name).is_file() for name in _TOKENIZER_FILES):
+        raise BuildError("the checkpoint has no tokenizer.json")
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(
+            folder, config=config, trust_remote_code=False
+        )
+    except Exception as error:  # tokenizers raises a bare Exception
+        raise BuildError(f"cannot load the checkpoint's tokenizer: {error}") from None
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        raise BuildError(f"{type(tokenizer).__name__} cannot be written as a tokenizer.json")
+    return tokenizer
+
+
+def _sampling_defaults(generation: dict[str, Any]) -> dict[str, float]:
+    defaults = {key: generation[key] for key in NEUTRAL if generation.get(key) is not None}
+    if generation.get("do_sample") is False:
+        defaults["temperature"] = 0.0
+    try:
+        SamplingParams(**defaults)
+    except RequestError as error:
+        raise BuildError(f"generation_config.json: {error}") from None
+    return defaults
+
+
+def _read_json(file: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(file.read_bytes())) if file.is_file() else {}
+    except (ValueError, TypeError) as error:
+        raise BuildError(f"{file.name} is not a JSON object: {error}") from None

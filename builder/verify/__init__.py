@@ -1,0 +1,1 @@
+"""Holds a finished package to unmodified transformers."""

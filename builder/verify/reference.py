@@ -1,0 +1,80 @@
+"""Runs unmodified transformers in float32."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from aotpack.builder.source.checkpoint import Checkpoint
+from aotpack.builder.source.skeleton import empty_parameters, make_skeleton
+from aotpack.runtime.host import usable_memory
+
+# Takes a parameter's name and values, and gives the values to use.
+Rounding = Callable[[str, Tensor], Tensor]
+
+_SHARE_OF_MEMORY = 0.5
+
+
+class WholeReference:
+    """Loaded by transformers itself, so that it checks the builder's reading of the files too."""
+
+    description = "transformers, float32"
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._model = checkpoint.model_class.from_pretrained(
+            checkpoint.files.folder,
+            config=checkpoint.config,
+            dtype=torch.float32,
+            attn_implementation="eager",  # the others leave out soft capping
+            use_safetensors=True,
+        )
+
+    def round_weights(self, rounding: Rounding) -> None:
+        # A tied parameter comes up under each of its names, and is rounded under its stored one.
+        for name, parameter in self._model.named_parameters(remove_duplicate=False):
+            parameter.data = rounding(name, parameter.data)
+
+    def logits(self, inputs: Mapping[str, Tensor]) -> Tensor:
+        return _logits(self._model, inputs)
+
+
+class LayerwiseReference:
+    """Holds a layer's weights only while that layer runs."""
+
+    description = "transformers, float32, a layer at a time"
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._tensors = checkpoint.tensors
+        self._rounding: Rounding = lambda name, values: values
+        self._model = make_skeleton(checkpoint.model_class, checkpoint.config)
+        for name, buffer in self._model.named_buffers():
+            if name in self._tensors:
+                buffer.copy_(self._tensors.read(name))
+        for path, module in self._model.named_modules():
+            module.register_forward_pre_hook(partial(self._load, path))
+            module.register_forward_hook(lambda module, *_: empty_parameters(module))
+
+    def round_weights(self, rounding: Rounding) -> None:
+        self._rounding = rounding
+
+    def logits(self, inputs: Mapping[str, Tensor]) -> Tensor:
+        return _logits(self._model, inputs)
+
+    def _load(self, path: str, module: nn.Module, _: Any) -> None:
+        for name, parameter in module.named_parameters(prefix=path, recurse=False):
+            values = self._tensors.read(name).float()
+            parameter.data = self._rounding(self._tensors.original(name), values)
+
+
+def load_reference(checkpoint: Checkpoint) -> WholeReference | LayerwiseReference:
+    size = sum(parameter.numel() for parameter in checkpoint.skeleton.parameters()) * 4
+    fits = size <= usable_memory() * _SHARE_OF_MEMORY
+    return WholeReference(checkpoint) if fits else LayerwiseReference(checkpoint)
+
+
+def _logits(model: Any, inputs: Mapping[str, Tensor]) -> Tensor:
+    with torch.no_grad():
+        logits: Tensor = model(**inputs, use_cache=False).logits[0]
+    return logits

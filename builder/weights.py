@@ -1,0 +1,55 @@
+"""A graph's constants. None is in memory until it is read, and none stays there."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from aotpack.builder.quantize import Encoded, encode
+
+
+@dataclass(frozen=True, eq=False)
+class Weight:
+    name: str
+    shape: tuple[int, ...]
+    read: Callable[[], Tensor]  # in the type that it is stored in
+    parameter: str | None = None  # the model's parameter of which this is a mere reshape
+
+    @classmethod
+    def of(cls, name: str, tensor: Tensor) -> Self:
+        return cls(name, tuple(tensor.shape), lambda: tensor)
+
+    def values(self) -> Tensor:
+        return self.read().float()
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """The weight of a linear layer or an embedding: the rows of its parts, one after another."""
+
+    parts: tuple[Weight, ...]
+    format: str = "f32"
+
+    @property
+    def name(self) -> str:
+        return "+".join(part.name for part in self.parts)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        rows = sum(math.prod(part.shape[:-1]) for part in self.parts)
+        return rows, self.parts[0].shape[-1]
+
+    def encoded(self) -> Encoded:
+        inputs = self.shape[1]
+        parts = [encode(part.read().reshape(-1, inputs), self.format) for part in self.parts]
+        if len(parts) == 1:
+            return parts[0]
+        scales = [part.scales for part in parts if part.scales is not None]
+        values = torch.cat([part.values for part in parts])
+        return Encoded(values, torch.cat(scales) if scales else None)
+
+    def values(self) -> Tensor:
+        return self.encoded().decode()
