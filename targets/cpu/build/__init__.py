@@ -1,0 +1,1 @@
+"""The build half: graphs to native libraries and packed weights."""

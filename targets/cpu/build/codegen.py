@@ -1,0 +1,100 @@
+"""Generates the one C file that holds a package's programs."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from torch import fx
+
+from aotpack.builder.errors import UnsupportedModelError
+from aotpack.builder.graph import Graph, Rows, op_name, value_of, width_of
+from aotpack.targets.cpu.build.emitter import Emitter
+from aotpack.targets.cpu.build.fusion import fuse_into_linears
+from aotpack.targets.cpu.build.lowerings import LOWERINGS
+from aotpack.targets.cpu.build.packing import WeightFile
+
+_PAGE = 4096
+
+
+@dataclass(frozen=True)
+class Generated:
+    source: str
+    weights: WeightFile
+    block_bytes: int
+
+
+def generate(graphs: Mapping[str, Graph], cache_element_bytes: int) -> Generated:
+    weights = WeightFile()
+    programs = {name: _lower(graph, weights, cache_element_bytes) for name, graph in graphs.items()}
+    # An odd number of pages, or one head's keys in every block would share a few cache sets.
+    block_bytes = (-(-max(c.block_bytes for c in programs.values()) // _PAGE) | 1) * _PAGE
+    lines = ['#include "program.h"', ""]
+    for name, c in programs.items():
+        lines += _functions(name, c, block_bytes)
+    lines.append("const Program PROGRAMS[] = {")
+    for name, c in programs.items():
+        sizes = f"{len(c.inputs) + len(c.outputs)}, {c.workspace.size}"
+        lines.append(f"  {{{sizes}, tallest_in_{name}, check_{name}, run_{name}}},")
+    lines += [
+        "};",
+        f"const size_t PROGRAM_COUNT = {len(programs)}, WEIGHTS_BYTES = {weights.size};",
+    ]
+    return Generated("\n".join(lines) + "\n", weights, block_bytes)
+
+
+def _lower(graph: Graph, weights: WeightFile, cache_element_bytes: int) -> Emitter:
+    graph = graph.clone()
+    fuse_into_linears(graph)
+    c = Emitter(graph, weights, cache_element_bytes)
+    done: set[fx.Node] = set()
+    for node in graph.calls():
+        name = op_name(node)
+        if name not in LOWERINGS:
+            raise UnsupportedModelError(f"the cpu target has no lowering for the op {name}")
+        LOWERINGS[name](c, node, **node.kwargs)
+        done.add(node)
+        c.release(done)
+    for index, node in enumerate(c.outputs):
+        if c.view(node) != c.output(index):
+            size = {"rows": c.rows(node), "width": width_of(node)}
+            c.call("pointwise", "Pointwise", **size, out=c.output(index), left=c.view(node))
+    return c
+
+
+def _functions(name: str, c: Emitter, block_bytes: int) -> list[str]:
+    tallest = [f"rows = max_size(rows, {c.count(Rows(size))});" for size in c.sizes_in_workspace]
+    checks = ["const char *fault = NULL;", *_shape_checks(c, block_bytes), *c.checks]
+    bodies = {
+        f"size_t tallest_in_{name}(const aot_tensor *t)": [
+            "size_t rows = 0;",
+            *tallest,
+            "return rows;",
+        ],
+        f"const char *check_{name}(const aot_tensor *t)": [*checks, "return fault;"],
+        f"void run_{name}(const Frame *f)": ["const aot_tensor *t = f->tensors;", *c.statements],
+    }
+    return [
+        line
+        for head, body in bodies.items()
+        for line in (f"static {head} {{", *(f"  {statement}" for statement in body), "}", "")
+    ]
+
+
+def _shape_checks(c: Emitter, block_bytes: int) -> list[str]:
+    checks = []
+    for index, node in enumerate([*c.inputs, *c.outputs]):
+        value, tensor = value_of(node), f"t[{index}]"
+        name = node.name if index < len(c.inputs) else "an output"
+        width = block_bytes if value.dtype == "cache" else value.width
+        faults = [
+            f"{tensor}.columns < 0" if width is None else f"{tensor}.columns != {width}",
+            f"{tensor}.rows % {value.rows.multiple}" if value.rows.multiple > 1 else "",
+            f"{tensor}.rows != {c.rows(node)}" if c.rows(node) != f"{tensor}.rows" else "",
+        ]
+        checks.append(
+            f'if ({" || ".join(filter(None, faults))}) return "{name} has the wrong shape";'
+        )
+        if value.limit:
+            checks.append(
+                f'if (!all_below({tensor}, {value.limit})) return "{name} is out of range";'
+            )
+    return checks

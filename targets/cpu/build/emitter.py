@@ -1,0 +1,137 @@
+"""Writes one graph as C. Only numbers and our own identifiers reach the code: no model's text."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from torch import fx
+
+from aotpack.builder.graph import Graph, Rows, value_of, weight_of, width_of
+from aotpack.builder.weights import Matrix
+from aotpack.targets.cpu.build.packing import FORMATS, WeightFile
+from aotpack.targets.cpu.build.workspace import Workspace
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a value is: some columns of a matrix in the workspace, or of a tensor of the call."""
+
+    base: str
+    stride: int
+    column: int = 0
+    region: int | None = None  # its offset in the workspace
+
+    def shifted(self, columns: int) -> "Place":
+        return replace(self, column=self.column + columns)
+
+    def __str__(self) -> str:
+        start = f"(float *){self.base} + {self.column}" if self.column else self.base
+        return f"{{{start}, {self.stride}}}"
+
+
+class Emitter:
+    """What a lowering writes its kernel call with."""
+
+    def __init__(self, graph: Graph, weights: WeightFile, cache_element_bytes: int) -> None:
+        self.weights = weights
+        self.cache_element_bytes = cache_element_bytes
+        self.workspace = Workspace()
+        self.statements: list[str] = []
+        self.checks: dict[str, None] = {}
+        self.block_bytes = 0
+        self.sizes_in_workspace: dict[str, None] = {}
+        self.inputs, self.outputs = graph.inputs, graph.outputs
+        self._places: dict[fx.Node, Place] = {}
+        self._scratch: list[int] = []
+        self._regions: set[int] = set()
+
+    def call(self, kernel: str, struct: str, **fields: Any) -> None:
+        """Fields that are None are left zero."""
+        written = ", ".join(f".{k} = {_literal(v)}" for k, v in fields.items() if v is not None)
+        self.statements.append(f"{kernel}(f->pool, &({struct}){{{written}}});")
+
+    def require(self, condition: str, message: str) -> None:
+        """Checked before any kernel runs."""
+        self.checks[f'if (!({condition})) return "{message}";'] = None
+
+    def require_no_fault(self, call: str) -> None:
+        self.checks[f"if ((fault = {call})) return fault;"] = None
+
+    def tensor(self, node: fx.Node) -> str:
+        return f"t[{self.inputs.index(node)}]"
+
+    def rows(self, node: fx.Node) -> str:
+        return self.count(value_of(node).rows)
+
+    def count(self, rows: Rows) -> str:
+        source = next(node for node in self.inputs if value_of(node).rows.size == rows.size)
+        multiple = value_of(source).rows.multiple
+        scaling = "" if multiple == rows.multiple else f" / {multiple} * {rows.multiple}"
+        return f"{self.tensor(source)}.rows{scaling}"
+
+    def view(self, node: fx.Node) -> Place:
+        if node.op == "get_attr":
+            return Place(f"(float *){self.floats(node)}", stride=0)
+        if node.op == "placeholder":
+            return Place(f"{self.tensor(node)}.data", width_of(node))
+        return self._places[node]
+
+    def result(self, node: fx.Node) -> Place:
+        """Finds room for what a kernel is about to write."""
+        if node in self.outputs:
+            self._places[node] = self.output(self.outputs.index(node))
+        else:
+            region = self._allocate(value_of(node).rows, width_of(node) * 4)
+            self._regions.add(region)
+            self._places[node] = Place(f"planned(f, {region})", width_of(node), region=region)
+        return self._places[node]
+
+    def output(self, index: int) -> Place:
+        return Place(f"t[{len(self.inputs) + index}].data", width_of(self.outputs[index]))
+
+    def alias(self, node: fx.Node, place: Place) -> None:
+        """For a node that is a view of another, and needs no kernel."""
+        self._places[node] = place
+
+    def scratch(self, node: fx.Node, row_bytes: int) -> str | None:
+        """Room that lasts for this node's kernels."""
+        if not row_bytes:
+            return None
+        self._scratch.append(self._allocate(value_of(node).rows, row_bytes))
+        return f"planned(f, {self._scratch[-1]})"
+
+    def floats(self, node: fx.Node | None) -> str | None:
+        return node and self.constant(self.weights.floats(weight_of(node)))
+
+    def constant(self, offset: int) -> str:
+        return f"(const float *)(f->weights + {offset})"
+
+    def matrix(self, matrix: Matrix, gated: bool = False) -> str:
+        outputs, inputs = matrix.shape
+        panels = f"f->weights + {self.weights.panels(matrix, gated)}"
+        return f"{{&{FORMATS[matrix.format].symbol}, {panels}, {outputs}, {inputs}}}"
+
+    def reserve_pages(self, size: int) -> int:
+        """The offset, in every block of the cache, of `size` bytes for one layer."""
+        self.block_bytes += size
+        return self.block_bytes - size
+
+    def release(self, done: set[fx.Node]) -> None:
+        """Frees the scratch, and every region that only the nodes in `done` read."""
+        self._places = {
+            node: place for node, place in self._places.items() if not done.issuperset(node.users)
+        }
+        dead = self._regions - {place.region for place in self._places.values()}
+        for region in [*dead, *self._scratch]:
+            self.workspace.free(region)
+        self._regions -= dead
+        self._scratch = []
+
+    def _allocate(self, rows: Rows, row_bytes: int) -> int:
+        self.sizes_in_workspace[rows.size] = None
+        return self.workspace.allocate(rows.multiple * row_bytes)
+
+
+def _literal(value: Any) -> str:
+    if isinstance(value, bool):
+        return str(value).lower()
+    return f"{value!r}f" if isinstance(value, float) else str(value)

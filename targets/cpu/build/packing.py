@@ -1,0 +1,136 @@
+"""Lays weights out in the order that the kernels read them. native/formats holds the readers."""
+
+import math
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from aotpack.builder.progress import Progress
+from aotpack.builder.quantize import GROUP, Encoded, row_chunks
+from aotpack.builder.weights import Matrix, Weight
+
+PANEL = 32
+ALIGNMENT = 64
+_QUAD = 4
+_ZERO_POINT = 128
+
+
+@dataclass(frozen=True)
+class PackedFormat:
+    symbol: str
+    panel_bytes: Callable[[int], int]  # for a number of inputs
+    pack: Callable[[Encoded], Tensor]  # whole panels' rows
+    scratch_row_bytes: Callable[[int], int] = lambda inputs: 0
+
+
+def _groups(inputs: int) -> int:
+    return -(-inputs // GROUP)
+
+
+def _pack_floats(rows: Encoded) -> Tensor:
+    return rows.values.unflatten(0, (-1, PANEL)).mT
+
+
+def _pack_int8(rows: Encoded) -> Tensor:
+    assert rows.scales is not None
+    groups = rows.scales.shape[1]
+    levels = functional.pad(rows.values, (0, -rows.values.shape[1] % GROUP))
+    unsigned = levels.view(torch.uint8) ^ _ZERO_POINT
+    quads = unsigned.view(torch.int32).view(-1, PANEL, groups, GROUP // _QUAD).permute(0, 2, 3, 1)
+    scales = rows.scales.view(-1, PANEL, groups).mT
+    return torch.cat([_as_bytes(scales), _as_bytes(quads.flatten(2))], dim=-1)
+
+
+def _as_bytes(tensor: Tensor) -> Tensor:
+    return tensor.reshape(-1).view(torch.uint8).view(*tensor.shape[:-1], -1)
+
+
+FORMATS = {
+    "f32": PackedFormat("FORMAT_F32", lambda inputs: inputs * PANEL * 4, _pack_floats),
+    "bf16": PackedFormat("FORMAT_BF16", lambda inputs: inputs * PANEL * 2, _pack_floats),
+    "int8": PackedFormat(
+        "FORMAT_INT8",
+        lambda inputs: _groups(inputs) * PANEL * (2 + GROUP),
+        _pack_int8,
+        scratch_row_bytes=lambda inputs: _groups(inputs) * 136,
+    ),
+}
+
+
+def panel_order(outputs: int, gated: bool) -> Tensor:
+    """The row of the matrix behind each column of the panels, or -1 for padding.
+
+    A gated panel holds some gates and then the values that they multiply.
+    """
+    halves = torch.arange(outputs).view(2 if gated else 1, -1)
+    run = PANEL // len(halves)
+    padded = functional.pad(halves, (0, -halves.shape[1] % run), value=-1)
+    return padded.unflatten(1, (-1, run)).transpose(0, 1).flatten()
+
+
+def _take(tensor: Tensor, order: Tensor) -> Tensor:
+    rows = tensor[order]
+    rows[order < 0] = 0
+    return rows
+
+
+class WeightFile:
+    """Gives each weight its offset as code is generated, and reads none until it is written."""
+
+    def __init__(self) -> None:
+        self.size = 0
+        self.index: list[dict[str, Any]] = []
+        self._offsets: dict[Hashable, int] = {}
+        self._contents: list[tuple[int, Callable[[], Iterator[Tensor]]]] = []
+
+    def floats(self, weight: Weight) -> int:
+        def content() -> Iterator[Tensor]:
+            yield weight.values()
+
+        return self._place(weight, "floats", math.prod(weight.shape) * 4, content)
+
+    def bias(self, weight: Weight, gated: bool) -> int:
+        order = panel_order(weight.shape[0], gated)
+
+        def content() -> Iterator[Tensor]:
+            yield _take(weight.values(), order)
+
+        return self._place(weight, "gated bias" if gated else "bias", len(order) * 4, content)
+
+    def panels(self, matrix: Matrix, gated: bool) -> int:
+        outputs, inputs = matrix.shape
+        order, packed = panel_order(outputs, gated), FORMATS[matrix.format]
+
+        def content() -> Iterator[Tensor]:
+            values, scales = matrix.encoded()
+            for rows in row_chunks(len(order), inputs, PANEL):
+                chosen = None if scales is None else _take(scales, order[rows])
+                yield packed.pack(Encoded(_take(values, order[rows]), chosen))
+
+        size = len(order) // PANEL * packed.panel_bytes(inputs)
+        return self._place(matrix, "gated panels" if gated else "panels", size, content)
+
+    def chunks(self, progress: Progress) -> Iterator[bytes | memoryview]:
+        for size, content in self._contents:
+            for tensor in content():
+                yield _as_bytes(tensor.reshape(-1)).numpy().data
+            yield bytes(-size % ALIGNMENT)
+            progress.advance(size + -size % ALIGNMENT)
+
+    def _place(
+        self,
+        weight: Weight | Matrix,
+        layout: str,
+        size: int,
+        content: Callable[[], Iterator[Tensor]],
+    ) -> int:
+        if (weight, layout) not in self._offsets:
+            self._offsets[weight, layout] = self.size
+            self.index.append({"weight": weight.name, "layout": layout, "offset": self.size})
+            self._contents.append((size, content))
+            self.size += size + -size % ALIGNMENT
+        return self._offsets[weight, layout]

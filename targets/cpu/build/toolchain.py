@@ -1,0 +1,79 @@
+"""Compiles generated C and the kernels with the zig wheel, once for each instruction set."""
+
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from aotpack.builder.errors import BuildError
+
+NATIVE = Path(__file__).parent.parent / "native"
+
+
+@dataclass(frozen=True)
+class InstructionSet:
+    name: str
+    header: str  # in native/isa
+    cpu: str  # zig's name for the baseline
+    features: tuple[str, ...] = ()  # as both zig and native/host.c name them
+    byte_activations: bool = False  # int8 weights meet 8-bit activations, and not 16-bit ones
+
+
+@dataclass(frozen=True)
+class Platform:
+    triple: str
+    instruction_sets: tuple[InstructionSet, ...]  # fastest first; the last runs on any CPU
+
+
+_AVX2 = ("avx2", "fma", "f16c")
+_AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni")
+
+PLATFORMS = {
+    "linux-x86_64": Platform(
+        "x86_64-linux-gnu.2.28",
+        (
+            InstructionSet("avx512vnni", "avx512vnni.h", "x86_64", _AVX512, byte_activations=True),
+            InstructionSet("avx2", "avx2.h", "x86_64", _AVX2),
+            InstructionSet("portable", "portable.h", "x86_64"),
+        ),
+    ),
+    "linux-aarch64": Platform(
+        "aarch64-linux-gnu.2.28", (InstructionSet("portable", "portable.h", "generic"),)
+    ),
+    "macos-arm64": Platform(
+        "aarch64-macos", (InstructionSet("portable", "portable.h", "generic"),)
+    ),
+}
+
+# With no contraction, the order of arithmetic is the source's, in every tile shape alike.
+_FLAGS = ("-O3", "-std=gnu2x", "-ffp-contract=off", "-fvisibility=hidden", "-fPIC", "-Wno-psabi")
+
+
+def kernel_sources() -> list[Path]:
+    return sorted([*NATIVE.glob("*.c"), *NATIVE.glob("formats/*.c")])
+
+
+def compiler_flags(platform: Platform, isa: InstructionSet, cache_type: str) -> list[str]:
+    return [
+        *("-target", platform.triple, "-mcpu=" + "+".join([isa.cpu, *isa.features])),
+        *_FLAGS,
+        *(f"-I{NATIVE}", f'-DAOT_ISA="isa/{isa.header}"', f"-DAOT_CACHE_TYPE={cache_type}"),
+    ]
+
+
+def compile_library(program: str, flags: Sequence[str]) -> bytes:
+    """zig caches the kernels' objects, so that only a machine's first build compiles them."""
+    with tempfile.TemporaryDirectory(prefix="aotpack-") as folder:
+        Path(folder, "program.c").write_text(program, encoding="ascii")
+        sources = ["program.c", *map(str, kernel_sources())]
+        run_zig(["cc", *flags, "-s", "-shared", *sources, "-o", "library"], Path(folder))
+        return Path(folder, "library").read_bytes()
+
+
+def run_zig(arguments: Sequence[str], folder: Path) -> None:
+    command = [sys.executable, "-m", "ziglang", *arguments]
+    result = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
+    if result.returncode:
+        raise BuildError(f"the C compiler failed:\n{result.stderr.strip()[-2000:]}")

@@ -1,0 +1,57 @@
+// The whole interface between a package's native library and its host. docs/package-format.md
+// describes it. Structs begin with their size and grow only at the end.
+#pragma once
+
+#include <stdint.h>
+
+#define AOT_ABI_VERSION 1
+#define AOT_EXPORT __attribute__((visibility("default")))
+
+// The library checks every index and shape that aot_run is given.
+#define AOT_CAN_CHECK_INPUTS (1u << 0)
+
+typedef struct {
+  uint32_t size;
+  uint32_t abi_version;
+  uint64_t capabilities;
+} aot_info;
+
+typedef struct {
+  uint32_t size;
+  uint32_t threads;
+  const void *weights;  // aligned to 64 bytes, and alive until aot_close
+  uint64_t weights_bytes;
+} aot_options;
+
+// A dense row-major matrix. Its program fixes the type of its elements.
+typedef struct {
+  void *data;
+  int64_t rows, columns;
+} aot_tensor;
+
+typedef struct {
+  uint32_t size;
+  uint32_t program;
+  const aot_tensor *tensors;  // the program's inputs, then its outputs
+  uint64_t tensor_count;
+  void *workspace;  // aligned to 64 bytes
+  uint64_t workspace_bytes;
+} aot_call;
+
+typedef struct aot_session aot_session;
+
+AOT_EXPORT const aot_info *aot_describe(void);
+
+// Whether this CPU and its operating system offer a feature such as "avx2".
+AOT_EXPORT int aot_host_has(const char *feature);
+
+// Functions that can fail return a static message, or NULL on success.
+AOT_EXPORT const char *aot_open(const aot_options *options, aot_session **session);
+
+// The workspace that a call needs when no value in it has more than `rows` rows.
+AOT_EXPORT uint64_t aot_workspace_bytes(uint32_t program, uint64_t rows);
+
+// Runs one program to its end. A session takes one call at a time.
+AOT_EXPORT const char *aot_run(aot_session *session, const aot_call *call);
+
+AOT_EXPORT void aot_close(aot_session *session);

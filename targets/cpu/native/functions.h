@@ -1,0 +1,52 @@
+// Transcendental functions of a vector, accurate to about 1e-7. A NaN stays a NaN.
+#pragma once
+
+#include "kernels.h"
+#include "simd.h"
+
+// Exactly 1 at 0, and exactly 0 below -87: masked attention relies on both.
+INLINE Floats exponential(Floats x) {
+  const float log2_e = 1.44269504f, ln2_high = 0.693359375f, ln2_low = -2.12194440e-4f;
+  Floats bounded = x > 88 ? 88 : x < -87 ? -87 : x;
+  Ints exponent = round_to_int(bounded * log2_e);
+  Floats whole = CONVERT(Floats, exponent);
+  Floats rest = fused_multiply_add(whole, -ln2_low, fused_multiply_add(whole, -ln2_high, bounded));
+  Floats series = 1.0f / 720;
+  const float taylor[] = {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1, 1};
+  UNROLLED for (int i = 0; i < 6; i++) series = fused_multiply_add(series, rest, taylor[i]);
+  return x < -87 ? 0 : series * BITS_AS(Floats, (exponent + 127) << 23);
+}
+
+INLINE Floats sigmoid(Floats x) { return 1 / (1 + exponential(-x)); }
+
+INLINE Floats hyperbolic_tangent(Floats x) { return 1 - 2 / (1 + exponential(x + x)); }
+
+// The normal distribution's integral, by formula 7.1.26 of Abramowitz and Stegun.
+INLINE Floats normal_cdf(Floats x) {
+  Floats z = __builtin_elementwise_abs(x) * 0.70710678f, t = 1 / (1 + 0.3275911f * z);
+  Floats series = 1.061405429f;
+  const float terms[] = {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f};
+  UNROLLED for (int i = 0; i < 4; i++) series = fused_multiply_add(series, t, terms[i]);
+  Floats tail = 0.5f * series * t * exponential(-z * z);
+  return x < 0 ? tail : 1 - tail;
+}
+
+INLINE Floats activate(Activation kind, Floats x) {
+  switch (kind) {
+    case IDENTITY:
+      return x;
+    case SILU:
+      return x / (1 + exponential(-x));
+    case GELU:
+      return x * normal_cdf(x);
+    case GELU_TANH:
+      return x * sigmoid(1.59576912f * (x + 0.044715f * x * x * x));
+    case RELU:
+      return x < 0 ? 0 : x;
+    case SIGMOID:
+      return sigmoid(x);
+    case TANH:
+      return hyperbolic_tangent(x);
+  }
+  __builtin_unreachable();
+}

@@ -1,0 +1,48 @@
+// Feature detection. Hosts ask the portable variant, which any CPU can load.
+#include <string.h>
+
+#include "abi.h"
+
+#if defined(__x86_64__)
+#include <cpuid.h>
+
+enum { EBX = 1, ECX = 2 };
+enum { YMM_STATE = 0x06, ZMM_STATE = 0xe6 };
+
+static const struct {
+  const char *name;
+  unsigned leaf, reg, bit, state;
+} FEATURES[] = {
+    {"fma", 1, ECX, 12, YMM_STATE},      {"f16c", 1, ECX, 29, YMM_STATE},
+    {"avx2", 7, EBX, 5, YMM_STATE},      {"avx512f", 7, EBX, 16, ZMM_STATE},
+    {"avx512dq", 7, EBX, 17, ZMM_STATE}, {"avx512bw", 7, EBX, 30, ZMM_STATE},
+    {"avx512vl", 7, EBX, 31, ZMM_STATE}, {"avx512vnni", 7, ECX, 11, ZMM_STATE},
+};
+
+// A wide register is usable only if the operating system saves it.
+static unsigned saved_state(void) {
+  unsigned r[4], low, high;
+  if (!__get_cpuid(1, r, r + 1, r + 2, r + 3) || !(r[ECX] & bit_OSXSAVE)) return 0;
+  __asm__ volatile("xgetbv" : "=a"(low), "=d"(high) : "c"(0));
+  return low;
+}
+
+int aot_host_has(const char *feature) {
+  for (size_t i = 0; i < sizeof FEATURES / sizeof *FEATURES; i++) {
+    unsigned r[4];
+    if (strcmp(feature, FEATURES[i].name)) continue;
+    return __get_cpuid_count(FEATURES[i].leaf, 0, r, r + 1, r + 2, r + 3) &&
+           (r[FEATURES[i].reg] >> FEATURES[i].bit & 1) &&
+           (saved_state() & FEATURES[i].state) == FEATURES[i].state;
+  }
+  return 0;
+}
+
+#else
+
+int aot_host_has(const char *feature) {
+  (void)feature;
+  return 0;
+}
+
+#endif

@@ -1,0 +1,113 @@
+// The kernels that generated code calls. builder/ops.py specifies what each computes.
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#include "abi.h"
+#include "pool.h"
+
+// Some columns of a row-major matrix. A stride of 0 repeats one row.
+typedef struct {
+  float *data;
+  size_t stride;
+} View;
+
+static inline float *row_of(View view, size_t row) { return view.data + row * view.stride; }
+
+typedef enum { IDENTITY, SILU, GELU, GELU_TANH, RELU, SIGMOID, TANH } Activation;
+
+// linear.c
+
+typedef struct WeightFormat WeightFormat;
+extern const WeightFormat FORMAT_F32, FORMAT_BF16, FORMAT_INT8;
+
+typedef struct {
+  const WeightFormat *format;
+  const uint8_t *panels;
+  size_t outputs, inputs;
+} Matrix;
+
+// out = activation(x @ weight.T + bias) + residual
+typedef struct {
+  size_t rows;
+  View out, x, residual;  // the residual is optional
+  Matrix weight;
+  const float *bias;  // optional; padded and ordered like the panels' columns
+  Activation activation;
+  bool gated;  // the activated half of each panel multiplies its other half
+  void *scratch;
+} Linear;
+void linear(Pool *pool, const Linear *op);
+
+typedef struct {
+  size_t rows;
+  View out;
+  const int32_t *ids;
+  Matrix weight;
+} Embedding;
+void embedding(Pool *pool, const Embedding *op);
+
+// rowwise.c
+
+// Normalizes each run of `span` columns.
+typedef struct {
+  size_t rows, width, span;
+  View out, x;
+  const float *weight, *bias;  // the bias is optional
+  float epsilon;
+  bool centered;
+} Norm;
+void norm(Pool *pool, const Norm *op);
+
+typedef enum { LEFT_ONLY, PLUS, TIMES } Combination;
+
+// out = activation(left), combined with right
+typedef struct {
+  size_t rows, width;
+  View out, left, right;
+  Activation activation;
+  Combination combination;
+} Pointwise;
+void pointwise(Pool *pool, const Pointwise *op);
+
+typedef struct {
+  size_t rows, width;
+  View out, x;
+  const int32_t *indices;
+} SelectRows;
+void select_rows(Pool *pool, const SelectRows *op);
+
+typedef struct {
+  size_t rows, axes, pairs;
+  View out;
+  const int32_t *positions;
+  const float *frequencies;
+  float scale;
+} RotaryTable;
+void rotary_table(Pool *pool, const RotaryTable *op);
+
+typedef struct {
+  size_t rows, width, head_dim, pairs;
+  View out, x, table;
+} Rotary;
+void apply_rotary_emb(Pool *pool, const Rotary *op);
+
+// attention.c
+
+// Which rows of a step belong to which request, and where each request's cache is.
+typedef struct {
+  aot_tensor query_starts, context_lengths, block_table, cache;
+} Paging;
+const char *check_paging(Paging paging, int64_t rows);
+
+typedef struct {
+  size_t rows, heads, kv_heads, head_dim;
+  View out, q, k, v;
+  Paging paging;
+  size_t block_offset;  // of this layer's pages in a block
+  size_t window;        // 0 for none
+  float scale, softcap;
+} PagedAttention;
+void paged_attention(Pool *pool, const PagedAttention *op);

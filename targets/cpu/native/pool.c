@@ -1,0 +1,179 @@
+// Each thread starts on its own run of consecutive tasks, which keeps its reads sequential, and
+// then takes from the others'. There is no barrier: a thread that has lost its core to another
+// process delays at most the one task that it holds.
+#include "pool.h"
+
+#include <pthread.h>
+#include <sched.h>
+#include <signal.h>
+#include <stdalign.h>
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <stdint.h>
+#include <stdlib.h>
+#include <time.h>
+
+enum {
+  CALLER_SPIN_NS = 200000,   // longer than a task: past this, its thread has lost its core
+  WORKER_SPIN_NS = 20000,    // covers the gap between two ops
+  WORKER_IDLE_NS = 1000000,  // covers the gap between two steps
+  ELEMENTS_PER_TASK = 8192,
+};
+
+typedef struct {
+  // The end in the high half and the next task in the low, so that one add claims a task.
+  alignas(CACHE_LINE) _Atomic uint64_t tasks;
+  Pool *pool;
+  pthread_t thread;
+} Lane;
+
+// Where threads sleep until a counter changes.
+typedef struct {
+  pthread_mutex_t mutex;
+  pthread_cond_t changed;
+  _Atomic int sleepers;
+} Bell;
+
+struct Pool {
+  size_t threads;
+  Bell work_posted, work_done;
+  _Atomic bool stopping;
+  alignas(CACHE_LINE) _Atomic size_t generation;
+  // Read only while holding a task, when the caller cannot be changing them.
+  Task *task;
+  const void *job;
+  alignas(CACHE_LINE) _Atomic size_t unfinished;
+  Lane lanes[];
+};
+
+static uint64_t now_ns(void) {
+  struct timespec time;
+  clock_gettime(CLOCK_MONOTONIC, &time);
+  return time.tv_sec * 1000000000ull + time.tv_nsec;
+}
+
+static void relax(void) {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  __asm__ volatile("yield");
+#endif
+}
+
+static void ring(Bell *bell) {
+  if (!bell->sleepers) return;
+  pthread_mutex_lock(&bell->mutex);
+  pthread_cond_broadcast(&bell->changed);
+  pthread_mutex_unlock(&bell->mutex);
+}
+
+// Spins, then offers the core to others, then sleeps, until the counter is no longer `seen`.
+static void await_change(_Atomic size_t *counter, size_t seen, Bell *bell, uint64_t spin_ns,
+                         uint64_t sleep_after_ns) {
+  for (uint64_t start = now_ns(), waited = 0; waited < sleep_after_ns; waited = now_ns() - start) {
+    for (int i = 0; i < 32; i++) {
+      if (*counter != seen) return;
+      relax();
+    }
+    if (waited > spin_ns) sched_yield();
+  }
+  pthread_mutex_lock(&bell->mutex);
+  bell->sleepers++;
+  while (*counter == seen) pthread_cond_wait(&bell->changed, &bell->mutex);
+  bell->sleepers--;
+  pthread_mutex_unlock(&bell->mutex);
+}
+
+static bool has_task(uint64_t tasks) { return (uint32_t)tasks < tasks >> 32; }
+
+static void work(Pool *pool, size_t own_lane) {
+  size_t finished = 0;
+  for (size_t i = 0; i < pool->threads; i++) {
+    Lane *lane = &pool->lanes[(own_lane + i) % pool->threads];
+    for (uint64_t claim; has_task(lane->tasks) && has_task(claim = lane->tasks++); finished++)
+      pool->task(pool->job, (uint32_t)claim);
+  }
+  if (finished && (pool->unfinished -= finished) == 0) ring(&pool->work_done);
+}
+
+static void *worker(void *argument) {
+  Lane *lane = argument;
+  Pool *pool = lane->pool;
+  for (size_t seen = 0;;) {
+    await_change(&pool->generation, seen, &pool->work_posted, WORKER_SPIN_NS, WORKER_IDLE_NS);
+    seen = pool->generation;
+    if (pool->stopping) return NULL;
+    work(pool, lane - pool->lanes);
+  }
+}
+
+void pool_run(Pool *pool, Task *task, const void *job, size_t count) {
+  if (count <= 1 || pool->threads == 1) {
+    for (size_t i = 0; i < count; i++) task(job, i);
+    return;
+  }
+  pool->task = task;
+  pool->job = job;
+  atomic_store_explicit(&pool->unfinished, count, memory_order_relaxed);
+  for (size_t i = 0; i < pool->threads; i++) {
+    uint64_t first = count * i / pool->threads, end = count * (i + 1) / pool->threads;
+    atomic_store_explicit(&pool->lanes[i].tasks, end << 32 | first, memory_order_release);
+  }
+  pool->generation++;
+  ring(&pool->work_posted);
+  work(pool, 0);
+  for (size_t left; (left = pool->unfinished);)
+    await_change(&pool->unfinished, left, &pool->work_done, CALLER_SPIN_NS, CALLER_SPIN_NS);
+}
+
+typedef struct {
+  Task *row_task;
+  const void *job;
+  size_t rows, rows_per_task;
+} RowGroups;
+
+static void run_row_group(const void *job, size_t index) {
+  const RowGroups *groups = job;
+  size_t first = index * groups->rows_per_task;
+  for (size_t row = first; row < first + groups->rows_per_task && row < groups->rows; row++)
+    groups->row_task(groups->job, row);
+}
+
+void pool_run_rows(Pool *pool, Task *row_task, const void *job, size_t rows, size_t width) {
+  size_t rows_per_task = ELEMENTS_PER_TASK / width + 1;
+  RowGroups groups = {row_task, job, rows, rows_per_task};
+  pool_run(pool, run_row_group, &groups, (rows + rows_per_task - 1) / rows_per_task);
+}
+
+Pool *pool_start(size_t threads) {
+  Pool *pool = aligned_alloc(CACHE_LINE, sizeof(Pool) + threads * sizeof(Lane));
+  if (!pool) return NULL;
+  *pool = (Pool){
+      .threads = threads,
+      .work_posted = {PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER, 0},
+      .work_done = {PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER, 0},
+  };
+  for (size_t i = 0; i < threads; i++) pool->lanes[i] = (Lane){.pool = pool};
+
+  // Workers inherit a full mask, so that the host's signals go to the host's threads.
+  sigset_t all, previous;
+  sigfillset(&all);
+  pthread_sigmask(SIG_SETMASK, &all, &previous);
+  size_t started = 1;
+  while (started < threads &&
+         !pthread_create(&pool->lanes[started].thread, NULL, worker, &pool->lanes[started]))
+    started++;
+  pthread_sigmask(SIG_SETMASK, &previous, NULL);
+  if (started == threads) return pool;
+  pool->threads = started;
+  pool_stop(pool);
+  return NULL;
+}
+
+void pool_stop(Pool *pool) {
+  pool->stopping = true;
+  pool->generation++;
+  ring(&pool->work_posted);
+  for (size_t i = 1; i < pool->threads; i++) pthread_join(pool->lanes[i].thread, NULL);
+  free(pool);
+}

@@ -1,0 +1,18 @@
+// A persistent thread pool. The caller works too, and never waits for a thread that holds no task.
+#pragma once
+
+#include <stddef.h>
+
+enum { CACHE_LINE = 64 };
+
+typedef struct Pool Pool;
+typedef void Task(const void *job, size_t index);
+
+Pool *pool_start(size_t threads);  // NULL on failure
+void pool_stop(Pool *pool);
+
+// Calls task(job, i) once for every i below count, and returns when all have finished.
+void pool_run(Pool *pool, Task *task, const void *job, size_t count);
+
+// The same for `rows` rows of about `width` elements, grouped so that a task repays its handover.
+void pool_run_rows(Pool *pool, Task *row_task, const void *job, size_t rows, size_t width);

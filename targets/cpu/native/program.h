@@ -1,0 +1,39 @@
+// What the generated code defines, and what it is given.
+#pragma once
+
+#include <stdbool.h>
+
+#include "abi.h"
+#include "kernels.h"
+
+typedef struct {
+  Pool *pool;
+  const uint8_t *weights;
+  const aot_tensor *tensors;
+  uint8_t *workspace;
+  size_t rows;  // of the tallest value; the memory plan's offsets are per row
+} Frame;
+
+typedef struct {
+  size_t tensor_count;
+  size_t workspace_row_bytes;
+  size_t (*tallest)(const aot_tensor *tensors);
+  const char *(*check)(const aot_tensor *tensors);
+  void (*run)(const Frame *frame);
+} Program;
+
+extern const Program PROGRAMS[];
+extern const size_t PROGRAM_COUNT, WEIGHTS_BYTES;
+
+static inline size_t max_size(size_t a, size_t b) { return a > b ? a : b; }
+
+static inline void *planned(const Frame *frame, size_t offset) {
+  return frame->workspace + offset * frame->rows;
+}
+
+static inline bool all_below(aot_tensor indices, int64_t limit) {
+  const int32_t *values = indices.data;
+  for (int64_t i = 0; i < indices.rows * indices.columns; i++)
+    if (values[i] < 0 || values[i] >= limit) return false;
+  return true;
+}

@@ -1,0 +1,58 @@
+// The entry points of abi.h.
+#include <stdlib.h>
+
+#include "program.h"
+
+struct aot_session {
+  Pool *pool;
+  const uint8_t *weights;
+};
+
+const aot_info *aot_describe(void) {
+  static const aot_info info = {sizeof info, AOT_ABI_VERSION, AOT_CAN_CHECK_INPUTS};
+  return &info;
+}
+
+const char *aot_open(const aot_options *options, aot_session **session) {
+  if (options->size < sizeof *options) return "the options struct is too small";
+  if (options->weights_bytes != WEIGHTS_BYTES) return "the weights belong to another library";
+  if ((uintptr_t)options->weights % CACHE_LINE) return "the weights are not aligned";
+  if (options->threads < 1) return "there must be at least one thread";
+  aot_session *opened = malloc(sizeof *opened);
+  if (!opened) return "out of memory";
+  *opened = (aot_session){pool_start(options->threads), options->weights};
+  if (!opened->pool) {
+    free(opened);
+    return "the system refused to start the threads";
+  }
+  *session = opened;
+  return NULL;
+}
+
+uint64_t aot_workspace_bytes(uint32_t program, uint64_t rows) {
+  return program < PROGRAM_COUNT ? PROGRAMS[program].workspace_row_bytes * rows : 0;
+}
+
+const char *aot_run(aot_session *session, const aot_call *call) {
+  if (call->size < sizeof *call) return "the call struct is too small";
+  if (call->program >= PROGRAM_COUNT) return "there is no such program";
+  const Program *program = &PROGRAMS[call->program];
+  if (call->tensor_count != program->tensor_count) return "the number of tensors is wrong";
+  for (size_t i = 0; i < call->tensor_count; i++)
+    if (call->tensors[i].rows < 0 || call->tensors[i].rows > INT32_MAX)
+      return "a tensor's row count is out of range";
+  const char *fault = program->check(call->tensors);
+  if (fault) return fault;
+  size_t rows = program->tallest(call->tensors);
+  if ((uintptr_t)call->workspace % CACHE_LINE) return "the workspace is not aligned";
+  if (call->workspace_bytes < aot_workspace_bytes(call->program, rows))
+    return "the workspace is too small";
+  program->run(&(Frame){session->pool, session->weights, call->tensors, call->workspace, rows});
+  return NULL;
+}
+
+void aot_close(aot_session *session) {
+  if (!session) return;
+  pool_stop(session->pool);
+  free(session);
+}

@@ -1,0 +1,1 @@
+"""The run half: loads one native library, and calls it."""

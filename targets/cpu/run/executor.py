@@ -1,0 +1,94 @@
+"""Runs a package's programs, each in one native call."""
+
+import ctypes
+import mmap
+from collections.abc import Mapping
+from contextlib import suppress
+
+import numpy as np
+
+from aotpack.runtime.errors import EngineError, OptionError, PackageError
+from aotpack.runtime.package import Package
+from aotpack.runtime.sizes import format_size
+from aotpack.runtime.targets import Array, ExecutorOptions
+from aotpack.targets.cpu.run import native
+from aotpack.targets.cpu.run.libraries import choose_library
+
+WEIGHTS = "cpu/weights.bin"
+MAX_THREADS = 1024
+_NOTHING = np.empty((0, 0), np.uint8)
+
+
+class CpuExecutor:
+    def __init__(self, package: Package, options: ExecutorOptions) -> None:
+        if options.threads > MAX_THREADS:
+            raise OptionError(f"--threads must be at most {MAX_THREADS}")
+        settings = package.manifest["target_settings"]
+        chosen = choose_library(package, options.device)
+        self.device: str = chosen["variant"]
+        self.block_size: int = settings["block_size"]
+        self.block_bytes: int = settings["block_bytes"]
+        self._programs = package.manifest["programs"]
+        self._program_numbers = {name: n for n, name in enumerate(settings["programs"])}
+        self._library = native.load(bytes(package.view(chosen["member"])))
+        self._weights = np.frombuffer(package.view(WEIGHTS), np.uint8)
+        self._cache = self._workspace = _NOTHING
+        self._session = ctypes.c_void_p()
+        opening = native.Options(
+            ctypes.sizeof(native.Options),
+            options.threads,
+            self._weights.ctypes.data,
+            self._weights.size,
+        )
+        if fault := self._library.aot_open(opening, self._session):
+            raise PackageError(f"cannot open {package.name}: {fault.decode()}")
+
+    def allocate_cache(self, blocks: int) -> None:
+        try:
+            self._cache = _allocate(blocks * self.block_bytes).reshape(blocks, -1)
+        except (OSError, OverflowError):
+            size = format_size(blocks * self.block_bytes)
+            raise OptionError(f"no memory for a cache of {size}; lower --kv-cache-memory") from None
+
+    def run(self, program: str, inputs: Mapping[str, Array]) -> list[Array]:
+        specs, number = self._programs[program], self._program_numbers[program]
+        arrays, sizes = [], {}
+        for spec in specs["inputs"]:
+            if spec["dtype"] == "cache":
+                arrays.append(self._cache)
+                continue
+            arrays.append(np.ascontiguousarray(inputs[spec["name"]], spec["dtype"]))
+            sizes[spec["rows"]] = len(arrays[-1]) // spec["multiple"]
+        outputs = [
+            np.empty((sizes[spec["rows"]] * spec["multiple"], spec["width"] or 0), spec["dtype"])
+            for spec in specs["outputs"]
+        ]
+        needed = self._library.aot_workspace_bytes(number, max(sizes.values()))
+        if needed > self._workspace.size:
+            self._workspace = _allocate(needed)
+
+        described = [(array.ctypes.data, *array.shape) for array in arrays + outputs]
+        call = native.Call(
+            ctypes.sizeof(native.Call),
+            number,
+            (native.Tensor * len(described))(*described),
+            len(described),
+            self._workspace.ctypes.data,
+            self._workspace.size,
+        )
+        if fault := self._library.aot_run(self._session, call):
+            raise EngineError(f"the {program} program refused its inputs: {fault.decode()}")
+        return outputs
+
+    def close(self) -> None:
+        self._library.aot_close(self._session)
+        self._session = ctypes.c_void_p()
+        self._weights = self._cache = self._workspace = _NOTHING
+
+
+def _allocate(size: int) -> Array:
+    """Aligned zeros, which take up memory only once they are touched."""
+    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    with suppress(AttributeError, OSError):
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(memory, np.uint8)

@@ -1,0 +1,67 @@
+"""Chooses among a package's native libraries."""
+
+import platform
+from typing import TypedDict
+
+from aotpack.runtime.errors import OptionError, PackageError
+from aotpack.runtime.package import Package
+from aotpack.targets.cpu.run import native
+
+
+class Library(TypedDict):
+    """An entry of the manifest. Each platform's are listed fastest first, and end with a
+    portable one."""
+
+    platform: str
+    variant: str
+    member: str
+    features: list[str]
+
+
+def host_platform() -> str:
+    system = {"Darwin": "macos"}.get(platform.system(), platform.system().lower())
+    return f"{system}-{platform.machine().lower()}"
+
+
+def missing_features(package: Package) -> dict[str, list[str]]:
+    """For each variant of this platform, what it needs and this CPU lacks."""
+    libraries = _for_this_platform(package)
+    if not libraries:
+        return {}
+    portable = native.load(bytes(package.view(libraries[-1]["member"])))
+    return {
+        library["variant"]: [
+            f for f in library["features"] if not portable.aot_host_has(f.encode())
+        ]
+        for library in libraries
+    }
+
+
+def choose_library(package: Package, device: str | None) -> Library:
+    """The fastest that this CPU can run, unless `device` names a variant."""
+    missing = missing_features(package)
+    if not missing:
+        built = {
+            library["platform"] for library in package.manifest["target_settings"]["libraries"]
+        }
+        raise PackageError(
+            f"{package.name} was built for {', '.join(sorted(built))}, and this host is "
+            f"{host_platform()}"
+        )
+    if device in (None, "cpu"):
+        device = next((name for name, lacking in missing.items() if not lacking), list(missing)[-1])
+    if device not in missing:
+        raise OptionError(
+            f"--device {device} is not among this package's: cpu, {', '.join(missing)}"
+        )
+    if missing[device]:
+        raise PackageError(
+            f"the {device} variant needs {', '.join(missing[device])}, which this CPU lacks"
+        )
+    return next(library for library in _for_this_platform(package) if library["variant"] == device)
+
+
+def _for_this_platform(package: Package) -> list[Library]:
+    settings = package.manifest["target_settings"]
+    native.check_abi(settings["abi_version"])
+    return [library for library in settings["libraries"] if library["platform"] == host_platform()]

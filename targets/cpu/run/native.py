@@ -1,0 +1,87 @@
+"""native/abi.h, for ctypes."""
+
+import ctypes
+import functools
+import os
+import tempfile
+from ctypes import POINTER, c_char_p, c_int, c_int64, c_uint32, c_uint64, c_void_p
+from typing import Any
+
+from aotpack.runtime.errors import PackageError
+
+ABI_VERSION = 1
+
+
+class Info(ctypes.Structure):
+    _fields_ = (("size", c_uint32), ("abi_version", c_uint32), ("capabilities", c_uint64))
+
+
+class Options(ctypes.Structure):
+    _fields_ = (
+        ("size", c_uint32),
+        ("threads", c_uint32),
+        ("weights", c_void_p),
+        ("weights_bytes", c_uint64),
+    )
+
+
+class Tensor(ctypes.Structure):
+    _fields_ = (("data", c_void_p), ("rows", c_int64), ("columns", c_int64))
+
+
+class Call(ctypes.Structure):
+    _fields_ = (
+        ("size", c_uint32),
+        ("program", c_uint32),
+        ("tensors", POINTER(Tensor)),
+        ("tensor_count", c_uint64),
+        ("workspace", c_void_p),
+        ("workspace_bytes", c_uint64),
+    )
+
+
+_FUNCTIONS: dict[str, tuple[Any, list[Any]]] = {
+    "aot_describe": (POINTER(Info), []),
+    "aot_host_has": (c_int, [c_char_p]),
+    "aot_open": (c_char_p, [POINTER(Options), POINTER(c_void_p)]),
+    "aot_workspace_bytes": (c_uint64, [c_uint32, c_uint64]),
+    "aot_run": (c_char_p, [c_void_p, POINTER(Call)]),
+    "aot_close": (None, [c_void_p]),
+}
+
+
+def check_abi(version: int) -> None:
+    if version > ABI_VERSION:
+        raise PackageError(
+            f"the package's native code has ABI version {version}, and this runtime calls up to "
+            f"version {ABI_VERSION}. Upgrade aotpack, or build the package again with this one."
+        )
+
+
+@functools.cache  # ctypes never unloads a library, so none is loaded twice
+def load(code: bytes) -> ctypes.CDLL:
+    """Calls to the library release the GIL."""
+    try:
+        library = _load_from_memory(code) if hasattr(os, "memfd_create") else _load_from_file(code)
+    except OSError as error:
+        raise PackageError(f"cannot load the package's native code: {error}") from None
+    for name, (result, arguments) in _FUNCTIONS.items():
+        function = getattr(library, name)
+        function.restype, function.argtypes = result, arguments
+    check_abi(library.aot_describe().contents.abi_version)
+    return library
+
+
+def _load_from_memory(code: bytes) -> ctypes.CDLL:
+    # It stays open: the loader knows a library by its path, and a closed number would be reused.
+    descriptor = os.memfd_create("aotpack")
+    with os.fdopen(descriptor, "wb", closefd=False) as file:
+        file.write(code)
+    return ctypes.CDLL(f"/proc/self/fd/{descriptor}")
+
+
+def _load_from_file(code: bytes) -> ctypes.CDLL:
+    with tempfile.NamedTemporaryFile(prefix="aotpack-") as file:
+        file.write(code)
+        file.flush()
+        return ctypes.CDLL(file.name)
