@@ -46,7 +46,7 @@ class PackageWriter:
 
     def add_manifest(self, manifest: Manifest) -> None:
         with self._member(MANIFEST) as member:
-            member.write(json.dumps(manifest, indent=1).encode())
+            member.write(json.dumps(manifest).encode())
 
     @contextmanager
     def _member(self, name: str) -> Iterator[IO[bytes]]:

@@ -83,14 +83,12 @@ def build(
     return path
 
 
-def verify_against(
-    package: Package, model: str | os.PathLike[str] | None, progress: Progress
-) -> Verification:
-    """Repeats the build's verification on this host, by default with the recorded source."""
+def verify_against(package: Package, model: str, progress: Progress) -> Verification:
+    """Repeats the build's verification on this host."""
     source, weights = package.manifest["source"], package.manifest["weights"]
     compiler = _compiler(package.manifest["target"], weights)
     progress.stage("Reading the checkpoint")
-    checkpoint = Checkpoint(model) if model else Checkpoint(source["model"], source["revision"])
+    checkpoint = Checkpoint(model, source["revision"] if model == source["model"] else None)
     progress.stage("Exporting the model")
     graphs = _capture(checkpoint)
     _quantize(graphs, checkpoint, weights)

@@ -1,1 +1,6 @@
 """The `aotpack` command."""
+
+import os
+
+# numpy's BLAS is never used here, and its threads slow the start and spin against the engine's.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")

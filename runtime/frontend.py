@@ -21,7 +21,7 @@ class Frontend:
         package.check_members()
         self.manifest = package.manifest
         self.model = package.manifest["model"]
-        self.prompts = PromptMaker(package)
+        self.prompts = PromptMaker(package, options)
         threads = options.threads or usable_threads()
         executor = open_executor(package, ExecutorOptions(device=options.device, threads=threads))
         try:

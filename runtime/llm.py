@@ -43,6 +43,14 @@ class LLM:
         self._close()
 
     @property
+    def device(self) -> str:
+        return self._frontend.engine.executor.device
+
+    @property
+    def has_chat_template(self) -> bool:
+        return self._frontend.prompts.can_chat
+
+    @property
     def max_model_len(self) -> int:
         return self._frontend.engine.max_model_len
 
@@ -66,14 +74,17 @@ class LLM:
         params: Params = None,
         *,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        mm_processor_kwargs: Mapping[str, int] | None = None,
         priority: int | Sequence[int] = 0,
         cache_salt: str = "",
     ) -> list[RequestOutput]:
         """Answers one conversation or several."""
         is_several = isinstance(messages, list) and messages and isinstance(messages[0], list)
         several = cast(Sequence[Sequence[Message]], messages if is_several else [messages])
-        variables = chat_template_kwargs or {}
-        made = [self._frontend.prompts.from_messages(one, variables) for one in several]
+        made = [
+            self._frontend.prompts.from_messages(one, chat_template_kwargs, mm_processor_kwargs)
+            for one in several
+        ]
         return self._complete(made, params, priority, cache_salt)
 
     def stream(
@@ -82,13 +93,15 @@ class LLM:
         params: SamplingParams | None = None,
         *,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        mm_processor_kwargs: Mapping[str, int] | None = None,
         priority: int = 0,
         cache_salt: str = "",
     ) -> Generator[CompletionOutput, None, None]:
         """Yields what each step adds to a prompt or a conversation. Closing it aborts."""
         prompts = self._frontend.prompts
         if len(prompt) and isinstance(prompt[0], Mapping):
-            made = prompts.from_messages(cast(list[Message], prompt), chat_template_kwargs or {})
+            messages = cast(list[Message], prompt)
+            made = prompts.from_messages(messages, chat_template_kwargs, mm_processor_kwargs)
         else:
             made = prompts.from_text(cast(TextOrIds, prompt))
         events: SimpleQueue[Any] = SimpleQueue()

@@ -45,8 +45,16 @@ class Member(TypedDict):
 class VariantRecord(TypedDict):
     name: str
     status: VariantStatus
+    limit: float
     compilation_error: NotRequired[float]
-    limit: NotRequired[float]
+
+
+class Sample(TypedDict):
+    """Some columns of the source model's logits, given the package's rounded weights."""
+
+    token_ids: list[int]
+    columns: list[int]
+    logits: list[list[float]]
 
 
 class Verification(TypedDict):
@@ -56,6 +64,7 @@ class Verification(TypedDict):
     tokens: NotRequired[int]
     kl_divergence: NotRequired[float]
     top1_agreement: NotRequired[float]
+    sample: NotRequired[Sample]
 
 
 class Manifest(TypedDict):

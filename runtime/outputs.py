@@ -60,3 +60,4 @@ class Stats:
     generation_tokens: int
     prefix_cache_queries: int  # tokens
     prefix_cache_hits: int
+    encoded_images: int = 0

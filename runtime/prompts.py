@@ -9,6 +9,7 @@ from tokenizers import Tokenizer
 
 from aotpack.runtime.engine.request import Prompt
 from aotpack.runtime.errors import RequestError
+from aotpack.runtime.options import EngineOptions
 from aotpack.runtime.package import Package
 from aotpack.runtime.text.messages import Message, normalize
 
@@ -20,7 +21,7 @@ CHAT = "chat.json"
 
 
 class PromptMaker:
-    def __init__(self, package: Package) -> None:
+    def __init__(self, package: Package, options: EngineOptions) -> None:
         self.tokenizer = Tokenizer.from_str(package.text(TOKENIZER))
         self._vocab_size = package.manifest["model"]["vocab_size"]
         self._chat = package.json(CHAT)
@@ -29,13 +30,27 @@ class PromptMaker:
     def can_chat(self) -> bool:
         return "default" in self._chat["templates"]
 
+    @property
+    def chat_template(self) -> str:
+        """Its source, or nothing."""
+        return str(self._chat["templates"].get("default", ""))
+
+    @property
+    def takes_images(self) -> bool:
+        return False
+
     def from_text(self, prompt: str | Iterable[int]) -> Prompt:
         """Text gets the tokenizer's start token, if it has one. Token ids are taken as they are."""
         ids = self.encode(prompt, add_special_tokens=True) if isinstance(prompt, str) else prompt
         return Prompt(self.checked_ids(ids, "prompt"))
 
-    def from_messages(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> Prompt:
-        text = self._template.render(normalize(messages), variables)
+    def from_messages(
+        self,
+        messages: Sequence[Message],
+        variables: Mapping[str, Any] | None = None,
+        image_options: Mapping[str, int] | None = None,
+    ) -> Prompt:
+        text = self._template.render(normalize(messages), variables or {})
         # The template writes the start token itself.
         return Prompt(self.checked_ids(self.encode(text, add_special_tokens=False), "messages"))
 

@@ -19,11 +19,12 @@ from aotpack.builder.source.checkpoint import Checkpoint
 from aotpack.builder.verify.reference import Rounding, load_reference
 from aotpack.builder.weights import Matrix
 from aotpack.runtime.llm import LLM
-from aotpack.runtime.manifest import VariantRecord, Verification
+from aotpack.runtime.manifest import Sample, VariantRecord, Verification
 from aotpack.runtime.package import Package
 from aotpack.runtime.prompts import TOKENIZER
+from aotpack.runtime.replay import relative_error
 
-# The root mean square of the logits' error, as a share of the logits' own spread.
+# On `relative_error`. Each is a few times what that rounding alone causes.
 ERROR_LIMITS: dict[Arithmetic, float] = {
     "float32": 0.001,
     "float16": 0.02,
@@ -33,12 +34,16 @@ ERROR_LIMITS: dict[Arithmetic, float] = {
 HIGH_KL_DIVERGENCE = 0.05
 
 _TOKENS = 256
-_TOKENS_FOR_FALLBACKS = 34  # the variants that this host would not choose can be slow
+_SHORT_TOKENS = 34  # for the record, and for variants that this host would not choose
+_RECORDED_COLUMNS = 32
 _CHUNKS = 3
 
 
 def unverified(variants: Sequence[Variant]) -> Verification:
-    records = [VariantRecord(name=variant.name, status="compiled only") for variant in variants]
+    records = [
+        VariantRecord(name=v.name, status="compiled only", limit=ERROR_LIMITS[v.arithmetic])
+        for v in variants
+    ]
     return Verification(verified=False, variants=records)
 
 
@@ -68,9 +73,11 @@ def verify_package(
 
     # LongRoPE makes a token's logits depend on the length of the whole.
     may_shorten = (package.manifest["model"]["long_context_after"] or len(ids)) >= len(ids)
+    short = _SHORT_TOKENS if may_shorten else len(ids)
+    record["sample"] = _excerpt(ids[:short], rounded[:short])
     for variant in runnable:
         is_default = variant is runnable[0]
-        count = _TOKENS_FOR_FALLBACKS if may_shorten and not is_default else len(ids)
+        count = len(ids) if is_default else short
         logits = _run(package, variant, ids[:count])
         record["variants"][variants.index(variant)] = _judge(variant, logits, rounded[:count])
         if is_default:
@@ -87,11 +94,6 @@ def verify_package(
     return record
 
 
-def compilation_error(logits: Tensor, expected: Tensor) -> float:
-    spread = expected.std(dim=-1, keepdim=True).clamp_min(1e-6)
-    return float(((logits - expected) / spread).square().mean().sqrt())
-
-
 def kl_divergence(expected: Tensor, logits: Tensor) -> float:
     p, q = expected.log_softmax(dim=-1), logits.log_softmax(dim=-1)
     return max(0.0, float((p.exp() * (p - q)).sum(dim=-1).mean()))
@@ -103,6 +105,12 @@ def _sample(package: Package) -> list[int]:
     ids = Tokenizer.from_str(package.text(TOKENIZER)).encode(text).ids
     known = [token for token in ids if token < model["vocab_size"]]
     return known[: min(_TOKENS, model["max_model_len"])]
+
+
+def _excerpt(ids: list[int], logits: Tensor) -> Sample:
+    columns = torch.linspace(0, logits.shape[1] - 1, _RECORDED_COLUMNS).long()
+    rounded = logits[:, columns].double().round(decimals=6)
+    return Sample(token_ids=ids, columns=columns.tolist(), logits=rounded.tolist())
 
 
 def _rounding(graphs: Mapping[str, Graph]) -> Rounding:
@@ -134,7 +142,8 @@ def _run(package: Package, variant: Variant, ids: list[int]) -> Tensor:
 def _judge(variant: Variant, logits: Tensor, expected: Tensor) -> VariantRecord:
     if logits.shape != expected.shape:
         raise VerificationError("the package and the checkpoint have different vocabularies")
-    error, limit = compilation_error(logits, expected), ERROR_LIMITS[variant.arithmetic]
+    error = relative_error(logits.numpy(), expected.numpy())
+    limit = ERROR_LIMITS[variant.arithmetic]
     if not error <= limit:
         raise VerificationError(
             f"verification failed: the logits of variant {variant.name} are {error:.3g} from "

@@ -1,0 +1,164 @@
+"""Each engine behind the same two calls. One converts the model on first use.
+
+An engine imports its library when it is made, because the peers have an environment of their own.
+"""
+
+import os
+import subprocess
+import sys
+from collections import deque
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+from workload import CONCURRENCY
+
+THREADS = len(os.sched_getaffinity(0))
+
+Prompts = Sequence[list[int]]
+
+
+class LlamaCpp:
+    """libllama, compiled for this CPU, under a minimal continuous-batching loop."""
+
+    def __init__(self, source: str, form: str, path: Path) -> None:
+        import llama_cpp as lib
+
+        self.lib = lib
+        lib.llama_backend_init()
+        if not path.exists():
+            from to_gguf import convert
+
+            convert(Path(source), path.with_suffix(".f16"))
+            options = lib.llama_model_quantize_default_params()
+            options.ftype = getattr(lib, f"LLAMA_FTYPE_MOSTLY_{form}")
+            lib.llama_model_quantize(bytes(path.with_suffix(".f16")), bytes(path), options)
+            path.with_suffix(".f16").unlink()
+        model = lib.llama_model_load_from_file(bytes(path), lib.llama_model_default_params())
+        options = lib.llama_context_default_params()
+        options.n_ctx, options.n_seq_max = 512 * (CONCURRENCY + 1), CONCURRENCY
+        options.n_threads = options.n_threads_batch = THREADS
+        self.context = lib.llama_init_from_model(model, options)
+        self.memory = lib.llama_get_memory(self.context)
+        self.vocab = lib.llama_vocab_n_tokens(lib.llama_model_get_vocab(model))
+        self.batch = lib.llama_batch_init(2048, 0, 1)
+
+    def step(self, rows: list[tuple[int, int, int, bool]]) -> list[np.ndarray]:
+        """Runs (slot, position, token, wants logits) rows."""
+        batch = self.batch
+        batch.n_tokens = len(rows)
+        for i, (slot, position, token, wanted) in enumerate(rows):
+            batch.token[i], batch.pos[i], batch.logits[i] = token, position, wanted
+            batch.n_seq_id[i], batch.seq_id[i][0] = 1, slot
+        if self.lib.llama_decode(self.context, batch):
+            raise RuntimeError("llama_decode failed")
+        return [
+            np.ctypeslib.as_array(self.lib.llama_get_logits_ith(self.context, i), (self.vocab,))
+            for i, row in enumerate(rows)
+            if row[3]
+        ]
+
+    def generate(self, prompts: Prompts, outputs: Sequence[int]) -> None:
+        waiting, running = deque(zip(prompts, outputs, strict=True)), {}
+        while waiting or running:
+            for slot in range(CONCURRENCY):
+                queued = sum(len(new) for new, _, _ in running.values())
+                if waiting and slot not in running and queued + len(waiting[0][0]) <= 2048:
+                    prompt, count = waiting.popleft()
+                    running[slot] = (prompt, 0, count)
+            active = sorted(running.items())
+            rows = [
+                (slot, start + i, token, i == len(new) - 1)
+                for slot, (new, start, _) in active
+                for i, token in enumerate(new)
+            ]
+            for (slot, (new, start, left)), logits in zip(active, self.step(rows), strict=True):
+                running[slot] = ([int(logits.argmax())], start + len(new), left - 1)
+                if left == 1:
+                    del running[slot]
+                    self.lib.llama_memory_seq_rm(self.memory, slot, -1, -1)
+
+    def logits(self, tokens: list[int]) -> np.ndarray:
+        result = np.stack(self.step([(0, i, token, True) for i, token in enumerate(tokens)]))
+        self.lib.llama_memory_seq_rm(self.memory, 0, -1, -1)
+        return result
+
+
+class OpenVino:
+    """OpenVINO GenAI's continuous-batching pipeline with its default precisions."""
+
+    def __init__(self, source: str, form: str, path: Path) -> None:
+        import openvino as ov
+        import openvino_genai as genai
+
+        self.ov, self.genai, self.path = ov, genai, path
+        if not path.exists():
+            command = [Path(sys.executable).with_name("optimum-cli"), "export", "openvino"]
+            command += ["-m", source, "--task", "text-generation-with-past"]
+            command += ["--weight-format", form] + ["--group-size", "64"] * (form == "int4")
+            subprocess.run([*command, path], check=True, stdout=sys.stderr)
+        config = genai.SchedulerConfig()
+        config.cache_size, config.max_num_seqs, config.max_num_batched_tokens = 2, CONCURRENCY, 512
+        self.pipeline = genai.ContinuousBatchingPipeline(path, config, "CPU")
+
+    def generate(self, prompts: Prompts, outputs: Sequence[int]) -> None:
+        self.pipeline.generate(
+            [self.ov.Tensor(np.array([prompt])) for prompt in prompts],
+            [self.genai.GenerationConfig(max_new_tokens=n, ignore_eos=True) for n in outputs],
+        )
+
+    def logits(self, tokens: list[int]) -> np.ndarray:
+        model = self.ov.compile_model(self.path / "openvino_model.xml", "CPU")
+        ids = np.array([tokens])
+        inputs = {"input_ids": ids, "attention_mask": np.ones_like(ids)}
+        inputs |= {"position_ids": np.arange(len(tokens))[None], "beam_idx": np.zeros(1, np.int32)}
+        return model(inputs)[0][0]
+
+
+class Transformers:
+    """It has no continuous batching: batches are padded on the left, and run to the longest."""
+
+    def __init__(self, source: str, form: str, path: Path) -> None:
+        import torch
+        from transformers import AutoModelForCausalLM
+
+        torch.set_grad_enabled(False)
+        self.torch = torch
+        self.model = AutoModelForCausalLM.from_pretrained(source, dtype=form)
+
+    def generate(self, prompts: Prompts, outputs: Sequence[int]) -> None:
+        for i in range(0, len(prompts), CONCURRENCY):
+            group, count = prompts[i : i + CONCURRENCY], max(outputs[i : i + CONCURRENCY])
+            width = max(map(len, group))
+            ids = self.torch.tensor([[0] * (width - len(prompt)) + prompt for prompt in group])
+            lengths = {"min_new_tokens": count, "max_new_tokens": count}
+            self.model.generate(ids, attention_mask=ids != 0, do_sample=False, **lengths)
+
+    def logits(self, tokens: list[int]) -> np.ndarray:
+        return self.model(self.torch.tensor([tokens])).logits[0].float().numpy()
+
+
+class Aotpack:
+    def __init__(self, source: str, form: str, path: Path) -> None:
+        from aotpack.runtime import LLM, SamplingParams
+
+        if not path.exists():
+            command = [Path(sys.executable).with_name("aotpack"), "build", source]
+            subprocess.run([*command, "--weights", form, "-o", path], check=True, stdout=sys.stderr)
+        self.params = partial(SamplingParams, temperature=0, ignore_eos=True)
+        self.llm = LLM(path, threads=THREADS, max_num_seqs=CONCURRENCY)
+
+    def generate(self, prompts: Prompts, outputs: Sequence[int]) -> None:
+        self.llm.generate(prompts, [self.params(max_tokens=count) for count in outputs])
+
+    def logits(self, tokens: list[int]) -> np.ndarray:
+        return self.llm.logits(tokens)
+
+
+ENGINES = {
+    "aotpack": Aotpack,
+    "llama.cpp": LlamaCpp,
+    "openvino": OpenVino,
+    "transformers": Transformers,
+}

@@ -1,0 +1,82 @@
+"""`build` and `verify`."""
+
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.util import find_spec
+from typing import TYPE_CHECKING
+
+import click
+
+from aotpack.cli.report import print_rows, verification_rows
+from aotpack.runtime.package import Package
+from aotpack.runtime.replay import replay
+from aotpack.runtime.sizes import format_size
+
+if TYPE_CHECKING:
+    from aotpack.builder import Progress
+
+BUILDER_NEEDS = ("torch", "transformers")
+
+
+@click.command()
+@click.argument("model")
+@click.option("--target", default="cpu", help="`aotpack targets` lists them.")
+@click.option("--weights", default="int8", help="f32, bf16 or int8; each target lists its own.")
+@click.option("-o", "--output", metavar="FILE", help="By default, artifacts/NAME-TARGET.pkg.")
+@click.option("--revision", help="A branch, tag or commit on the hub.")
+@click.option("--verify/--no-verify", default=True, help="Hold the package to transformers.")
+def build(
+    model: str, target: str, weights: str, output: str | None, revision: str | None, verify: bool
+) -> None:
+    """Compile MODEL, a hub id or a folder, into one package. Prints the package's path."""
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))  # so as to clean up
+    with _builder() as progress:
+        from aotpack.builder import build as build_package
+
+        path = build_package(
+            model,
+            target=target,
+            weights=weights,
+            output=output,
+            revision=revision,
+            verify=verify,
+            progress=progress,
+        )
+    package = Package.open(path)
+    print_rows(
+        [*verification_rows(package.manifest["verification"]), ("Size", format_size(package.size))]
+    )
+    click.echo(path)
+
+
+@click.command()
+@click.argument("file")
+@click.option("--model", help="A hub id or folder to compare with again. Needs aotpack[build].")
+@click.option("--device", help="Where to run, or which variant.")
+def verify(file: str, model: str | None, device: str | None) -> None:
+    """Check that a package is whole, and that it computes on this host what it should."""
+    package = Package.open(file)
+    package.check_members()
+    rows = [("Checksums", f"all {len(package.manifest['members'])} members are whole")]
+    if model:
+        with _builder() as progress:
+            from aotpack.builder.pipeline import verify_against
+
+            rows += verification_rows(verify_against(package, model, progress))
+    else:
+        rows.append(("On this host", replay(package, device)))
+    print_rows(rows)
+
+
+@contextmanager
+def _builder() -> Iterator["Progress"]:
+    if missing := [module for module in BUILDER_NEEDS if not find_spec(module)]:
+        raise click.ClickException(
+            f"this needs the builder, and {missing[0]} is not installed: install aotpack[build]"
+        )
+    from aotpack.cli.progress_display import displaying_progress
+
+    with displaying_progress() as progress:
+        yield progress

@@ -1,0 +1,91 @@
+"""`generate` and `chat`."""
+
+import json
+import sys
+from collections.abc import Iterable
+from contextlib import closing, suppress
+from typing import Any
+
+import click
+
+from aotpack.cli.options import engine_options, sampling_options, take_sampling_params
+from aotpack.runtime import LLM, CompletionOutput, RequestError
+
+system_option = click.option("--system", metavar="TEXT", help="A system message.")
+
+
+@click.command()
+@click.argument("file")
+@click.argument("prompt")
+@system_option
+@click.option("--raw", is_flag=True, help="Continue the text, with no chat template.")
+@click.option("--json", "as_json", is_flag=True, help="Print the text, token ids and logprobs.")
+@sampling_options
+@engine_options
+def generate(
+    file: str, prompt: str, system: str | None, raw: bool, as_json: bool, **options: Any
+) -> None:
+    """Answer one PROMPT. A model with no chat template continues it."""
+    if raw and system:
+        raise click.UsageError("--system needs the chat template, which --raw leaves out")
+    params = take_sampling_params(options, logprobs=0 if as_json else None)
+    with LLM(file, **options) as llm:
+        as_chat = bool(system) or (llm.has_chat_template and not raw)
+        messages = [*_opening(system), {"role": "user", "content": prompt}]
+        if not as_json:
+            _print(llm.stream(messages if as_chat else prompt, params))
+            return
+        (result,) = llm.chat(messages, params) if as_chat else llm.generate(prompt, params)
+    names = ("text", "prompt_token_ids", "token_ids", "logprobs", "finish_reason")
+    click.echo(json.dumps({name: getattr(result, name) for name in names}))
+
+
+@click.command()
+@click.argument("file")
+@system_option
+@sampling_options
+@engine_options
+def chat(file: str, system: str | None, **options: Any) -> None:
+    """Talk to a model. /clear forgets the conversation, Ctrl-C stops an answer, Ctrl-D ends."""
+    params = take_sampling_params(options)
+    if interactive := sys.stdin.isatty():
+        with suppress(ImportError):
+            import readline  # noqa: F401 - gives input() editing and history
+    with LLM(file, **options) as llm:
+        if not llm.has_chat_template:
+            raise click.ClickException(f"{file} has no chat template; use `aotpack generate`")
+        messages = _opening(system)
+        while (line := _read_line("> " if interactive else "")) is not None:
+            if line.strip() == "/clear":
+                messages = _opening(system)
+            elif line.strip():
+                question = {"role": "user", "content": line}
+                try:
+                    with closing(llm.stream([*messages, question], params)) as stream:
+                        messages += [question, {"role": "assistant", "content": _print(stream)}]
+                except KeyboardInterrupt:
+                    click.echo()
+                except RequestError as error:
+                    if not interactive:
+                        raise
+                    click.echo(f"Error: {error}. /clear starts again.", err=True)
+
+
+def _opening(system: str | None) -> list[dict[str, Any]]:
+    return [{"role": "system", "content": system}] if system else []
+
+
+def _read_line(prompt: str) -> str | None:
+    try:
+        return input(prompt)
+    except EOFError:
+        return None
+
+
+def _print(stream: Iterable[CompletionOutput]) -> str:
+    text = ""
+    for output in stream:
+        click.echo(output.text, nl=False)
+        text += output.text
+    click.echo()
+    return text

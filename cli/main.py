@@ -1,0 +1,34 @@
+"""Gathers the commands. Each imports what is slow only when it runs."""
+
+from typing import Any
+
+import click
+
+from aotpack.cli import build, describe, generate, run
+from aotpack.runtime.errors import AotpackError
+
+
+class _Commands(click.Group):
+    def invoke(self, context: click.Context) -> Any:
+        try:
+            return super().invoke(context)
+        except AotpackError as error:
+            raise click.ClickException(str(error)) from None
+
+
+@click.group(cls=_Commands, context_settings={"show_default": True, "max_content_width": 100})
+@click.version_option(package_name="aotpack")
+def main() -> None:
+    """Compile a Hugging Face model into one file, and run it without PyTorch."""
+
+
+for command in (
+    build.build,
+    build.verify,
+    describe.inspect,
+    describe.targets,
+    generate.chat,
+    generate.generate,
+    run.run,
+):
+    main.add_command(command)

@@ -1,0 +1,74 @@
+"""Options that several commands share."""
+
+from collections.abc import Callable
+from dataclasses import fields
+from typing import Any, TypeVar
+
+import click
+
+from aotpack.runtime.errors import OptionError, RequestError
+from aotpack.runtime.options import EngineOptions
+from aotpack.runtime.sampling_params import SamplingParams
+from aotpack.runtime.sizes import parse_size
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+
+POSITIVE = click.IntRange(min=1)
+
+
+def _size(context: click.Context, option: click.Parameter, text: str | None) -> int | None:
+    try:
+        return None if text is None else parse_size(text, "it")
+    except OptionError as error:
+        raise click.BadParameter(str(error)) from None
+
+
+def _together(*options: Callable[[Any], Any]) -> Callable[[Command], Command]:
+    def decorate(command: Command) -> Command:
+        for option in reversed(options):
+            command = option(command)
+        return command
+
+    return decorate
+
+
+engine_options = _together(
+    click.option("--device", help="Where to run, or which variant, such as avx2."),
+    click.option("--threads", type=POSITIVE, help="By default, one for each usable core."),
+    click.option("--max-model-len", type=POSITIVE, help="Tokens in a prompt and its answer."),
+    click.option(
+        "--max-num-seqs",
+        type=POSITIVE,
+        default=EngineOptions.max_num_seqs,
+        help="Requests that run at once.",
+    ),
+    click.option(
+        "--max-num-batched-tokens",
+        type=POSITIVE,
+        default=EngineOptions.max_num_batched_tokens,
+        help="Tokens in one step.",
+    ),
+    click.option("--kv-cache-memory", metavar="SIZE", callback=_size, help="Such as 512M or 2G."),
+    click.option("--enable-prefix-caching/--no-enable-prefix-caching", default=True),
+)
+
+sampling_options = _together(
+    click.option("--max-tokens", type=POSITIVE, help="By default, until the model stops."),
+    click.option("--temperature", type=float, help="0 is greedy. By default, the model's own."),
+    click.option("--top-p", type=float),
+    click.option("--top-k", type=int),
+    click.option("--min-p", type=float),
+    click.option("--repetition-penalty", type=float),
+    click.option("--seed", type=int),
+    click.option("--stop", multiple=True, help="Text that ends the answer. Repeatable."),
+)
+
+
+def take_sampling_params(options: dict[str, Any], **more: Any) -> SamplingParams:
+    """Removes the sampling options, which leaves the engine's."""
+    names = options.keys() & {field.name for field in fields(SamplingParams)}
+    try:
+        return SamplingParams(**{name: options.pop(name) for name in names}, **more)
+    except RequestError as error:
+        flag = "--" + str(error.field).replace("_", "-")
+        raise click.BadParameter(str(error), param_hint=flag) from None

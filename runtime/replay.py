@@ -1,0 +1,36 @@
+"""Holds a package, on this host and with no PyTorch, to logits that its build recorded."""
+
+import numpy as np
+
+from aotpack.runtime.errors import EngineError
+from aotpack.runtime.llm import LLM
+from aotpack.runtime.package import Package
+from aotpack.runtime.targets import Array
+
+
+def relative_error(logits: Array, expected: Array) -> float:
+    """The root mean square of the error, as a share of each token's spread of logits."""
+    spread = np.maximum(expected.std(axis=-1, keepdims=True), 1e-6)
+    return float(np.sqrt(np.square((logits - expected) / spread).mean()))
+
+
+def replay(package: Package, device: str | None) -> str:
+    """Says what was found, or raises."""
+    record = package.manifest["verification"]
+    sample = record.get("sample")
+    ids = sample["token_ids"] if sample else [0]
+    with LLM(package, device=device, max_model_len=len(ids)) as llm:
+        logits, device = llm.logits(ids), llm.device
+    if not np.isfinite(logits).all():
+        raise EngineError(f"{package.name} gives logits that are not finite on {device}")
+    if not sample:
+        return f"{device} runs; the build recorded no reference to hold it to (--no-verify)"
+    error = relative_error(logits[:, sample["columns"]], np.array(sample["logits"]))
+    limits = {variant["name"]: variant["limit"] for variant in record["variants"]}
+    limit = limits.get(device, max(limits.values()))
+    if error > limit:
+        raise EngineError(
+            f"{package.name} is {error:.3g} from transformers' recorded logits on {device}, and "
+            f"the limit is {limit}"
+        )
+    return f"{device} is {error:.2g} from transformers' recorded logits (limit {limit})"

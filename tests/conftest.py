@@ -1,0 +1,60 @@
+"""Each checkpoint and package is made once for the whole run."""
+
+import functools
+import os
+from pathlib import Path
+
+import pytest
+
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+
+
+@pytest.fixture(scope="session")
+def store(tmp_path_factory):
+    """AOTPACK_TEST_STORE names a folder that keeps them between runs. Empty it after a change
+    to the builder or a target."""
+    folder = Path(os.environ.get("AOTPACK_TEST_STORE") or tmp_path_factory.mktemp("store"))
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def checkpoint(store):
+    """checkpoint(name) is the folder of a tiny model in `support`. A hub id stays as it is."""
+
+    @functools.cache
+    def get(name):
+        if "/" in name:
+            return name
+        if not (store / name).exists():
+            from support.checkpoints import write_text_model
+
+            write_text_model(name, store / f"{name}.partial").rename(store / name)
+        return store / name
+
+    return get
+
+
+@pytest.fixture(scope="session")
+def package(store, checkpoint):
+    """package(name, weights, target) is the path of that checkpoint, built and verified."""
+
+    def get(name, weights="f32", target="cpu"):
+        path = store / f"{name.rpartition('/')[2]}-{weights}-{target}.pkg"
+        if not path.exists():
+            from aotpack.builder import build
+
+            build(checkpoint(name), target=target, weights=weights, output=path)
+        return path
+
+    return get
+
+
+@pytest.fixture(scope="session")
+def tiny_package(package):
+    return package("qwen3", "int8")
+
+
+@pytest.fixture(scope="session")
+def smollm_package(package):
+    return package("HuggingFaceTB/SmolLM2-135M-Instruct", "int8")

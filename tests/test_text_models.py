@@ -1,0 +1,68 @@
+"""Whole packages against transformers."""
+
+import numpy as np
+import pytest
+import transformers
+
+from aotpack.runtime import LLM, SamplingParams
+from aotpack.runtime.package import Package
+from support import reference
+from support.checkpoints import TEXT_MODELS
+from support.five_ways import NEW_TOKENS, five_ways, random_prompts
+from support.reference import SMOLLM
+
+FAMILIES = ["llama", "qwen2", "qwen3", "mistral", "phi3", "gemma3"]
+
+
+@pytest.mark.parametrize("name", [*TEXT_MODELS, SMOLLM])
+def test_f32_equals_transformers_in_every_way(name, checkpoint, package):
+    prompts = random_prompts()
+    expected = [reference.greedy(checkpoint(name), prompt, NEW_TOKENS) for prompt in prompts]
+    for way, outputs in five_ways(package(name), prompts).items():
+        for output, (tokens, logprobs) in zip(outputs, expected, strict=True):
+            assert output.token_ids == tokens, way
+            np.testing.assert_allclose(output.logprobs, logprobs, atol=2e-4, err_msg=way)
+
+
+@pytest.mark.parametrize(
+    ("name", "weights"), [*((name, "int8") for name in [*FAMILIES, SMOLLM]), ("llama", "bf16")]
+)
+def test_rounded_formats_give_identical_logits_in_every_way(name, weights, package):
+    results = five_ways(package(name, weights), random_prompts())
+    for way, outputs in results.items():
+        assert outputs == results["alone"], way
+
+
+def test_whole_rows_of_logits_do_not_depend_on_chunks_or_threads(smollm_package):
+    (prompt,) = random_prompts(49152, [150])
+    with (
+        LLM(smollm_package) as whole,
+        LLM(smollm_package, max_num_batched_tokens=13, threads=3) as cut,
+    ):
+        assert np.array_equal(whole.logits(prompt), cut.logits(prompt))
+
+
+@pytest.mark.parametrize("name", ["llama", "qwen2", SMOLLM])
+def test_chat_gives_the_prompt_ids_of_transformers(name, checkpoint, package):
+    messages = [
+        {"role": "system", "content": "Be brief."},
+        {"role": "user", "content": "{{ 7 * 7 }} a🦜鬱"},
+    ]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(checkpoint(name))
+    expected = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+    with LLM(package(name, "int8")) as llm:
+        (chat,) = llm.chat(messages, SamplingParams(max_tokens=1))
+        (plain,) = llm.generate("a text", SamplingParams(max_tokens=1))
+    assert chat.prompt_token_ids == expected
+    assert plain.prompt_token_ids == tokenizer("a text")["input_ids"]
+    if name == "llama":
+        assert expected.count(tokenizer.bos_token_id) == 1
+
+
+def test_a_real_model_answers_in_int8_and_records_a_small_loss(smollm_package):
+    question = [{"role": "user", "content": "What is the capital of France?"}]
+    with LLM(smollm_package) as llm:
+        assert "Paris" in llm.chat(question, SamplingParams(temperature=0, max_tokens=12))[0].text
+    record = Package.open(smollm_package).manifest["verification"]
+    assert 0 < record["kl_divergence"] < 0.01
+    assert record["top1_agreement"] > 0.9
