@@ -1,6 +1,6 @@
 """What the builder needs from a target's build half."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
@@ -8,6 +8,8 @@ from aotpack.builder.graph import Graph
 from aotpack.builder.package_writer import PackageWriter
 from aotpack.builder.progress import Progress
 from aotpack.runtime.package import Package
+
+Lowering = Callable[..., Any]
 
 # The narrowest type in a variant's arithmetic, which sets how far it may be from the reference.
 Arithmetic = Literal["float32", "float16", "bfloat16", "int8"]
@@ -24,10 +26,14 @@ class Variant:
 
 
 class Compiler(Protocol):
-    def __init__(self, weights: str) -> None: ...
+    def __init__(
+        self, weights: str, options: Mapping[str, Any], lowerings: Mapping[str, Lowering]
+    ) -> None:
+        """`lowerings` are the target's, with the plugins' overrides. They cover every op of the
+        graphs to come. `options` has a value for each of the target's."""
 
     def check(self, graphs: Mapping[str, Graph]) -> None:
-        """Refuses what the target cannot lower. The weights have not been fetched yet."""
+        """Refuses sizes and settings that the target cannot take, before weights are fetched."""
 
     def compile(
         self, graphs: Mapping[str, Graph], package: PackageWriter, progress: Progress

@@ -33,6 +33,15 @@ class Value:
     limit: int | None = None  # what an input's integers must stay below
 
 
+# The inputs that tell `paged_attention` whose rows are whose, and where their cache is.
+PAGING = {
+    "query_starts": Value(Rows("bounds"), 1, "int32"),
+    "context_lengths": Value(Rows("requests"), 1, "int32"),
+    "block_table": Value(Rows("requests"), None, "int32"),
+    "cache": Value(Rows("blocks"), None, "cache"),
+}
+
+
 class Graph(fx.Graph):
     def add_input(self, name: str, value: Value) -> fx.Node:
         node = self.placeholder(name)
@@ -59,6 +68,12 @@ class Graph(fx.Graph):
             return x
         node = self.add_op("columns", end - start, x=x, start=start, end=end)
         node.meta["value"] = replace(value_of(x), width=end - start)
+        return node
+
+    def add_regroup(self, x: fx.Node, width: int) -> fx.Node:
+        size, multiple = value_of(x).rows
+        node = self.add_op("regroup", width, x=x, width=width)
+        node.meta["value"] = Value(Rows(size, multiple * width_of(x) // width), width)
         return node
 
     @property

@@ -18,6 +18,7 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
     "gelu": functional.gelu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
     "relu": functional.relu,
     "sigmoid": torch.sigmoid,
     "tanh": torch.tanh,
@@ -50,9 +51,48 @@ def embedding(ids: Tensor, weight: Tensor) -> Tensor:
     return functional.embedding(ids[:, 0], weight)
 
 
+@custom_op(rows_from="ids")
+def embedding_bag(ids: Tensor, shares: Tensor, table: Tensor) -> Tensor:
+    """Each row blends several rows of a float32 table, as when positions are interpolated."""
+    return (functional.embedding(ids, table) * shares[:, :, None]).sum(dim=1)
+
+
 @custom_op()
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return functional.linear(x, weight, bias)
+
+
+@custom_op()
+def patch_conv(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """A convolution whose stride is its kernel. A row is one patch, flat like a row of weights."""
+    return functional.linear(x, weight, bias)
+
+
+@custom_op(fake=_like_first)
+def fused_moe(
+    x: Tensor,
+    router_logits: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    top_k: int,
+    normalize: bool,
+    kind: str,
+) -> Tensor:
+    """Blends each row's `top_k` likeliest experts by their softmax, rescaled if `normalize`.
+
+    The experts' matrices are stacked: `gate_up` is [experts * 2 * inner, width], with each
+    expert's gates first, and `down` is [experts * width, inner].
+    """
+    shares, chosen = router_logits.softmax(dim=-1).topk(top_k)
+    if normalize:
+        shares = shares / shares.sum(dim=-1, keepdim=True)
+    gate_ups, downs = (w.unflatten(0, (router_logits.shape[1], -1)) for w in (gate_up, down))
+    result = x.new_zeros(x.shape)
+    for expert in chosen.unique().tolist():
+        rows, ranks = torch.where(chosen == expert)
+        gate, up = (x[rows] @ gate_ups[expert].T).chunk(2, dim=-1)
+        result[rows] += (ACTIVATIONS[kind](gate) * up) @ downs[expert].T * shares[rows, ranks, None]
+    return result
 
 
 @custom_op(fake=_like_first)
@@ -98,6 +138,18 @@ def columns(x: Tensor, start: int, end: int) -> Tensor:
 @custom_op(rows_from="indices")
 def select_rows(x: Tensor, indices: Tensor) -> Tensor:
     return x.index_select(0, indices[:, 0])
+
+
+@custom_op()
+def replace_rows(x: Tensor, source: Tensor, indices: Tensor) -> Tensor:
+    """Row i becomes row indices[i] of `source`, unless that index is 0."""
+    return torch.where(indices > 0, source.index_select(0, indices[:, 0]), x)
+
+
+@custom_op()
+def regroup(x: Tensor, width: int) -> Tensor:
+    """Joins each run of consecutive rows into one row of `width`."""
+    return x.reshape(-1, width).clone()
 
 
 @custom_op(rows_from="positions")
@@ -159,6 +211,18 @@ def paged_attention(
             _attend(q[rows], keys[slots], values[slots], head_dim, scale, visible, softcap)
         )
     return torch.cat(results)
+
+
+@custom_op(rows_from="q", fake=_like_first)
+def mm_encoder_attention(
+    q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor, head_dim: int, scale: float
+) -> Tensor:
+    """Rows cu_seqlens[i] to cu_seqlens[i + 1] all see each other. Nothing is cached."""
+    parts = (x.split(cu_seqlens[:, 0].diff().tolist()) for x in (q, k, v))
+    everything = torch.tensor(True)
+    return torch.cat(
+        [_attend(q, k, v, head_dim, scale, everything, 0) for q, k, v in zip(*parts, strict=True)]
+    )
 
 
 def _attend(

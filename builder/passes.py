@@ -20,6 +20,7 @@ _ROW_WISE = {
     "add",
     "mul",
     "columns",
+    "fused_moe",
 }
 
 
@@ -33,7 +34,8 @@ def merge_sibling_linears(graph: Graph) -> None:
     """Makes one product of those that share an input, such as q, k and v."""
     groups: dict[fx.Node, list[fx.Node]] = {}
     for node in graph.calls("linear"):
-        groups.setdefault(arguments_of(node)["x"], []).append(node)
+        if not _is_router(node):
+            groups.setdefault(arguments_of(node)["x"], []).append(node)
     for siblings in groups.values():
         if len(siblings) == 1:
             continue
@@ -48,6 +50,10 @@ def merge_sibling_linears(graph: Graph) -> None:
             merged = graph.add_op("linear", bounds[-1], x=calls[0]["x"], weight=weight, bias=bias)
             for node, (start, end) in zip(siblings, pairwise(bounds), strict=True):
                 node.replace_all_uses_with(graph.add_columns(merged, start, end))
+
+
+def _is_router(node: fx.Node) -> bool:
+    return any(user.kwargs.get("router_logits") is node for user in node.users)
 
 
 def _stacked_bias(linears: list[fx.Node]) -> Weight | None:
@@ -87,6 +93,8 @@ def hoist_row_selection(graph: Graph) -> None:
     """After the last attention, computes only the rows whose output is wanted."""
     for selection in graph.calls("select_rows"):
         x, indices = arguments_of(selection)["x"], arguments_of(selection)["indices"]
+        if indices.name != "output_rows":
+            continue
         tail = {selection}
         for node in reversed(graph.nodes):
             if op_name(node) in _ROW_WISE and node.users and tail.issuperset(node.users):
@@ -113,9 +121,12 @@ def quantize(graph: Graph, weight_format: str, original: Callable[[Weight], Weig
     """Gives each matrix its format. `original` maps a tied weight to the one that it copies.
 
     A matrix that the model computes from its parameters stays float32: verification could not
-    hand the source model its rounded form.
+    hand the source model its rounded form. So does a router's, which is small, and where a little
+    error picks another expert.
     """
     for node in graph.weights():
         matrix = weight_of(node)
-        if isinstance(matrix, Matrix) and all(part.parameter for part in matrix.parts):
+        if not isinstance(matrix, Matrix) or any(map(_is_router, node.users)):
+            continue
+        if all(part.parameter for part in matrix.parts):
             node.meta["weight"] = Matrix(tuple(map(original, matrix.parts)), weight_format)

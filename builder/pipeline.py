@@ -1,28 +1,23 @@
 """A build, from start to finish."""
 
 import os
-import pkgutil
 from collections.abc import Mapping
 from importlib.metadata import version
-from importlib.util import find_spec
 from pathlib import Path
 
 from aotpack.builder import passes
+from aotpack.builder.backend import Backend
 from aotpack.builder.capture import rotary
 from aotpack.builder.capture.decoder import capture_decoder, max_model_len
-from aotpack.builder.compiler import Compiler
-from aotpack.builder.errors import BuildError
 from aotpack.builder.graph import Graph, width_of
 from aotpack.builder.package_writer import writing
 from aotpack.builder.progress import Progress
 from aotpack.builder.source.checkpoint import Checkpoint
 from aotpack.builder.source.text_settings import TextSettings, read_text_settings
 from aotpack.builder.verify.check import unverified, verify_package
-from aotpack.runtime.errors import OptionError
 from aotpack.runtime.manifest import FORMAT_VERSION, Manifest, ModelSpec, Verification
 from aotpack.runtime.package import Package
 from aotpack.runtime.prompts import CHAT, TOKENIZER
-from aotpack.runtime.targets import find_target
 
 
 def build(
@@ -32,12 +27,14 @@ def build(
     weights: str = "int8",
     output: str | os.PathLike[str] | None = None,
     revision: str | None = None,
+    target_options: Mapping[str, str | int] | None = None,
     verify: bool = True,
     progress: Progress | None = None,
 ) -> Path:
     """Compiles a hub id or a folder into one package, and returns the package's path."""
     progress = progress or Progress()
-    compiler = _compiler(target, weights)
+    backend = Backend(target, weights, target_options or {}, progress)
+    compiler = backend.compiler
     progress.stage("Reading the checkpoint")
     checkpoint = Checkpoint(model, revision)
     name = checkpoint.files.name.rpartition("/")[2]
@@ -46,7 +43,7 @@ def build(
     with writing(path) as writer:
         progress.stage("Exporting the model")
         graphs = _capture(checkpoint)
-        compiler.check(graphs)
+        implementations = backend.prepare(graphs)
         text = read_text_settings(checkpoint.files.folder, checkpoint.config)
 
         progress.stage("Fetching the weights")
@@ -67,6 +64,8 @@ def build(
             weights=weights,
             model=_model_spec(checkpoint, graphs["decoder"], text),
             programs={program: graph.signature() for program, graph in graphs.items()},
+            ops=implementations,
+            target_options=backend.options,
             target_settings=compiler.compile(graphs, writer, progress),
             members=writer.members,
             verification=unverified([]),
@@ -85,27 +84,15 @@ def build(
 
 def verify_against(package: Package, model: str, progress: Progress) -> Verification:
     """Repeats the build's verification on this host."""
-    source, weights = package.manifest["source"], package.manifest["weights"]
-    compiler = _compiler(package.manifest["target"], weights)
+    manifest = package.manifest
+    source, weights = manifest["source"], manifest["weights"]
+    compiler = Backend(manifest["target"], weights, manifest["target_options"], progress).compiler
     progress.stage("Reading the checkpoint")
     checkpoint = Checkpoint(model, source["revision"] if model == source["model"] else None)
     progress.stage("Exporting the model")
     graphs = _capture(checkpoint)
     _quantize(graphs, checkpoint, weights)
     return verify_package(package, compiler.variants(package), checkpoint, graphs, progress)
-
-
-def _compiler(name: str, weights: str) -> Compiler:
-    target = find_target(name)
-    if weights not in target.weight_formats:
-        formats = ", ".join(target.weight_formats)
-        raise OptionError(
-            f"--weights {weights} is not among the {name} target's formats: {formats}"
-        )
-    if missing := [module for module in target.build_needs if not find_spec(module)]:
-        raise BuildError(f"the {name} target needs {missing[0]}: install aotpack[{target.extra}]")
-    compiler: type[Compiler] = pkgutil.resolve_name(target.compiler)
-    return compiler(weights)
 
 
 def _capture(checkpoint: Checkpoint) -> dict[str, Graph]:

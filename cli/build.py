@@ -3,16 +3,19 @@
 import signal
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import cached_property
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
 import click
 
 from aotpack.cli.report import print_rows, verification_rows
+from aotpack.runtime.errors import PluginError
 from aotpack.runtime.package import Package
 from aotpack.runtime.replay import replay
 from aotpack.runtime.sizes import format_size
+from aotpack.runtime.targets import find_target, target_names
 
 if TYPE_CHECKING:
     from aotpack.builder import Progress
@@ -20,7 +23,28 @@ if TYPE_CHECKING:
 BUILDER_NEEDS = ("torch", "transformers")
 
 
-@click.command()
+class _WithTargetOptions(click.Command):
+    """Adds the flags that the installed targets declare."""
+
+    def get_params(self, context: click.Context) -> list[click.Parameter]:
+        *own, help_option = super().get_params(context)
+        return [*own, *self._target_options, help_option]
+
+    @cached_property
+    def _target_options(self) -> list[click.Parameter]:
+        flags: dict[str, click.Parameter] = {}
+        for name in target_names():
+            with suppress(PluginError):  # reported by `targets`, and by a build for that target
+                for option in find_target(name).options:
+                    flags[option.name] = click.Option(
+                        ["--" + option.name.replace("_", "-")],
+                        type=type(option.default),
+                        help=f"{name}: {option.help}  [default: {option.default}]",
+                    )
+        return list(flags.values())
+
+
+@click.command(cls=_WithTargetOptions)
 @click.argument("model")
 @click.option("--target", default="cpu", help="`aotpack targets` lists them.")
 @click.option("--weights", default="int8", help="f32, bf16 or int8; each target lists its own.")
@@ -28,7 +52,13 @@ BUILDER_NEEDS = ("torch", "transformers")
 @click.option("--revision", help="A branch, tag or commit on the hub.")
 @click.option("--verify/--no-verify", default=True, help="Hold the package to transformers.")
 def build(
-    model: str, target: str, weights: str, output: str | None, revision: str | None, verify: bool
+    model: str,
+    target: str,
+    weights: str,
+    output: str | None,
+    revision: str | None,
+    verify: bool,
+    **options: str | int | None,
 ) -> None:
     """Compile MODEL, a hub id or a folder, into one package. Prints the package's path."""
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))  # so as to clean up
@@ -41,6 +71,7 @@ def build(
             weights=weights,
             output=output,
             revision=revision,
+            target_options={name: value for name, value in options.items() if value is not None},
             verify=verify,
             progress=progress,
         )

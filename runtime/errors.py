@@ -13,6 +13,10 @@ class OptionError(AotpackError, ValueError):
     """An option of the builder or of the engine is out of range."""
 
 
+class PluginError(AotpackError):
+    """A target or a plugin is broken, or lacks a library."""
+
+
 class RequestError(AotpackError, ValueError):
     """One request cannot be served as it stands. `field` names the part at fault, if known."""
 

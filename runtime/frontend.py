@@ -6,12 +6,11 @@ from aotpack.runtime.engine.generation import Generation
 from aotpack.runtime.engine.request import Listener, Prompt
 from aotpack.runtime.engine.thread import EngineThread
 from aotpack.runtime.errors import RequestError
-from aotpack.runtime.host import usable_threads
 from aotpack.runtime.options import EngineOptions
 from aotpack.runtime.package import Package
 from aotpack.runtime.prompts import PromptMaker
 from aotpack.runtime.sampling_params import SamplingParams
-from aotpack.runtime.targets import ExecutorOptions, open_executor
+from aotpack.runtime.targets import open_executor
 
 
 class Frontend:
@@ -22,8 +21,7 @@ class Frontend:
         self.manifest = package.manifest
         self.model = package.manifest["model"]
         self.prompts = PromptMaker(package, options)
-        threads = options.threads or usable_threads()
-        executor = open_executor(package, ExecutorOptions(device=options.device, threads=threads))
+        executor = open_executor(package, options.for_executor())
         try:
             self.engine = Engine(executor, self.model, options)
         except BaseException:

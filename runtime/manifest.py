@@ -75,6 +75,8 @@ class Manifest(TypedDict):
     weights: str
     model: ModelSpec
     programs: dict[str, ProgramSpec]
+    ops: dict[str, str]
+    target_options: dict[str, str | int]
     target_settings: dict[str, Any]
     members: dict[str, Member]
     verification: Verification

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from typing import TypedDict
 
 from aotpack.runtime.errors import OptionError
+from aotpack.runtime.host import usable_threads
+from aotpack.runtime.targets import ExecutorOptions
 
 
 class EngineKeywords(TypedDict, total=False):
@@ -32,3 +34,11 @@ class EngineOptions:
             if value is not None and (not isinstance(value, int) or value < 1):
                 flag = "--" + name.replace("_", "-")
                 raise OptionError(f"{flag} must be a positive integer, not {value!r}")
+
+    def for_executor(self) -> ExecutorOptions:
+        return ExecutorOptions(
+            device=self.device,
+            threads=self.threads or usable_threads(),
+            max_num_seqs=self.max_num_seqs,
+            max_num_batched_tokens=self.max_num_batched_tokens,
+        )

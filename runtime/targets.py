@@ -3,39 +3,68 @@
 import pkgutil
 from collections.abc import Mapping
 from dataclasses import dataclass
-from importlib.metadata import entry_points
-from typing import Any, Protocol
+from importlib.metadata import EntryPoint, entry_points
+from importlib.util import find_spec
+from typing import Any, Protocol, TypeVar
 
 from numpy.typing import NDArray
 
-from aotpack.runtime.errors import OptionError
+from aotpack.runtime.errors import OptionError, PluginError
 from aotpack.runtime.package import Package
 
 PROTOCOL_VERSION = 1
-ENTRY_POINT_GROUP = "aotpack.targets"
+TARGETS_GROUP = "aotpack.targets"
+OVERRIDES_GROUP = "aotpack.ops"
 
 Array = NDArray[Any]
+Plugin = TypeVar("Plugin", "Target", "OpOverrides")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TargetOption:
+    """A flag of `aotpack build`, and a key of `build(target_options=...)`."""
+
+    name: str  # such as tensor_parallel_size, for --tensor-parallel-size
+    help: str
+    default: str | int
 
 
 @dataclass(frozen=True, kw_only=True)
 class Target:
-    """What an `aotpack.targets` entry point names. Importing it must import neither half."""
+    """What an `aotpack.targets` entry point names. Importing it must import neither half.
 
+    Its parts are named as "module:attribute".
+    """
+
+    protocol: int
     name: str
     summary: str
     weight_formats: tuple[str, ...]
-    compiler: str  # "module:name" of a `builder.compiler.Compiler` class
-    executor: str  # "module:name" of an `Executor` class
+    lowerings: str  # a mapping from op names to functions, which only the compiler calls
+    compiler: str  # a `builder.compiler.Compiler` class
+    executor: str  # an `Executor` class
+    options: tuple[TargetOption, ...] = ()
     build_needs: tuple[str, ...] = ()  # modules, beyond the builder's own
     run_needs: tuple[str, ...] = ()
     extra: str = "build"  # the extra of aotpack that installs them
+    hardware: str = ""  # what this target has been run on, and what it has not
+
+
+@dataclass(frozen=True, kw_only=True)
+class OpOverrides:
+    """What an `aotpack.ops` entry point names: lowerings that replace some of a target's own."""
+
     protocol: int
+    target: str
+    lowerings: str
 
 
 @dataclass(frozen=True, kw_only=True)
 class ExecutorOptions:
     device: str | None
     threads: int
+    max_num_seqs: int  # the most requests, and the most tokens, in one step of the decoder
+    max_num_batched_tokens: int
 
 
 class Executor(Protocol):
@@ -45,7 +74,12 @@ class Executor(Protocol):
     block_size: int  # tokens
     block_bytes: int
 
-    def __init__(self, package: Package, options: ExecutorOptions) -> None: ...
+    def __init__(self, package: Package, options: ExecutorOptions) -> None:
+        """`options.device` is None for the target's own device, and "cpu" for its check route."""
+
+    @staticmethod
+    def find_device() -> str | None:
+        """What a package would run on here, by default."""
 
     def allocate_cache(self, blocks: int) -> None: ...
 
@@ -56,24 +90,47 @@ class Executor(Protocol):
 
 
 def target_names() -> list[str]:
-    return sorted(entry_points(group=ENTRY_POINT_GROUP).names)
+    return sorted(entry_points(group=TARGETS_GROUP).names)
 
 
 def find_target(name: str) -> Target:
-    found = entry_points(group=ENTRY_POINT_GROUP, name=name)
+    found = entry_points(group=TARGETS_GROUP, name=name)
     if not found:
         raise OptionError(f"unknown target {name!r}; installed: {', '.join(target_names())}")
-    target: Target = found[name].load()
-    if target.protocol != PROTOCOL_VERSION:
-        raise OptionError(
-            f"target {name!r} speaks protocol {target.protocol}, and this aotpack speaks "
+    return load_plugin(found[name], Target)
+
+
+def load_plugin(entry: EntryPoint, kind: type[Plugin]) -> Plugin:
+    plugin = resolve(entry.value, entry.name)
+    if not isinstance(plugin, kind):
+        raise PluginError(f"plugin {entry.name} is broken: {entry.value} is no {kind.__name__}")
+    if plugin.protocol != PROTOCOL_VERSION:
+        raise PluginError(
+            f"plugin {entry.name} speaks protocol {plugin.protocol}, and this aotpack speaks "
             f"{PROTOCOL_VERSION}. Upgrade the older of the two."
         )
-    return target
+    return plugin
+
+
+def resolve(reference: str, plugin: str) -> Any:
+    try:
+        return pkgutil.resolve_name(reference)
+    except Exception as error:  # importing runs the plugin's own code
+        raise PluginError(f"plugin {plugin} is broken: {reference} raised {error!r}") from error
+
+
+def require_modules(target: Target, modules: tuple[str, ...]) -> None:
+    if missing := [module for module in modules if not find_spec(module)]:
+        raise PluginError(
+            f"the {target.name} target needs {missing[0]}: install aotpack[{target.extra}]"
+        )
+
+
+def executor_class(target: Target) -> type[Executor]:
+    require_modules(target, target.run_needs)
+    executor: type[Executor] = resolve(target.executor, target.name)
+    return executor
 
 
 def open_executor(package: Package, options: ExecutorOptions) -> Executor:
-    executor: type[Executor] = pkgutil.resolve_name(
-        find_target(package.manifest["target"]).executor
-    )
-    return executor(package, options)
+    return executor_class(find_target(package.manifest["target"]))(package, options)

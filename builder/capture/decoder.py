@@ -8,22 +8,19 @@ from torch import Tensor
 from aotpack.builder.capture import rotary
 from aotpack.builder.capture.export import capture
 from aotpack.builder.errors import UnsupportedModelError
-from aotpack.builder.graph import Graph, Rows, Value
+from aotpack.builder.graph import PAGING, Graph, Rows, Value
 from aotpack.builder.source.checkpoint import Checkpoint
 from aotpack.builder.source.skeleton import SUPPORTED
 
 
 def capture_decoder(checkpoint: Checkpoint) -> Graph:
     config = checkpoint.config.get_text_config()
-    tokens, requests = Rows("tokens"), Rows("requests")
+    tokens = Rows("tokens")
     inputs = {
         "token_ids": Value(tokens, 1, "int32"),
         "positions": Value(tokens, rotary.position_axes(config), "int32", max_model_len(config)),
         "output_rows": Value(Rows("outputs"), 1, "int32"),
-        "query_starts": Value(Rows("bounds"), 1, "int32"),
-        "context_lengths": Value(requests, 1, "int32"),
-        "block_table": Value(requests, None, "int32"),
-        "cache": Value(Rows("blocks"), None, "cache"),
+        **PAGING,
     }
     return capture(checkpoint, _step, inputs)
 

@@ -8,7 +8,7 @@ NEW_TOKENS = 20
 PARAMS = SamplingParams(temperature=0, max_tokens=NEW_TOKENS, ignore_eos=True, logprobs=5)
 
 
-def random_prompts(vocab_size=400, lengths=(1, 17, 40, 70)):
+def random_prompts(vocab_size=400, lengths=(1, 16, 40, 80)):
     rng = random.Random(0)
     return [[rng.randrange(3, vocab_size) for _ in range(length)] for length in lengths]
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch import fx
 
-from aotpack.builder.errors import UnsupportedModelError
+from aotpack.builder.compiler import Lowering
 from aotpack.builder.graph import Graph, Rows, op_name, value_of, width_of
 from aotpack.targets.cpu.build.emitter import Emitter
 from aotpack.targets.cpu.build.fusion import fuse_into_linears
@@ -22,12 +22,18 @@ class Generated:
     block_bytes: int
 
 
-def generate(graphs: Mapping[str, Graph], cache_element_bytes: int) -> Generated:
+def generate(
+    graphs: Mapping[str, Graph], lowerings: Mapping[str, Lowering], cache_element_bytes: int
+) -> Generated:
     weights = WeightFile()
-    programs = {name: _lower(graph, weights, cache_element_bytes) for name, graph in graphs.items()}
+    programs = {
+        name: _lower(graph, lowerings, weights, cache_element_bytes)
+        for name, graph in graphs.items()
+    }
     # An odd number of pages, or one head's keys in every block would share a few cache sets.
     block_bytes = (-(-max(c.block_bytes for c in programs.values()) // _PAGE) | 1) * _PAGE
     lines = ['#include "program.h"', ""]
+    lines += dict.fromkeys(source for c in programs.values() for source in c.definitions)
     for name, c in programs.items():
         lines += _functions(name, c, block_bytes)
     lines.append("const Program PROGRAMS[] = {")
@@ -41,16 +47,16 @@ def generate(graphs: Mapping[str, Graph], cache_element_bytes: int) -> Generated
     return Generated("\n".join(lines) + "\n", weights, block_bytes)
 
 
-def _lower(graph: Graph, weights: WeightFile, cache_element_bytes: int) -> Emitter:
+def _lower(
+    graph: Graph, lowerings: Mapping[str, Lowering], weights: WeightFile, cache_element_bytes: int
+) -> Emitter:
     graph = graph.clone()
-    fuse_into_linears(graph)
+    # Fusing must not take an op away from a plugin that overrides it.
+    fuse_into_linears(graph, {name for name in LOWERINGS if lowerings[name] is LOWERINGS[name]})
     c = Emitter(graph, weights, cache_element_bytes)
     done: set[fx.Node] = set()
     for node in graph.calls():
-        name = op_name(node)
-        if name not in LOWERINGS:
-            raise UnsupportedModelError(f"the cpu target has no lowering for the op {name}")
-        LOWERINGS[name](c, node, **node.kwargs)
+        lowerings[str(op_name(node))](c, node, **node.kwargs)
         done.add(node)
         c.release(done)
     for index, node in enumerate(c.outputs):

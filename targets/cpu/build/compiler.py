@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from aotpack.builder.compiler import Arithmetic, Variant
+from aotpack.builder.compiler import Arithmetic, Lowering, Variant
 from aotpack.builder.errors import BuildError
 from aotpack.builder.graph import Graph
 from aotpack.builder.package_writer import PackageWriter
@@ -19,7 +19,10 @@ from aotpack.targets.cpu.run.native import ABI_VERSION
 
 
 class CpuCompiler:
-    def __init__(self, weights: str) -> None:
+    def __init__(
+        self, weights: str, options: Mapping[str, Any], lowerings: Mapping[str, Lowering]
+    ) -> None:
+        self._lowerings = lowerings
         self._weights = weights
         self._cache_type, self._cache_element_bytes = ("F32", 4) if weights == "f32" else ("F16", 2)
         self._platform = host_platform()
@@ -29,12 +32,12 @@ class CpuCompiler:
             )
 
     def check(self, graphs: Mapping[str, Graph]) -> None:
-        generate(graphs, self._cache_element_bytes)
+        generate(graphs, self._lowerings, self._cache_element_bytes)
 
     def compile(
         self, graphs: Mapping[str, Graph], package: PackageWriter, progress: Progress
     ) -> dict[str, Any]:
-        generated = generate(graphs, self._cache_element_bytes)
+        generated = generate(graphs, self._lowerings, self._cache_element_bytes)
         platform = PLATFORMS[self._platform]
         libraries = []
         with ThreadPoolExecutor() as compilers:

@@ -35,6 +35,7 @@ class Emitter:
         self.weights = weights
         self.cache_element_bytes = cache_element_bytes
         self.workspace = Workspace()
+        self.definitions: list[str] = []  # C that goes before the programs: a plugin's kernels
         self.statements: list[str] = []
         self.checks: dict[str, None] = {}
         self.block_bytes = 0

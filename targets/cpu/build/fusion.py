@@ -1,21 +1,25 @@
 """Moves what follows a linear layer into it, where the products are still in cache."""
 
+from collections.abc import Set
+
 from torch import fx
 
 from aotpack.builder.graph import Graph, arguments_of, op_name
 
 
-def fuse_into_linears(graph: Graph) -> None:
+def fuse_into_linears(graph: Graph, fusible: Set[str]) -> None:
     """A `linear` may gain the arguments `activation`, `gated` and `residual`."""
+    if "linear" not in fusible:
+        return
     for node in graph.calls("activation", "gated_activation"):
         x = arguments_of(node)["x"]
-        if _can_extend(x, unless=("activation", "residual")):
+        if op_name(node) in fusible and _can_extend(x, unless=("activation", "residual")):
             gated = op_name(node) == "gated_activation"
             _absorb(graph, x, node, activation=node.kwargs["kind"], gated=gated)
     for node in graph.calls("add"):
         operands = list(arguments_of(node).values())
         for x, residual in (operands[::-1], operands):
-            if x is not residual and _can_extend(x, unless=("residual",)):
+            if "add" in fusible and x is not residual and _can_extend(x, unless=("residual",)):
                 _absorb(graph, x, node, residual=residual)
                 break
 

@@ -15,7 +15,7 @@ NATIVE = Path(__file__).parent.parent / "native"
 @dataclass(frozen=True)
 class InstructionSet:
     name: str
-    header: str  # in native/isa
+    header: str  # relative to native/
     cpu: str  # zig's name for the baseline
     features: tuple[str, ...] = ()  # as both zig and native/host.c name them
     byte_activations: bool = False  # int8 weights meet 8-bit activations, and not 16-bit ones
@@ -34,16 +34,18 @@ PLATFORMS = {
     "linux-x86_64": Platform(
         "x86_64-linux-gnu.2.28",
         (
-            InstructionSet("avx512vnni", "avx512vnni.h", "x86_64", _AVX512, byte_activations=True),
-            InstructionSet("avx2", "avx2.h", "x86_64", _AVX2),
-            InstructionSet("portable", "portable.h", "x86_64"),
+            InstructionSet(
+                "avx512vnni", "isa/avx512vnni.h", "x86_64", _AVX512, byte_activations=True
+            ),
+            InstructionSet("avx2", "isa/avx2.h", "x86_64", _AVX2),
+            InstructionSet("portable", "isa/portable.h", "x86_64"),
         ),
     ),
     "linux-aarch64": Platform(
-        "aarch64-linux-gnu.2.28", (InstructionSet("portable", "portable.h", "generic"),)
+        "aarch64-linux-gnu.2.28", (InstructionSet("portable", "isa/portable.h", "generic"),)
     ),
     "macos-arm64": Platform(
-        "aarch64-macos", (InstructionSet("portable", "portable.h", "generic"),)
+        "aarch64-macos", (InstructionSet("portable", "isa/portable.h", "generic"),)
     ),
 }
 
@@ -59,7 +61,7 @@ def compiler_flags(platform: Platform, isa: InstructionSet, cache_type: str) -> 
     return [
         *("-target", platform.triple, "-mcpu=" + "+".join([isa.cpu, *isa.features])),
         *_FLAGS,
-        *(f"-I{NATIVE}", f'-DAOT_ISA="isa/{isa.header}"', f"-DAOT_CACHE_TYPE={cache_type}"),
+        *(f"-I{NATIVE}", f'-DAOT_ISA="{isa.header}"', f"-DAOT_CACHE_TYPE={cache_type}"),
     ]
 
 

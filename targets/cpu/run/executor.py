@@ -43,6 +43,10 @@ class CpuExecutor:
         if fault := self._library.aot_open(opening, self._session):
             raise PackageError(f"cannot open {package.name}: {fault.decode()}")
 
+    @staticmethod
+    def find_device() -> str | None:
+        return "cpu"
+
     def allocate_cache(self, blocks: int) -> None:
         try:
             self._cache = _allocate(blocks * self.block_bytes).reshape(blocks, -1)

@@ -1,0 +1,45 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
+PACKAGE := artifacts/SmolLM2-135M-Instruct-cpu.pkg
+C_SOURCES := $(wildcard targets/cpu/native/*.[ch] targets/cpu/native/*/*.[ch] tests/targets/cpu/*.h)
+
+.PHONY: demo test test-all lint format peers
+
+demo: $(PACKAGE)
+	$(BIN)/aotpack generate $(PACKAGE) "What is the capital of France?" --temperature 0 --max-tokens 40
+
+test: $(VENV)/.installed
+	$(BIN)/pytest -m "not slow"
+
+test-all: $(VENV)/.installed
+	$(BIN)/pytest
+
+# mypy cannot follow the mapping of folders to packages, so it gets a tree of links.
+lint: $(VENV)/.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/clang-format --dry-run --Werror $(C_SOURCES)
+	$(BIN)/lint-imports
+	mkdir -p .mypy-root/aotpack
+	ln -sf $(addprefix ../../,builder cli runtime targets) .mypy-root/aotpack/
+	cd .mypy-root && $(abspath $(BIN))/mypy --config-file ../pyproject.toml -p aotpack
+
+format: $(VENV)/.installed
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(C_SOURCES)
+
+peers: $(VENV)/.installed
+	$(PYTHON) -m venv .venv-peers
+	.venv-peers/bin/pip install -r benchmarks/requirements.txt
+	.venv-peers/bin/pip uninstall -y torchvision  # unused, and it breaks beside a CPU torch
+
+$(PACKAGE): $(VENV)/.installed
+	$(BIN)/aotpack build $(MODEL)
+
+$(VENV)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --editable ".[dev]"
+	touch $@

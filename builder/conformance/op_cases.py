@@ -1,0 +1,238 @@
+"""A small graph for each op, with odd sizes, and the inputs to run it on."""
+
+import zlib
+from collections.abc import Callable, Sequence
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from aotpack.builder.graph import PAGING, Graph, Rows, Value
+from aotpack.builder.ops import ACTIVATIONS
+from aotpack.builder.weights import Matrix, Weight
+
+Inputs = dict[str, Tensor]
+ROW_COUNTS = (1, 2, 5, 13, 103)
+CACHE_TOKENS = 4096
+
+
+class OpCase:
+    """`steps(block_size)` gives the inputs of each call. Calls share the cache."""
+
+    def __init__(self, name: str, weights: str) -> None:
+        self.name = name
+        self.graph = Graph()
+        self._format = weights
+        self._random = torch.Generator().manual_seed(zlib.crc32(name.encode()))
+        self._makers: dict[str, Callable[[int], Tensor]] = {}
+        self.steps: Callable[[int], list[Inputs]] = lambda _: list(map(self.draw, ROW_COUNTS))
+
+    def draw(self, rows: int) -> Inputs:
+        return {name: make(rows) for name, make in self._makers.items()}
+
+    def normal(self, *shape: int) -> Tensor:
+        return torch.randn(shape, generator=self._random)
+
+    def floats(self, name: str, width: int, multiple: int = 1, spread: float = 1) -> Node:
+        self._makers[name] = lambda rows: self.normal(rows * multiple, width) * spread
+        return self.graph.add_input(name, Value(Rows("tokens", multiple), width))
+
+    def integers(self, name: str, width: int, limit: int | None, size: str = "tokens") -> Node:
+        """Below `limit`, or below the number of tokens."""
+
+        def make(rows: int) -> Tensor:
+            shape = (rows if size == "tokens" else (rows + 1) // 2, width)
+            return torch.randint(limit or rows, shape, generator=self._random, dtype=torch.int32)
+
+        self._makers[name] = make
+        return self.graph.add_input(name, Value(Rows(size), width, "int32"))
+
+    def weight(self, *shape: int) -> Weight:
+        return Weight.of(f"{self.name}.{len(self.graph.nodes)}.{shape}", self.normal(*shape))
+
+    def matrix(self, outputs: int, inputs: int) -> Matrix:
+        name = f"{self.name}.{len(self.graph.nodes)}.{outputs}x{inputs}"
+        return Matrix((Weight.of(name, self.normal(outputs, inputs) / inputs**0.5),), self._format)
+
+    def linear(self, x: Node, outputs: int, inputs: int, bias: bool, op: str = "linear") -> Node:
+        weights = {
+            "weight": self.matrix(outputs, inputs),
+            "bias": self.weight(outputs) if bias else None,
+        }
+        return self.graph.add_op(op, outputs, x=x, **weights)
+
+
+def _products(case: OpCase) -> list[Node]:
+    op, x, wide = case.graph.add_op, case.floats("x", 70), case.floats("wide", 192)
+    gated = op("gated_activation", 21, x=case.linear(x, 42, 70, bias=True), kind="silu")
+    return [
+        case.linear(x, 33, 70, bias=True),
+        case.linear(wide, 64, 192, bias=False),
+        case.linear(case.graph.add_columns(wide, 5, 8), 1, 3, bias=False),
+        case.linear(x, 17, 70, bias=True, op="patch_conv"),
+        op("activation", 19, x=case.linear(x, 19, 70, bias=True), kind="gelu"),
+        op("add", 70, x=x, other=case.linear(gated, 70, 21, bias=False)),
+    ]
+
+
+def _lookups(case: OpCase) -> list[Node]:
+    op, ids, taps = case.graph.add_op, case.integers("ids", 1, 75), case.integers("taps", 4, 36)
+    shares = case.floats("shares", 4)
+    return [
+        op("embedding", 70, ids=ids, weight=case.matrix(75, 70)),
+        op("embedding_bag", 21, ids=taps, shares=shares, table=case.weight(36, 21)),
+    ]
+
+
+def _norms(case: OpCase) -> list[Node]:
+    op, x, small = case.graph.add_op, case.floats("x", 60), case.floats("small", 60, spread=0.1)
+    return [
+        op("rms_norm", 60, x=small, weight=case.weight(60), epsilon=1e-2),
+        op("rms_norm", 60, x=x, weight=case.weight(20), epsilon=1e-6),
+        op("layer_norm", 60, x=small, weight=case.weight(60), bias=case.weight(60), epsilon=1e-2),
+        op("layer_norm", 60, x=x, weight=case.weight(12), bias=None, epsilon=1e-6),
+    ]
+
+
+def _pointwise(case: OpCase) -> list[Node]:
+    op, x, y = case.graph.add_op, case.floats("x", 38, spread=3), case.floats("y", 38, spread=60)
+    return [
+        *(op("activation", 38, x=z, kind=kind) for kind in ACTIVATIONS for z in (x, y)),
+        op("gated_activation", 19, x=x, kind="gelu_tanh"),
+        *(
+            op(name, 38, x=x, other=other)
+            for name in ("add", "mul")
+            for other in (y, case.weight(38))
+        ),
+    ]
+
+
+def _rows(case: OpCase) -> list[Node]:
+    graph, x, source = case.graph, case.floats("x", 19), case.floats("source", 19)
+    patches = case.floats("patches", 10, multiple=4)
+    chosen, each = case.integers("chosen", 1, None, "outputs"), case.integers("each", 1, None)
+    return [
+        graph.add_columns(x, 3, 11),
+        graph.add_op("select_rows", 19, x=x, indices=chosen),
+        graph.add_op("replace_rows", 19, x=x, source=source, indices=each),
+        graph.add_regroup(patches, 40),
+        graph.add_regroup(graph.add_columns(patches, 1, 8), 28),
+    ]
+
+
+def _rotary(case: OpCase) -> list[Node]:
+    op, x, positions = case.graph.add_op, case.floats("x", 120), case.integers("positions", 3, 900)
+    results = []
+    for head_dim, pairs in ((40, 20), (24, 5)):
+        on_one_axis = torch.arange(pairs) % 3 == torch.arange(3)[:, None]
+        frequencies = Weight.of(f"frequencies.{pairs}", on_one_axis * torch.logspace(0, -3, pairs))
+        table = op(
+            "rotary_table", 2 * pairs, positions=positions, frequencies=frequencies, scale=1.2
+        )
+        results += [table, op("apply_rotary_emb", 120, x=x, table=table, head_dim=head_dim)]
+    return results
+
+
+def _experts(case: OpCase) -> list[Node]:
+    x, logits = case.floats("x", 72), case.floats("router_logits", 7)
+    return [
+        case.graph.add_op(
+            "fused_moe",
+            72,
+            x=x,
+            router_logits=logits,
+            gate_up=case.matrix(7 * 2 * inner, 72),
+            down=case.matrix(7 * 72, inner),
+            top_k=top_k,
+            normalize=normalize,
+            kind="silu",
+        )
+        for inner, top_k, normalize in ((20, 2, True), (64, 3, False))
+    ]
+
+
+def _encoder_attention(case: OpCase) -> list[Node]:
+    q, k, v = (case.floats(name, 72) for name in "qkv")
+    bounds = case.graph.add_input("cu_seqlens", Value(Rows("bounds"), 1, "int32"))
+    case.steps = lambda _: [
+        case.draw(sum(lengths)) | {"cu_seqlens": _column([0, *accumulate(lengths)])}
+        for lengths in ([1], [4, 1, 17], [150, 64, 3])
+    ]
+    return [
+        case.graph.add_op(
+            "mm_encoder_attention", 72, q=q, k=k, v=v, cu_seqlens=bounds, head_dim=dim, scale=0.3
+        )
+        for dim in (24, 72)
+    ]
+
+
+def _paged_attention(heads: int, kv_heads: int, head_dim: int) -> Callable[[OpCase], list[Node]]:
+    def make(case: OpCase) -> list[Node]:
+        widths = {"q": heads * head_dim, "k": kv_heads * head_dim, "v": kv_heads * head_dim}
+        inputs = {name: case.floats(name, width) for name, width in widths.items()}
+        inputs |= {name: case.graph.add_input(name, value) for name, value in PAGING.items()}
+        case.steps = lambda block_size: _paged_steps(case, block_size)
+        return [
+            case.graph.add_op(
+                "paged_attention",
+                widths["q"],
+                **inputs,
+                layer=layer,
+                head_dim=head_dim,
+                scale=1.3 * head_dim**-0.5,
+                window=window,
+                softcap=softcap,
+            )
+            for layer, (window, softcap) in enumerate([(0, 0.0), (37, 0.0), (0, 1.5)])
+        ]
+
+    return make
+
+
+def _paged_steps(case: OpCase, block_size: int) -> list[Inputs]:
+    """Three requests on scattered blocks. A step maps a request to its number of new tokens."""
+    per_request = CACHE_TOKENS // block_size // 3
+    tables = torch.arange(3 * per_request, dtype=torch.int32).flip(0).view(-1, 3).T
+    lengths, steps = [0, 0, 0], []
+    for step in (
+        {0: 1},
+        {0: 70, 1: 5},
+        {2: 131, 0: 1, 1: 28},
+        {0: 1, 1: 1, 2: 1},
+        {2: 140},
+        {2: 1},
+    ):
+        for request, count in step.items():
+            lengths[request] += count
+        paging = {
+            "query_starts": _column([0, *accumulate(step.values())]),
+            "context_lengths": _column([lengths[request] for request in step]),
+            "block_table": tables[list(step), : -(-max(lengths) // block_size)],
+        }
+        steps.append(case.draw(sum(step.values())) | paging)
+    return steps
+
+
+def _column(values: Sequence[int]) -> Tensor:
+    return torch.tensor(values, dtype=torch.int32)[:, None]
+
+
+CASES: dict[str, Callable[[OpCase], list[Node]]] = {
+    "products": _products,
+    "lookups": _lookups,
+    "norms": _norms,
+    "pointwise": _pointwise,
+    "rows": _rows,
+    "rotary": _rotary,
+    "experts": _experts,
+    "encoder_attention": _encoder_attention,
+    "grouped_attention": _paged_attention(heads=6, kv_heads=2, head_dim=24),
+    "wide_attention": _paged_attention(heads=1, kv_heads=1, head_dim=80),
+}
+
+
+def make_case(name: str, weights: str) -> OpCase:
+    case = OpCase(name, weights)
+    case.graph.output(CASES[name](case))
+    return case

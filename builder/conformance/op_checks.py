@@ -1,0 +1,90 @@
+"""Compiles the op cases for a target, and holds the results to the ops' references."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, cast
+
+import numpy as np
+import torch
+
+from aotpack.builder.backend import Backend
+from aotpack.builder.compiler import Arithmetic, Variant
+from aotpack.builder.conformance.op_cases import CACHE_TOKENS, OpCase, make_case
+from aotpack.builder.graph import op_name, width_of
+from aotpack.builder.package_writer import writing
+from aotpack.builder.progress import Progress
+from aotpack.runtime.manifest import FORMAT_VERSION, Manifest
+from aotpack.runtime.options import EngineOptions
+from aotpack.runtime.package import Package
+from aotpack.runtime.targets import Array, open_executor
+
+# On any element's error, as a share of its size plus the result's typical size.
+TOLERANCES: dict[Arithmetic, float] = {
+    "float32": 2e-5,
+    "float16": 1e-2,
+    "bfloat16": 8e-2,
+    "int8": 8e-2,
+}
+
+
+class CompiledCases:
+    """One package with a program for each case. At most one of them should use the cache."""
+
+    def __init__(
+        self,
+        names: Sequence[str],
+        path: Path,
+        *,
+        target: str,
+        weights: str,
+        target_options: Mapping[str, str | int] | None = None,
+    ) -> None:
+        backend = Backend(target, weights, target_options or {}, Progress())
+        graphs = {name: make_case(name, weights).graph for name in names}
+        backend.prepare(graphs)
+        with writing(path) as writer:
+            manifest: dict[str, Any] = dict.fromkeys(Manifest.__required_keys__) | {
+                "format_version": FORMAT_VERSION,
+                "target": target,
+                "weights": weights,
+                "programs": {name: graph.signature() for name, graph in graphs.items()},
+                "target_options": backend.options,
+                "target_settings": backend.compiler.compile(graphs, writer, Progress()),
+                "members": writer.members,
+            }
+            writer.add_manifest(cast(Manifest, dict(sorted(manifest.items()))))
+        self.package = Package.open(path)
+        self.variants = [v for v in backend.compiler.variants(self.package) if v.device]
+        self._weights = weights
+
+    def check(self, name: str, variant: Variant) -> None:
+        """Raises AssertionError, naming the op, where a result is not the reference's."""
+        case = make_case(name, self._weights)
+        executor = open_executor(self.package, EngineOptions(device=variant.device).for_executor())
+        try:
+            executor.allocate_cache(CACHE_TOKENS // executor.block_size)
+            for inputs, expected in reference_steps(case, executor.block_size):
+                results = executor.run(name, inputs)
+                for node, result, wanted in zip(case.graph.outputs, results, expected, strict=True):
+                    tolerance = TOLERANCES[variant.arithmetic]
+                    np.testing.assert_allclose(
+                        result,
+                        wanted,
+                        rtol=tolerance,
+                        atol=tolerance * np.sqrt(np.square(wanted).mean() + 0.1),
+                        err_msg=f"{op_name(node)} ({node.name} of {name}) on {variant.name}",
+                        strict=True,
+                    )
+        finally:
+            executor.close()
+
+
+def reference_steps(
+    case: OpCase, block_size: int
+) -> Iterator[tuple[dict[str, Array], list[Array]]]:
+    layers = case.graph.calls("paged_attention")
+    width = max((width_of(cast(Any, node.kwargs["k"])) for node in layers), default=0)
+    cache = torch.zeros(len(layers), 2, CACHE_TOKENS // block_size, block_size, width)
+    for inputs in case.steps(block_size):
+        expected = case.graph.evaluate(inputs | {"cache": cache})
+        yield {name: x.numpy() for name, x in inputs.items()}, [x.numpy() for x in expected]
