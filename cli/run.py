@@ -1,6 +1,90 @@
+"""`run`."""
+
+import json
+from contextlib import suppress
+from dataclasses import fields
+from typing import Any
+
 import click
+
+from aotpack.cli.options import engine_options
+from aotpack.runtime.errors import OptionError
+from aotpack.runtime.options import EngineOptions
+from aotpack.runtime.server.options import ServerOptions
+from aotpack.runtime.sizes import parse_size
+
+
+def _size(context: click.Context, option: click.Parameter, text: str) -> int:
+    try:
+        return parse_size(text, "it")
+    except OptionError as error:
+        raise click.BadParameter(str(error)) from None
+
+
+def _origins(
+    context: click.Context, option: click.Parameter, given: tuple[str, ...]
+) -> tuple[str, ...]:
+    """vLLM takes one JSON list, so that form works too."""
+    if len(given) != 1 or not given[0].startswith("["):
+        return given
+    with suppress(ValueError):
+        return tuple(map(str, json.loads(given[0])))
+    raise click.BadParameter("it must be an origin, or a JSON list of them")
 
 
 @click.command()
-def run() -> None:
-    pass
+@click.argument("file")
+@click.option("--host", default=ServerOptions.host, help="0.0.0.0 lets other machines in.")
+@click.option(
+    "--port", type=click.IntRange(0, 65535), default=ServerOptions.port, help="0 picks a free one."
+)
+@click.option(
+    "--api-key",
+    multiple=True,
+    envvar=["AOTPACK_API_KEY", "VLLM_API_KEY"],
+    show_envvar=True,
+    help="A key that clients must send. Repeatable.",
+)
+@click.option(
+    "--served-model-name", multiple=True, help="By default, the source model's. Repeatable."
+)
+@click.option(
+    "--allowed-origins",
+    multiple=True,
+    callback=_origins,
+    metavar="ORIGIN",
+    help="A site whose pages may call the server. Repeatable.",
+)
+@click.option(
+    "--max-body-size",
+    metavar="SIZE",
+    default=f"{ServerOptions.max_body_size >> 20}M",
+    callback=_size,
+    help="Of one request.",
+)
+@click.option(
+    "--max-num-queued-reqs",
+    type=click.IntRange(min=0),
+    default=ServerOptions.max_num_queued_reqs,
+    help="Requests beyond --max-num-seqs that may wait.",
+)
+@click.option(
+    "--shutdown-timeout",
+    type=click.IntRange(min=0),
+    default=ServerOptions.shutdown_timeout,
+    help="Seconds that open requests get after SIGTERM.",
+)
+@click.option(
+    "--log-stats-interval",
+    type=click.IntRange(min=1),
+    default=ServerOptions.log_stats_interval,
+    help="Seconds between throughput lines.",
+)
+@click.option("--disable-uvicorn-access-log", is_flag=True, help="Log no line for each request.")
+@engine_options
+def run(file: str, **options: Any) -> None:
+    """Serve a package over OpenAI's HTTP API."""
+    own = ServerOptions(**{field.name: options.pop(field.name) for field in fields(ServerOptions)})
+    from aotpack.runtime.server.serve import serve
+
+    serve(file, EngineOptions(**options), own)

@@ -1,0 +1,97 @@
+"""The routes."""
+
+import time
+from importlib.metadata import version
+from typing import Any
+
+from fastapi import APIRouter, FastAPI
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import Request
+from starlette.responses import Response
+
+from aotpack.runtime.server.chat import ChatReply
+from aotpack.runtime.server.completions import CompletionReply
+from aotpack.runtime.server.errors import HttpError, as_http_error
+from aotpack.runtime.server.guards import GuardedRoute, KeyCheck
+from aotpack.runtime.server.options import ServerOptions
+from aotpack.runtime.server.protocol import ChatRequest, CompletionRequest
+from aotpack.runtime.server.service import Service
+
+
+def create_app(service: Service, options: ServerOptions) -> FastAPI:
+    app = FastAPI(
+        title="aotpack",
+        version=version("aotpack"),
+        docs_url=None,  # both of these pages load their scripts from a CDN
+        redoc_url=None,
+        telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
+        exception_handlers={HTTPException: _refuse},
+    )
+    app.state.max_body_size = options.max_body_size
+    app.router.route_class = GuardedRoute
+    _add_openai_routes(app.router, service)
+    _add_operations_routes(app.router, service)
+    if options.api_key:
+        app.add_middleware(KeyCheck, options.api_key, {"/health", "/metrics"})
+    if options.allowed_origins:
+        app.add_middleware(
+            CORSMiddleware,
+            allow_origins=options.allowed_origins,
+            allow_methods=("GET", "POST"),
+            allow_headers=("*",),
+        )
+    return app
+
+
+async def _refuse(request: Request, error: Exception) -> Response:
+    return as_http_error(error).response()
+
+
+def _add_openai_routes(router: APIRouter, service: Service) -> None:
+    started = int(time.time())
+
+    def card(name: str) -> dict[str, Any]:
+        return {
+            "id": name,
+            "object": "model",
+            "created": started,
+            "owned_by": "aotpack",
+            "root": service.frontend.manifest["source"]["model"],
+            "max_model_len": service.frontend.engine.max_model_len,
+        }
+
+    @router.post("/v1/chat/completions")
+    async def create_chat_completion(request: ChatRequest) -> Response:
+        return ChatReply(service, request)
+
+    @router.post("/v1/completions")
+    async def create_completion(request: CompletionRequest) -> Response:
+        return CompletionReply(service, request)
+
+    @router.get("/v1/models")
+    async def list_models() -> dict[str, Any]:
+        return {"object": "list", "data": [card(name) for name in service.names]}
+
+    @router.get("/v1/models/{model:path}")
+    async def retrieve_model(model: str) -> dict[str, Any]:
+        service.check_model(model)
+        return card(model or service.names[0])
+
+
+def _add_operations_routes(router: APIRouter, service: Service) -> None:
+    @router.get("/health")
+    async def health() -> Response:
+        if failure := service.frontend.thread.failure:
+            raise HttpError(503, str(failure))
+        return Response()
+
+    @router.get("/metrics")
+    async def metrics() -> Response:
+        text = generate_latest(service.metrics.registry)
+        return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+    @router.get("/version")
+    async def show_version() -> dict[str, str]:
+        return {"version": version("aotpack")}

@@ -1,0 +1,81 @@
+"""/v1/completions."""
+
+from collections.abc import Iterator
+from typing import cast
+
+from aotpack.runtime.engine.generation import Generation
+from aotpack.runtime.engine.request import Listener
+from aotpack.runtime.outputs import CompletionOutput
+from aotpack.runtime.server.jobs import Choice
+from aotpack.runtime.server.logprobs import CompletionLogprobs
+from aotpack.runtime.server.protocol import CompletionRequest
+from aotpack.runtime.server.reply import Json, Reply
+from aotpack.runtime.server.service import Service
+
+
+class CompletionReply(Reply[CompletionRequest]):
+    id_prefix = "cmpl"
+    whole_object = chunk_object = "text_completion"
+
+    def __init__(self, service: Service, request: CompletionRequest) -> None:
+        given = request.prompt
+        is_one = isinstance(given, str) or not given or isinstance(given[0], int)
+        self._prompts = cast(list[str | list[int]], [given] if is_one else given)
+        super().__init__(service, request, len(self._prompts))
+        # The engine runs a prompt with no answer only to score it.
+        scores_prompt = request.echo and (request.logprobs is not None or request.max_tokens == 0)
+        self._params = self.sampling_params(
+            prompt_logprobs=(request.logprobs or 0) if scores_prompt else None
+        )
+        self._begun: dict[int, CompletionLogprobs] = {}
+
+    async def prepare(self, listener: Listener) -> list[Generation]:
+        return await self.service.off_loop(self._generations, listener)
+
+    def whole(self, choice: Choice, output: CompletionOutput) -> Json:
+        request, generation = self.request, choice.generation
+        entry: Json = {
+            "index": choice.index,
+            "text": output.text,
+            "logprobs": None,
+            "finish_reason": output.finish_reason,
+            "stop_reason": output.stop_reason,
+        }
+        prompt_ids = generation.prompt.token_ids
+        tokens, tops = output.token_ids, output.top_logprobs
+        logprobs: list[float | None] = [*output.logprobs]
+        if choice.index not in self._begun:
+            names, as_ids = self.service.token_names, request.return_tokens_as_token_ids
+            self._begun[choice.index] = CompletionLogprobs(names, as_ids)
+            if request.return_token_ids:
+                entry["prompt_token_ids"] = prompt_ids
+            if request.echo:
+                entry["text"] = self._prompt_text(choice) + output.text
+                tokens = prompt_ids + tokens
+                logprobs = [None, *generation.prompt_logprobs, *logprobs]
+                tops = [{}, *generation.prompt_top_logprobs, *tops]
+        if request.logprobs is not None:
+            entry["logprobs"] = self._begun[choice.index].of(tokens, logprobs, tops)
+        if request.return_token_ids:
+            entry["token_ids"] = output.token_ids
+        return entry
+
+    def deltas(self, choice: Choice, output: CompletionOutput) -> Iterator[Json]:
+        yield self.whole(choice, output)
+
+    def _generations(self, listener: Listener) -> list[Generation]:
+        frontend, generations = self.service.frontend, []
+        for given in self._prompts:
+            if isinstance(given, str):
+                self.service.check_text_length(len(given), "prompt")
+                special = self.request.add_special_tokens
+                given = frontend.prompts.encode(given, add_special_tokens=special)
+            prompt = self.placed(frontend.prompts.from_text(given))
+            generations += frontend.generations(prompt, self._params, listener, stream=True)
+        return generations
+
+    def _prompt_text(self, choice: Choice) -> str:
+        given = self._prompts[choice.index // self.request.n]
+        if isinstance(given, str):
+            return given
+        return str(self.service.frontend.prompts.tokenizer.decode(given, skip_special_tokens=False))

@@ -1,0 +1,78 @@
+"""Errors in OpenAI's shape."""
+
+import json
+import logging
+import traceback
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+from starlette.responses import Response
+
+from aotpack.runtime.errors import EngineError, RequestError
+
+_LONGEST_MESSAGE = 1000  # some quote the request
+_TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+
+logger = logging.getLogger("aotpack")
+
+
+class HttpError(HTTPException):
+    def __init__(
+        self, status: int, message: str, field: str | None = None, code: str | None = None
+    ) -> None:
+        super().__init__(status, message[:_LONGEST_MESSAGE], _HEADERS.get(status))
+        self.field = field and field[:_LONGEST_MESSAGE]
+        self.code = code
+
+    def body(self) -> dict[str, Any]:
+        usual = "server_error" if self.status_code >= 500 else "invalid_request_error"
+        kind = _TYPES.get(self.status_code, usual)
+        return {
+            "error": {"message": self.detail, "type": kind, "param": self.field, "code": self.code}
+        }
+
+    def response(self) -> Response:
+        return Response(json.dumps(self.body()), self.status_code, self.headers, "application/json")
+
+
+def as_http_error(error: Exception) -> HttpError:
+    if isinstance(error, HttpError):
+        return error
+    if isinstance(error, HTTPException):
+        converted = HttpError(error.status_code, error.detail)
+        converted.headers = error.headers
+        return converted
+    if isinstance(error, RequestValidationError):
+        return _from_validation(error.errors(), error.body)
+    if isinstance(error, RequestError):
+        return HttpError(400, str(error), error.field)
+    if isinstance(error, EngineError):
+        return HttpError(500, str(error))
+    # The error's own words may quote a prompt, so the log gets only its type and place.
+    frames = "".join(traceback.format_tb(error.__traceback__))
+    logger.error("A request failed with %s at\n%s", type(error).__name__, frames)
+    return HttpError(500, f"the server failed with {type(error).__name__}; its log says where")
+
+
+def _from_validation(problems: Sequence[Mapping[str, Any]], body: Any) -> HttpError:
+    # Each member of a union has its own complaint. The one that got furthest is the one meant.
+    field, problem = max(((_path(p, body), p) for p in problems), key=lambda pair: len(pair[0]))
+    if not field:
+        return HttpError(400, "the request body must be a JSON object")
+    return HttpError(400, f"{field}: {problem['msg']}", field)
+
+
+def _path(problem: Mapping[str, Any], value: Any) -> str:
+    """Where in the body a problem is, without the names that pydantic gives a union's members."""
+    path, steps = "", problem["loc"][1:]
+    for place, step in enumerate(steps, 1):
+        if isinstance(value, list) and isinstance(step, int):
+            path, value = f"{path}[{step}]", value[step]
+        elif isinstance(value, dict) and step in value:
+            path, value = f"{path}.{step}", value[step]
+        elif problem["type"] == "missing" and place == len(steps):
+            path = f"{path}.{step}"
+    return path.lstrip(".")

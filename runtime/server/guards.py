@@ -1,0 +1,104 @@
+"""What a request must pass before any work is done for it."""
+
+import hmac
+from collections.abc import Callable, Collection, Coroutine
+from typing import Any
+
+import numpy as np
+from fastapi.routing import APIRoute
+from pydantic_core import from_json
+from starlette.datastructures import Headers
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from aotpack.runtime.server.errors import HttpError, as_http_error
+
+MAX_JSON_DEPTH = 64
+MAX_JSON_VALUES = 1_000_000
+
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b"[]{},"))
+_DEPTH_CHANGE = bytes.maketrans(b"[{]},", b"\x01\x01\xff\xff\x00")
+
+
+class KeyCheck:
+    """Asks for a key on every path but those listed, so that a new route starts out closed."""
+
+    def __init__(self, app: ASGIApp, keys: Collection[str], open_paths: Collection[str]) -> None:
+        self._app = app
+        self._keys = [key.encode(errors="surrogateescape") for key in keys]
+        self._open_paths = open_paths
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http" or scope["path"] in self._open_paths or self._has_key(scope):
+            await self._app(scope, receive, send)
+        else:
+            message = "the API key is missing or wrong; send `Authorization: Bearer KEY`"
+            await HttpError(401, message, code="invalid_api_key").response()(scope, receive, send)
+
+    def _has_key(self, scope: Scope) -> bool:
+        scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
+        given = key.strip().encode("latin-1")
+        return scheme.lower() == "bearer" and any(hmac.compare_digest(given, k) for k in self._keys)
+
+
+class GuardedRoute(APIRoute):
+    """Bounds the body before it is parsed, and gives every failure OpenAI's shape."""
+
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handler = super().get_route_handler()
+
+        async def guarded(request: Request) -> Response:
+            try:
+                return await handler(_BoundedRequest(request.scope, request.receive))
+            except Exception as error:
+                return as_http_error(error).response()
+
+        return guarded
+
+
+class _BoundedRequest(Request):
+    _received: bytes | None = None
+
+    async def body(self) -> bytes:
+        if self._received is None:
+            self._received = await self._receive_body()
+        return self._received
+
+    async def json(self) -> Any:
+        return parse_json(await self.body())
+
+    async def _receive_body(self) -> bytes:
+        # A page on another site can post any other type without the browser asking us first.
+        media_type = self.headers.get("content-type", "").partition(";")[0]
+        if media_type.strip().lower() != "application/json":
+            raise HttpError(415, "send the body with `Content-Type: application/json`")
+        self._check_size(int(self.headers.get("content-length", 0)))
+        pieces, size = [], 0
+        async for piece in self.stream():
+            pieces.append(piece)
+            self._check_size(size := size + len(piece))
+        return b"".join(pieces)
+
+    def _check_size(self, size: int) -> None:
+        if size > (limit := self.app.state.max_body_size):
+            raise HttpError(413, f"the request body is over {limit} bytes (--max-body-size)")
+
+
+def parse_json(text: bytes, field: str | None = None) -> Any:
+    """Measures first, since parsing holds the interpreter and so stops the engine."""
+    what = field or "the request body"
+    too_many = f"{what} holds more than {MAX_JSON_VALUES} JSON values"
+    unescaped = text.replace(b"\\\\", b"").replace(b'\\"', b"") if b"\\" in text else text
+    if unescaped.count(b'"') > 4 * MAX_JSON_VALUES:
+        raise HttpError(413, too_many, field)
+    structure = b"".join(unescaped.split(b'"')[::2]).translate(_DEPTH_CHANGE, _NOT_STRUCTURE)
+    if len(structure) - structure.count(b"\xff") > MAX_JSON_VALUES:
+        raise HttpError(413, too_many, field)
+    changes = np.frombuffer(structure, np.int8)[: 2 * MAX_JSON_VALUES]
+    if changes.cumsum().max(initial=0) > MAX_JSON_DEPTH:
+        raise HttpError(400, f"{what} is nested more than {MAX_JSON_DEPTH} deep", field)
+    try:
+        return from_json(text, allow_inf_nan=False, cache_strings="keys")
+    except ValueError as error:
+        raise HttpError(400, f"{what} is not valid JSON: {error}", field) from None

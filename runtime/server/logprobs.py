@@ -1,0 +1,100 @@
+"""Log-probabilities in the two forms of OpenAI's API."""
+
+import re
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from aotpack.runtime.outputs import CompletionOutput
+
+_LOWEST = -9999.0  # JSON has no infinity
+_FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+# A byte-level vocabulary spells a visible byte as itself, and numbers the others from 256.
+_VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_HIDDEN = sorted(set(range(256)) - set(_VISIBLE))
+_BYTE_OF = {chr(b): b for b in _VISIBLE} | {chr(256 + i): b for i, b in enumerate(_HIDDEN)}
+
+
+class TokenNames:
+    """What each token adds to a text, which may be only part of a character."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        # Some decoders drop the space of a token that comes first.
+        self._anchor = tokenizer.encode("a", add_special_tokens=False).ids
+        self._anchor_length = len(tokenizer.decode(self._anchor))
+        self.bytes_of = lru_cache(1 << 15)(self._bytes_of)
+
+    def name(self, token: int, as_id: bool = False) -> str:
+        if as_id:
+            return f"token_id:{token}"
+        try:
+            return self.bytes_of(token).decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in self.bytes_of(token))
+
+    def _bytes_of(self, token: int) -> bytes:
+        text: str = self._tokenizer.decode([*self._anchor, token], skip_special_tokens=False)
+        if "\N{REPLACEMENT CHARACTER}" in text:
+            piece = self._tokenizer.id_to_token(token) or ""
+            if match := _FALLBACK_BYTE.fullmatch(piece):
+                return bytes.fromhex(match[1])
+            if all(character in _BYTE_OF for character in piece):
+                return bytes(_BYTE_OF[character] for character in piece)
+        return text[self._anchor_length :].encode()
+
+
+def chat_logprobs(names: TokenNames, output: CompletionOutput, as_ids: bool) -> dict[str, Any]:
+    def entry(token: int, logprob: float) -> dict[str, Any]:
+        return {
+            "token": names.name(token, as_ids),
+            "logprob": max(logprob, _LOWEST),
+            "bytes": list(names.bytes_of(token)),
+        }
+
+    rows = zip(output.token_ids, output.logprobs, output.top_logprobs, strict=True)
+    return {
+        "content": [
+            entry(token, logprob) | {"top_logprobs": [entry(*pair) for pair in top.items()]}
+            for token, logprob, top in rows
+        ]
+    }
+
+
+class CompletionLogprobs:
+    """One choice's, since the offsets run on from chunk to chunk."""
+
+    def __init__(self, names: TokenNames, as_ids: bool) -> None:
+        self._names = names
+        self._as_ids = as_ids
+        self._characters = 0
+
+    def of(
+        self,
+        tokens: Sequence[int],
+        logprobs: Sequence[float | None],
+        tops: Sequence[Mapping[int, float]],
+    ) -> dict[str, Any]:
+        """A prompt's first token has None, as nothing predicts it."""
+        return {
+            "tokens": [self._names.name(token, self._as_ids) for token in tokens],
+            "token_logprobs": [None if each is None else max(each, _LOWEST) for each in logprobs],
+            "top_logprobs": [
+                None if logprob is None else self._named({**top, token: logprob})
+                for token, logprob, top in zip(tokens, logprobs, tops, strict=True)
+            ],
+            "text_offset": [self._advance(token) for token in tokens],
+        }
+
+    def _named(self, top: Mapping[int, float]) -> dict[str, float]:
+        named: dict[str, float] = {}
+        for token, logprob in top.items():  # where two tokens read alike, the likelier stays
+            named.setdefault(self._names.name(token, self._as_ids), max(logprob, _LOWEST))
+        return named
+
+    def _advance(self, token: int) -> int:
+        offset = self._characters
+        self._characters += sum(byte & 0xC0 != 0x80 for byte in self._names.bytes_of(token))
+        return offset

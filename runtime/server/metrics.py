@@ -1,0 +1,92 @@
+"""Prometheus metrics under vLLM's names, and the periodic line in the log."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Iterator, Sequence
+
+from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from aotpack.runtime.outputs import Stats
+
+# vLLM's labels. Its `engine` numbers the data-parallel ranks, and here there is one.
+_LABELS = ("model_name", "engine")
+_SECONDS = [step * 10.0**power for power in range(-3, 3) for step in (1, 1.5, 2.5, 4, 5, 7.5)]
+_TOKENS = [step * 10.0**power for power in range(6) for step in (1, 2, 5)]
+
+logger = logging.getLogger("aotpack")
+
+
+class Metrics(Collector):
+    def __init__(self, model_name: str, stats: Callable[[], Stats]) -> None:
+        self._labels = (model_name, "0")
+        self._stats = stats
+        self.registry = CollectorRegistry()
+        self.registry.register(self)
+        ProcessCollector(registry=self.registry)
+
+        make = self._histogram
+        self.first_token = make("time_to_first_token_seconds", "From arrival to the first token.")
+        self.inter_token = make("inter_token_latency_seconds", "From one token to the next.")
+        self.latency = make("e2e_request_latency_seconds", "From arrival to the last token.")
+        self.decode_time = make("request_decode_time_seconds", "From the first token to the last.")
+        self.time_per_token = make(
+            "request_time_per_output_token_seconds", "A request's mean time between tokens."
+        )
+        self.prompt_tokens = make("request_prompt_tokens", "A request's prompt.", _TOKENS)
+        self.output_tokens = make("request_generation_tokens", "A request's answer.", _TOKENS)
+        ended = Counter(
+            "vllm:request_success",
+            "Requests that have ended.",
+            (*_LABELS, "finished_reason"),
+            registry=self.registry,
+        )
+        reasons = ("stop", "length", "abort", "error")
+        self.ended = {reason: ended.labels(*self._labels, reason) for reason in reasons}
+
+    def collect(self) -> Iterator[Metric]:
+        stats = self._stats()
+        gauge, counter = GaugeMetricFamily, CounterMetricFamily
+        for kind, name, meaning, value in (
+            (gauge, "num_requests_running", "Requests in the batch.", stats.running),
+            (gauge, "num_requests_waiting", "Requests in the queue.", stats.waiting),
+            (gauge, "kv_cache_usage_perc", "Blocks in use, from 0 to 1.", _cache_use(stats)),
+            (counter, "num_preemptions", "Requests put back in the queue.", stats.preemptions),
+            (counter, "prompt_tokens", "Prompt tokens processed.", stats.prompt_tokens),
+            (counter, "generation_tokens", "Tokens generated.", stats.generation_tokens),
+            (counter, "prefix_cache_queries", "Tokens looked up.", stats.prefix_cache_queries),
+            (counter, "prefix_cache_hits", "Tokens found in the cache.", stats.prefix_cache_hits),
+        ):
+            family = kind(f"vllm:{name}", meaning, labels=_LABELS)
+            family.add_metric(self._labels, value)
+            yield family
+
+    async def log_throughput(self, interval: float) -> None:
+        """Says nothing while the engine is idle."""
+        before, since = self._stats(), time.monotonic()
+        while True:
+            await asyncio.sleep(interval)
+            stats, now = self._stats(), time.monotonic()
+            if stats.steps > before.steps or stats.running:
+                logger.info(
+                    "Prompt throughput: %.1f tokens/s, generation throughput: %.1f tokens/s, "
+                    "running: %d, waiting: %d, KV cache usage: %.1f%%, prefix cache hits: %.1f%%",
+                    (stats.prompt_tokens - before.prompt_tokens) / (now - since),
+                    (stats.generation_tokens - before.generation_tokens) / (now - since),
+                    stats.running,
+                    stats.waiting,
+                    100 * _cache_use(stats),
+                    100 * stats.prefix_cache_hits / max(1, stats.prefix_cache_queries),
+                )
+            before, since = stats, now
+
+    def _histogram(self, name: str, meaning: str, buckets: Sequence[float] = _SECONDS) -> Histogram:
+        edges = [round(edge, 6) for edge in buckets]
+        family = Histogram(f"vllm:{name}", meaning, _LABELS, buckets=edges, registry=self.registry)
+        return family.labels(*self._labels)
+
+
+def _cache_use(stats: Stats) -> float:
+    return 1 - stats.free_blocks / stats.total_blocks

@@ -1,0 +1,132 @@
+"""The server's process: its socket, its log, its start and its end."""
+
+import asyncio
+import gc
+import logging
+import signal
+import socket
+from contextlib import closing
+from types import FrameType
+
+import uvicorn
+
+from aotpack.runtime.errors import OptionError
+from aotpack.runtime.frontend import Frontend
+from aotpack.runtime.options import EngineOptions
+from aotpack.runtime.package import Package
+from aotpack.runtime.server.app import create_app
+from aotpack.runtime.server.errors import HttpError
+from aotpack.runtime.server.options import ServerOptions
+from aotpack.runtime.server.service import Service
+
+STALLED_READER_SECONDS = 120
+# Longer than load balancers keep an idle connection, so that they never reuse one as it closes.
+KEEP_ALIVE_SECONDS = 120
+
+logger = logging.getLogger("aotpack")
+
+
+def serve(path: str, engine_options: EngineOptions, options: ServerOptions) -> None:
+    """Returns once SIGTERM or SIGINT has come and the open requests have ended."""
+    _set_up_log()
+    package = Package.open(path)
+    # The port first: learning that it is taken should not wait for a large model to load.
+    with _bind(options) as listener, closing(Frontend(package, engine_options)) as frontend:
+        asyncio.run(_serve(frontend, listener, options, engine_options.max_num_seqs))
+
+
+async def _serve(
+    frontend: Frontend, listener: socket.socket, options: ServerOptions, max_num_seqs: int
+) -> None:
+    with closing(Service(frontend, options, max_num_seqs)) as service:
+        server = _Server(service, options)
+        reporting = asyncio.create_task(service.metrics.log_throughput(options.log_stats_interval))
+        try:
+            await server.serve([listener])
+        finally:
+            reporting.cancel()
+            frontend.close()  # while the loop is still there to take the engine's last words
+
+
+class _Server(uvicorn.Server):
+    def __init__(self, service: Service, options: ServerOptions) -> None:
+        config = uvicorn.Config(
+            create_app(service, options),
+            ws="none",
+            lifespan="off",
+            log_config=None,
+            access_log=not options.disable_uvicorn_access_log,
+            server_header=False,
+            timeout_keep_alive=KEEP_ALIVE_SECONDS,
+        )
+        super().__init__(config)
+        self._service = service
+        self._options = options
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        assert sockets
+        try:
+            await super().startup(sockets)
+        except OSError as error:  # another process began to listen while the model loaded
+            raise _cannot_listen(self._options, error) from None
+        gc.freeze()  # a full collection would otherwise walk every module, with the engine stopped
+        host, port = sockets[0].getsockname()[:2]
+        device = self._service.frontend.engine.executor.device
+        address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+        logger.info("Serving %s on %s at http://%s", self._service.names[0], device, address)
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """Unlike uvicorn's, it does not die of the signal afterwards: a drain is a success."""
+        self.force_exit = self.should_exit and sig == signal.SIGINT
+        self.should_exit = True
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        dispatcher, timeout = self._service.dispatcher, self._options.shutdown_timeout
+        logger.info("Draining %d open requests, for up to %g seconds.", dispatcher.load, timeout)
+        draining = asyncio.create_task(super().shutdown(sockets))
+        await asyncio.wait([draining], timeout=timeout)
+        dispatcher.fail_all(HttpError(503, "the server is shutting down"))
+        await asyncio.wait([draining], timeout=1)
+        # Those left are not reading, or have yet to finish sending.
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
+        await asyncio.wait([draining], timeout=1)
+
+
+def _bind(options: ServerOptions) -> socket.socket:
+    listener = None
+    try:
+        found = socket.getaddrinfo(options.host, options.port, type=socket.SOCK_STREAM)
+        family, kind, protocol, _, address = min(found, key=lambda each: each[0])  # IPv4 first
+        listener = socket.socket(family, kind, protocol)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        if hasattr(socket, "TCP_USER_TIMEOUT"):  # each connection inherits it
+            milliseconds = 1000 * STALLED_READER_SECONDS
+            listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, milliseconds)
+        listener.bind(address)
+    except (OSError, UnicodeError) as error:
+        if listener:
+            listener.close()
+        raise _cannot_listen(options, error) from None
+    return listener
+
+
+def _cannot_listen(options: ServerOptions, error: Exception) -> OptionError:
+    reason = getattr(error, "strerror", None) or error
+    return OptionError(f"cannot listen on --host {options.host} --port {options.port}: {reason}")
+
+
+def _set_up_log() -> None:
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    logger.setLevel(logging.INFO)
+    access = logging.getLogger("uvicorn.access")
+    access.setLevel(logging.INFO)
+    access.addFilter(_without_query)
+
+
+def _without_query(record: logging.LogRecord) -> bool:
+    """No route reads a query string, but a client may put a key or a prompt in one."""
+    record.args = tuple(
+        each.partition("?")[0] if isinstance(each, str) else each for each in record.args or ()
+    )
+    return True

@@ -1,0 +1,58 @@
+"""What every route shares."""
+
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+from aotpack.runtime.errors import RequestError
+from aotpack.runtime.frontend import Frontend
+from aotpack.runtime.server.errors import HttpError
+from aotpack.runtime.server.jobs import Dispatcher
+from aotpack.runtime.server.logprobs import TokenNames
+from aotpack.runtime.server.metrics import Metrics
+from aotpack.runtime.server.options import ServerOptions
+
+# Text averages about four. Tokenizing is slow, so what is far too long is refused unread.
+MAX_CHARACTERS_PER_TOKEN = 32
+
+T = TypeVar("T")
+
+
+class Service:
+    """Made on the event loop that will serve it."""
+
+    def __init__(self, frontend: Frontend, options: ServerOptions, max_num_seqs: int) -> None:
+        self.frontend = frontend
+        self.names = options.served_model_name or (frontend.manifest["source"]["model"],)
+        self.metrics = Metrics(self.names[0], frontend.engine.stats)
+        capacity = max_num_seqs + options.max_num_queued_reqs
+        self.dispatcher = Dispatcher(frontend.thread, self.metrics, capacity)
+        self.token_names = TokenNames(frontend.prompts.tokenizer)
+        # Grammars have threads of their own, so that a run of slow ones delays only each other.
+        self._prompt_threads = ThreadPoolExecutor(16, "aotpack-prompt")
+        self._grammar_threads = ThreadPoolExecutor(2, "aotpack-grammar")
+
+    async def off_loop(self, work: Callable[..., T], *arguments: Any) -> T:
+        return await asyncio.wrap_future(self._prompt_threads.submit(work, *arguments))
+
+    async def compile(self, work: Callable[..., T], *arguments: Any) -> T:
+        return await asyncio.wrap_future(self._grammar_threads.submit(work, *arguments))
+
+    def check_model(self, name: str | None) -> None:
+        if name and name not in self.names:
+            message = f"the model {name!r} does not exist; this server has {', '.join(self.names)}"
+            raise HttpError(404, message, "model", "model_not_found")
+
+    def check_text_length(self, characters: int, field: str) -> None:
+        tokens = self.frontend.engine.max_model_len
+        if characters > MAX_CHARACTERS_PER_TOKEN * tokens:
+            raise RequestError(
+                f"the prompt is too long: it has {characters} characters, and the maximum "
+                f"context length (--max-model-len) is {tokens} tokens",
+                field,
+            )
+
+    def close(self) -> None:
+        for threads in (self._prompt_threads, self._grammar_threads):
+            threads.shutdown(wait=False, cancel_futures=True)
