@@ -10,6 +10,7 @@ from aotpack.runtime.errors import (
 from aotpack.runtime.llm import LLM
 from aotpack.runtime.outputs import CompletionOutput, RequestOutput, Stats
 from aotpack.runtime.sampling_params import SamplingParams
+from aotpack.runtime.structured.params import StructuredOutputsParams
 
 __all__ = [
     "LLM",
@@ -22,4 +23,5 @@ __all__ = [
     "RequestOutput",
     "SamplingParams",
     "Stats",
+    "StructuredOutputsParams",
 ]

@@ -1,5 +1,9 @@
 """A loaded package with its engine running: what the Python API and the server share."""
 
+from collections.abc import Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING
+
 from aotpack.runtime.engine.core import Engine
 from aotpack.runtime.engine.evaluation import Evaluation
 from aotpack.runtime.engine.generation import Generation
@@ -10,7 +14,12 @@ from aotpack.runtime.options import EngineOptions
 from aotpack.runtime.package import Package
 from aotpack.runtime.prompts import PromptMaker
 from aotpack.runtime.sampling_params import SamplingParams
+from aotpack.runtime.structured.constraint import Grammar
+from aotpack.runtime.structured.sources import Source, source_of
 from aotpack.runtime.targets import open_executor
+
+if TYPE_CHECKING:
+    from aotpack.runtime.structured.compiler import GrammarCompiler
 
 
 class Frontend:
@@ -30,13 +39,24 @@ class Frontend:
         self.thread = EngineThread(self.engine)
 
     def generations(
-        self, prompt: Prompt, params: SamplingParams, listener: Listener, *, stream: bool
+        self,
+        prompt: Prompt,
+        params: SamplingParams,
+        listener: Listener,
+        *,
+        stream: bool,
+        grammar: Grammar | None = None,
     ) -> list[Generation]:
-        """One request for each of the `n` completions, ready to submit."""
+        """One request for each of the `n` completions, ready to submit.
+
+        `grammar` takes the place of the one that `params` may ask for.
+        """
         self._check_length(prompt, room=0 if params.max_tokens == 0 else 1)
         self.prompts.checked_ids(params.logit_bias, "logit_bias")
         self.prompts.checked_ids(params.stop_token_ids, "stop_token_ids")
         params = params._with_defaults(self.model["sampling_defaults"])
+        if params.structured_outputs and not grammar:
+            grammar = self.grammar([source_of(params.structured_outputs)], "structured_outputs")
         return [
             Generation(
                 prompt,
@@ -47,9 +67,22 @@ class Frontend:
                 tokenizer=self.prompts.tokenizer,
                 end_ids=self.model["end_token_ids"],
                 max_model_len=self.engine.max_model_len,
+                grammar=grammar,
             )
             for index in range(params.n)
         ]
+
+    def grammar(self, sources: Sequence[Source], field: str) -> Grammar:
+        """May take seconds, while the engine runs on. An error names `field`."""
+        start = self.grammar_compiler.compile(sources, field)
+        return Grammar(start, field, tuple(self.model["end_token_ids"]))
+
+    @cached_property
+    def grammar_compiler(self) -> "GrammarCompiler":
+        from aotpack.runtime.structured.compiler import GrammarCompiler  # few requests need it
+
+        model = self.model
+        return GrammarCompiler(self.prompts.tokenizer, model["vocab_size"], model["end_token_ids"])
 
     def evaluation(self, prompt: Prompt, listener: Listener) -> Evaluation:
         self._check_length(prompt, room=0)

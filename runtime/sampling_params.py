@@ -7,6 +7,7 @@ from numbers import Integral, Real
 from typing import Any, Self
 
 from aotpack.runtime.errors import RequestError
+from aotpack.runtime.structured.params import StructuredOutputsParams
 
 # For a field that neither the request nor the model's generation config sets.
 NEUTRAL = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
@@ -52,6 +53,7 @@ class SamplingParams:
     skip_special_tokens: bool = True
     logprobs: int | None = None  # how many alternatives to report beside each token's own
     prompt_logprobs: int | None = None
+    structured_outputs: StructuredOutputsParams | None = None
 
     def __post_init__(self) -> None:
         for name, (kind, low, high, words) in _RANGES.items():
@@ -64,6 +66,9 @@ class SamplingParams:
             raise RequestError("min_tokens must not exceed max_tokens", "min_tokens")
         if self.max_tokens == 0 and self.prompt_logprobs is None:
             raise RequestError("max_tokens must be at least 1", "max_tokens")
+        if not isinstance(self.structured_outputs, StructuredOutputsParams | None):
+            message = "structured_outputs must be a StructuredOutputsParams"
+            raise RequestError(message, "structured_outputs")
 
         # Copies, so that a caller's later edit cannot reach a running request.
         stop = (self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ())

@@ -5,9 +5,10 @@ from collections.abc import Collection
 from tokenizers import Tokenizer
 
 from aotpack.runtime.engine.request import Listener, Prompt, Request
-from aotpack.runtime.engine.sampler import Sampler, logprobs_of
+from aotpack.runtime.engine.sampler import Sampler, logprobs_of, require_finite
 from aotpack.runtime.outputs import CompletionOutput, FinishReason, RequestOutput
 from aotpack.runtime.sampling_params import SamplingParams
+from aotpack.runtime.structured.constraint import Constraint, Grammar
 from aotpack.runtime.targets import Array
 from aotpack.runtime.text.detokenizer import Detokenizer
 from aotpack.runtime.text.stop_strings import StopStrings
@@ -27,6 +28,7 @@ class Generation(Request):
         tokenizer: Tokenizer,
         end_ids: Collection[int],
         max_model_len: int,
+        grammar: Grammar | None = None,
     ) -> None:
         super().__init__(prompt, listener)
         self.params = params
@@ -41,6 +43,7 @@ class Generation(Request):
         if params.max_tokens is not None:
             self._max_length = min(max_model_len, len(self.token_ids) + params.max_tokens)
         self._sampler = Sampler(params, index, self.token_ids, self._stop_ids)
+        self._constraint = Constraint(grammar) if grammar else None
         self._detokenizer = Detokenizer(tokenizer, self.token_ids, params.skip_special_tokens)
         self._stop_strings = StopStrings(params.stop, params.include_stop_str_in_output)
         self._unreported = CompletionOutput(index=index)
@@ -76,7 +79,7 @@ class Generation(Request):
         self.prompt_top_logprobs.append(top)
 
     def _append(self, logits: Array) -> None:
-        token = self._sampler.sample(logits)
+        token = self._sample(logits)
         self.token_ids.append(token)
         self._unreported.token_ids.append(token)
         if self.params.logprobs is not None:
@@ -88,8 +91,18 @@ class Generation(Request):
             self._finish("stop", token if token in self.params.stop_token_ids else None)
             return
         self._write(self._detokenizer.push(token))
-        if self._stop_strings.found or len(self.token_ids) == self._max_length:
+        if self._stop_strings.found or (self._constraint and self._constraint.is_complete):
+            self._finish("stop")
+        elif len(self.token_ids) == self._max_length:
             self._finish("length")
+
+    def _sample(self, logits: Array) -> int:
+        if not self._constraint:
+            return self._sampler.sample(logits)
+        require_finite(logits.max())  # the mask could hide a NaN
+        token = self._sampler.sample(self._constraint.mask(logits))
+        self._constraint.advance(token)
+        return token
 
     def _write(self, text: str) -> None:
         may_stop = len(self.token_ids) - len(self.prompt.token_ids) >= self.params.min_tokens

@@ -48,7 +48,8 @@ class Sampler:
         if not (params.logit_bias or too_early or self._penalized or counted):
             return logits
         logits = logits.copy()
-        logits[_ids(params.logit_bias)] += list(params.logit_bias.values())
+        biased, biases = self._biases
+        logits[biased] += biases
         if self._penalized:
             values = logits[ids := _ids(self._seen)]
             penalty = np.float32(params.repetition_penalty)
@@ -59,8 +60,16 @@ class Sampler:
                 params.frequency_penalty * counts + params.presence_penalty
             )
         if too_early:
+            stops = logits[self._stop_ids]
             logits[self._stop_ids] = -np.inf
+            if logits.max() == -np.inf:  # a grammar has left no other way
+                logits[self._stop_ids] = stops
         return logits
+
+    @cached_property
+    def _biases(self) -> tuple[Array, Array]:
+        bias = self._params.logit_bias
+        return _ids(bias), np.fromiter(bias.values(), np.float64, len(bias))
 
     def _draw(self, logits: Array, peak: float, temperature: float) -> int:
         params = self._params

@@ -9,14 +9,21 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
-from starlette.responses import Response
+from starlette.responses import JSONResponse, Response
 
+from aotpack.runtime.server import page, tokenizing
 from aotpack.runtime.server.chat import ChatReply
 from aotpack.runtime.server.completions import CompletionReply
 from aotpack.runtime.server.errors import HttpError, as_http_error
 from aotpack.runtime.server.guards import GuardedRoute, KeyCheck
 from aotpack.runtime.server.options import ServerOptions
-from aotpack.runtime.server.protocol import ChatRequest, CompletionRequest
+from aotpack.runtime.server.protocol import (
+    ChatRequest,
+    CompletionRequest,
+    DetokenizeRequest,
+    TokenizeChat,
+    TokenizeText,
+)
 from aotpack.runtime.server.service import Service
 
 
@@ -32,9 +39,11 @@ def create_app(service: Service, options: ServerOptions) -> FastAPI:
     app.state.max_body_size = options.max_body_size
     app.router.route_class = GuardedRoute
     _add_openai_routes(app.router, service)
+    _add_tokenizer_routes(app.router, service)
     _add_operations_routes(app.router, service)
+    page.add_page_routes(app.router, service)
     if options.api_key:
-        app.add_middleware(KeyCheck, options.api_key, {"/health", "/metrics"})
+        app.add_middleware(KeyCheck, options.api_key, {"/health", "/metrics", *page.FILES})
     if options.allowed_origins:
         app.add_middleware(
             CORSMiddleware,
@@ -78,6 +87,16 @@ def _add_openai_routes(router: APIRouter, service: Service) -> None:
     async def retrieve_model(model: str) -> dict[str, Any]:
         service.check_model(model)
         return card(model or service.names[0])
+
+
+def _add_tokenizer_routes(router: APIRouter, service: Service) -> None:
+    @router.post("/tokenize")
+    async def tokenize(request: TokenizeText | TokenizeChat) -> Response:
+        return JSONResponse(await service.off_loop(tokenizing.tokenize, service, request))
+
+    @router.post("/detokenize")
+    async def detokenize(request: DetokenizeRequest) -> Response:
+        return JSONResponse(await service.off_loop(tokenizing.detokenize, service, request))
 
 
 def _add_operations_routes(router: APIRouter, service: Service) -> None:

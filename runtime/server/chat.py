@@ -1,14 +1,24 @@
 """/v1/chat/completions."""
 
+import secrets
 from collections.abc import Iterator
+from dataclasses import replace
 
+from aotpack.runtime.chat.dialect import ReasoningState
+from aotpack.runtime.chat.reasoning import ReasoningParser
+from aotpack.runtime.chat.tool_calls import CallPiece, ToolCallParser
 from aotpack.runtime.engine.generation import Generation
 from aotpack.runtime.engine.request import Listener
+from aotpack.runtime.errors import RequestError
 from aotpack.runtime.outputs import CompletionOutput
+from aotpack.runtime.server.conversation import chat_prompt
+from aotpack.runtime.server.formats import ToolPlan
 from aotpack.runtime.server.jobs import Choice
 from aotpack.runtime.server.logprobs import chat_logprobs
 from aotpack.runtime.server.protocol import ChatRequest
 from aotpack.runtime.server.reply import Json, Reply
+from aotpack.runtime.server.service import Service
+from aotpack.runtime.structured.constraint import Grammar
 
 
 class ChatReply(Reply[ChatRequest]):
@@ -16,29 +26,98 @@ class ChatReply(Reply[ChatRequest]):
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
+    def __init__(self, service: Service, request: ChatRequest) -> None:
+        super().__init__(service, request)
+        if request.top_logprobs and not request.logprobs:
+            raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
+        shows_tags = service.dialect.has_special_tags
+        self._params = self.sampling_params(
+            max_tokens=request.max_completion_tokens or request.max_tokens,
+            logprobs=request.top_logprobs if request.logprobs else None,
+            skip_special_tokens=request.skip_special_tokens and not shows_tags,
+        )
+        self._plan = ToolPlan(request, service.dialect)
+        self._reasoning: ReasoningState = "over"
+        self._parsers: dict[int, tuple[ReasoningParser, ToolCallParser | None]] = {}
+
     async def prepare(self, listener: Listener) -> list[Generation]:
-        return await self.service.off_loop(self._generations, listener)
+        grammar = await self.service.grammar(self._plan.format())
+        return await self.service.off_loop(self._generations, grammar, listener)
 
     def whole(self, choice: Choice, output: CompletionOutput) -> Json:
-        message = {"role": "assistant", "content": output.text}
+        message = {"role": "assistant", "content": None} | self._message(choice, output)
+        for call in message.get("tool_calls", ()):
+            del call["index"]
+        if "tool_calls" not in message:
+            message["content"] = message["content"] or ""
         return self._entry(choice, output) | {"message": message}
 
     def deltas(self, choice: Choice, output: CompletionOutput) -> Iterator[Json]:
-        yield self._entry(choice, output) | {"delta": {"role": "assistant", "content": output.text}}
+        if choice.index not in self._parsers:
+            opening = {"role": "assistant", "content": ""}
+            yield {"index": choice.index, "delta": opening, "logprobs": None, "finish_reason": None}
+        delta = self._message(choice, output)
+        if delta or output.finish_reason or output.logprobs or self.request.return_token_ids:
+            yield self._entry(choice, output) | {"delta": delta}
+
+    def extras(self, choice: Choice) -> Json:
+        ids = choice.generation.prompt.token_ids
+        return {"prompt_token_ids": ids} if self.request.return_token_ids else {}
+
+    def _generations(self, grammar: Grammar | None, listener: Listener) -> list[Generation]:
+        dialect = self.service.dialect
+        prompt = self.placed(chat_prompt(self.service, self.request, self._plan.tools))
+        self._reasoning = dialect.reasoning_after(prompt.token_ids)
+        if grammar:
+            grammar = replace(grammar, thinking=dialect.thinking(self._reasoning))
+            if not grammar.thinking:  # it holds from the first token, so all is answer
+                self._reasoning = "over"
+        try:
+            return self.service.frontend.generations(
+                prompt, self._params, listener, stream=True, grammar=grammar
+            )
+        except RequestError as error:
+            error.field = "messages" if error.field == "prompt" else error.field
+            raise
+
+    def _message(self, choice: Choice, output: CompletionOutput) -> Json:
+        """The fields of the message to which `output` adds something."""
+        if choice.index not in self._parsers:
+            self._parsers[choice.index] = ReasoningParser(self._reasoning), self._plan.parser()
+        reasoning_parser, call_parser = self._parsers[choice.index]
+        final = output.finish_reason is not None
+        reasoning, content = reasoning_parser.push(output.text, final)
+        content, pieces = call_parser.push(content, final) if call_parser else (content, [])
+
+        message: Json = {"content": content} if content else {}
+        if reasoning and self.request.include_reasoning:
+            # vLLM's present name, and the one that many clients still read.
+            message["reasoning"] = message["reasoning_content"] = reasoning
+        if calls := [_call(p) for p in pieces if self._plan.allows_several or not p.index]:
+            message["tool_calls"] = calls
+        return message
 
     def _entry(self, choice: Choice, output: CompletionOutput) -> Json:
-        names = self.service.token_names
-        logprobs = chat_logprobs(names, output, False) if self.request.logprobs else None
-        return {"index": choice.index, "logprobs": logprobs, "finish_reason": output.finish_reason}
+        request, (_, call_parser) = self.request, self._parsers[choice.index]
+        entry: Json = {"index": choice.index, "logprobs": None, "finish_reason": None}
+        if request.logprobs:
+            as_ids = request.return_tokens_as_token_ids
+            entry["logprobs"] = chat_logprobs(self.service.token_names, output, as_ids)
+        if output.finish_reason:
+            has_called = output.finish_reason == "stop" and call_parser and call_parser.calls
+            entry["finish_reason"] = "tool_calls" if has_called else output.finish_reason
+            entry["stop_reason"] = output.stop_reason
+        if request.return_token_ids:
+            entry["token_ids"] = output.token_ids
+        return entry
 
-    def _generations(self, listener: Listener) -> list[Generation]:
-        request, frontend = self.request, self.service.frontend
-        params = self.sampling_params(
-            max_tokens=request.max_completion_tokens or request.max_tokens,
-            logprobs=request.top_logprobs if request.logprobs else None,
-        )
-        messages = [message.model_dump(exclude_none=True) for message in request.messages]
-        prompt = frontend.prompts.from_messages(
-            messages, request.chat_template_kwargs, request.mm_processor_kwargs
-        )
-        return frontend.generations(self.placed(prompt), params, listener, stream=True)
+
+def _call(piece: CallPiece) -> Json:
+    if piece.name is None:
+        return {"index": piece.index, "function": {"arguments": piece.arguments}}
+    return {
+        "index": piece.index,
+        "id": f"call_{secrets.token_hex(12)}",
+        "type": "function",
+        "function": {"name": piece.name, "arguments": piece.arguments},
+    }

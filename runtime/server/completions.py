@@ -6,11 +6,13 @@ from typing import cast
 from aotpack.runtime.engine.generation import Generation
 from aotpack.runtime.engine.request import Listener
 from aotpack.runtime.outputs import CompletionOutput
+from aotpack.runtime.server.formats import answer_format
 from aotpack.runtime.server.jobs import Choice
 from aotpack.runtime.server.logprobs import CompletionLogprobs
 from aotpack.runtime.server.protocol import CompletionRequest
 from aotpack.runtime.server.reply import Json, Reply
 from aotpack.runtime.server.service import Service
+from aotpack.runtime.structured.constraint import Grammar
 
 
 class CompletionReply(Reply[CompletionRequest]):
@@ -30,7 +32,8 @@ class CompletionReply(Reply[CompletionRequest]):
         self._begun: dict[int, CompletionLogprobs] = {}
 
     async def prepare(self, listener: Listener) -> list[Generation]:
-        return await self.service.off_loop(self._generations, listener)
+        grammar = await self.service.grammar(answer_format(self.request))
+        return await self.service.off_loop(self._generations, grammar, listener)
 
     def whole(self, choice: Choice, output: CompletionOutput) -> Json:
         request, generation = self.request, choice.generation
@@ -63,7 +66,7 @@ class CompletionReply(Reply[CompletionRequest]):
     def deltas(self, choice: Choice, output: CompletionOutput) -> Iterator[Json]:
         yield self.whole(choice, output)
 
-    def _generations(self, listener: Listener) -> list[Generation]:
+    def _generations(self, grammar: Grammar | None, listener: Listener) -> list[Generation]:
         frontend, generations = self.service.frontend, []
         for given in self._prompts:
             if isinstance(given, str):
@@ -71,7 +74,9 @@ class CompletionReply(Reply[CompletionRequest]):
                 special = self.request.add_special_tokens
                 given = frontend.prompts.encode(given, add_special_tokens=special)
             prompt = self.placed(frontend.prompts.from_text(given))
-            generations += frontend.generations(prompt, self._params, listener, stream=True)
+            generations += frontend.generations(
+                prompt, self._params, listener, stream=True, grammar=grammar
+            )
         return generations
 
     def _prompt_text(self, choice: Choice) -> str:

@@ -15,6 +15,8 @@ from aotpack.runtime.outputs import CompletionOutput
 from aotpack.runtime.server.errors import HttpError
 from aotpack.runtime.server.metrics import Metrics
 
+_LONGEST_READ = 128  # outputs. A reader that has fallen behind takes turns with the others.
+
 
 @dataclass
 class Choice:
@@ -106,7 +108,10 @@ class Job:
             await self._has_news.wait()
         if self._error and not (self._stream and self._unread):
             raise self._error
-        unread, self._unread = self._unread, []
+        count = _LONGEST_READ if self._stream else len(self._unread)
+        unread, self._unread = self._unread[:count], self._unread[count:]
+        if self._unread:
+            await asyncio.sleep(0)
         return unread
 
     def hear(self, event: Any, when: float) -> None:

@@ -206,8 +206,6 @@ class TokenizeText(ModelRequest):
 
 
 class TokenizeChat(ModelRequest, Conversation):
-    unsupported = Conversation.unsupported
-
     return_token_strs: bool = False
 
 

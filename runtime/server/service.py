@@ -3,18 +3,23 @@
 import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any, TypeVar
 
+from aotpack.runtime.chat.dialect import Dialect
 from aotpack.runtime.errors import RequestError
 from aotpack.runtime.frontend import Frontend
 from aotpack.runtime.server.errors import HttpError
+from aotpack.runtime.server.formats import Format
 from aotpack.runtime.server.jobs import Dispatcher
 from aotpack.runtime.server.logprobs import TokenNames
 from aotpack.runtime.server.metrics import Metrics
 from aotpack.runtime.server.options import ServerOptions
+from aotpack.runtime.structured.constraint import Grammar
 
 # Text averages about four. Tokenizing is slow, so what is far too long is refused unread.
 MAX_CHARACTERS_PER_TOKEN = 32
+CHARACTERS_ALWAYS_READ = 1 << 16
 
 T = TypeVar("T")
 
@@ -29,6 +34,13 @@ class Service:
         capacity = max_num_seqs + options.max_num_queued_reqs
         self.dispatcher = Dispatcher(frontend.thread, self.metrics, capacity)
         self.token_names = TokenNames(frontend.prompts.tokenizer)
+        self.dialect = Dialect(frontend.prompts.chat_template, frontend.prompts.tokenizer)
+        self.max_characters = max(
+            CHARACTERS_ALWAYS_READ, MAX_CHARACTERS_PER_TOKEN * frontend.engine.max_model_len
+        )
+        # Loading it holds the interpreter, so it is done before there is a request to stall.
+        with suppress(RequestError):
+            frontend.grammar_compiler  # noqa: B018
         # Grammars have threads of their own, so that a run of slow ones delays only each other.
         self._prompt_threads = ThreadPoolExecutor(16, "aotpack-prompt")
         self._grammar_threads = ThreadPoolExecutor(2, "aotpack-grammar")
@@ -36,8 +48,12 @@ class Service:
     async def off_loop(self, work: Callable[..., T], *arguments: Any) -> T:
         return await asyncio.wrap_future(self._prompt_threads.submit(work, *arguments))
 
-    async def compile(self, work: Callable[..., T], *arguments: Any) -> T:
-        return await asyncio.wrap_future(self._grammar_threads.submit(work, *arguments))
+    async def grammar(self, wanted: Format | None) -> Grammar | None:
+        if wanted is None:
+            return None
+        is_quick = self.frontend.grammar_compiler.is_quick(wanted.sources)
+        threads = self._prompt_threads if is_quick else self._grammar_threads
+        return await asyncio.wrap_future(threads.submit(self.frontend.grammar, *wanted))
 
     def check_model(self, name: str | None) -> None:
         if name and name not in self.names:
@@ -46,7 +62,7 @@ class Service:
 
     def check_text_length(self, characters: int, field: str) -> None:
         tokens = self.frontend.engine.max_model_len
-        if characters > MAX_CHARACTERS_PER_TOKEN * tokens:
+        if characters > self.max_characters:
             raise RequestError(
                 f"the prompt is too long: it has {characters} characters, and the maximum "
                 f"context length (--max-model-len) is {tokens} tokens",

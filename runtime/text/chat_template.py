@@ -17,13 +17,8 @@ class ChatTemplate:
     def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
         self.source = source
         self._special_tokens = special_tokens
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
-        )
-        environment.filters["tojson"] = _to_json
-        environment.globals.update(raise_exception=_raise_exception, strftime_now=_strftime_now)
         try:
-            self._template = environment.from_string(source)
+            self._template = _environment().from_string(source)
         except jinja2.TemplateSyntaxError as error:
             raise RequestError(f"the model's chat template is not valid: {error}") from None
 
@@ -37,6 +32,24 @@ class ChatTemplate:
             raise RequestError(
                 f"the model's chat template refused the messages: {error}", "messages"
             ) from None
+
+
+def variables_of(source: str) -> frozenset[str]:
+    """The names that a template reads. A broken one has none, and says why when it is used."""
+    try:
+        names = _environment().parse(source).find_all(jinja2.nodes.Name)
+    except jinja2.TemplateSyntaxError:
+        return frozenset()
+    return frozenset(name.name for name in names if name.ctx == "load")
+
+
+def _environment() -> jinja2.Environment:
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
+    )
+    environment.filters["tojson"] = _to_json
+    environment.globals.update(raise_exception=_raise_exception, strftime_now=_strftime_now)
+    return environment
 
 
 class _GenerationTag(Extension):

@@ -1,0 +1,79 @@
+"""Reads the whole of what stands between a tool call's tags."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic_core import from_json
+
+_FUNCTION = re.compile(r"<function=([^<>\n]+)>(.*)</function>", re.DOTALL)
+# A value may hold the closing tag, unless what follows it could follow a parameter.
+_PARAMETER = re.compile(
+    r"\s*<parameter=([^<>\n]+)>\n?(.*?)\n?</parameter>\s*(?=<parameter=|\Z)", re.DOTALL
+)
+# The templates write these as Python does, so the models do too.
+_PYTHON_WORDS = {"True": True, "False": False, "None": None}
+_NOT_JSON = object()
+
+Call = tuple[str, dict[str, Any]]
+
+
+def whole_call(body: str, schemas: Mapping[str, Mapping[str, Any]]) -> Call | None:
+    """The function's name and its arguments, or None if this is no call."""
+    if function := _FUNCTION.fullmatch(body.strip()):
+        arguments = _parameters(function[2].strip(), schemas.get(function[1], {}))
+        return None if arguments is None else (function[1], arguments)
+    call = _parsed(body)
+    if not isinstance(call, dict) or not isinstance(call.get("name"), str):
+        return None
+    given = call.get("arguments", call.get("parameters")) or {}
+    given = _parsed(given) if isinstance(given, str) else given
+    return (call["name"], given) if isinstance(given, dict) else None
+
+
+def _parameters(text: str, schema: Mapping[str, Any]) -> dict[str, Any] | None:
+    properties = schema.get("properties")
+    arguments, place = {}, 0
+    while place < len(text):
+        if not (parameter := _PARAMETER.match(text, place)):
+            return None
+        name, value = parameter.groups()
+        declared = properties.get(name) if isinstance(properties, dict) else None
+        arguments[name], place = _typed(value, _types(declared, schema)), parameter.end()
+    return arguments
+
+
+def _typed(text: str, types: list[Any]) -> Any:
+    """This form quotes nothing, so only the schema can tell the string "7" from the number."""
+    value = _PYTHON_WORDS.get(text.strip(), _parsed(text))
+    if value is None and "null" in types:
+        return None
+    return text if "string" in types or value is _NOT_JSON else value
+
+
+def _types(schema: Any, root: Mapping[str, Any], depth: int = 3) -> list[Any]:
+    if not isinstance(schema, dict) or not depth:
+        return []
+    declared = schema.get("type", [])
+    types = list(declared) if isinstance(declared, list) else [declared]
+    if any(isinstance(value, str) for value in [*_listed(schema, "enum"), schema.get("const")]):
+        types.append("string")
+    members = [*_listed(schema, "anyOf"), *_listed(schema, "oneOf")]
+    if isinstance(reference := schema.get("$ref"), str):
+        target: Any = root
+        for step in reference.split("/")[1:]:
+            target = target.get(step) if isinstance(target, Mapping) else None
+        members.append(target)
+    return types + [kind for member in members[:16] for kind in _types(member, root, depth - 1)]
+
+
+def _listed(schema: Mapping[str, Any], key: str) -> list[Any]:
+    value = schema.get(key)
+    return value if isinstance(value, list) else []
+
+
+def _parsed(text: str) -> Any:
+    try:
+        return from_json(text, allow_inf_nan=False)
+    except ValueError:
+        return _NOT_JSON

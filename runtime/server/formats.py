@@ -1,0 +1,82 @@
+"""The grammar that a request asks for, by any of its fields."""
+
+from typing import NamedTuple
+
+from aotpack.runtime.chat import tool_grammar
+from aotpack.runtime.chat.dialect import Dialect
+from aotpack.runtime.chat.tool_calls import ToolCallParser
+from aotpack.runtime.errors import RequestError
+from aotpack.runtime.server.protocol import ChatRequest, GenerationRequest, NamedTool
+from aotpack.runtime.structured.params import StructuredOutputsParams
+from aotpack.runtime.structured.sources import Source, source_of
+
+
+class Format(NamedTuple):
+    sources: list[Source]
+    field: str
+
+
+def answer_format(request: GenerationRequest) -> Format | None:
+    wanted = request.response_format
+    if wanted is None or wanted.type == "text":
+        if request.structured_outputs is None:
+            return None
+        params = StructuredOutputsParams(**request.structured_outputs.model_dump(by_alias=True))
+        return Format([source_of(params)], "structured_outputs")
+    if request.structured_outputs is not None:
+        message = "give response_format or structured_outputs, not both"
+        raise RequestError(message, "structured_outputs")
+    if wanted.type == "json_object":
+        params = StructuredOutputsParams(json_object=True)
+    elif wanted.json_schema:
+        params = StructuredOutputsParams(json=wanted.json_schema.schema_)
+    else:
+        field = "response_format.json_schema"
+        raise RequestError(f"{field} is needed when the type is json_schema", field)
+    return Format([source_of(params)], "response_format")
+
+
+class ToolPlan:
+    """Which tools the model sees, what holds it to them, and how its calls are read."""
+
+    def __init__(self, request: ChatRequest, dialect: Dialect) -> None:
+        choice = request.tool_choice
+        self.tools = [] if choice == "none" else request.tools
+        self.allows_several = request.parallel_tool_calls and not isinstance(choice, NamedTool)
+        self._dialect = dialect
+        self._answer = answer_format(request)
+        self._is_forced = choice not in ("none", "auto")
+        self._schemas = {tool.function.name: tool.function.parameters or {} for tool in self.tools}
+
+        if len(self._schemas) < len(self.tools):
+            raise RequestError("two tools have the same name", "tools")
+        if self._is_forced and not self.tools:
+            raise RequestError("tool_choice asks for a call, and there are no tools", "tool_choice")
+        if isinstance(choice, NamedTool):
+            if (name := choice.function.name) not in self._schemas:
+                raise RequestError(f"tool_choice names {name}, which tools lacks", "tool_choice")
+            self._schemas = {name: self._schemas[name]}
+        if self.tools and not self._is_forced and not dialect.tags_calls:
+            raise RequestError(
+                'tool_choice "auto" needs a chat template with a known form of tool call, and '
+                'this model has none. Use "required", or name a tool.',
+                "tool_choice",
+            )
+
+    def format(self) -> Format | None:
+        given = (self._schemas, self._dialect, self.allows_several)
+        if self._is_forced:
+            return Format(tool_grammar.only_calls(*given), "tools")
+        if self.tools and self._answer:
+            sources = tool_grammar.calls_or_answer(*given, *self._answer.sources)
+            return Format(sources, self._answer.field)
+        if any(tool.function.strict for tool in self.tools):
+            return Format(tool_grammar.text_then_calls(*given), "tools")
+        return self._answer
+
+    def parser(self) -> ToolCallParser | None:
+        if not self.tools:
+            return None
+        return ToolCallParser(
+            self._schemas, tagged=self._dialect.tags_calls, only_at_start=self._answer is not None
+        )

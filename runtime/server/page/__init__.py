@@ -1,0 +1,56 @@
+"""The page at `/`, for trying a package."""
+
+from collections.abc import Awaitable, Callable
+from importlib.resources import files
+from typing import Any
+
+from fastapi import APIRouter
+from starlette.responses import Response
+
+from aotpack.runtime.server.service import Service
+
+FILES = {
+    "/": ("index.html", "text/html"),
+    "/page.css": ("page.css", "text/css"),
+    "/page.js": ("page.js", "text/javascript"),
+}
+_HEADERS = {
+    # The browser itself then refuses anything from outside, and any script in a model's text.
+    "Content-Security-Policy": (
+        "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; "
+        "img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
+    ),
+    "X-Content-Type-Options": "nosniff",
+    "Cache-Control": "no-cache",
+}
+
+
+def add_page_routes(router: APIRouter, service: Service) -> None:
+    for path, (name, media_type) in FILES.items():
+        router.add_api_route(path, _file(name, media_type), include_in_schema=False)
+
+    @router.get("/package")
+    async def describe_package() -> dict[str, Any]:
+        frontend = service.frontend
+        manifest = frontend.manifest
+        return {
+            "name": service.names[0],
+            "source": manifest["source"],
+            "producer": manifest["producer"],
+            "target": manifest["target"],
+            "weights": manifest["weights"],
+            "device": frontend.engine.executor.device,
+            "max_model_len": frontend.engine.max_model_len,
+            "can_chat": frontend.prompts.can_chat,
+            "takes_images": frontend.prompts.takes_images,
+            "verification": {k: v for k, v in manifest["verification"].items() if k != "sample"},
+        }
+
+
+def _file(name: str, media_type: str) -> Callable[[], Awaitable[Response]]:
+    content = files(__name__).joinpath(name).read_bytes()
+
+    async def send() -> Response:
+        return Response(content, headers=_HEADERS, media_type=media_type)
+
+    return send

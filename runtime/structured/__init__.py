@@ -1,0 +1,1 @@
+"""Structured output: holds a completion to a grammar, through llguidance."""

@@ -1,0 +1,93 @@
+"""Compiles grammars for one model's vocabulary, on the caller's thread."""
+
+import json
+import subprocess
+import sys
+import threading
+from collections import OrderedDict
+from collections.abc import Sequence
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from tokenizers import Tokenizer
+
+from aotpack.runtime.errors import EngineError, RequestError
+from aotpack.runtime.structured import trial
+from aotpack.runtime.structured.sources import Source
+
+MAX_GRAMMAR_SIZE = 256 << 10  # characters
+_KEPT_GRAMMARS = 32
+_TRIAL_WAIT = 60  # seconds, however busy the machine
+
+
+class GrammarCompiler:
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int, end_ids: Sequence[int]) -> None:
+        size = max(vocab_size, tokenizer.get_vocab_size())
+        added = [token.content for token in tokenizer.get_added_tokens_decoder().values()]
+        self._outline = (size, added)
+        try:
+            self._vocabulary = LLTokenizer(tokenizer.to_str(), size, list(end_ids) or None)
+        except ValueError as error:
+            message = f"structured output cannot work with this model's tokenizer: {error}"
+            raise RequestError(message, "structured_outputs") from None
+        # Each grammar's matcher or error, least recently used first.
+        self._kept: OrderedDict[tuple[Source, ...], LLMatcher | str] = OrderedDict()
+        self._keeping = threading.Lock()
+
+    def is_quick(self, sources: Sequence[Source]) -> bool:
+        """Whether `compile` would answer at once."""
+        return _size(sources) > MAX_GRAMMAR_SIZE or tuple(sources) in self._kept
+
+    def compile(self, sources: Sequence[Source], field: str) -> LLMatcher:
+        """A matcher at the grammar's start. It is shared, so use a copy."""
+        if (size := _size(sources)) > MAX_GRAMMAR_SIZE:
+            message = f"{field} has {size} characters, and the limit is {MAX_GRAMMAR_SIZE}"
+            raise RequestError(message, field)
+        key = tuple(sources)
+        result = self._kept.get(key) or self._compile(key)
+        with self._keeping:
+            self._kept[key] = result
+            self._kept.move_to_end(key)
+            if len(self._kept) > _KEPT_GRAMMARS:
+                self._kept.popitem(last=False)
+        if isinstance(result, str):
+            raise RequestError(f"{field} cannot be used: {result}", field)
+        return result
+
+    def _compile(self, sources: tuple[Source, ...]) -> LLMatcher | str:
+        answer = self._try(sources)
+        if "error" in answer:
+            return _summary(answer["error"])
+        limits = LLParserLimits(verbose_errors=False)
+        matcher = LLMatcher(self._vocabulary, answer["grammar"], log_level=0, limits=limits)
+        matcher.compute_bitmask()  # the first mask is often the slowest
+        return _summary(matcher.get_error()) if matcher.is_error() else matcher
+
+    def _try(self, sources: tuple[Source, ...]) -> dict[str, str]:
+        try:
+            ended = subprocess.run(
+                [sys.executable, "-P", trial.__file__],
+                input=json.dumps({"sources": sources, "vocabulary": self._outline}).encode(),
+                capture_output=True,
+                timeout=_TRIAL_WAIT,
+                start_new_session=True,  # so that Ctrl-C is not taken for the grammar's fault
+            )
+        except (OSError, subprocess.TimeoutExpired) as error:
+            raise EngineError(f"cannot check the grammar: {error}") from None
+        if ended.returncode > 0:
+            raise EngineError(f"cannot check the grammar: {ended.stderr.decode()[-200:]}")
+        if ended.returncode or not ended.stdout:
+            limits = f"{trial.CPU_SECONDS} seconds and {trial.MEMORY_BYTES >> 20} MB"
+            return {"error": f"it is too deep, or too complex to compile in {limits}"}
+        answer: dict[str, str] = json.loads(ended.stdout)
+        return answer
+
+
+def _size(sources: Sequence[Source]) -> int:
+    return sum(len(source.text) + len(source.whitespace or "") for source in sources)
+
+
+def _summary(error: str) -> str:
+    """One line of llguidance's report, which quotes the grammar at length."""
+    error = error.replace("<non-verbose/>", "").replace("NoExtensionBias", "no text can match it")
+    text = " ".join(error.split())
+    return text if len(text) <= 400 else f"{text[:200]} ... {text[-200:]}"

@@ -1,0 +1,103 @@
+"""Holds one completion to a compiled grammar, on the engine's thread."""
+
+import time
+from dataclasses import dataclass
+from enum import Enum, auto
+from functools import cached_property
+from typing import TYPE_CHECKING, NoReturn
+
+import numpy as np
+
+from aotpack.runtime.errors import RequestError
+from aotpack.runtime.targets import Array
+
+if TYPE_CHECKING:
+    from llguidance import LLMatcher
+
+# The whole batch waits for a mask. A usual one takes well under a millisecond.
+MAX_SECONDS_PER_TOKEN = 0.5
+
+
+@dataclass(frozen=True)
+class Thinking:
+    """The tokens around a model's reasoning, to which a grammar does not apply."""
+
+    opener: int
+    closer: int
+    gap: int | None  # the blank line that the model expects before its answer
+    is_open: bool  # the prompt has opened it
+
+
+@dataclass(frozen=True)
+class Grammar:
+    start: "LLMatcher"
+    field: str  # of the request, for errors
+    end_ids: tuple[int, ...]
+    thinking: Thinking | None = None
+
+
+class _Stage(Enum):
+    UNDECIDED = auto()
+    THINKING = auto()
+    THOUGHT = auto()
+    ANSWERING = auto()
+
+
+class Constraint:
+    def __init__(self, grammar: Grammar) -> None:
+        self._grammar = grammar
+        self._stage = _Stage.ANSWERING
+        if grammar.thinking:
+            self._stage = _Stage.THINKING if grammar.thinking.is_open else _Stage.UNDECIDED
+        self.is_complete = False  # nothing more may follow
+
+    def mask(self, logits: Array) -> Array:
+        """A copy in which every token that may not come next is at minus infinity."""
+        if self._stage is _Stage.THINKING:
+            allowed = np.ones(len(logits), np.bool_)
+            allowed[list(self._grammar.end_ids)] = False
+        else:
+            started = time.thread_time()
+            bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+            self._check(started)
+            allowed = np.unpackbits(bits, count=len(logits), bitorder="little").view(np.bool_)
+            if (bypass := self._bypass()) is not None:
+                allowed[bypass] = True
+            if not allowed.any():
+                self._fail("no token of the model's can come next")
+        return np.where(allowed, logits, np.float32(-np.inf))
+
+    def advance(self, token: int) -> None:
+        if self._stage is _Stage.THINKING:
+            if self._grammar.thinking and token == self._grammar.thinking.closer:
+                self._stage = _Stage.THOUGHT
+        elif token == self._bypass():
+            self._stage = _Stage.THINKING if self._stage is _Stage.UNDECIDED else _Stage.ANSWERING
+        else:
+            self._stage = _Stage.ANSWERING
+            started = time.thread_time()
+            self._matcher.consume_token(token)
+            self._check(started)
+            self.is_complete = self._matcher.is_stopped()
+
+    @cached_property
+    def _matcher(self) -> "LLMatcher":
+        """Copied late, so that a request in the queue costs no memory."""
+        return self._grammar.start.deep_copy()
+
+    def _bypass(self) -> int | None:
+        """The one token outside the grammar that may come next."""
+        thinking = self._grammar.thinking
+        if not thinking or self._stage is _Stage.ANSWERING:
+            return None
+        return thinking.opener if self._stage is _Stage.UNDECIDED else thinking.gap
+
+    def _check(self, started: float) -> None:
+        if self._matcher.is_error():
+            self._fail(self._matcher.get_error().partition("\n")[0][:200])
+        if time.thread_time() - started > MAX_SECONDS_PER_TOKEN:
+            self._fail(f"one token took it over {MAX_SECONDS_PER_TOKEN} seconds")
+
+    def _fail(self, reason: str) -> NoReturn:
+        field = self._grammar.field
+        raise RequestError(f"{field} cannot be followed any further: {reason}", field)
