@@ -7,15 +7,17 @@ from pathlib import Path
 
 from aotpack.builder import passes
 from aotpack.builder.backend import Backend
-from aotpack.builder.capture import rotary
-from aotpack.builder.capture.decoder import capture_decoder, max_model_len
+from aotpack.builder.capture.decoder import capture_decoder
+from aotpack.builder.capture.export import capture
 from aotpack.builder.graph import Graph, width_of
+from aotpack.builder.model_spec import model_spec
 from aotpack.builder.package_writer import writing
 from aotpack.builder.progress import Progress
 from aotpack.builder.source.checkpoint import Checkpoint
-from aotpack.builder.source.text_settings import TextSettings, read_text_settings
+from aotpack.builder.source.text_settings import read_text_settings
 from aotpack.builder.verify.check import unverified, verify_package
-from aotpack.runtime.manifest import FORMAT_VERSION, Manifest, ModelSpec, Verification
+from aotpack.runtime.images.family import PixelRange
+from aotpack.runtime.manifest import FORMAT_VERSION, Manifest, Verification
 from aotpack.runtime.package import Package
 from aotpack.runtime.prompts import CHAT, TOKENIZER
 
@@ -28,6 +30,8 @@ def build(
     output: str | os.PathLike[str] | None = None,
     revision: str | None = None,
     target_options: Mapping[str, str | int] | None = None,
+    min_pixels: int | None = None,
+    max_pixels: int | None = None,
     verify: bool = True,
     progress: Progress | None = None,
 ) -> Path:
@@ -45,6 +49,7 @@ def build(
         graphs = _capture(checkpoint)
         implementations = backend.prepare(graphs)
         text = read_text_settings(checkpoint.files.folder, checkpoint.config)
+        spec = model_spec(checkpoint, graphs, text, PixelRange(min_pixels, max_pixels))
 
         progress.stage("Fetching the weights")
         _quantize(graphs, checkpoint, weights)
@@ -62,13 +67,13 @@ def build(
             },
             target=target,
             weights=weights,
-            model=_model_spec(checkpoint, graphs["decoder"], text),
+            model=spec,
             programs={program: graph.signature() for program, graph in graphs.items()},
             ops=implementations,
             target_options=backend.options,
             target_settings=compiler.compile(graphs, writer, progress),
             members=writer.members,
-            verification=unverified([]),
+            verification={"verified": False, "variants": []},
         )
 
         package = writer.preview(manifest)
@@ -76,7 +81,7 @@ def build(
         manifest["verification"] = (
             verify_package(package, variants, checkpoint, graphs, progress)
             if verify
-            else unverified(variants)
+            else unverified(package, variants)
         )
         writer.add_manifest(manifest)
     return path
@@ -90,13 +95,23 @@ def verify_against(package: Package, model: str, progress: Progress) -> Verifica
     progress.stage("Reading the checkpoint")
     checkpoint = Checkpoint(model, source["revision"] if model == source["model"] else None)
     progress.stage("Exporting the model")
-    graphs = _capture(checkpoint)
-    _quantize(graphs, checkpoint, weights)
+    graphs = quantized_graphs(checkpoint, weights)
     return verify_package(package, compiler.variants(package), checkpoint, graphs, progress)
 
 
+def quantized_graphs(checkpoint: Checkpoint, weights: str) -> dict[str, Graph]:
+    graphs = _capture(checkpoint)
+    _quantize(graphs, checkpoint, weights)
+    return graphs
+
+
 def _capture(checkpoint: Checkpoint) -> dict[str, Graph]:
-    graphs = {"decoder": capture_decoder(checkpoint)}
+    if vision := checkpoint.vision:
+        tower = capture(checkpoint, vision.call_tower, vision.inputs())
+        decoder = capture_decoder(checkpoint, sum(map(width_of, tower.outputs)))
+        graphs = {"decoder": decoder, "vision": tower}
+    else:
+        graphs = {"decoder": capture_decoder(checkpoint)}
     for graph in graphs.values():
         passes.simplify(graph)
     return graphs
@@ -105,14 +120,3 @@ def _capture(checkpoint: Checkpoint) -> dict[str, Graph]:
 def _quantize(graphs: Mapping[str, Graph], checkpoint: Checkpoint, weights: str) -> None:
     for graph in graphs.values():
         passes.quantize(graph, weights, checkpoint.original)
-
-
-def _model_spec(checkpoint: Checkpoint, decoder: Graph, text: TextSettings) -> ModelSpec:
-    config = checkpoint.config.get_text_config()
-    return ModelSpec(
-        vocab_size=width_of(decoder.outputs[0]),
-        max_model_len=max_model_len(config),
-        long_context_after=rotary.long_context_after(config),
-        end_token_ids=text.end_token_ids,
-        sampling_defaults=text.sampling_defaults,
-    )

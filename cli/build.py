@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 import click
 
+from aotpack.cli.options import pixel_options
 from aotpack.cli.report import print_rows, verification_rows
 from aotpack.runtime.errors import PluginError
 from aotpack.runtime.package import Package
@@ -51,6 +52,7 @@ class _WithTargetOptions(click.Command):
 @click.option("-o", "--output", metavar="FILE", help="By default, artifacts/NAME-TARGET.pkg.")
 @click.option("--revision", help="A branch, tag or commit on the hub.")
 @click.option("--verify/--no-verify", default=True, help="Hold the package to transformers.")
+@pixel_options
 def build(
     model: str,
     target: str,
@@ -58,6 +60,8 @@ def build(
     output: str | None,
     revision: str | None,
     verify: bool,
+    min_pixels: int | None,
+    max_pixels: int | None,
     **options: str | int | None,
 ) -> None:
     """Compile MODEL, a hub id or a folder, into one package. Prints the package's path."""
@@ -72,6 +76,8 @@ def build(
             output=output,
             revision=revision,
             target_options={name: value for name, value in options.items() if value is not None},
+            min_pixels=min_pixels,
+            max_pixels=max_pixels,
             verify=verify,
             progress=progress,
         )

@@ -2,8 +2,9 @@
 
 import json
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import closing, suppress
+from pathlib import Path
 from typing import Any
 
 import click
@@ -18,20 +19,29 @@ system_option = click.option("--system", metavar="TEXT", help="A system message.
 @click.argument("file")
 @click.argument("prompt")
 @system_option
+@click.option("--image", "images", metavar="FILE", multiple=True, help="Repeatable.")
 @click.option("--raw", is_flag=True, help="Continue the text, with no chat template.")
 @click.option("--json", "as_json", is_flag=True, help="Print the text, token ids and logprobs.")
 @sampling_options
 @engine_options
 def generate(
-    file: str, prompt: str, system: str | None, raw: bool, as_json: bool, **options: Any
+    file: str,
+    prompt: str,
+    system: str | None,
+    images: tuple[str, ...],
+    raw: bool,
+    as_json: bool,
+    **options: Any,
 ) -> None:
     """Answer one PROMPT. A model with no chat template continues it."""
-    if raw and system:
-        raise click.UsageError("--system needs the chat template, which --raw leaves out")
+    if raw and (system or images):
+        raise click.UsageError(
+            "--system and --image need the chat template, which --raw leaves out"
+        )
     params = take_sampling_params(options, logprobs=0 if as_json else None)
     with LLM(file, **options) as llm:
-        as_chat = bool(system) or (llm.has_chat_template and not raw)
-        messages = [*_opening(system), {"role": "user", "content": prompt}]
+        as_chat = bool(system or images) or (llm.has_chat_template and not raw)
+        messages = [*_opening(system), _question(prompt, images)]
         if not as_json:
             _print(llm.stream(messages if as_chat else prompt, params))
             return
@@ -46,7 +56,11 @@ def generate(
 @sampling_options
 @engine_options
 def chat(file: str, system: str | None, **options: Any) -> None:
-    """Talk to a model. /clear forgets the conversation, Ctrl-C stops an answer, Ctrl-D ends."""
+    """Talk to a model.
+
+    /image FILE attaches a picture to the next message, and /clear forgets the conversation.
+    Ctrl-C stops an answer, and Ctrl-D ends.
+    """
     params = take_sampling_params(options)
     if interactive := sys.stdin.isatty():
         with suppress(ImportError):
@@ -55,11 +69,14 @@ def chat(file: str, system: str | None, **options: Any) -> None:
         if not llm.has_chat_template:
             raise click.ClickException(f"{file} has no chat template; use `aotpack generate`")
         messages = _opening(system)
+        images: list[str] = []
         while (line := _read_line("> " if interactive else "")) is not None:
             if line.strip() == "/clear":
-                messages = _opening(system)
+                messages, images = _opening(system), []
+            elif line.startswith("/image "):
+                images.append(line.removeprefix("/image ").strip())
             elif line.strip():
-                question = {"role": "user", "content": line}
+                question, images = _question(line, images), []
                 try:
                     with closing(llm.stream([*messages, question], params)) as stream:
                         messages += [question, {"role": "assistant", "content": _print(stream)}]
@@ -73,6 +90,11 @@ def chat(file: str, system: str | None, **options: Any) -> None:
 
 def _opening(system: str | None) -> list[dict[str, Any]]:
     return [{"role": "system", "content": system}] if system else []
+
+
+def _question(text: str, images: Sequence[str]) -> dict[str, Any]:
+    parts = [{"type": "image", "image": Path(image).expanduser()} for image in images]
+    return {"role": "user", "content": [*parts, {"type": "text", "text": text}] if parts else text}
 
 
 def _read_line(prompt: str) -> str | None:

@@ -32,6 +32,11 @@ def _together(*options: Callable[[Any], Any]) -> Callable[[Command], Command]:
     return decorate
 
 
+pixel_options = _together(
+    click.option("--min-pixels", type=POSITIVE, help="Enlarge a smaller image to this area."),
+    click.option("--max-pixels", type=POSITIVE, help="Shrink a larger image to this area."),
+)
+
 engine_options = _together(
     click.option("--device", help="Where to run, or which variant, such as avx2."),
     click.option("--threads", type=POSITIVE, help="By default, one for each usable core."),
@@ -50,6 +55,17 @@ engine_options = _together(
     ),
     click.option("--kv-cache-memory", metavar="SIZE", callback=_size, help="Such as 512M or 2G."),
     click.option("--enable-prefix-caching/--no-enable-prefix-caching", default=True),
+    pixel_options,
+)
+
+media_options = _together(
+    click.option(
+        "--allowed-media-domains",
+        metavar="HOST",
+        multiple=True,
+        help="Fetch image URLs from this host. Repeatable, or separated by commas.",
+    ),
+    click.option("--allowed-local-media-path", metavar="DIR", help="Read file: URLs under this."),
 )
 
 sampling_options = _together(

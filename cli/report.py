@@ -23,6 +23,9 @@ def verification_rows(record: Verification) -> Rows:
             ("KL divergence", f"{record['kl_divergence']:.2g}"),
             ("Top-1 agreement", f"{record['top1_agreement']:.1%}"),
         ]
+    if image := record.get("image"):
+        loss = f"KL divergence {image['kl_divergence']:.2g}, top-1 {image['top1_agreement']:.1%}"
+        rows.append(("After an image", f"{loss}, on {image['tokens']} tokens"))
     return rows + [(f"Variant {v['name']}", _variant_status(v)) for v in record["variants"]]
 
 

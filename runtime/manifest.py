@@ -29,12 +29,24 @@ class ProgramSpec(TypedDict):
     outputs: list[TensorSpec]
 
 
+class VisionSpec(TypedDict):
+    family: str
+    placeholder: str  # what the chat template writes for an image
+    token_id: int  # of each position that takes a row of an image's features
+    feature_width: int
+    position_axes: int
+    min_pixels: int | None
+    max_pixels: int | None
+    settings: dict[str, Any]  # the family's own
+
+
 class ModelSpec(TypedDict):
     vocab_size: int
     max_model_len: int
     long_context_after: int | None
     end_token_ids: list[int]
     sampling_defaults: dict[str, float]
+    vision: NotRequired[VisionSpec]
 
 
 class Member(TypedDict):
@@ -57,6 +69,12 @@ class Sample(TypedDict):
     logits: list[list[float]]
 
 
+class Loss(TypedDict):
+    tokens: int
+    kl_divergence: float
+    top1_agreement: float
+
+
 class Verification(TypedDict):
     verified: bool
     variants: list[VariantRecord]
@@ -64,6 +82,7 @@ class Verification(TypedDict):
     tokens: NotRequired[int]
     kl_divergence: NotRequired[float]
     top1_agreement: NotRequired[float]
+    image: NotRequired[Loss]
     sample: NotRequired[Sample]
 
 

@@ -1,5 +1,7 @@
 """The options of `aotpack run`, which `LLM` takes too."""
 
+import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TypedDict
 
@@ -16,6 +18,10 @@ class EngineKeywords(TypedDict, total=False):
     max_num_batched_tokens: int
     kv_cache_memory: int | str | None
     enable_prefix_caching: bool
+    min_pixels: int | None
+    max_pixels: int | None
+    allowed_media_domains: Sequence[str]
+    allowed_local_media_path: str | os.PathLike[str] | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +33,10 @@ class EngineOptions:
     max_num_batched_tokens: int = 512
     kv_cache_memory: int | str | None = None
     enable_prefix_caching: bool = True
+    min_pixels: int | None = None
+    max_pixels: int | None = None
+    allowed_media_domains: Sequence[str] = ()
+    allowed_local_media_path: str | os.PathLike[str] | None = None
 
     def __post_init__(self) -> None:
         for name in ("threads", "max_model_len", "max_num_seqs", "max_num_batched_tokens"):

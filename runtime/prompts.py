@@ -11,9 +11,10 @@ from aotpack.runtime.engine.request import Prompt
 from aotpack.runtime.errors import RequestError
 from aotpack.runtime.options import EngineOptions
 from aotpack.runtime.package import Package
-from aotpack.runtime.text.messages import Message, normalize
+from aotpack.runtime.text.messages import ImageSource, Message, normalize
 
 if TYPE_CHECKING:
+    from aotpack.runtime.images.prompts import ImagePrompts
     from aotpack.runtime.text.chat_template import ChatTemplate
 
 TOKENIZER = "tokenizer.json"
@@ -25,6 +26,11 @@ class PromptMaker:
         self.tokenizer = Tokenizer.from_str(package.text(TOKENIZER))
         self._vocab_size = package.manifest["model"]["vocab_size"]
         self._chat = package.json(CHAT)
+        self.images: ImagePrompts | None = None
+        if "vision" in package.manifest["model"]:
+            from aotpack.runtime.images import prompts  # Pillow is slow to import
+
+            self.images = prompts.ImagePrompts(package.manifest["model"], options)
 
     @property
     def can_chat(self) -> bool:
@@ -37,7 +43,7 @@ class PromptMaker:
 
     @property
     def takes_images(self) -> bool:
-        return False
+        return self.images is not None
 
     def from_text(self, prompt: str | Iterable[int]) -> Prompt:
         """Text gets the tokenizer's start token, if it has one. Token ids are taken as they are."""
@@ -50,9 +56,27 @@ class PromptMaker:
         variables: Mapping[str, Any] | None = None,
         image_options: Mapping[str, int] | None = None,
     ) -> Prompt:
-        text = self._template.render(normalize(messages), variables or {})
-        # The template writes the start token itself.
-        return Prompt(self.checked_ids(self.encode(text, add_special_tokens=False), "messages"))
+        normalized, sources = normalize(messages, takes_images=self.takes_images)
+        return self.from_rendered(self.render(normalized, variables), sources, image_options)
+
+    def render(
+        self, messages: Sequence[Message], variables: Mapping[str, Any] | None = None
+    ) -> str:
+        return self._template.render(messages, variables or {})
+
+    def from_rendered(
+        self, text: str, sources: Sequence[ImageSource], image_options: Mapping[str, int] | None
+    ) -> Prompt:
+        """`text` has its start token already, and a placeholder for each image."""
+
+        def encode(text: str) -> list[int]:
+            return self.checked_ids(self.encode(text, add_special_tokens=False), "messages")
+
+        if self.images:
+            return self.images.prompt(text, sources, image_options or {}, encode)
+        if image_options:
+            raise RequestError("this model takes no images", "mm_processor_kwargs")
+        return Prompt(encode(text))
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         try:

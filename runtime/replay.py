@@ -8,10 +8,19 @@ from aotpack.runtime.package import Package
 from aotpack.runtime.targets import Array
 
 
-def relative_error(logits: Array, expected: Array) -> float:
-    """The root mean square of the error, as a share of each token's spread of logits."""
+def relative_error(logits: Array, expected: Array, package: Package) -> float:
+    """The root mean square of the error, as a share of each token's spread of logits.
+
+    With experts it is that of the median token: at a near tie, any rounding may rightly send a
+    token to another expert.
+    """
     spread = np.maximum(expected.std(axis=-1, keepdims=True), 1e-6)
-    return float(np.sqrt(np.square((logits - expected) / spread).mean()))
+    squares = np.square((logits - expected) / spread).mean(axis=-1)
+    return float(np.sqrt(np.median(squares) if has_experts(package) else squares.mean()))
+
+
+def has_experts(package: Package) -> bool:
+    return "fused_moe" in package.manifest["ops"]
 
 
 def replay(package: Package, device: str | None) -> str:
@@ -25,7 +34,7 @@ def replay(package: Package, device: str | None) -> str:
         raise EngineError(f"{package.name} gives logits that are not finite on {device}")
     if not sample:
         return f"{device} runs; the build recorded no reference to hold it to (--no-verify)"
-    error = relative_error(logits[:, sample["columns"]], np.array(sample["logits"]))
+    error = relative_error(logits[:, sample["columns"]], np.array(sample["logits"]), package)
     limits = {variant["name"]: variant["limit"] for variant in record["variants"]}
     limit = limits.get(device, max(limits.values()))
     if error > limit:

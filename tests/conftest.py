@@ -28,8 +28,10 @@ def checkpoint(store):
             return name
         if not (store / name).exists():
             from support.checkpoints import write_text_model
+            from support.vision_checkpoints import VISION_MODELS, write_vision_model
 
-            write_text_model(name, store / f"{name}.partial").rename(store / name)
+            write = write_vision_model if name in VISION_MODELS else write_text_model
+            write(name, store / f"{name}.partial").rename(store / name)
         return store / name
 
     return get

@@ -4,19 +4,19 @@ import numpy as np
 import pytest
 import transformers
 
+from aotpack.builder.conformance.model_checks import NEW_TOKENS, check_model, five_ways, prompts_for
 from aotpack.runtime import LLM, SamplingParams
 from aotpack.runtime.package import Package
 from support import reference
 from support.checkpoints import TEXT_MODELS
-from support.five_ways import NEW_TOKENS, five_ways, random_prompts
 from support.reference import SMOLLM
 
-FAMILIES = ["llama", "qwen2", "qwen3", "mistral", "phi3", "gemma3"]
+FAMILIES = ["llama", "qwen2", "qwen3", "mistral", "phi3", "gemma3", "qwen3_moe"]
 
 
 @pytest.mark.parametrize("name", [*TEXT_MODELS, SMOLLM])
 def test_f32_equals_transformers_in_every_way(name, checkpoint, package):
-    prompts = random_prompts()
+    prompts = prompts_for(package(name))
     expected = [reference.greedy(checkpoint(name), prompt, NEW_TOKENS) for prompt in prompts]
     for way, outputs in five_ways(package(name), prompts).items():
         for output, (tokens, logprobs) in zip(outputs, expected, strict=True):
@@ -28,13 +28,23 @@ def test_f32_equals_transformers_in_every_way(name, checkpoint, package):
     ("name", "weights"), [*((name, "int8") for name in [*FAMILIES, SMOLLM]), ("llama", "bf16")]
 )
 def test_rounded_formats_give_identical_logits_in_every_way(name, weights, package):
-    results = five_ways(package(name, weights), random_prompts())
+    results = five_ways(package(name, weights), prompts_for(package(name, weights)))
     for way, outputs in results.items():
         assert outputs == results["alone"], way
 
 
+@pytest.mark.parametrize("name", ["gemma3", "qwen3_moe"])
+def test_int8_passes_the_conformance_suite(name, checkpoint, package):
+    check_model(package(name, "int8"), checkpoint(name))
+
+
+def test_the_conformance_suite_fails_a_package_of_another_model(checkpoint, package):
+    with pytest.raises(AssertionError, match="alone"):
+        check_model(package("qwen2", "int8"), checkpoint("qwen3"))
+
+
 def test_whole_rows_of_logits_do_not_depend_on_chunks_or_threads(smollm_package):
-    (prompt,) = random_prompts(49152, [150])
+    prompt = list(range(1000, 1150))
     with (
         LLM(smollm_package) as whole,
         LLM(smollm_package, max_num_batched_tokens=13, threads=3) as cut,

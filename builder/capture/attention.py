@@ -51,20 +51,20 @@ def _attention(
     head_dim = query.shape[-1]
     if value.shape[-1] != head_dim:
         raise UnsupportedModelError("its values and its keys differ in width")
-    if not isinstance(attention_mask, CausalMask):
+    step, rows = step_inputs.current(), [to_rows(x) for x in (query, key, value)]
+    scale = head_dim**-0.5 if scaling is None else scaling
+    if isinstance(attention_mask, CausalMask):
+        paging = [
+            step.tensors[n] for n in ("cache", "query_starts", "context_lengths", "block_table")
+        ]
+        layer, window = step.attention_layers, attention_mask.window
+        result = ops.paged_attention(*rows, *paging, layer, head_dim, scale, window, softcap or 0.0)
+        step.attention_layers += 1
+    elif "cu_seqlens" in step.tensors and attention_mask is None and not softcap:
+        bounds = options.get("cu_seq_lens_q", step.tensors["cu_seqlens"])
+        result = ops.mm_encoder_attention(*rows, bounds.reshape(-1, 1), head_dim, scale)
+    else:
         raise UnsupportedModelError("its attention mask is neither causal nor a sliding window")
-
-    step = step_inputs.current()
-    result = ops.paged_attention(
-        *(to_rows(x) for x in (query, key, value)),
-        *(step.tensors[n] for n in ("cache", "query_starts", "context_lengths", "block_table")),
-        layer=step.attention_layers,
-        head_dim=head_dim,
-        scale=head_dim**-0.5 if scaling is None else scaling,
-        window=attention_mask.window,
-        softcap=softcap or 0.0,
-    )
-    step.attention_layers += 1
     return result.unflatten(1, (-1, head_dim))[None], None
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
+from aotpack.builder import ops
 from aotpack.builder.capture import rotary
 from aotpack.builder.capture.export import capture
 from aotpack.builder.errors import UnsupportedModelError
@@ -13,16 +14,22 @@ from aotpack.builder.source.checkpoint import Checkpoint
 from aotpack.builder.source.skeleton import SUPPORTED
 
 
-def capture_decoder(checkpoint: Checkpoint) -> Graph:
-    config = checkpoint.config.get_text_config()
-    tokens = Rows("tokens")
+def capture_decoder(checkpoint: Checkpoint, feature_width: int | None = None) -> Graph:
+    """`feature_width` is that of a row of image features, for a model that takes them."""
+    tokens, axes = Rows("tokens"), rotary.position_axes(checkpoint.skeleton.get_decoder())
     inputs = {
         "token_ids": Value(tokens, 1, "int32"),
-        "positions": Value(tokens, rotary.position_axes(config), "int32", max_model_len(config)),
+        "positions": Value(
+            tokens, axes, "int32", max_model_len(checkpoint.config.get_text_config())
+        ),
         "output_rows": Value(Rows("outputs"), 1, "int32"),
         **PAGING,
     }
-    return capture(checkpoint, _step, inputs)
+    if feature_width is None:
+        return capture(checkpoint, _step, inputs)
+    inputs["image_features"] = Value(Rows("features"), feature_width)
+    inputs["image_rows"] = Value(tokens, 1, "int32")
+    return capture(checkpoint, _step_with_images, inputs)
 
 
 def _step(model: Any, inputs: Mapping[str, Tensor]) -> list[Tensor]:
@@ -33,6 +40,20 @@ def _step(model: Any, inputs: Mapping[str, Tensor]) -> list[Tensor]:
         use_cache=False,
     )
     return [output.logits[0]]
+
+
+def _step_with_images(model: Any, inputs: Mapping[str, Tensor]) -> list[Tensor]:
+    """The model's own merging indexes by a mask, whose result has no fixed size."""
+    embeddings, rows = model.get_input_embeddings()(inputs["token_ids"][:, 0]), inputs["image_rows"]
+    first, *deeper = inputs["image_features"].split(embeddings.shape[1], dim=1)
+    deepstack = [ops.select_rows(features, rows) for features in deeper]
+    hidden = model.get_decoder()(
+        inputs_embeds=ops.replace_rows(embeddings, first, rows)[None],
+        position_ids=inputs["positions"][None, :, 0],
+        use_cache=False,
+        **({"deepstack_visual_embeds": deepstack} if deepstack else {}),
+    ).last_hidden_state
+    return [model.get_output_embeddings()(ops.select_rows(hidden[0], inputs["output_rows"]))]
 
 
 def max_model_len(config: Any) -> int:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, fx
 
 from aotpack.builder.errors import UnsupportedModelError
-from aotpack.builder.graph import Graph, width_of
+from aotpack.builder.graph import Graph, value_of, width_of
 from aotpack.builder.weights import Weight
 
 
@@ -32,6 +32,8 @@ class Layout(NamedTuple):
 def narrowed(graph: Graph, layout: Layout) -> Layout:
     """The same tensor over a node that has only its columns, each element there exactly once."""
     width = width_of(layout.node)
+    if layout.places.numel() == layout.rows * width and layout.is_in_order:
+        return layout
     rows, columns = layout.places // width, layout.places % width
     start, end = int(columns.min()), int(columns.max()) + 1
     places = rows * (end - start) + columns - start
@@ -43,15 +45,21 @@ def narrowed(graph: Graph, layout: Layout) -> Layout:
 def as_matrix(graph: Graph, layout: Layout) -> Layout:
     """The same tensor over a node whose rows are its last axis."""
     layout = narrowed(graph, layout)
-    if not layout.is_in_order or layout.places.shape[-1] != width_of(layout.node):
+    width, wanted = width_of(layout.node), layout.places.shape[-1]
+    joined = wanted // width
+    if not layout.is_in_order or wanted % width or value_of(layout.node).rows.multiple % joined:
         raise UnsupportedModelError("it mixes tokens, or splits one, in a way that no op expresses")
-    return layout
+    if joined == 1:
+        return layout
+    return Layout(graph.add_regroup(layout.node, wanted), layout.rows // joined, layout.places)
 
 
 def in_runs(graph: Graph, layout: Layout) -> Layout:
     """The same tensor over a node in which its last axis is runs of adjacent columns."""
     layout = narrowed(graph, layout)
     span = layout.places.shape[-1]
+    if span > width_of(layout.node):
+        return as_matrix(graph, layout)
     if width_of(layout.node) % span or not (layout.places % span == torch.arange(span)).all():
         raise UnsupportedModelError("it normalizes across tokens or across heads")
     return layout

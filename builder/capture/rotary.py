@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from aotpack.builder import ops
 from aotpack.builder.capture import step_inputs
 from aotpack.builder.capture.attention import to_rows
+from aotpack.builder.capture.probing import agrees, attempt
 from aotpack.builder.errors import UnsupportedModelError
 
 
@@ -29,9 +30,11 @@ def long_context_after(config: Any) -> int | None:
     return int(parameters["original_max_position_embeddings"])
 
 
-def position_axes(config: Any) -> int:
+def position_axes(decoder: Any) -> int:
     """LongRoPE's two sets of frequencies are two axes, of which a request uses one."""
-    return 1 if long_context_after(config) is None else 2
+    if any(hasattr(module, "mrope_section") for module in decoder.modules()):
+        return 3
+    return 1 if long_context_after(decoder.config) is None else 2
 
 
 def recognize(module: nn.Module) -> Callable[..., tuple[Angles, Angles]] | None:
@@ -56,49 +59,46 @@ def _measure(module: nn.Module, layer_type: str | None) -> tuple[Tensor, float]:
     threshold = long_context_after(module.config)
     if layer_type and module.rope_type[layer_type] == "longrope":  # type: ignore[index]
         raise UnsupportedModelError(f"{type(module).__name__} uses LongRoPE for some layers only")
+    axes = 3 if hasattr(module, "mrope_section") else 2 if module.rope_type == "axial" else 1
     rows = []
     for last in [3] if threshold is None else [min(3, threshold - 1), threshold]:
         trial = copy.deepcopy(module)  # a call can change its frequencies
-        positions = torch.tensor([[0, 1, last]])
-        result = trial(torch.zeros(1), positions, *arguments)
-        frequencies = getattr(trial, f"{prefix}inv_freq").float().clone()
+        # A step along each axis alone shows which pairs follow it. The last row mixes them.
+        positions = torch.cat([torch.eye(axes).long(), last + torch.arange(axes)[None]])
+        position_ids = {1: positions.T, 2: positions, 3: positions.T[:, None]}[axes]
+        cos, sin = (x.flatten(0, -2) for x in trial(torch.zeros(1), position_ids, *arguments))
+        pairs, base = cos.shape[1] // 2, getattr(trial, f"{prefix}inv_freq").float()
+        frequencies = base.repeat(-(-pairs // len(base)))[:pairs] * (sin[:axes, :pairs] != 0)
         scale = float(getattr(trial, f"{prefix}attention_scaling"))
-        cos, sin = ops.rotary_table(positions.T, frequencies[None], scale).chunk(2, dim=-1)
-        if not _equal(result, (cos.repeat(1, 2)[None], sin.repeat(1, 2)[None])):
+        if not agrees((cos, sin), _cos_and_sin(ops.rotary_table(positions, frequencies, scale))):
             raise UnsupportedModelError(f"{type(module).__name__} lays out its angles in a new way")
         rows.append(frequencies)
-    return torch.stack(rows), scale
+    return torch.cat(rows), scale
 
 
-def substitute_rotation(original: Callable[..., Any]) -> Callable[..., Any]:
+def substitute_rotation(original: Callable[..., Any], heads_first: bool) -> Callable[..., Any]:
+    """Heads come as [1, heads, tokens, head_dim], or else as [tokens, heads, head_dim]."""
+
+    def turn(heads: Tensor, table: Tensor) -> Tensor:
+        rows, head_dim = to_rows(heads) if heads_first else heads.flatten(1), heads.shape[-1]
+        turned: Tensor = ops.apply_rotary_emb(rows, table, head_dim).unflatten(1, (-1, head_dim))
+        return turned.transpose(0, 1)[None] if heads_first else turned
+
     def rotate(q: Tensor, k: Tensor, cos: Any, sin: Any, *more: Any, **options: Any) -> Any:
-        if not isinstance(cos, Angles) or not is_plain or more or options:
+        if not isinstance(cos, Angles) or not turns_halves or more or options:
             raise UnsupportedModelError("its rotary embedding does not turn the halves of a head")
-        return _rotate(q, cos.table), _rotate(k, cos.table)
+        return turn(q, cos.table), turn(k, cos.table)
 
-    is_plain = _turns_halves(original)
+    random = torch.Generator().manual_seed(0)
+    q, k = torch.randn(2, *((1, 2, 3, 8) if heads_first else (3, 2, 8)), generator=random)
+    table = torch.randn(3, 8, generator=random)
+    angles = _cos_and_sin(table[None] if heads_first else table)
+    turns_halves = agrees(
+        attempt(lambda: original(q, k, *angles)), (turn(q, table), turn(k, table))
+    )
     return rotate
 
 
-def _rotate(heads: Tensor, table: Tensor) -> Tensor:
-    head_dim = heads.shape[-1]
-    rotated: Tensor = ops.apply_rotary_emb(to_rows(heads), table, head_dim)
-    return rotated.unflatten(1, (-1, head_dim)).transpose(0, 1)[None]
-
-
-def _turns_halves(original: Callable[..., Any]) -> bool:
-    random = torch.Generator().manual_seed(0)
-    q, k = torch.randn(2, 1, 2, 3, 8, generator=random)
-    table = torch.randn(3, 8, generator=random)
-    cos, sin = (half.repeat(1, 2)[None] for half in table.chunk(2, dim=-1))
-    try:
-        return _equal(original(q, k, cos, sin), (_rotate(q, table), _rotate(k, table)))
-    except Exception:  # it takes other arguments or shapes
-        return False
-
-
-def _equal(results: Any, expected: tuple[Tensor, Tensor]) -> bool:
-    return isinstance(results, tuple) and all(
-        result.shape == wanted.shape and torch.allclose(result, wanted, atol=1e-5)
-        for result, wanted in zip(results, expected, strict=True)
-    )
+def _cos_and_sin(table: Tensor) -> tuple[Tensor, ...]:
+    """As transformers has them: once for each half of a head."""
+    return tuple(torch.cat([half, half], dim=-1) for half in table.chunk(2, dim=-1))

@@ -20,6 +20,8 @@ Rule = Callable[..., Layout]
 Shape = tuple[int, ...]
 Operand = Layout | Weight | float
 
+_MATRICES = ("weight", "gate_up", "down")
+
 
 def custom_op(name: str, graph: Graph, shape: Shape, **arguments: Any) -> Layout:
     """The rule for a CustomOp that a substitute has called with matrices."""
@@ -28,6 +30,8 @@ def custom_op(name: str, graph: Graph, shape: Shape, **arguments: Any) -> Layout
         if isinstance(argument, Layout):
             is_open = value_of(argument.node).width is None
             arguments[key] = (argument if is_open else as_matrix(graph, argument)).node
+        elif isinstance(argument, Weight) and key in _MATRICES:
+            arguments[key] = Matrix((argument,))
     return _fresh(graph.add_op(name, shape[-1], **arguments), rows, shape)
 
 

@@ -12,11 +12,12 @@ from typing import Any
 from unittest import mock
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from transformers import PreTrainedModel
 
 from aotpack.builder import ops
-from aotpack.builder.capture import attention, rotary
+from aotpack.builder.capture import attention, experts, rotary
+from aotpack.builder.capture.probing import agrees, attempt
 
 Forward = Callable[..., Any]
 
@@ -36,14 +37,17 @@ def substituted(model: nn.Module) -> Iterator[None]:
             if isinstance(module, PreTrainedModel):
                 # The public setter would try to load flash-attn.
                 patch(module.config, "_attn_implementation_internal", attention.IMPLEMENTATION)
-            elif forward := _rms_norm(module) or _activation(module) or rotary.recognize(module):
+            elif forward := next(filter(None, (find(module) for find in _RECOGNIZERS)), None):
                 patch(module, "forward", forward)
+            if hasattr(module, "_deepstack_process"):  # its rows come whole: zero at text tokens
+                patch(module, "_deepstack_process", lambda hidden, _, rows: hidden + rows)
         yield
 
 
 # Globals of a modeling module, each with what makes its substitute from the original.
 _FUNCTIONS: dict[str, Callable[[Forward], Forward]] = {
-    "apply_rotary_pos_emb": rotary.substitute_rotation,
+    "apply_rotary_pos_emb": partial(rotary.substitute_rotation, heads_first=True),
+    "apply_rotary_pos_emb_vision": partial(rotary.substitute_rotation, heads_first=False),
     "create_causal_mask": lambda _: partial(attention.causal_mask, sliding=False),
     "create_sliding_window_causal_mask": lambda _: partial(attention.causal_mask, sliding=True),
 }
@@ -57,10 +61,10 @@ def _rms_norm(module: nn.Module) -> Forward | None:
     random = torch.Generator().manual_seed(0)
     weight, *rows = torch.randn(3, *shapes["weight"], generator=random)
     x = torch.stack([rows[0] + 1, rows[1] * epsilon**0.5])  # the small row shows up epsilon
-    result = _try(lambda: torch.func.functional_call(module, {"weight": weight}, x))
-    if _agrees(result, ops.rms_norm(x, weight, epsilon)):
+    result = attempt(lambda: torch.func.functional_call(module, {"weight": weight}, x))
+    if agrees(result, ops.rms_norm(x, weight, epsilon)):
         return lambda x: ops.rms_norm(x, module.weight, epsilon)
-    if _agrees(result, ops.rms_norm(x, 1 + weight, epsilon)):
+    if agrees(result, ops.rms_norm(x, 1 + weight, epsilon)):
         return lambda x: ops.rms_norm(x, 1 + module.get_parameter("weight"), epsilon)
     return None
 
@@ -69,20 +73,28 @@ def _activation(module: nn.Module) -> Forward | None:
     if type(module).__module__ != "transformers.activations" or list(module.parameters()):
         return None
     x = torch.cat([torch.linspace(-6, 6, 97), torch.tensor([-1e3, -30, 30, 1e3])])
-    result = _try(lambda: module(x.clone()))
+    result = attempt(lambda: module(x.clone()))
     for kind, function in ops.ACTIVATIONS.items():
-        if _agrees(result, function(x)):
+        if agrees(result, function(x)):
             return partial(ops.activation, kind=kind)
     return None
 
 
-def _try(call: Callable[[], Any]) -> Any:
-    try:
-        return call()
-    except Exception:  # it takes other arguments or shapes, so it is some other layer
+def _patch_conv(module: nn.Module) -> Forward | None:
+    """The substitute takes one patch in each row."""
+    if not isinstance(module, nn.Conv2d | nn.Conv3d) or module.stride != module.kernel_size:
         return None
+    is_padded = module.padding != "valid" and any(module.padding)
+    if is_padded or module.groups != 1 or set(module.dilation) != {1}:
+        return None
+    return lambda x: ops.patch_conv(x.flatten(1), module.weight.flatten(1), module.bias)
 
 
-def _agrees(result: Any, expected: Tensor) -> bool:
-    has_shape = isinstance(result, Tensor) and result.shape == expected.shape
-    return has_shape and torch.allclose(result, expected, rtol=1e-5, atol=1e-5)
+_RECOGNIZERS: tuple[Callable[[nn.Module], Forward | None], ...] = (
+    _rms_norm,
+    _activation,
+    _patch_conv,
+    rotary.recognize,
+    experts.recognize_router,
+    experts.recognize_experts,
+)

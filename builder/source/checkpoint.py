@@ -9,6 +9,7 @@ from torch import Tensor
 from aotpack.builder.source.files import CheckpointFiles
 from aotpack.builder.source.skeleton import make_skeleton, model_class, read_config
 from aotpack.builder.source.tensors import TensorStore
+from aotpack.builder.vision import adapter_class
 from aotpack.builder.weights import Weight
 
 
@@ -18,6 +19,8 @@ class Checkpoint:
         self.config = read_config(self.files.folder)
         self.model_class = model_class(self.config)
         self.skeleton = make_skeleton(self.model_class, self.config)
+        adapter = adapter_class(self.config)
+        self.vision = adapter(self.files.folder, self.skeleton) if adapter else None
         self._originals: dict[tuple[str, tuple[int, ...]], Weight] = {}
 
     @cached_property

@@ -11,10 +11,11 @@ from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from aotpack.builder.errors import BuildError, UnsupportedModelError
+from aotpack.builder.vision import adapter_class
 
 SUPPORTED = (
-    "Supported: Llama, Qwen2, Qwen3, Mistral, Phi-3, Gemma 3 text, and other decoders made of "
-    "the same layers."
+    "Supported: Llama, Qwen2, Qwen3, Qwen3-MoE, Mistral, Phi-3, Gemma 3 text and other decoders "
+    "made of the same layers, and Qwen2-VL, Qwen2.5-VL, Qwen3-VL, Qwen3-VL-MoE and SmolVLM."
 )
 
 
@@ -39,7 +40,14 @@ def read_config(folder: Path) -> PreTrainedConfig:
 
 
 def model_class(config: PreTrainedConfig) -> type[PreTrainedModel]:
-    found: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
+    classes: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    if adapter_class(config):
+        classes = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    elif hasattr(config, "vision_config"):
+        raise UnsupportedModelError(
+            f"model_type {config.model_type!r} has a vision tower of an unknown family. {SUPPORTED}"
+        )
+    found = classes.get(type(config), None)
     named = config.architectures or []
     if found is None or (named and found.__name__.lower() not in map(str.lower, named)):
         raise UnsupportedModelError(

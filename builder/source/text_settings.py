@@ -31,7 +31,10 @@ def read_text_settings(folder: Path, config: PreTrainedConfig) -> TextSettings:
     tokenizer.no_truncation()
     tokenizer.no_padding()
 
-    templates = source.chat_template or {}
+    # A vision model's processor may have a template of its own, and then goes by that.
+    templates = _read_json(folder / "chat_template.json").get("chat_template")
+    if not templates or (folder / "chat_template.jinja").is_file():
+        templates = source.chat_template or {}
     special_tokens = {k: v for k, v in source.special_tokens_map.items() if isinstance(v, str)}
     chat = {
         "templates": {"default": templates} if isinstance(templates, str) else templates,

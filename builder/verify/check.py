@@ -4,11 +4,11 @@ Compilation error is against the source model given the same rounded weights, an
 Quantization loss is against the original, and is reported.
 """
 
+import math
 from collections.abc import Mapping, Sequence
-from importlib.resources import files
 
+import numpy as np
 import torch
-from tokenizers import Tokenizer
 from torch import Tensor
 
 from aotpack.builder.compiler import Arithmetic, Variant
@@ -17,12 +17,12 @@ from aotpack.builder.graph import Graph, weight_of
 from aotpack.builder.progress import Progress
 from aotpack.builder.source.checkpoint import Checkpoint
 from aotpack.builder.verify.reference import Rounding, load_reference
+from aotpack.builder.verify.trials import Trial, make_trials, run_package
 from aotpack.builder.weights import Matrix
-from aotpack.runtime.llm import LLM
-from aotpack.runtime.manifest import Sample, VariantRecord, Verification
+from aotpack.runtime.engine.request import Prompt
+from aotpack.runtime.manifest import Loss, Sample, VariantRecord, Verification
 from aotpack.runtime.package import Package
-from aotpack.runtime.prompts import TOKENIZER
-from aotpack.runtime.replay import relative_error
+from aotpack.runtime.replay import has_experts, relative_error
 
 # On `relative_error`. Each is a few times what that rounding alone causes.
 ERROR_LIMITS: dict[Arithmetic, float] = {
@@ -31,17 +31,23 @@ ERROR_LIMITS: dict[Arithmetic, float] = {
     "bfloat16": 0.1,
     "int8": 0.15,
 }
+# In a deep model with many experts, most tokens meet a near tie in some layer.
+_LIMIT_WITH_EXPERTS = 0.1
 HIGH_KL_DIVERGENCE = 0.05
 
-_TOKENS = 256
 _SHORT_TOKENS = 34  # for the record, and for variants that this host would not choose
 _RECORDED_COLUMNS = 32
-_CHUNKS = 3
 
 
-def unverified(variants: Sequence[Variant]) -> Verification:
+def error_limit(variant: Variant, package: Package) -> float:
+    if has_experts(package) and variant.arithmetic != "float32":
+        return max(ERROR_LIMITS[variant.arithmetic], _LIMIT_WITH_EXPERTS)
+    return ERROR_LIMITS[variant.arithmetic]
+
+
+def unverified(package: Package, variants: Sequence[Variant]) -> Verification:
     records = [
-        VariantRecord(name=v.name, status="compiled only", limit=ERROR_LIMITS[v.arithmetic])
+        VariantRecord(name=v.name, status="compiled only", limit=error_limit(v, package))
         for v in variants
     ]
     return Verification(verified=False, variants=records)
@@ -58,53 +64,56 @@ def verify_package(
     if not runnable:
         raise VerificationError("nothing in the package can run on this host; pass --no-verify")
     progress.stage("Verifying against transformers", total=2 + len(runnable))
-    ids = _sample(package)
-    reference = load_reference(checkpoint)
-    original = rounded = reference.logits({"input_ids": torch.tensor([ids])})
-    if not original.isfinite().all():
+    trials, reference = make_trials(package, checkpoint), load_reference(checkpoint)
+    original = rounded = [reference.logits(trial.reference_inputs) for trial in trials]
+    if not all(logits.isfinite().all() for logits in original):
         raise VerificationError("transformers' own logits are not finite: the weights are broken")
     progress.advance()
     if package.manifest["weights"] != "f32":
-        reference.round_weights(_rounding(graphs))
-        rounded = reference.logits({"input_ids": torch.tensor([ids])})
-    record = unverified(variants) | {"verified": True, "reference": reference.description}
+        reference.round_weights(rounding_of(graphs))
+        rounded = [reference.logits(trial.reference_inputs) for trial in trials]
+    record = unverified(package, variants) | {"verified": True, "reference": reference.description}
     del reference
     progress.advance()
 
+    prose, *others = prompts = [trial.prompt for trial in trials]
     # LongRoPE makes a token's logits depend on the length of the whole.
-    may_shorten = (package.manifest["model"]["long_context_after"] or len(ids)) >= len(ids)
-    short = _SHORT_TOKENS if may_shorten else len(ids)
-    record["sample"] = _excerpt(ids[:short], rounded[:short])
+    is_long = len(prose.token_ids) > (package.manifest["model"]["long_context_after"] or math.inf)
+    short = prose if is_long else Prompt(prose.token_ids[:_SHORT_TOKENS])
+    record["sample"] = _excerpt(short.token_ids, rounded[0][: len(short.token_ids)])
     for variant in runnable:
         is_default = variant is runnable[0]
-        count = len(ids) if is_default else short
-        logits = _run(package, variant, ids[:count])
-        record["variants"][variants.index(variant)] = _judge(variant, logits, rounded[:count])
+        results = run_package(package, variant.device, prompts if is_default else [short, *others])
+        record["variants"][variants.index(variant)] = _judge(package, variant, results, rounded)
         if is_default:
-            record["tokens"] = len(ids)
-            record["kl_divergence"] = _significant(kl_divergence(original, logits))
-            agreement = (logits.argmax(-1) == original.argmax(-1)).float().mean()
-            record["top1_agreement"] = _significant(float(agreement))
+            loss, *image_loss = map(_loss, trials, original, results)
+            record.update(loss)  # type: ignore[typeddict-item]
+            if image_loss:
+                record["image"] = image_loss[0]
         progress.advance()
-    if record["kl_divergence"] > HIGH_KL_DIVERGENCE:
+    worst = max(each["kl_divergence"] for each in (loss, *image_loss))
+    if worst > HIGH_KL_DIVERGENCE:
         progress.warn(
-            f"The KL divergence from the original is high ({record['kl_divergence']}). "
+            f"The KL divergence from the original is high ({worst}). "
             "A wider --weights format will answer better."
         )
     return record
 
 
+def _loss(trial: Trial, original: Tensor, logits: Tensor) -> Loss:
+    original, logits = original[trial.first_text :], logits[trial.first_text :]
+    return Loss(
+        tokens=len(logits),
+        kl_divergence=_significant(kl_divergence(original, logits)),
+        top1_agreement=_significant(
+            float((logits.argmax(-1) == original.argmax(-1)).float().mean())
+        ),
+    )
+
+
 def kl_divergence(expected: Tensor, logits: Tensor) -> float:
     p, q = expected.log_softmax(dim=-1), logits.log_softmax(dim=-1)
     return max(0.0, float((p.exp() * (p - q)).sum(dim=-1).mean()))
-
-
-def _sample(package: Package) -> list[int]:
-    model = package.manifest["model"]
-    text = (files(__package__) / "sample.txt").read_text(encoding="utf-8")
-    ids = Tokenizer.from_str(package.text(TOKENIZER)).encode(text).ids
-    known = [token for token in ids if token < model["vocab_size"]]
-    return known[: min(_TOKENS, model["max_model_len"])]
 
 
 def _excerpt(ids: list[int], logits: Tensor) -> Sample:
@@ -113,7 +122,7 @@ def _excerpt(ids: list[int], logits: Tensor) -> Sample:
     return Sample(token_ids=ids, columns=columns.tolist(), logits=rounded.tolist())
 
 
-def _rounding(graphs: Mapping[str, Graph]) -> Rounding:
+def rounding_of(graphs: Mapping[str, Graph]) -> Rounding:
     matrices = (weight_of(node) for graph in graphs.values() for node in graph.weights())
     rounded = {
         part.parameter: Matrix((part,), matrix.format)
@@ -126,24 +135,17 @@ def _rounding(graphs: Mapping[str, Graph]) -> Rounding:
     )
 
 
-def _run(package: Package, variant: Variant, ids: list[int]) -> Tensor:
-    """In chunks, and the last tokens alone, so that the cache and the decode path both count."""
-    budget = max(1, (len(ids) - 1) // _CHUNKS)
-    with LLM(
-        package,
-        device=variant.device,
-        max_model_len=len(ids),
-        max_num_seqs=1,
-        max_num_batched_tokens=budget,
-    ) as llm:
-        return torch.from_numpy(llm.logits(ids))
-
-
-def _judge(variant: Variant, logits: Tensor, expected: Tensor) -> VariantRecord:
-    if logits.shape != expected.shape:
+def _judge(
+    package: Package, variant: Variant, results: Sequence[Tensor], expected: Sequence[Tensor]
+) -> VariantRecord:
+    if results[0].shape[1] != expected[0].shape[1]:
         raise VerificationError("the package and the checkpoint have different vocabularies")
-    error = relative_error(logits.numpy(), expected.numpy())
-    limit = ERROR_LIMITS[variant.arithmetic]
+    errors = [
+        relative_error(logits.numpy(), wanted[: len(logits)].numpy(), package)
+        for logits, wanted in zip(results, expected, strict=True)
+    ]
+    error = float(np.max(errors))  # unlike max(), it keeps a NaN
+    limit = error_limit(variant, package)
     if not error <= limit:
         raise VerificationError(
             f"verification failed: the logits of variant {variant.name} are {error:.3g} from "

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from aotpack.runtime.engine.encoder_cache import EncoderCache
 from aotpack.runtime.engine.scheduler import Chunk
 from aotpack.runtime.manifest import ModelSpec
 from aotpack.runtime.targets import Array
@@ -32,13 +33,41 @@ def decoder_inputs(chunks: Sequence[Chunk], model: ModelSpec) -> dict[str, Array
     }
 
 
+def image_inputs(chunks: Sequence[Chunk], encodings: EncoderCache, width: int) -> dict[str, Array]:
+    """The features that this step consumes, after a row of zeros for the tokens of text."""
+    features = [np.zeros((1, width), np.float32)]
+    rows = np.zeros((sum(chunk.end - chunk.start for chunk in chunks), 1), np.int32)
+    first_row = 0
+    for request, start, end, _ in chunks:
+        for image in request.prompt.images_within(start, end):
+            low, high = max(start, image.start), min(end, image.end)
+            encoding = encodings.entry(request, image).features
+            assert encoding is not None
+            features.append(encoding[low - image.start : high - image.start])
+            rows[first_row + low - start : first_row + high - start] = 1
+        first_row += end - start
+    rows *= rows.cumsum(axis=0, dtype=np.int32)
+    return {"image_features": np.concatenate(features), "image_rows": rows}
+
+
 def _column(values: list[int]) -> Array:
     return np.array(values, np.int32).reshape(-1, 1)
 
 
 def _on_axes(positions: Array, chunks: Sequence[Chunk], model: ModelSpec) -> Array:
+    if "vision" in model and (axes := model["vision"]["position_axes"]) > 1:
+        return np.concatenate([_spatial_positions(chunk, axes) for chunk in chunks])
     if model["long_context_after"] is None:
         return positions
     # One axis has the short context's frequencies, and the other the long one's.
     is_long = np.repeat([c.request.is_long for c in chunks], [c.end - c.start for c in chunks])
     return positions * np.stack([~is_long, is_long], axis=1)
+
+
+def _spatial_positions(chunk: Chunk, axes: int) -> Array:
+    positions = np.arange(chunk.start, chunk.end, dtype=np.int32)[:, None].repeat(axes, axis=1)
+    if (of_prompt := chunk.request.prompt.positions) is not None:
+        positions += of_prompt.max() + 1 - len(of_prompt)  # the answer follows on from the prompt
+        known = of_prompt[chunk.start : chunk.end]
+        positions[: len(known)] = known
+    return positions

@@ -13,6 +13,8 @@ def hash_blocks(request: Request, count: int, block_size: int) -> list[bytes]:
         # SHA-256, since a collision would let one client steer another's answer.
         digest = hashlib.sha256(hashes[-1] if hashes else _root(request))
         digest.update(array("i", request.token_ids[start : start + block_size]))
+        for image in request.prompt.images_within(start, start + block_size):
+            digest.update(image.digest + array("i", [image.start - start]).tobytes())
         hashes.append(digest.digest())
     return hashes[:count]
 

@@ -2,9 +2,12 @@
 
 from collections.abc import Iterable, Sequence
 
-from aotpack.runtime.engine.batch import decoder_inputs
+import numpy as np
+
+from aotpack.runtime.engine.batch import decoder_inputs, image_inputs
 from aotpack.runtime.engine.block_pool import BlockPool
 from aotpack.runtime.engine.cache_size import size_cache
+from aotpack.runtime.engine.encoder_cache import EncoderCache
 from aotpack.runtime.engine.request import Request
 from aotpack.runtime.engine.scheduler import Chunk, Scheduler
 from aotpack.runtime.errors import AotpackError
@@ -12,6 +15,8 @@ from aotpack.runtime.manifest import ModelSpec
 from aotpack.runtime.options import EngineOptions
 from aotpack.runtime.outputs import Stats
 from aotpack.runtime.targets import Array, Executor
+
+ENCODER_CACHE_BYTES = 256 << 20
 
 
 class Engine:
@@ -22,15 +27,17 @@ class Engine:
         self.model = model
         blocks, self.max_model_len = size_cache(options, executor, model["max_model_len"])
         executor.allocate_cache(blocks)
+        row_bytes = 4 * model["vision"]["feature_width"] if "vision" in model else 1
         self.scheduler = Scheduler(
             BlockPool(blocks),
+            EncoderCache(ENCODER_CACHE_BYTES // row_bytes, options.max_num_batched_tokens),
             block_size=executor.block_size,
             token_budget=options.max_num_batched_tokens,
             max_running=options.max_num_seqs,
             prefix_caching=options.enable_prefix_caching,
         )
         self.requests: set[Request] = set()
-        self._steps = self._prompt_tokens = self._generation_tokens = 0
+        self._steps = self._prompt_tokens = self._generation_tokens = self._encoded_images = 0
 
     def add(self, requests: Iterable[Request]) -> None:
         for request in requests:
@@ -43,7 +50,7 @@ class Engine:
             self._retire(request)
 
     def step(self) -> None:
-        if chunks := self.scheduler.schedule():
+        if chunks := [chunk for chunk in self.scheduler.schedule() if self._encode_images(chunk)]:
             self._update(chunks, self._execute(chunks))
 
     def stats(self) -> Stats:
@@ -59,11 +66,30 @@ class Engine:
             generation_tokens=self._generation_tokens,
             prefix_cache_queries=scheduler.cache_queries,
             prefix_cache_hits=scheduler.cache_hits,
+            encoded_images=self._encoded_images,
         )
 
+    def _encode_images(self, chunk: Chunk) -> bool:
+        """Whether the chunk can run. An image that cannot be encoded fails only its request."""
+        request = chunk.request
+        for image in request.prompt.images_within(chunk.start, chunk.end):
+            entry = self.scheduler.encodings.entry(request, image)
+            if entry.features is None:
+                try:
+                    entry.features = np.hstack(self.executor.run("vision", image.tower_inputs()))
+                except AotpackError as error:
+                    self._retire(request)
+                    request.fail(error)
+                    return False
+                self._encoded_images += 1
+        return True
+
     def _execute(self, chunks: Sequence[Chunk]) -> Array:
+        inputs = decoder_inputs(chunks, self.model)
+        if vision := self.model.get("vision"):
+            inputs |= image_inputs(chunks, self.scheduler.encodings, vision["feature_width"])
         self._steps += 1
-        return self.executor.run("decoder", decoder_inputs(chunks, self.model))[0]
+        return self.executor.run("decoder", inputs)[0]
 
     def _update(self, chunks: Sequence[Chunk], output: Array) -> None:
         row = 0

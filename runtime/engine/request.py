@@ -12,11 +12,26 @@ from aotpack.runtime.targets import Array
 Listener = Callable[[Any], None]
 
 
+@dataclass(frozen=True, eq=False)
+class PlacedImage:
+    """An image, or one tile of it: what the tower encodes at once, and the positions it fills."""
+
+    start: int
+    end: int
+    digest: bytes  # of its pixels and their shape
+    tower_inputs: Callable[[], dict[str, Array]]  # made late, as floats take far more room
+
+
 @dataclass(frozen=True)
 class Prompt:
     token_ids: list[int]
     priority: int = 0  # lower goes first
     cache_salt: str = ""
+    images: tuple[PlacedImage, ...] = ()
+    positions: Array | None = None  # [tokens, axes], where images do not count as text does
+
+    def images_within(self, start: int, end: int) -> list[PlacedImage]:
+        return [image for image in self.images if image.start < end and start < image.end]
 
 
 class Request(ABC):

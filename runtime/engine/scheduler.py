@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from aotpack.runtime.engine.block_hashes import hash_blocks
 from aotpack.runtime.engine.block_pool import BlockPool
+from aotpack.runtime.engine.encoder_cache import EncoderCache
 from aotpack.runtime.engine.request import Request
 
 _URGENCY = attrgetter("urgency")
@@ -27,6 +28,7 @@ class Scheduler:
     def __init__(
         self,
         pool: BlockPool,
+        encodings: EncoderCache,
         *,
         block_size: int,
         token_budget: int,
@@ -34,6 +36,7 @@ class Scheduler:
         prefix_caching: bool = True,
     ) -> None:
         self.pool = pool
+        self.encodings = encodings
         self.block_size = block_size
         self.token_budget = token_budget
         self.max_running = max_running
@@ -50,6 +53,7 @@ class Scheduler:
     def remove(self, request: Request) -> None:
         (self.running if request.blocks else self.waiting).remove(request)
         self.pool.release(request.blocks)
+        self.encodings.release(request, len(request.token_ids))
         request.blocks, request.computed = [], 0
 
     def requeue(self, request: Request) -> None:
@@ -60,12 +64,22 @@ class Scheduler:
     def schedule(self) -> list[Chunk]:
         chunks: list[Chunk] = []
         budget = self.token_budget
-        preemptions_before = self.preemptions
-        while budget and len(chunks) < len(self.running):
-            request = self.running[len(chunks)]
-            if self._grow(request):
-                chunks.append(self._next_chunk(request, budget))
-                budget -= chunks[-1].end - chunks[-1].start
+        self.encodings.begin_step()
+
+        def run(request: Request) -> None:
+            nonlocal budget
+            end = min(len(request.token_ids), request.computed + budget)
+            if request.prompt.images:
+                end = self.encodings.reserve(request, request.computed, end)
+            if end > request.computed:
+                chunks.append(Chunk(request, request.computed, end, min(request.first_wanted, end)))
+                budget -= end - request.computed
+
+        index, preemptions_before = 0, self.preemptions
+        while budget and index < len(self.running):
+            if self._grow(self.running[index]):
+                run(self.running[index])
+                index += 1
             else:
                 self.requeue(self.running[-1])
                 self.preemptions += 1
@@ -76,23 +90,19 @@ class Scheduler:
             request = self.waiting[0]
             if not self._admit(request):
                 break
-            chunks.append(self._next_chunk(request, budget))
-            budget -= chunks[-1].end - chunks[-1].start
+            run(request)
         return chunks
 
     def advance(self, chunk: Chunk) -> None:
         """Records that a chunk was computed, and offers the blocks that it filled for reuse."""
         request = chunk.request
         request.computed = chunk.end
+        self.encodings.release(request, chunk.end)
         first, end = chunk.start // self.block_size, chunk.end // self.block_size
         if self.prefix_caching and first < end:
             hashes = hash_blocks(request, end, self.block_size)
             for index in range(first, end):
                 self.pool.remember(request.blocks[index], hashes[index])
-
-    def _next_chunk(self, request: Request, budget: int) -> Chunk:
-        end = min(len(request.token_ids), request.computed + budget)
-        return Chunk(request, request.computed, end, min(request.first_wanted, end))
 
     def _blocks_needed(self, request: Request) -> int:
         return -(-len(request.token_ids) // self.block_size)

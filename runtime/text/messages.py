@@ -1,42 +1,64 @@
 """Brings messages in OpenAI's forms into the form that chat templates expect."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from aotpack.runtime.errors import RequestError
 
 Message = Mapping[str, Any]
 
+_IMAGE_TYPES = ("image_url", "image", "image_pil")
+_VIDEO_TYPES = ("video_url", "video")
 
-def normalize(messages: Sequence[Message]) -> list[dict[str, Any]]:
+
+class ImageSource(NamedTuple):
+    value: Any  # a URL, bytes, a path or a Pillow image
+    where: str  # the field that it came from
+
+
+def normalize(
+    messages: Sequence[Message], *, takes_images: bool = False
+) -> tuple[list[dict[str, Any]], list[ImageSource]]:
+    """The messages for the template, and their images in order."""
     if not isinstance(messages, list | tuple) or not messages:
         raise RequestError("messages must be a list of at least one message", "messages")
-    return [_normalize(message, f"messages[{index}]") for index, message in enumerate(messages)]
+    normalized, images = [], list[ImageSource]()
+    for index, message in enumerate(messages):
+        where = f"messages[{index}]"
+        if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+            raise RequestError(f"{where} must be an object with a role", where)
+        # Templates test whether a key is there, and clients send null for those they don't use.
+        result = {key: value for key, value in message.items() if value is not None}
+        if "content" not in result and message["role"] != "assistant":
+            raise RequestError(f"{where} has no content", f"{where}.content")
+        content = result.get("content", "")
+        result["content"] = _content(content, f"{where}.content", images if takes_images else None)
+        normalized.append(result)
+    return normalized, images
 
 
-def _normalize(message: Message, where: str) -> dict[str, Any]:
-    if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-        raise RequestError(f"{where} must be an object with a role", where)
-    # Templates test whether a key is there, and clients send null for those that they don't use.
-    result = {key: value for key, value in message.items() if value is not None}
-    if "content" not in result and message["role"] != "assistant":
-        raise RequestError(f"{where} has no content", f"{where}.content")
-    result["content"] = _text_of(result.get("content", ""), f"{where}.content")
-    return result
-
-
-def _text_of(content: Any, where: str) -> str:
+def _content(content: Any, where: str, images: list[ImageSource] | None) -> Any:
     if isinstance(content, str):
         return content
     if not isinstance(content, list | tuple):
         raise RequestError(f"{where} must be a string or a list of parts", where)
-    return "\n".join(_text_of_part(part, f"{where}[{i}]") for i, part in enumerate(content))
+    parts = [_part(part, f"{where}[{index}]", images) for index, part in enumerate(content)]
+    if images is None or not parts:  # only a vision model's template knows parts
+        return "\n".join(part["text"] for part in parts)
+    return parts
 
 
-def _text_of_part(part: Any, where: str) -> str:
+def _part(part: Any, where: str, images: list[ImageSource] | None) -> dict[str, str]:
     kind = part.get("type") if isinstance(part, Mapping) else None
-    if kind != "text":
-        raise RequestError(f"{where} has type {kind!r}, and this model takes only text", where)
-    if not isinstance(text := part.get("text"), str):
-        raise RequestError(f"{where}.text must be a string", f"{where}.text")
-    return text
+    if kind == "text":
+        if not isinstance(part.get("text"), str):
+            raise RequestError(f"{where}.text must be a string", f"{where}.text")
+        return {"type": "text", "text": part["text"]}
+    if kind in _VIDEO_TYPES:
+        raise RequestError(f"{where} is a video, and video is not supported", where)
+    if kind not in _IMAGE_TYPES or images is None:
+        takes = "only text, and no images" if images is None else "text and image_url"
+        raise RequestError(f"{where} has type {kind!r}, and this model takes {takes}", where)
+    value = part.get(kind)
+    images.append(ImageSource(value.get("url") if isinstance(value, Mapping) else value, where))
+    return {"type": "image"}

@@ -80,6 +80,10 @@ TEXT_MODELS = {
             **_ALTERNATING,
         },
     ),
+    "qwen3_moe": (
+        "qwen3_moe",
+        {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 24, "head_dim": 16},
+    ),
     # Families that the builder was not written for.
     "gemma2": (
         "gemma2",

@@ -46,9 +46,7 @@ class Emitter:
         self._regions: set[int] = set()
 
     def call(self, kernel: str, struct: str, **fields: Any) -> None:
-        """Fields that are None are left zero."""
-        written = ", ".join(f".{k} = {_literal(v)}" for k, v in fields.items() if v is not None)
-        self.statements.append(f"{kernel}(f->pool, &({struct}){{{written}}});")
+        self.statements.append(f"{kernel}(f->pool, &({struct}){initializer(**fields)});")
 
     def require(self, condition: str, message: str) -> None:
         """Checked before any kernel runs."""
@@ -106,10 +104,11 @@ class Emitter:
     def constant(self, offset: int) -> str:
         return f"(const float *)(f->weights + {offset})"
 
-    def matrix(self, matrix: Matrix, gated: bool = False) -> str:
+    def matrix(self, matrix: Matrix, gated: bool = False, stacked: int = 1) -> str:
+        """The first of `stacked` equal matrices, each of which has whole panels of its own."""
         outputs, inputs = matrix.shape
-        panels = f"f->weights + {self.weights.panels(matrix, gated)}"
-        return f"{{&{FORMATS[matrix.format].symbol}, {panels}, {outputs}, {inputs}}}"
+        panels = f"f->weights + {self.weights.panels(matrix, gated, stacked)}"
+        return f"{{&{FORMATS[matrix.format].symbol}, {panels}, {outputs // stacked}, {inputs}}}"
 
     def reserve_pages(self, size: int) -> int:
         """The offset, in every block of the cache, of `size` bytes for one layer."""
@@ -130,6 +129,14 @@ class Emitter:
     def _allocate(self, rows: Rows, row_bytes: int) -> int:
         self.sizes_in_workspace[rows.size] = None
         return self.workspace.allocate(rows.multiple * row_bytes)
+
+
+def initializer(**fields: Any) -> str:
+    """Fields that are None are left zero."""
+    written = (
+        f".{name} = {_literal(value)}" for name, value in fields.items() if value is not None
+    )
+    return "{" + ", ".join(written) + "}"
 
 
 def _literal(value: Any) -> str:

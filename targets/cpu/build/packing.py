@@ -61,15 +61,19 @@ FORMATS = {
 }
 
 
-def panel_order(outputs: int, gated: bool) -> Tensor:
+def scratch_row_bytes(matrix: Matrix) -> int:
+    return FORMATS[matrix.format].scratch_row_bytes(matrix.shape[1])
+
+
+def panel_order(outputs: int, gated: bool, stacked: int = 1) -> Tensor:
     """The row of the matrix behind each column of the panels, or -1 for padding.
 
     A gated panel holds some gates and then the values that they multiply.
     """
-    halves = torch.arange(outputs).view(2 if gated else 1, -1)
-    run = PANEL // len(halves)
-    padded = functional.pad(halves, (0, -halves.shape[1] % run), value=-1)
-    return padded.unflatten(1, (-1, run)).transpose(0, 1).flatten()
+    halves = torch.arange(outputs).view(stacked, 2 if gated else 1, -1)
+    run = PANEL // halves.shape[1]
+    padded = functional.pad(halves, (0, -halves.shape[2] % run), value=-1)
+    return padded.unflatten(2, (-1, run)).transpose(1, 2).flatten()
 
 
 def _take(tensor: Tensor, order: Tensor) -> Tensor:
@@ -101,9 +105,9 @@ class WeightFile:
 
         return self._place(weight, "gated bias" if gated else "bias", len(order) * 4, content)
 
-    def panels(self, matrix: Matrix, gated: bool) -> int:
+    def panels(self, matrix: Matrix, gated: bool, stacked: int) -> int:
         outputs, inputs = matrix.shape
-        order, packed = panel_order(outputs, gated), FORMATS[matrix.format]
+        order, packed = panel_order(outputs, gated, stacked), FORMATS[matrix.format]
 
         def content() -> Iterator[Tensor]:
             values, scales = matrix.encoded()

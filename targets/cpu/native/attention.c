@@ -1,69 +1,43 @@
-// Paged attention with an online softmax.
+// Attention with an online softmax.
 //
 // A page holds one head's keys as [head_dim][BLOCK] and then its values as [BLOCK][padded
 // head_dim], so both products are plain tiles with no sums across lanes. Keys are taken in spans
 // that start at fixed positions, and a masked key adds an exact zero. A query therefore sees the
 // same arithmetic however its request was cut into steps.
+#include "attention.h"
+
 #include <math.h>
 
 #include "functions.h"
 #include "tile.h"
 
 enum {
-  BLOCK = LANES,
   SPAN_BLOCKS = TILE_VECTORS,
   SPAN = SPAN_BLOCKS * BLOCK,
   TASK_QUERIES = 24,  // (token, head) pairs that share each span while it is in cache
   MAX_HEAD_DIM = 512,
 };
+_Static_assert((int)BLOCK == LANES, "a vector holds one column of a page's keys");
 static const Element CACHED = AOT_CACHE_TYPE;
 
 typedef struct {
-  size_t first_row, rows, first_position;
-  const int32_t *blocks;
-} Sequence;
+  const Attention *op;
+  SequenceAt *sequence_at;
+  const void *source;
+} Job;
 
-static Sequence sequence_at(const Paging *paging, size_t index) {
-  const int32_t *starts = paging->query_starts.data, *lengths = paging->context_lengths.data;
-  const int32_t *table = paging->block_table.data;
-  size_t rows = starts[index + 1] - starts[index];
-  return (Sequence){starts[index], rows, lengths[index] - rows,
-                    table + index * paging->block_table.columns};
-}
-
-const char *check_paging(Paging paging, int64_t rows) {
-  const int32_t *starts = paging.query_starts.data, *lengths = paging.context_lengths.data;
-  int64_t count = paging.context_lengths.rows;
-  if (paging.query_starts.rows != count + 1 || paging.block_table.rows != count)
-    return "query_starts, context_lengths and block_table disagree on the number of requests";
-  if (starts[0] != 0 || starts[count] != rows) return "query_starts does not cover the tokens";
-  for (int64_t i = 0; i < count; i++) {
-    if (starts[i + 1] <= starts[i]) return "query_starts does not increase";
-    if (lengths[i] < starts[i + 1] - starts[i]) return "a context is shorter than its query";
-    int64_t blocks = ceil_div(lengths[i], BLOCK);
-    if (blocks > paging.block_table.columns) return "a context is longer than its block table";
-    const int32_t *table = sequence_at(&paging, i).blocks;
-    for (int64_t b = 0; b < blocks; b++)
-      if (table[b] < 0 || table[b] >= paging.cache.rows) return "a block number is out of range";
-  }
-  return NULL;
-}
-
-INLINE size_t padded_dim(const PagedAttention *op) { return ceil_div(op->head_dim, LANES) * LANES; }
-INLINE size_t key_bytes(const PagedAttention *op) {
+INLINE size_t padded_dim(const Attention *op) { return ceil_div(op->head_dim, LANES) * LANES; }
+INLINE size_t key_bytes(const Attention *op) {
   return op->head_dim * BLOCK * element_bytes(CACHED);
 }
-INLINE size_t value_row_bytes(const PagedAttention *op) {
+INLINE size_t value_row_bytes(const Attention *op) {
   return padded_dim(op) * element_bytes(CACHED);
 }
-INLINE size_t page_bytes(const PagedAttention *op) {
-  return key_bytes(op) + BLOCK * value_row_bytes(op);
-}
+size_t page_bytes(const Attention *op) { return key_bytes(op) + BLOCK * value_row_bytes(op); }
 
-INLINE uint8_t *page_of(const PagedAttention *op, size_t block, size_t kv_head) {
-  aot_tensor cache = op->paging.cache;
-  return (uint8_t *)cache.data + block * cache.columns + op->block_offset +
-         kv_head * page_bytes(op);
+INLINE uint8_t *page_of(const Pages *pages, size_t index, size_t kv_head) {
+  size_t block = pages->blocks ? (size_t)pages->blocks[index] : index;
+  return pages->base + block * pages->block_stride + kv_head * pages->head_stride;
 }
 
 INLINE void store_cached(void *to, Floats x) {
@@ -72,15 +46,16 @@ INLINE void store_cached(void *to, Floats x) {
   memcpy(to, &halves, sizeof halves);
 }
 
-static void cache_token(const void *job, size_t row) {
-  const PagedAttention *op = job;
-  const int32_t *starts = op->paging.query_starts.data;
-  size_t index = 0, size = element_bytes(CACHED);
-  while ((size_t)starts[index + 1] <= row) index++;
-  Sequence sequence = sequence_at(&op->paging, index);
+static void store_token(const void *argument, size_t row) {
+  const Job *job = argument;
+  const Attention *op = job->op;
+  Sequence sequence = job->sequence_at(job->source, 0);
+  for (size_t next = 1; row >= sequence.first_row + sequence.rows; next++)
+    sequence = job->sequence_at(job->source, next);
   size_t position = sequence.first_position + row - sequence.first_row, slot = position % BLOCK;
+  size_t size = element_bytes(CACHED);
   for (size_t head = 0; head < op->kv_heads; head++) {
-    uint8_t *keys = page_of(op, sequence.blocks[position / BLOCK], head);
+    uint8_t *keys = page_of(&sequence.pages, position / BLOCK, head);
     uint8_t *value = keys + key_bytes(op) + slot * value_row_bytes(op);
     for (size_t i = 0; i < op->head_dim; i += LANES) {
       size_t column = head * op->head_dim + i, count = min_size(op->head_dim - i, LANES);
@@ -106,7 +81,7 @@ typedef struct {
   int32_t start, first, end;
 } Span;
 
-INLINE void score(int rows, const PagedAttention *op, const float *q, Span span,
+INLINE void score(int rows, const Attention *op, const float *q, Span span,
                   Floats scores[][SPAN_BLOCKS]) {
   const int vectors = tile_vectors(rows, SPAN_BLOCKS);
   for (int first = 0; first < SPAN_BLOCKS; first += vectors) {
@@ -122,8 +97,7 @@ INLINE void score(int rows, const PagedAttention *op, const float *q, Span span,
 }
 
 // Turns scores into weights, and returns the factor by which earlier weights shrink.
-static float weigh(const PagedAttention *op, Query *query, int32_t start,
-                   Floats scores[SPAN_BLOCKS]) {
+static float weigh(const Attention *op, Query *query, int32_t start, Floats scores[SPAN_BLOCKS]) {
   if (op->softcap)
     for (int b = 0; b < SPAN_BLOCKS; b++)
       scores[b] = hyperbolic_tangent(scores[b] / op->softcap) * op->softcap;
@@ -146,8 +120,8 @@ static float weigh(const PagedAttention *op, Query *query, int32_t start,
   return shrink;
 }
 
-INLINE void mix_values(int rows, int vectors, const PagedAttention *op, Span span,
-                       const float *weights, const float *shrink, float *out, size_t column) {
+INLINE void mix_values(int rows, int vectors, const Attention *op, Span span, const float *weights,
+                       const float *shrink, float *out, size_t column) {
   Floats sums[TILE_ROWS][TILE_VECTORS];
   FOR_TILE(r, rows, v, vectors) {
     sums[r][v] = load(out + r * padded_dim(op) + column + v * LANES) * shrink[r];
@@ -164,8 +138,8 @@ INLINE void mix_values(int rows, int vectors, const PagedAttention *op, Span spa
   FOR_TILE(r, rows, v, vectors) store(out + r * padded_dim(op) + column + v * LANES, sums[r][v]);
 }
 
-INLINE void attend_span(int rows, const PagedAttention *op, Query *queries, const float *q,
-                        Span span, float *out) {
+INLINE void attend_span(int rows, const Attention *op, Query *queries, const float *q, Span span,
+                        float *out) {
   Floats weights[TILE_ROWS][SPAN_BLOCKS];
   float shrink[TILE_ROWS];
   score(rows, op, q, span, weights);
@@ -179,13 +153,13 @@ INLINE void attend_span(int rows, const PagedAttention *op, Query *queries, cons
 }
 
 // Queries are in order of position, so the first and last bound what any of them sees.
-static void attend(const PagedAttention *op, const int32_t *blocks, size_t kv_head, Query *queries,
+static void attend(const Attention *op, const Pages *all_pages, size_t kv_head, Query *queries,
                    size_t count, const float *q, float *out) {
   int32_t end_key = queries[count - 1].end_key, last_block = (end_key - 1) / BLOCK;
   for (int32_t start = queries[0].first_key / SPAN * SPAN; start < end_key; start += SPAN) {
     const uint8_t *pages[SPAN_BLOCKS];
     for (int b = 0; b < SPAN_BLOCKS; b++)
-      pages[b] = page_of(op, blocks[min_size(start / BLOCK + b, last_block)], kv_head);
+      pages[b] = page_of(all_pages, min_size(start / BLOCK + b, last_block), kv_head);
     for (size_t r = 0; r < count; r += TILE_ROWS) {
       size_t rows = min_size(count - r, TILE_ROWS), offset = r * padded_dim(op);
       int32_t first = queries[r].first_key - start, end = queries[r + rows - 1].end_key - start;
@@ -196,16 +170,17 @@ static void attend(const PagedAttention *op, const int32_t *blocks, size_t kv_he
   }
 }
 
-static size_t tasks_per_head(const PagedAttention *op, Sequence sequence) {
+static size_t tasks_per_head(const Attention *op, Sequence sequence) {
   return ceil_div(sequence.rows * (op->heads / op->kv_heads), TASK_QUERIES);
 }
 
-static void attend_task(const void *job, size_t task) {
-  const PagedAttention *op = job;
-  Sequence sequence = sequence_at(&op->paging, 0);
+static void attend_task(const void *argument, size_t task) {
+  const Job *job = argument;
+  const Attention *op = job->op;
+  Sequence sequence = job->sequence_at(job->source, 0);
   for (size_t next = 1; task >= tasks_per_head(op, sequence) * op->kv_heads; next++) {
     task -= tasks_per_head(op, sequence) * op->kv_heads;
-    sequence = sequence_at(&op->paging, next);
+    sequence = job->sequence_at(job->source, next);
   }
   size_t group = op->heads / op->kv_heads, dim = op->head_dim, stride = padded_dim(op);
   size_t kv_head = task / tasks_per_head(op, sequence);
@@ -217,8 +192,10 @@ static void attend_task(const void *job, size_t task) {
   float *results[TASK_QUERIES];
   for (size_t r = 0; r < count; r++) {
     size_t token = (first + r) / group, column = (kv_head * group + (first + r) % group) * dim;
-    size_t row = sequence.first_row + token, end = sequence.first_position + token + 1;
-    size_t visible = op->window ? min_size(op->window, end) : end;
+    size_t row = sequence.first_row + token;
+    size_t end = sequence.first_position + (sequence.causal ? token + 1 : sequence.rows);
+    size_t visible = sequence.causal ? end : sequence.rows;
+    if (sequence.window) visible = min_size(sequence.window, visible);
     queries[r] = (Query){.peak = -__FLT_MAX__, .first_key = end - visible, .end_key = end};
     results[r] = row_of(op->out, row) + column;
     for (size_t i = 0; i < dim; i += LANES) {
@@ -226,7 +203,7 @@ static void attend_task(const void *job, size_t task) {
       store(out + r * stride + i, 0);
     }
   }
-  attend(op, sequence.blocks, kv_head, queries, count, q, out);
+  attend(op, &sequence.pages, kv_head, queries, count, q, out);
   for (size_t r = 0; r < count; r++) {
     float inverse = 1 / sum_lanes(queries[r].total);
     for (size_t i = 0; i < dim; i += LANES)
@@ -234,10 +211,12 @@ static void attend_task(const void *job, size_t task) {
   }
 }
 
-void paged_attention(Pool *pool, const PagedAttention *op) {
-  pool_run_rows(pool, cache_token, op, op->rows, 4 * op->kv_heads * op->head_dim);
+void attention(Pool *pool, const Attention *op, SequenceAt *sequence_at, const void *source,
+               size_t sequences) {
+  Job job = {op, sequence_at, source};
+  pool_run_rows(pool, store_token, &job, op->rows, 4 * op->kv_heads * op->head_dim);
   size_t tasks = 0;
-  for (int64_t i = 0; i < op->paging.context_lengths.rows; i++)
-    tasks += tasks_per_head(op, sequence_at(&op->paging, i)) * op->kv_heads;
-  pool_run(pool, attend_task, op, tasks);
+  for (size_t i = 0; i < sequences; i++)
+    tasks += tasks_per_head(op, sequence_at(source, i)) * op->kv_heads;
+  pool_run(pool, attend_task, &job, tasks);
 }

@@ -41,6 +41,8 @@ INLINE Floats activate(Activation kind, Floats x) {
       return x * normal_cdf(x);
     case GELU_TANH:
       return x * sigmoid(1.59576912f * (x + 0.044715f * x * x * x));
+    case QUICK_GELU:
+      return x * sigmoid(1.702f * x);
     case RELU:
       return x < 0 ? 0 : x;
     case SIGMOID:

@@ -16,7 +16,7 @@ typedef struct {
 
 static inline float *row_of(View view, size_t row) { return view.data + row * view.stride; }
 
-typedef enum { IDENTITY, SILU, GELU, GELU_TANH, RELU, SIGMOID, TANH } Activation;
+typedef enum { IDENTITY, SILU, GELU, GELU_TANH, QUICK_GELU, RELU, SIGMOID, TANH } Activation;
 
 // linear.c
 
@@ -76,8 +76,17 @@ typedef struct {
   size_t rows, width;
   View out, x;
   const int32_t *indices;
+  View otherwise;  // optional: where an index is 0, the row comes from here
 } SelectRows;
 void select_rows(Pool *pool, const SelectRows *op);
+
+typedef struct {
+  size_t rows, width, taps;
+  View out, shares;
+  const int32_t *ids;
+  const float *table;
+} EmbeddingBag;
+void embedding_bag(Pool *pool, const EmbeddingBag *op);
 
 typedef struct {
   size_t rows, axes, pairs;
@@ -94,7 +103,29 @@ typedef struct {
 } Rotary;
 void apply_rotary_emb(Pool *pool, const Rotary *op);
 
-// attention.c
+// experts.c
+
+// Each matrix is one expert's, and the next expert's panels follow it.
+typedef struct {
+  size_t rows, experts, top_k;
+  View out, x, router_logits;
+  Matrix gate_up, down;
+  Activation activation;
+  bool normalize;
+  // Scratch. The first three hold top_k entries for each row.
+  struct Choice *choices;
+  float *wide, *inner;
+  void *scratch;
+} Experts;
+void fused_moe(Pool *pool, const Experts *op);
+
+// sequences.c
+
+typedef struct {
+  size_t rows, heads, kv_heads, head_dim;
+  View out, q, k, v;
+  float scale, softcap;
+} Attention;
 
 // Which rows of a step belong to which request, and where each request's cache is.
 typedef struct {
@@ -103,11 +134,18 @@ typedef struct {
 const char *check_paging(Paging paging, int64_t rows);
 
 typedef struct {
-  size_t rows, heads, kv_heads, head_dim;
-  View out, q, k, v;
+  Attention attention;
   Paging paging;
   size_t block_offset;  // of this layer's pages in a block
   size_t window;        // 0 for none
-  float scale, softcap;
 } PagedAttention;
 void paged_attention(Pool *pool, const PagedAttention *op);
+
+const char *check_bounds(aot_tensor bounds, int64_t rows);
+
+typedef struct {
+  Attention attention;
+  aot_tensor bounds;
+  uint8_t *scratch;  // pages for all of the rows
+} EncoderAttention;
+void mm_encoder_attention(Pool *pool, const EncoderAttention *op);

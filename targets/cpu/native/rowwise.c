@@ -58,11 +58,30 @@ void pointwise(Pool *pool, const Pointwise *op) {
 
 static void select_row(const void *job, size_t row) {
   const SelectRows *op = job;
-  memcpy(row_of(op->out, row), row_of(op->x, op->indices[row]), op->width * sizeof(float));
+  size_t index = op->indices[row];
+  const float *from =
+      op->otherwise.data && !index ? row_of(op->otherwise, row) : row_of(op->x, index);
+  memcpy(row_of(op->out, row), from, op->width * sizeof(float));
 }
 
 void select_rows(Pool *pool, const SelectRows *op) {
   pool_run_rows(pool, select_row, op, op->rows, op->width);
+}
+
+static void blend_row(const void *job, size_t row) {
+  const EmbeddingBag *op = job;
+  const int32_t *ids = op->ids + row * op->taps;
+  for (size_t i = 0; i < op->width; i += LANES) {
+    Floats sum = 0;
+    for (size_t tap = 0; tap < op->taps; tap++)
+      sum += load_up_to(op->table + ids[tap] * op->width + i, op->width - i) *
+             row_of(op->shares, row)[tap];
+    store_up_to(row_of(op->out, row) + i, sum, op->width - i);
+  }
+}
+
+void embedding_bag(Pool *pool, const EmbeddingBag *op) {
+  pool_run_rows(pool, blend_row, op, op->rows, op->width * op->taps);
 }
 
 static void tabulate_row(const void *job, size_t row) {

@@ -1,6 +1,7 @@
 // The entry points of abi.h.
 #include <stdlib.h>
 
+#include "attention.h"
 #include "program.h"
 
 struct aot_session {
@@ -29,8 +30,12 @@ const char *aot_open(const aot_options *options, aot_session **session) {
   return NULL;
 }
 
+// A kernel may use its scratch as whole pages.
+static uint64_t in_whole_blocks(uint64_t rows) { return (rows + BLOCK - 1) / BLOCK * BLOCK; }
+
 uint64_t aot_workspace_bytes(uint32_t program, uint64_t rows) {
-  return program < PROGRAM_COUNT ? PROGRAMS[program].workspace_row_bytes * rows : 0;
+  return program < PROGRAM_COUNT ? PROGRAMS[program].workspace_row_bytes * in_whole_blocks(rows)
+                                 : 0;
 }
 
 const char *aot_run(aot_session *session, const aot_call *call) {
@@ -43,7 +48,7 @@ const char *aot_run(aot_session *session, const aot_call *call) {
       return "a tensor's row count is out of range";
   const char *fault = program->check(call->tensors);
   if (fault) return fault;
-  size_t rows = program->tallest(call->tensors);
+  size_t rows = in_whole_blocks(program->tallest(call->tensors));
   if ((uintptr_t)call->workspace % CACHE_LINE) return "the workspace is not aligned";
   if (call->workspace_bytes < aot_workspace_bytes(call->program, rows))
     return "the workspace is too small";

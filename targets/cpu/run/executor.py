@@ -16,6 +16,7 @@ from aotpack.targets.cpu.run.libraries import choose_library
 
 WEIGHTS = "cpu/weights.bin"
 MAX_THREADS = 1024
+_LARGEST_KEPT_WORKSPACE = 256 << 20  # one huge image must not hold memory for good
 _NOTHING = np.empty((0, 0), np.uint8)
 
 
@@ -68,8 +69,7 @@ class CpuExecutor:
             for spec in specs["outputs"]
         ]
         needed = self._library.aot_workspace_bytes(number, max(sizes.values()))
-        if needed > self._workspace.size:
-            self._workspace = _allocate(needed)
+        workspace = self._workspace_of(needed)
 
         described = [(array.ctypes.data, *array.shape) for array in arrays + outputs]
         call = native.Call(
@@ -77,12 +77,23 @@ class CpuExecutor:
             number,
             (native.Tensor * len(described))(*described),
             len(described),
-            self._workspace.ctypes.data,
-            self._workspace.size,
+            workspace.ctypes.data,
+            workspace.size,
         )
         if fault := self._library.aot_run(self._session, call):
             raise EngineError(f"the {program} program refused its inputs: {fault.decode()}")
         return outputs
+
+    def _workspace_of(self, size: int) -> Array:
+        if size <= self._workspace.size:
+            return self._workspace
+        try:
+            workspace = _allocate(size)
+        except OSError:
+            raise EngineError(f"no memory for a workspace of {format_size(size)}") from None
+        if size <= _LARGEST_KEPT_WORKSPACE:
+            self._workspace = workspace
+        return workspace
 
     def close(self) -> None:
         self._library.aot_close(self._session)

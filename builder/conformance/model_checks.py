@@ -1,0 +1,92 @@
+"""Holds a package to transformers in each of the ways that the engine can take a request."""
+
+import random
+from collections.abc import Sequence
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from aotpack.builder.backend import Backend
+from aotpack.builder.pipeline import quantized_graphs
+from aotpack.builder.progress import Progress
+from aotpack.builder.source.checkpoint import Checkpoint
+from aotpack.builder.verify.check import error_limit, rounding_of
+from aotpack.builder.verify.reference import load_reference
+from aotpack.runtime import LLM, CompletionOutput, SamplingParams
+from aotpack.runtime.options import EngineOptions
+from aotpack.runtime.package import Package
+from aotpack.runtime.replay import has_experts
+from aotpack.runtime.targets import open_executor
+
+NEW_TOKENS = 20
+_PARAMS = SamplingParams(temperature=0, max_tokens=NEW_TOKENS, ignore_eos=True, logprobs=5)
+
+
+def check_model(path: Path, model: str | Path, device: str | None = None) -> None:
+    """Raises AssertionError unless the package, built from `model`, gives its log-probabilities.
+
+    The limit is the one that verification sets for the variant that `device` runs.
+    """
+    package, checkpoint = Package.open(path), Checkpoint(model)
+    manifest = package.manifest
+    backend = Backend(
+        manifest["target"], manifest["weights"], manifest["target_options"], Progress()
+    )
+    variants = [variant for variant in backend.compiler.variants(package) if variant.device]
+    limit = error_limit(next((v for v in variants if v.device == device), variants[0]), package)
+    reference = load_reference(checkpoint)
+    reference.round_weights(rounding_of(quantized_graphs(checkpoint, manifest["weights"])))
+
+    prompts = prompts_for(path, device)
+    for way, outputs in five_ways(path, prompts, device).items():
+        for prompt, output in zip(prompts, outputs, strict=True):
+            ids = torch.tensor([prompt + output.token_ids[:-1]])
+            logits = reference.logits({"input_ids": ids})[len(prompt) - 1 :]
+            rows = zip(output.top_logprobs, logits.log_softmax(-1), logits.std(-1), strict=True)
+            squares = [
+                np.mean([float((value - row[token]) / spread) ** 2 for token, value in top.items()])
+                for top, row, spread in rows
+            ]
+            error = np.sqrt(np.median(squares) if has_experts(package) else np.mean(squares))
+            assert error <= limit, f"{way}, {len(prompt)} tokens: error {error:.3g}, limit {limit}"
+
+
+def prompts_for(path: Path, device: str | None = None) -> list[list[int]]:
+    """Random ones that end before, at and past the end of a block."""
+    block_size, _ = _block_sizes(path, device)
+    vocab_size, rng = Package.open(path).manifest["model"]["vocab_size"], random.Random(0)
+    lengths = (1, block_size, block_size + 24, block_size + 64)
+    return [[rng.randrange(vocab_size * 3 // 4) for _ in range(length)] for length in lengths]
+
+
+def five_ways(
+    path: Path, prompts: Sequence[list[int]], device: str | None = None
+) -> dict[str, list[CompletionOutput]]:
+    """The greedy outputs for `prompts`, by the name of the way. Each way is shown to happen."""
+    block_size, block_bytes = _block_sizes(path, device)
+    length = max(map(len, prompts)) + NEW_TOKENS
+    # Room for the prompts, but not for all of their answers.
+    tight = sum(-(-len(prompt) // block_size) for prompt in prompts) * block_bytes
+    results = {}
+    with LLM(path, device=device, max_model_len=length, enable_prefix_caching=False) as llm:
+        results["alone"] = [llm.generate(prompt, _PARAMS)[0] for prompt in prompts]
+    with LLM(path, device=device, max_model_len=length) as llm:
+        results["batched"] = llm.generate(prompts, _PARAMS)
+        assert llm.stats().steps < 2 * NEW_TOKENS
+        results["cached"] = llm.generate(prompts, _PARAMS)
+        assert any(result.num_cached_tokens for result in results["cached"])
+    with LLM(path, device=device, max_model_len=length, max_num_batched_tokens=7, threads=3) as llm:
+        results["chunked"] = llm.generate(prompts, _PARAMS)
+    with LLM(path, device=device, max_model_len=length, kv_cache_memory=tight, threads=1) as llm:
+        results["preempted"] = llm.generate(prompts, _PARAMS)
+        stats = llm.stats()
+        assert stats.preemptions and stats.free_blocks == stats.total_blocks
+    return {way: [result.outputs[0] for result in outputs] for way, outputs in results.items()}
+
+
+def _block_sizes(path: Path, device: str | None) -> tuple[int, int]:
+    options = EngineOptions(device=device).for_executor()
+    with closing(open_executor(Package.open(path), options)) as executor:
+        return executor.block_size, executor.block_bytes

@@ -1,0 +1,1 @@
+"""From what a user attaches to what a vision tower takes."""

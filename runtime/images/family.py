@@ -1,0 +1,52 @@
+"""What a vision family's run half provides, and the arithmetic that the families share."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from PIL.Image import Image
+
+from aotpack.runtime.targets import Array
+
+
+class PixelRange(NamedTuple):
+    min_pixels: int | None
+    max_pixels: int | None
+
+
+class Piece(NamedTuple):
+    """What the tower encodes at once."""
+
+    pixels: Array  # uint8 [height, width, 3]
+    grid: tuple[int, int]  # its tokens, down and across
+
+
+class Family(Protocol):
+    def __init__(self, settings: Mapping[str, Any]) -> None: ...
+
+    def cut(self, image: Image, pixels: PixelRange, token: str) -> tuple[list[Piece], str]:
+        """The image's pieces, and the text that stands for it: `token` for each of their tokens."""
+
+    def tower_inputs(self, piece: Piece) -> dict[str, Array]: ...
+
+
+def patches(piece: Piece, settings: Mapping[str, Any], order: Array) -> Array:
+    """The normalized patches of that order, as [patches, channel, y, x]."""
+    size = settings["patch_size"]
+    down, across = (side // size for side in piece.pixels.shape[:2])
+    cells = piece.pixels[: down * size, : across * size].reshape(down, size, across, size, 3)
+    chosen = cells[order // across, :, order % across].transpose(0, 3, 1, 2)
+    levels = (np.arange(256) * settings["rescale_factor"]).astype(np.float32)
+    mean, std = (np.array(settings[name], np.float32)[:, None] for name in ("mean", "std"))
+    tables = (levels - mean) / std
+    return np.stack([tables[channel][chosen[:, channel]] for channel in range(3)], axis=1)
+
+
+def in_squares(down: int, across: int, side: int) -> Array:
+    """A grid's cells, numbered by rows, in the order that takes one square after another."""
+    rows, columns = np.divmod(np.arange(down * across), across)
+    return np.argsort(rows // side * across + columns // side, kind="stable")
+
+
+def column(values: Any) -> Array:
+    return np.asarray(values, np.int32).reshape(-1, 1)

@@ -1,0 +1,77 @@
+"""SmolVLM cuts an image into square tiles, and adds one that shows the whole."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from PIL.Image import Image
+
+from aotpack.runtime.images.family import Piece, PixelRange, column, in_squares, patches
+from aotpack.runtime.targets import Array
+
+_MARK = "<fake_token_around_image>"
+_MAX_TILES_ACROSS = 6  # the vocabulary names no more rows or columns
+
+
+class Idefics3:
+    def __init__(self, settings: Mapping[str, Any]) -> None:
+        self._settings = settings
+        self._tile: int = settings["tile_size"]
+        self._patches_across = self._tile // settings["patch_size"]
+
+    def cut(self, image: Image, pixels: PixelRange, token: str) -> tuple[list[Piece], str]:
+        tile, resample = self._tile, self._settings["resample"]
+        image = image.resize(_fit(image.size, self._longest_edge(image.size, pixels)), resample)
+        across, down = _tile_counts(image.size, tile) if self._settings["splits"] else (1, 1)
+        image = image.resize((across * tile, down * tile), resample)
+
+        side = self._patches_across // self._settings["merge_size"]
+        tokens, pieces, text = token * side**2, [], ""
+        if across * down > 1:
+            grid = np.asarray(image).reshape(down, tile, across, tile, 3)
+            for row in range(down):
+                pieces += [Piece(grid[row, :, x], (side, side)) for x in range(across)]
+                names = (f"<row_{row + 1}_col_{x + 1}>" for x in range(across))
+                text += "".join(_MARK + name + tokens for name in names) + "\n"
+            text += "\n"
+        pieces.append(Piece(np.asarray(image.resize((tile, tile), resample)), (side, side)))
+        return pieces, f"{text}{_MARK}<global-img>{tokens}{_MARK}"
+
+    def tower_inputs(self, piece: Piece) -> dict[str, Array]:
+        # In this order, the connector's pixel shuffle has nothing left to move.
+        order = in_squares(self._patches_across, self._patches_across, self._settings["merge_size"])
+        return {
+            "patches": patches(piece, self._settings, order).reshape(len(order), -1),
+            "position_ids": column(self._settings["position_ids"])[order],
+            "cu_seqlens": column([0, len(order)]),
+        }
+
+    def _longest_edge(self, size: tuple[int, int], pixels: PixelRange) -> int:
+        """The processor's own, moved by whole tiles until the area is in range."""
+        edge: int = self._settings["longest_edge"]
+        while math.prod(_fit(size, edge)) < (pixels.min_pixels or 0):
+            if edge + self._tile > _MAX_TILES_ACROSS * self._tile:
+                break
+            edge += self._tile
+        while edge > self._tile and math.prod(_fit(size, edge)) > (pixels.max_pixels or math.inf):
+            edge = max(self._tile, edge - self._tile)
+        return edge
+
+
+def _short_side(size: tuple[int, int], long_side: int) -> int:
+    """In the processor's own order of arithmetic, since a last bit can add a row of tiles."""
+    ratio = size[0] / size[1]
+    return int(long_side / ratio if size[0] >= size[1] else long_side * ratio)
+
+
+def _fit(size: tuple[int, int], edge: int) -> tuple[int, int]:
+    short = _short_side(size, edge)
+    short = max(1, short + short % 2)
+    return (edge, short) if size[0] >= size[1] else (short, edge)
+
+
+def _tile_counts(size: tuple[int, int], tile: int) -> tuple[int, int]:
+    long = math.ceil(max(size) / tile)
+    short = max(1, math.ceil(_short_side(size, long * tile) / tile))
+    return (long, short) if size[0] >= size[1] else (short, long)

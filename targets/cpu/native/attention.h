@@ -1,0 +1,28 @@
+// Attention over pages, for the kernels that decide whose pages are where.
+#pragma once
+
+#include "kernels.h"
+
+enum { BLOCK = 16 };  // tokens in a page
+
+typedef struct {
+  uint8_t *base;
+  size_t block_stride, head_stride;
+  const int32_t *blocks;  // NULL if the blocks are in order
+} Pages;
+
+// Consecutive rows of queries, and the positions of the keys that they see.
+typedef struct {
+  size_t first_row, rows, first_position;
+  Pages pages;
+  bool causal;    // otherwise each row sees the keys of all of the rows
+  size_t window;  // 0 for none
+} Sequence;
+
+typedef Sequence SequenceAt(const void *source, size_t index);
+
+size_t page_bytes(const Attention *op);
+
+// Stores every row's key and value, then attends. The sequences cover the rows, in order.
+void attention(Pool *pool, const Attention *op, SequenceAt *sequence_at, const void *source,
+               size_t sequences);

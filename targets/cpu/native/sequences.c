@@ -1,0 +1,60 @@
+// The two kinds of attention differ only in how rows make sequences, and where their pages are.
+#include "attention.h"
+#include "simd.h"
+
+const char *check_bounds(aot_tensor bounds, int64_t rows) {
+  const int32_t *starts = bounds.data;
+  if (bounds.rows < 1 || starts[0] != 0 || starts[bounds.rows - 1] != rows)
+    return "the sequences' bounds do not cover the rows";
+  for (int64_t i = 1; i < bounds.rows; i++)
+    if (starts[i] <= starts[i - 1]) return "the sequences' bounds do not increase";
+  return NULL;
+}
+
+const char *check_paging(Paging paging, int64_t rows) {
+  const int32_t *starts = paging.query_starts.data, *lengths = paging.context_lengths.data;
+  int64_t count = paging.context_lengths.rows;
+  if (paging.query_starts.rows != count + 1 || paging.block_table.rows != count)
+    return "query_starts, context_lengths and block_table disagree on the number of requests";
+  const char *fault = check_bounds(paging.query_starts, rows);
+  if (fault) return fault;
+  for (int64_t i = 0; i < count; i++) {
+    if (lengths[i] < starts[i + 1] - starts[i]) return "a context is shorter than its query";
+    int64_t blocks = ceil_div(lengths[i], BLOCK);
+    if (blocks > paging.block_table.columns) return "a context is longer than its block table";
+    const int32_t *table =
+        (const int32_t *)paging.block_table.data + i * paging.block_table.columns;
+    for (int64_t b = 0; b < blocks; b++)
+      if (table[b] < 0 || table[b] >= paging.cache.rows) return "a block number is out of range";
+  }
+  return NULL;
+}
+
+static Sequence request_at(const void *source, size_t index) {
+  const PagedAttention *op = source;
+  const Paging *paging = &op->paging;
+  const int32_t *starts = paging->query_starts.data, *lengths = paging->context_lengths.data;
+  const int32_t *table = paging->block_table.data;
+  size_t rows = starts[index + 1] - starts[index];
+  Pages pages = {(uint8_t *)paging->cache.data + op->block_offset, paging->cache.columns,
+                 page_bytes(&op->attention), table + index * paging->block_table.columns};
+  return (Sequence){starts[index], rows, lengths[index] - rows, pages, true, op->window};
+}
+
+void paged_attention(Pool *pool, const PagedAttention *op) {
+  attention(pool, &op->attention, request_at, op, op->paging.context_lengths.rows);
+}
+
+// All segments share one run of pages for each head, in which a row's position is its number.
+static Sequence segment_at(const void *source, size_t index) {
+  const EncoderAttention *op = source;
+  const int32_t *starts = op->bounds.data;
+  size_t page = page_bytes(&op->attention);
+  Pages pages = {op->scratch, page, page * ceil_div(op->attention.rows, BLOCK), NULL};
+  return (Sequence){
+      starts[index], starts[index + 1] - starts[index], starts[index], pages, false, 0};
+}
+
+void mm_encoder_attention(Pool *pool, const EncoderAttention *op) {
+  attention(pool, &op->attention, segment_at, op, op->bounds.rows - 1);
+}

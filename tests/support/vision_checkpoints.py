@@ -1,0 +1,114 @@
+"""Tiny vision checkpoints, with the quirks that the published ones have on disk."""
+
+import json
+
+import transformers
+from safetensors.torch import save_file
+
+from support import tokenizers
+from support.checkpoints import SIZES, randomized
+
+_TEXT = SIZES | {"hidden_size": 96, "num_attention_heads": 4, "max_position_embeddings": 1024}
+_SECTIONS = {"rope_type": "default", "rope_theta": 1e3, "mrope_section": [2, 5, 5]}
+_QWEN2_TEXT = _TEXT | {"rope_parameters": _SECTIONS}
+_QWEN3_TEXT = _TEXT | {
+    "head_dim": 32,
+    "num_hidden_layers": 3,
+    "rope_parameters": _SECTIONS | {"mrope_section": [6, 5, 5], "mrope_interleaved": True},
+}
+_EXPERTS = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 40}
+_TOWER = {"depth": 2, "num_heads": 2, "hidden_size": 48, "intermediate_size": 76}
+_QWEN3_TOWER = _TOWER | {
+    "out_hidden_size": 96,
+    "num_position_embeddings": 36,
+    "deepstack_visual_indexes": [0, 1],
+}
+_WINDOWS = {"out_hidden_size": 96, "window_size": 56, "fullatt_block_indexes": [1]}
+
+# Name: the model type, the text config and the vision config.
+VISION_MODELS = {
+    "qwen2_vl": (
+        "qwen2_vl",
+        _QWEN2_TEXT,
+        {"depth": 2, "num_heads": 2, "embed_dim": 48, "hidden_size": 96},
+    ),
+    "qwen2_5_vl": ("qwen2_5_vl", _QWEN2_TEXT, _TOWER | _WINDOWS),
+    "qwen3_vl": ("qwen3_vl", _QWEN3_TEXT, _QWEN3_TOWER),
+    "qwen3_vl_moe": ("qwen3_vl_moe", _QWEN3_TEXT | _EXPERTS, _QWEN3_TOWER),
+    "smolvlm": (
+        "idefics3",
+        _TEXT | {"model_type": "llama", "vocab_size": 510},
+        {
+            "num_hidden_layers": 2,
+            "num_attention_heads": 2,
+            "hidden_size": 48,
+            "intermediate_size": 76,
+            "image_size": 64,
+            "patch_size": 10,
+        },
+    ),
+}
+QWEN_VL = [name for name in VISION_MODELS if name.startswith("qwen")]
+
+
+def write_vision_model(name, folder):
+    model_type, text, vision = VISION_MODELS[name]
+    tokenizer = tokenizers.byte_level()
+    describe = _describe_qwen if name in QWEN_VL else _describe_smolvlm
+    settings, preprocessor, template = describe(name, tokenizer)
+    config = transformers.AutoConfig.for_model(
+        model_type, text_config=dict(text), vision_config=dict(vision), **settings
+    )
+    model = randomized(transformers.AutoModelForImageTextToText.from_config(config))
+    config.architectures = [type(model).__name__]
+    config.save_pretrained(folder)
+    save_file(dict(_as_published(name, model)), folder / "model.safetensors", {"format": "pt"})
+
+    # The processor's template is the one that knows images, and is in a file of its own.
+    tokenizer.chat_template = None
+    tokenizer.save_pretrained(folder)
+    _write(folder / "chat_template.json", {"chat_template": template})
+    _write(folder / "preprocessor_config.json", preprocessor)
+    return folder
+
+
+def _describe_qwen(name, tokenizer):
+    token_id = tokenizer.convert_tokens_to_ids
+    settings = {
+        "tie_word_embeddings": name != "qwen3_vl_moe",
+        "image_token_id": token_id("<|image_pad|>"),
+        "video_token_id": token_id("<|video_pad|>"),
+        "vision_start_token_id": token_id("<|vision_start|>"),
+        "vision_end_token_id": token_id("<|vision_end|>"),
+    }
+    if name.startswith("qwen3"):
+        sizes = {"size": {"shortest_edge": 4096, "longest_edge": 262144}, "patch_size": 16}
+        preprocessor = sizes | {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
+    else:
+        preprocessor = {"min_pixels": 3136, "max_pixels": 200704, "patch_size": 14}
+    return settings, preprocessor, tokenizers.CHATML
+
+
+def _describe_smolvlm(name, tokenizer):
+    tiles = [f"<row_{row}_col_{column}>" for row in range(1, 7) for column in range(1, 7)]
+    marks = ["<image>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>"]
+    tokenizer.add_tokens(marks + tiles, special_tokens=True)
+    settings = {
+        "scale_factor": 3,
+        "pad_token_id": None,
+        "image_token_id": tokenizer.convert_tokens_to_ids("<image>"),
+    }
+    preprocessor = {"size": {"longest_edge": 192}, "max_image_size": {"longest_edge": 64}}
+    template = tokenizers.CHATML.replace("<|vision_start|><|image_pad|><|vision_end|>", "<image>")
+    return settings, preprocessor, template
+
+
+def _as_published(name, model):
+    for key, tensor in model.named_parameters():  # which leaves out a tied head
+        if name.startswith("qwen2"):
+            key = key.replace("model.visual.", "visual.").replace("model.language_model.", "model.")
+        yield key, (tensor.mT if ".experts." in key else tensor).detach().contiguous()
+
+
+def _write(path, content):
+    path.write_text(json.dumps(content))
