@@ -3,7 +3,8 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 PACKAGE := artifacts/SmolLM2-135M-Instruct-cpu.pkg
-C_SOURCES := $(wildcard targets/cpu/native/*.[ch] targets/cpu/native/*/*.[ch] tests/targets/cpu/*.h)
+C_SOURCES := $(wildcard targets/cpu/native/*.[ch] targets/cpu/native/*/*.[ch] tests/targets/cpu/*.h \
+	examples/plugins/*/*/*.c)
 
 .PHONY: demo test test-all lint format peers
 
@@ -13,7 +14,8 @@ demo: $(PACKAGE)
 test: $(VENV)/.installed
 	$(BIN)/pytest -m "not slow"
 
-test-all: $(VENV)/.installed
+test-all: $(VENV)/.installed .venv-clients/.installed
+	@command -v chromium >/dev/null || echo "The page's tests need chromium: apt-get install chromium"
 	$(BIN)/pytest
 
 # mypy cannot follow the mapping of folders to packages, so it gets a tree of links.
@@ -35,6 +37,12 @@ peers: $(VENV)/.installed
 	$(PYTHON) -m venv .venv-peers
 	.venv-peers/bin/pip install -r benchmarks/requirements.txt
 	.venv-peers/bin/pip uninstall -y torchvision  # unused, and it breaks beside a CPU torch
+
+.venv-clients/.installed: tests/runtime/server/clients.txt
+	$(PYTHON) -m venv .venv-clients
+	.venv-clients/bin/pip install --quiet torch==2.13.0
+	.venv-clients/bin/pip install --quiet -r $<
+	touch $@
 
 $(PACKAGE): $(VENV)/.installed
 	$(BIN)/aotpack build $(MODEL)

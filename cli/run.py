@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from aotpack.cli.options import engine_options
+from aotpack.cli.options import engine_options, media_options
 from aotpack.runtime.errors import OptionError
 from aotpack.runtime.options import EngineOptions
 from aotpack.runtime.server.options import ServerOptions
@@ -82,6 +82,7 @@ def _origins(
 )
 @click.option("--disable-uvicorn-access-log", is_flag=True, help="Log no line for each request.")
 @engine_options
+@media_options
 def run(file: str, **options: Any) -> None:
     """Serve a package over OpenAI's HTTP API."""
     own = ServerOptions(**{field.name: options.pop(field.name) for field in fields(ServerOptions)})

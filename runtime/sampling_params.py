@@ -13,7 +13,7 @@ from aotpack.runtime.structured.params import StructuredOutputsParams
 NEUTRAL = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
 
 # Field: its type, its lowest and highest values, and those in words.
-_RANGES: dict[str, tuple[type, float, float, str]] = {
+RANGES: dict[str, tuple[type, float, float, str]] = {
     "n": (Integral, 1, math.inf, "an integer of 1 or more"),
     "max_tokens": (Integral, 0, math.inf, "an integer of 0 or more"),
     "min_tokens": (Integral, 0, math.inf, "an integer of 0 or more"),
@@ -56,7 +56,7 @@ class SamplingParams:
     structured_outputs: StructuredOutputsParams | None = None
 
     def __post_init__(self) -> None:
-        for name, (kind, low, high, words) in _RANGES.items():
+        for name, (kind, low, high, words) in RANGES.items():
             value = getattr(self, name)
             if value is None and self.__dataclass_fields__[name].default is None:
                 continue

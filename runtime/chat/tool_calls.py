@@ -41,7 +41,7 @@ class ToolCallParser:
         self._tagged = tagged
         self._only_at_start = only_at_start
         self._follows_call = False
-        self._buffer = ""
+        self._buffer = self._opening = ""
         # Each state takes what it can from the buffer, and says whether another is to go on.
         self._state: Callable[[bool], bool] = self._in_text if tagged else self._in_head
         self._arguments = _ObjectScanner()
@@ -62,11 +62,11 @@ class ToolCallParser:
         if self._only_at_start and not CALL.startswith(self._buffer[: len(CALL)]):
             self._state = self._in_answer
             return True
-        text, found, self._buffer = split_at_tag(self._buffer, CALL, final)
+        text, self._opening, self._buffer = split_at_tag(self._buffer, CALL, final)
         self._text += text
-        if found:
+        if self._opening:
             self._state = self._in_head
-        return found
+        return bool(self._opening)
 
     def _in_answer(self, final: bool) -> bool:
         self._text += self._take(len(self._buffer))
@@ -87,7 +87,7 @@ class ToolCallParser:
             self._begin(call[0], json.dumps(call[1], ensure_ascii=False))
             self._follows_call = True
         else:
-            self._text += CALL + body if self._tagged else body.strip()
+            self._text += self._opening + body if self._tagged else body.strip()
         self._state = self._in_text
         return True
 

@@ -11,7 +11,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
-from aotpack.runtime.server import page, tokenizing
+from aotpack.runtime.server import openapi, page, tokenizing
 from aotpack.runtime.server.chat import ChatReply
 from aotpack.runtime.server.completions import CompletionReply
 from aotpack.runtime.server.errors import HttpError, as_http_error
@@ -34,6 +34,7 @@ def create_app(service: Service, options: ServerOptions) -> FastAPI:
         docs_url=None,  # both of these pages load their scripts from a CDN
         redoc_url=None,
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
+        responses={"4XX": {"model": openapi.Failure, "description": "The request is refused"}},
         exception_handlers={HTTPException: _refuse},
     )
     app.state.max_body_size = options.max_body_size
@@ -42,6 +43,7 @@ def create_app(service: Service, options: ServerOptions) -> FastAPI:
     _add_tokenizer_routes(app.router, service)
     _add_operations_routes(app.router, service)
     page.add_page_routes(app.router, service)
+    openapi.add_limits(app.openapi(), service)
     if options.api_key:
         app.add_middleware(KeyCheck, options.api_key, {"/health", "/metrics", *page.FILES})
     if options.allowed_origins:

@@ -51,7 +51,7 @@ def _translated(name: str, kind: str, text: str, whitespace: str | None) -> dict
             layout = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
         return {"name": name, "json_schema": schema | {"x-guidance": layout}}
     if kind == "regex":
-        text = f"start: /{regex_to_lark(text)}/"
+        text = f"start: /{regex_to_lark(text, 'd')}/"  # \d is 0 to 9, not every script's digits
     return {"name": name, "lark_grammar": any_to_lark(text) if kind == "grammar" else text}
 
 

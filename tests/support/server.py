@@ -1,12 +1,14 @@
 """A real `aotpack run` process on a free loopback port."""
 
+import http.client
+import json
 import os
 import re
 import subprocess
 import sys
 import tempfile
 import time
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 import httpx
@@ -32,6 +34,7 @@ class Server:
         self.process = process
         self._log_path = log_path
         self.model, self.url = wait_until(self._announcement, 120).groups()
+        self.address = httpx.URL(self.url).host, httpx.URL(self.url).port
         self.client = openai.OpenAI(
             base_url=f"{self.url}/v1",
             api_key=api_key,
@@ -63,6 +66,14 @@ class Server:
     def _announcement(self):
         assert self.process.poll() is None, f"the server ended:\n{self.log}"
         return re.search(r"Serving (.+?) on .+ at (http://\S+)\n", self.log)
+
+
+def send_only(server, body, path="/v1/completions"):
+    """Sends a request and reads nothing. Leaving the block closes the connection."""
+    connection = http.client.HTTPConnection(*server.address, timeout=120)
+    content = body if isinstance(body, bytes) else json.dumps(body).encode()
+    connection.request("POST", path, content, {"Content-Type": "application/json"})
+    return closing(connection)
 
 
 @contextmanager

@@ -1,0 +1,44 @@
+"""What the OpenAPI document cannot learn from the request bodies alone."""
+
+import math
+from typing import Any
+
+from pydantic import BaseModel
+
+from aotpack.runtime.sampling_params import RANGES
+from aotpack.runtime.server.service import Service
+
+_CHAT = {"messages": [{"role": "user", "content": "Hello"}]}
+_EXAMPLES = {
+    "/v1/chat/completions": _CHAT | {"max_tokens": 16},
+    "/v1/completions": {"prompt": "Once upon a time"},
+    "/tokenize": _CHAT,
+    "/detokenize": {"tokens": [40, 41]},
+}
+
+
+class Error(BaseModel):
+    message: str
+    type: str
+    param: str | None
+    code: str | None
+
+
+class Failure(BaseModel):
+    error: Error
+
+
+def add_limits(document: dict[str, Any], service: Service) -> None:
+    for path, example in _EXAMPLES.items():
+        forms = document["paths"][path]["post"]["requestBody"]["content"]
+        forms["application/json"]["example"] = example
+    for schema in document["components"]["schemas"].values():
+        for name, field in schema["properties"].items():
+            first_form = field.get("anyOf", [field])[0]
+            if name == "model":
+                first_form["enum"] = list(service.names)
+            elif name in RANGES and first_form["type"] != "boolean":
+                _, low, high, _ = RANGES[name]
+                for key, bound in (("minimum", low), ("maximum", high)):
+                    if math.isfinite(bound):
+                        first_form.setdefault(key, bound)

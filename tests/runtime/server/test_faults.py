@@ -1,0 +1,201 @@
+"""Limits, clients that misbehave, and an engine that fails."""
+
+import http.client
+import json
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+import openai
+import pytest
+
+from support import puppet
+from support.server import send_only, serving, wait_until
+
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated$:DeprecationWarning")
+
+JSON = {"Content-Type": "application/json"}
+SLOW = {"prompt": "Hi", "max_tokens": 500, "ignore_eos": True, "cache_salt": "slow"}
+QUICK = {"prompt": "Hi", "max_tokens": 3, "ignore_eos": True}
+
+
+@pytest.fixture(scope="module")
+def narrow(tiny_package):
+    """It runs one request, and two more may wait."""
+    flags = ("--max-num-seqs", 1, "--max-num-queued-reqs", 2, "--max-body-size", "1M")
+    with serving(tiny_package, "--threads", 1, *flags, command=puppet.command()) as server:
+        yield server
+
+
+def wait_for(server, running, waiting=0):
+    names = ("vllm:num_requests_running", "vllm:num_requests_waiting")
+    wait_until(lambda: [server.metric(name) for name in names] == [running, waiting])
+
+
+def post(server, body):
+    return server.http.post("/v1/completions", json=body)
+
+
+@pytest.mark.parametrize(
+    ("content", "status", "words"),
+    [
+        (b"{", 400, "not valid JSON"),
+        (b"", 400, "JSON object"),
+        (b"[]", 400, "JSON object"),
+        (b'{"prompt": "\xff"}', 400, "not valid JSON"),
+        (b'{"prompt": "\\ud800"}', 400, "not valid JSON"),
+        (b'{"prompt": "a", "temperature": NaN}', 400, "not valid JSON"),
+        (b'{"prompt": "a", "temperature": 1e999}', 400, "temperature"),
+        (b'{"prompt": "a\\\\", "x": ' + b"[" * 64 + b"]" * 64 + b"}", 400, "nested more than 64"),
+        (b"[" * 500_000, 400, "nested more than 64"),
+        (b'{"prompt": [' + b"1," * 1_000_000 + b"1]}", 413, "1000000 JSON values"),
+        (b'{"prompt": "%s"}' % (b"a" * 40_000_000), 400, "too long"),
+        (b'{"prompt": "a", "structured_outputs": {"regex": "%s"}}' % (b"a" * 2**19), 400, "262144"),
+        (json.dumps({"prompt": ["a"] * 9, "n": 128}).encode(), 400, "prompts times n"),
+    ],
+    ids=lambda value: repr(value)[:30],
+)
+def test_a_bad_body_is_refused_in_openais_shape(server, content, status, words):
+    response = server.http.post("/v1/completions", content=content, headers=JSON)
+    assert response.status_code == status
+    assert response.json()["error"].keys() == {"message", "type", "param", "code"}
+    assert words in response.json()["error"]["message"]
+
+
+def test_brackets_in_a_string_are_not_nesting(server):
+    assert post(server, QUICK | {"prompt": '\\"' + "[" * 100}).status_code == 200
+
+
+def test_other_refusals_have_the_shape_too(server):
+    for response, status in (
+        (server.http.get("/docs"), 404),
+        (server.http.get("/v1/completions"), 405),
+        (server.http.post("/v1/completions", content=json.dumps(QUICK)), 415),
+    ):
+        assert (response.status_code, "message" in response.json()["error"]) == (status, True)
+
+
+def test_a_large_body_is_refused_before_it_is_sent(narrow):
+    with closing(http.client.HTTPConnection(*narrow.address, timeout=60)) as connection:
+        connection.request("POST", "/v1/completions", headers=JSON | {"Content-Length": 2**20 + 1})
+        assert connection.getresponse().status == 413
+
+
+def test_a_large_body_of_unstated_length_is_refused(narrow):
+    pieces = (b" " * 2**16 for _ in range(17))
+    assert narrow.http.post("/v1/completions", content=pieces, headers=JSON).status_code == 413
+
+
+def test_a_full_queue_refuses_and_then_recovers(narrow):
+    with send_only(narrow, SLOW | {"n": 3}):
+        wait_for(narrow, running=1, waiting=2)
+        with pytest.raises(openai.RateLimitError) as raised:
+            narrow.client.completions.create(model=narrow.model, prompt="Hi")
+        assert raised.value.response.headers["Retry-After"] == "1"
+    wait_until(narrow.is_idle)
+    assert post(narrow, QUICK | {"n": 3}).status_code == 200
+
+
+def test_priority_goes_first(narrow):
+    longer = SLOW | {"priority": 5}
+    with ThreadPoolExecutor() as threads, send_only(narrow, SLOW) as first:
+        wait_for(narrow, running=1)
+        with send_only(narrow, longer):
+            wait_for(narrow, running=1, waiting=1)
+            urgent = threads.submit(post, narrow, QUICK | {"priority": -1})
+            wait_for(narrow, running=1, waiting=2)
+            ended = narrow.metric("vllm:request_success_total", finished_reason="length")
+            first.close()
+            assert urgent.result().status_code == 200
+            after = narrow.metric("vllm:request_success_total", finished_reason="length")
+            assert after == ended + 1
+    wait_until(narrow.is_idle)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_client_that_leaves_is_gone_whether_queued_or_running(narrow, stream):
+    def counts():
+        total = "vllm:request_success_total"
+        return [narrow.metric(total, finished_reason=reason) for reason in ("abort", "length")]
+
+    aborted, finished = counts()
+    tokens = narrow.metric("vllm:generation_tokens_total")
+    with send_only(narrow, SLOW | {"stream": stream}):
+        wait_for(narrow, running=1)
+        with send_only(narrow, SLOW | {"stream": stream}):
+            wait_for(narrow, running=1, waiting=1)
+        wait_for(narrow, running=1, waiting=0)
+        assert narrow.metric("vllm:kv_cache_usage_perc") > 0
+    wait_until(narrow.is_idle)
+    assert counts() == [aborted + 2, finished]
+    assert narrow.metric("vllm:generation_tokens_total") - tokens < SLOW["max_tokens"]
+
+
+def test_a_client_that_leaves_mid_body_is_no_error(narrow):
+    with socket.create_connection(narrow.address) as client:
+        client.sendall(
+            b"POST /v1/completions HTTP/1.1\r\nHost: a\r\n"
+            b"Content-Type: application/json\r\nContent-Length: 99\r\n\r\n{"
+        )
+    assert post(narrow, QUICK).status_code == 200
+    assert "ERROR" not in narrow.log
+
+
+def test_a_client_that_stops_reading_holds_up_nobody(server):
+    # About 10 MB of events, which is more than the sockets' buffers hold.
+    body = {"messages": [{"role": "user", "content": "Hi"}], "n": 16, "max_tokens": 400}
+    body |= {"ignore_eos": True, "stream": True, "logprobs": True, "top_logprobs": 20}
+    tokens = server.metric("vllm:generation_tokens_total")
+    with send_only(server, body, "/v1/chat/completions") as stalled:
+        wait_until(lambda: server.metric("vllm:generation_tokens_total") == tokens + 6400)
+        assert server.is_idle()
+        assert post(server, QUICK).status_code == 200
+        assert stalled.getresponse().read().count(b'"content":[{') == 6400
+
+
+def test_one_bad_request_does_not_fail_its_batch(server):
+    good = SLOW | {"max_tokens": 40, "temperature": 0}
+    with send_only(server, good) as neighbour:
+        wait_for(server, running=1)
+        with pytest.raises(openai.InternalServerError, match="NaN"):
+            server.client.completions.create(
+                model=server.model, prompt="Hi", n=2, extra_body={"cache_salt": "nan"}
+            )
+        answer = json.load(neighbour.getresponse())
+    assert answer["choices"] == post(server, good | {"cache_salt": ""}).json()["choices"]
+    assert server.http.get("/health").status_code == 200
+    assert server.is_idle()
+
+
+def test_others_are_served_while_a_grammar_compiles(server):
+    known = QUICK | {"structured_outputs": {"regex": "[ab]+"}}
+    post(server, known)
+    # Each takes all the time that a grammar may, and together they take all the threads.
+    hostile = [QUICK | {"structured_outputs": {"regex": f"{c}?" * 50_000}} for c in "ab"]
+    with ThreadPoolExecutor() as threads:
+        compiling = [threads.submit(post, server, body) for body in hostile]
+        for _ in range(10):
+            assert [post(server, body).status_code for body in (QUICK, known)] == [200, 200]
+        assert not any(future.done() for future in compiling)
+    for future in compiling:
+        assert "too complex" in future.result().json()["error"]["message"]
+
+
+def test_when_the_engine_dies_health_fails_and_open_requests_get_an_error(tiny_package):
+    with (
+        serving(tiny_package, command=puppet.command()) as server,
+        send_only(server, SLOW) as whole,
+    ):
+        stream = server.client.completions.create(
+            model=server.model, prompt="Hi", stream=True, extra_body=SLOW
+        )
+        wait_for(server, running=2)
+        assert server.http.get("/health").status_code == 200
+        assert post(server, QUICK | {"cache_salt": "die"}).status_code == 500
+        with pytest.raises(openai.APIError, match="engine stopped"):
+            list(stream)
+        assert whole.getresponse().status == 500
+        assert server.http.get("/health").status_code == 503
+        assert post(server, QUICK).status_code == 503
+        server.process.terminate()
+        server.process.wait(60)

@@ -1,0 +1,96 @@
+"""The `aotpack` command, with a model that a test can direct. All but the logits is real.
+
+usage: puppet.py TEMPLATE run ..., where TEMPLATE is a key of TEMPLATES. A request directs the model
+through its `cache_salt`: "say:TEXT", "slow", "nan" or "die".
+"""
+
+import json
+import sys
+import time
+
+from tokenizers import AddedToken, Tokenizer
+
+_TURNS = (
+    "{% if tools %}<|im_start|>system\n{% for tool in tools %}{{ tool.function.name }} {% endfor %}"
+    "<|im_end|>\n{% endif %}{% for message in messages %}<|im_start|>{{ message.role }}\n"
+    "{% if message.reasoning_content %}<think>{{ message.reasoning_content }}</think>{% endif %}"
+    "{{ message.content }}{% for call in message.tool_calls %}<tool_call>CALL</tool_call>"
+    "{% endfor %}<|im_end|>\n{% endfor %}<|im_start|>assistant\n"
+    "{% if enable_thinking is true %}<think>\n"
+    "{% elif enable_thinking is false %}<think>\n\n</think>\n\n{% endif %}"
+)
+# Short templates with the traits of Qwen's two kinds. `own` keeps the package's.
+TEMPLATES = {
+    "own": None,
+    "json": _TURNS.replace(
+        "CALL",
+        '{"name": "{{ call.function.name }}", "arguments": {{ call.function.arguments|tojson }}}',
+    ),
+    "xml": _TURNS.replace(
+        "CALL",
+        "<function={{ call.function.name }}>{% for key, value in call.function.arguments|items %}"
+        "<parameter={{ key }}>{{ value }}</parameter>{% endfor %}</function>",
+    ),
+}
+TAGS = ("<think>", "</think>", "<tool_call>", "</tool_call>")
+
+
+def command(template="own"):
+    """For `serving`. -P keeps this folder's `tokenizers` from hiding the library."""
+    return sys.executable, "-P", __file__, template
+
+
+def _use_template(template, with_tag_tokens):
+    from aotpack.runtime.package import Package
+
+    read = Package.text
+
+    def text(package, member):
+        original = read(package, member)
+        if member == "chat.json":
+            return json.dumps(json.loads(original) | {"templates": {"default": template}})
+        if member == "tokenizer.json" and with_tag_tokens:
+            tokenizer = Tokenizer.from_str(original)
+            tokenizer.add_tokens([AddedToken(tag, normalized=False) for tag in TAGS])
+            return tokenizer.to_str()
+        return original
+
+    Package.text = text
+
+
+def _take_directions():
+    from aotpack.runtime.engine.generation import Generation
+
+    start, consume = Generation.__init__, Generation.consume
+
+    def start_with_script(self, prompt, listener, **given):
+        start(self, prompt, listener, **given)
+        order, _, line = prompt.cache_salt.partition(":")
+        self.script = []
+        if order == "say":
+            self.script = [*given["tokenizer"].encode(line).ids, given["end_ids"][0]]
+
+    def consume_as_directed(self, rows):
+        order, rows = self.prompt.cache_salt, rows.copy()
+        if order == "slow":
+            time.sleep(0.02)
+        elif order == "nan":
+            rows[-1, 3] = float("nan")
+        elif order == "die":
+            raise MemoryError("directed")
+        elif self.script:
+            rows[-1, self.script.pop(0)] += 1000
+        consume(self, rows)
+
+    Generation.__init__, Generation.consume = start_with_script, consume_as_directed
+
+
+if __name__ == "__main__":
+    from aotpack.cli.main import main
+
+    name = sys.argv.pop(1)
+    if TEMPLATES[name]:
+        # One kind of each: tags that are single tokens, as Qwen's are, and tags spelled out.
+        _use_template(TEMPLATES[name], with_tag_tokens=name == "json")
+    _take_directions()
+    main()
