@@ -3,38 +3,35 @@
 usage: worker.py MODEL SOURCE ENGINE:FORMAT FOLDER, with a line "speed" or "quality" for each turn
 """
 
-import json
-import os
-import sys
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from engines import ENGINES
+from workers import answer_questions
 from workload import Text, quality, speeds
 
 
-def main(model: str, source: str, name: str, folder: str) -> None:
-    # Libraries print as they please, so the answers get the real standard output to themselves.
-    answers = os.fdopen(os.dup(1), "w", buffering=1)
-    os.dup2(2, 1)
+def load(model: str, source: str, name: str, folder: str) -> Callable[[str], Any]:
     kind, form = name.split(":")
     engine = ENGINES[kind](source, form, Path(folder, f"{kind.replace('.', '')}-{form}"))
     text = Text.of(model)
     reference = Path(folder, "float32-logits.npy")
-    print("{}", file=answers)
-    for line in sys.stdin:
-        if line.strip() == "speed":
+
+    def measure(question: str) -> dict[str, float]:
+        if question == "speed":
             # Start over before the text runs out, with an offset that no cached prefix matches.
             if text.cursor > len(text.tokens) - 8192:
                 text.cursor = 1 + text.cursor % 61
-            result = speeds(engine.generate, text, repeats=1)
-        else:
-            logits = np.concatenate([engine.logits(window) for window in text.windows()])
-            if name == "transformers:float32":
-                np.save(reference, logits)
-            result = quality(np.load(reference), logits)
-        print(json.dumps(result), file=answers)
+            return speeds(engine.generate, text, repeats=1)
+        logits = np.concatenate([engine.logits(window) for window in text.windows()])
+        if name == "transformers:float32":
+            np.save(reference, logits)
+        return quality(np.load(reference), logits)
+
+    return measure
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    answer_questions(load)

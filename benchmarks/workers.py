@@ -2,9 +2,11 @@
 
 import json
 import os
+import select
 import signal
 import subprocess
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Self
 
@@ -42,10 +44,17 @@ class Worker:
         self._process.kill()
         self._process.communicate()
 
-    def ask(self, question: str) -> Any:
+    def ask(self, question: str, patience: float | None = None) -> Any:
+        """None, now and from now on, if the answer takes longer than `patience` seconds."""
+        if self._process.returncode is not None:
+            return None
         self._process.send_signal(signal.SIGCONT)
         print(question, file=self._process.stdin, flush=True)
-        return self._answer()
+        if select.select([self._process.stdout], [], [], patience)[0]:
+            return self._answer()
+        self._process.kill()
+        self._process.wait()
+        return None
 
     def _answer(self) -> Any:
         assert self._process.stdout
@@ -53,6 +62,17 @@ class Worker:
             raise SystemExit(f"{self.name} failed; see {CACHE / 'engines.log'}")
         self._process.send_signal(signal.SIGSTOP)
         return json.loads(line)
+
+
+def answer_questions(load: Callable[..., Callable[[str], Any]]) -> None:
+    """A worker's own side: `load` takes its arguments, and gives what answers each line."""
+    # Libraries print as they please, so the answers get the real standard output to themselves.
+    answers = os.fdopen(os.dup(1), "w", buffering=1)
+    os.dup2(2, 1)
+    answer = load(*sys.argv[1:])
+    print("{}", file=answers)
+    for line in sys.stdin:
+        print(json.dumps(answer(line.strip())), file=answers)
 
 
 def checkpoint_folder(model: str) -> Path:

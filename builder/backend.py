@@ -1,6 +1,6 @@
 """A target's build half, with the lowerings that plugins put in place of its own."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from importlib.metadata import entry_points
 
 from aotpack.builder.compiler import Compiler, Lowering
@@ -30,7 +30,7 @@ class Backend:
             )
         self.options.update(options)
         targets.require_modules(target, target.build_needs)
-        self.lowerings, self.providers = find_lowerings(target, progress)
+        self.lowerings, self.providers = find_lowerings(target, progress.warn)
         compiler: type[Compiler] = targets.resolve(target.compiler, name)
         self.compiler = compiler(weights, self.options, self.lowerings)
 
@@ -56,7 +56,7 @@ class Backend:
 
 
 def find_lowerings(
-    target: targets.Target, progress: Progress
+    target: targets.Target, warn: Callable[[str], None]
 ) -> tuple[dict[str, Lowering], dict[str, str]]:
     """Each op's lowering, and who provides it. A broken plugin is reported and left out."""
     lowerings = dict(targets.resolve(target.lowerings, target.name))
@@ -69,7 +69,7 @@ def find_lowerings(
             overrides = targets.resolve(plugin.lowerings, entry.name)
             _check_overrides(entry.name, overrides, providers)
         except PluginError as error:
-            progress.warn(f"{error}. It is left out.")
+            warn(f"{error}. It is left out.")
             continue
         lowerings.update(overrides)
         providers.update(dict.fromkeys(overrides, f"plugin {entry.name}"))

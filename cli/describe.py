@@ -1,15 +1,15 @@
-"""`inspect` and `targets`."""
+"""`inspect`."""
 
 import json
-from importlib.util import find_spec
 
 import click
 
-from aotpack.cli.build import BUILDER_NEEDS
-from aotpack.cli.report import print_rows, verification_rows
+from aotpack.cli.report import Rows, print_rows, verification_rows
+from aotpack.runtime.errors import AotpackError
+from aotpack.runtime.manifest import ModelSpec
 from aotpack.runtime.package import Package
 from aotpack.runtime.sizes import format_size
-from aotpack.runtime.targets import find_target, target_names
+from aotpack.runtime.targets import find_target
 
 
 @click.command()
@@ -25,38 +25,46 @@ def inspect(file: str, as_json: bool) -> None:
         return
     source, model = manifest["source"], manifest["model"]
     defaults = ", ".join(f"{name} {value}" for name, value in model["sampling_defaults"].items())
+    options = [f"{name} {value}" for name, value in manifest["target_options"].items()]
     print_rows(
         [
             ("Model", f"{source['model']} ({source['architecture']})"),
             ("Revision", source["revision"] or "none: built from a folder"),
-            ("Target", manifest["target"]),
+            ("Target", ", ".join([manifest["target"], *options])),
             ("Weights", manifest["weights"]),
             ("Size", format_size(package.size)),
             ("Context", f"{model['max_model_len']} tokens"),
             ("Vocabulary", f"{model['vocab_size']} tokens"),
+            *_image_rows(model),
             ("Sampling defaults", defaults or "none"),
             ("Format", f"version {manifest['format_version']}, by {manifest['producer']}"),
+            *_op_rows(manifest["ops"]),
             *verification_rows(manifest["verification"]),
+            *_hardware_rows(manifest["target"]),
         ]
     )
 
 
-@click.command()
-def targets() -> None:
-    """List the installed targets."""
-    for index, name in enumerate(target_names()):
-        target = find_target(name)
-        if index:
-            click.echo()
-        print_rows(
-            [
-                (name, target.summary),
-                ("  weights", ", ".join(target.weight_formats)),
-                ("  builds here", _readiness(BUILDER_NEEDS + target.build_needs, target.extra)),
-                ("  runs here", _readiness(target.run_needs, target.extra)),
-            ]
+def _image_rows(model: ModelSpec) -> Rows:
+    if not (vision := model.get("vision")):
+        return []
+    bounds = {"min_pixels": vision["min_pixels"], "max_pixels": vision["max_pixels"]}
+    limits = [f"{name} {value}" for name, value in bounds.items() if value]
+    return [("Images", ", ".join([vision["family"], *limits]))]
+
+
+def _hardware_rows(name: str) -> Rows:
+    try:
+        return [("On hardware", find_target(name).hardware or "not stated")]
+    except AotpackError as error:
+        return [("On hardware", str(error))]
+
+
+def _op_rows(implementations: dict[str, str]) -> Rows:
+    return [
+        (
+            f"Ops, {provider}",
+            ", ".join(op for op in implementations if implementations[op] == provider),
         )
-
-
-def _readiness(modules: tuple[str, ...], extra: str) -> str:
-    return "yes" if all(map(find_spec, modules)) else f"no: install aotpack[{extra}]"
+        for provider in sorted(set(implementations.values()))
+    ]

@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from aotpack.cli import build, describe, generate, run
+from aotpack.cli import build, describe, generate, run, targets, unpack
 from aotpack.runtime.errors import AotpackError
 
 
@@ -26,9 +26,10 @@ for command in (
     build.build,
     build.verify,
     describe.inspect,
-    describe.targets,
+    targets.targets,
     generate.chat,
     generate.generate,
     run.run,
+    unpack.unpack,
 ):
     main.add_command(command)

@@ -1,0 +1,46 @@
+"""Seconds from an image and a question to the first token, for aotpack and its peers in turn."""
+
+import argparse
+from contextlib import ExitStack
+from statistics import median
+
+from workers import Worker, checkpoint_folder, model_cache
+
+DEFAULT_ENGINES = ("aotpack:int8", "transformers:bfloat16", "openvino:int8")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", help="the hub id or the folder of a vision model")
+    parser.add_argument("engines", nargs="*", default=DEFAULT_ENGINES, help="ours, then the peers")
+    parser.add_argument("--size", default="1024x768")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument(
+        "--patience", type=int, default=3600, help="seconds before a turn is cut off"
+    )
+    args = parser.parse_args()
+    folder, source = model_cache(args.model), checkpoint_folder(args.model)
+    with ExitStack() as stack:
+        workers = [
+            stack.enter_context(Worker(name, "first_token_worker.py", source, name, folder))
+            for name in args.engines
+        ]
+        questions = [f"{args.size} {seed}" for seed in range(args.rounds)]
+        rounds = [
+            [worker.ask(question, args.patience) for worker in workers] for question in questions
+        ]
+
+    print(f"| {args.model}, {args.size} | prompt tokens | seconds | times ours |")
+    print("| --- | ---: | ---: | ---: |")
+    for index, name in enumerate(args.engines):
+        results = [turns[index] or {"tokens": "", "seconds": args.patience} for turns in rounds]
+        over = "" if all(turns[index] for turns in rounds) else "over "
+        seconds = median(result["seconds"] for result in results)
+        ratio = median(
+            r["seconds"] / turns[0]["seconds"] for r, turns in zip(results, rounds, strict=True)
+        )
+        print(f"| {name} | {results[0]['tokens']} | {over}{seconds:.1f} | {over}{ratio:.2f} |")
+
+
+if __name__ == "__main__":
+    main()

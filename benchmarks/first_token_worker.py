@@ -1,0 +1,104 @@
+"""Holds one engine loaded for first_token.py. Each call takes a picture, and gives the number of
+prompt tokens once the first token of the answer is there.
+
+usage: first_token_worker.py SOURCE ENGINE:FORMAT FOLDER, with a line "WIDTHxHEIGHT SEED" a turn
+"""
+
+import json
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from engines import Aotpack
+from PIL import Image
+from workers import answer_questions
+
+QUESTION = "Describe this image."
+
+Ask = Callable[[Image.Image], int]
+
+
+def messages(picture: Image.Image) -> list[dict[str, Any]]:
+    parts = [{"type": "image", "image": picture}, {"type": "text", "text": QUESTION}]
+    return [{"role": "user", "content": parts}]
+
+
+def aotpack(source: Path, form: str, path: Path) -> Ask:
+    engine = Aotpack(str(source), form, path)
+    params = engine.params(max_tokens=1)
+    return lambda picture: len(engine.llm.chat(messages(picture), params)[0].prompt_token_ids)
+
+
+def transformers(source: Path, form: str, path: Path) -> Ask:
+    import transformers as library
+
+    model = library.AutoModelForImageTextToText.from_pretrained(source, dtype=form)
+    parts = {
+        "tokenizer": library.AutoTokenizer.from_pretrained(source),
+        "chat_template": json.loads((source / "chat_template.json").read_text())["chat_template"],
+    }
+    if model.config.model_type == "idefics3":
+        processor = library.AutoProcessor.from_pretrained(source)
+    else:
+        # Qwen's video processor needs torchvision, so it is left out.
+        base = library.PROCESSOR_MAPPING[type(model.config)]
+        lenient = type(base.__name__, (base,), {"check_argument_for_proper_class": lambda *_: None})
+        pixels = library.Qwen2VLImageProcessorPil.from_pretrained(source)
+        processor = lenient(image_processor=pixels, video_processor=None, **parts)
+
+    def ask(picture: Image.Image) -> int:
+        text = processor.apply_chat_template(messages(picture), add_generation_prompt=True)
+        inputs = processor(text=[text], images=[picture], return_tensors="pt")
+        return model.generate(**inputs, max_new_tokens=1, do_sample=False).shape[1] - 1
+
+    return ask
+
+
+def openvino(source: Path, form: str, path: Path) -> Ask:
+    import openvino as ov
+    import openvino_genai as genai
+
+    if not path.exists():
+        command = [
+            Path(sys.executable).with_name("optimum-cli"),
+            "export",
+            "openvino",
+            "-m",
+            source,
+        ]
+        subprocess.run(
+            [*command, "--task", "image-text-to-text", "--weight-format", form, path], check=True
+        )
+    pipeline = genai.VLMPipeline(path, "CPU")
+
+    def ask(picture: Image.Image) -> int:
+        image = ov.Tensor(np.array(picture)[None])
+        result = pipeline.generate(QUESTION, image=image, max_new_tokens=1, do_sample=False)
+        return result.perf_metrics.get_num_input_tokens()
+
+    return ask
+
+
+def load(source: str, name: str, folder: str) -> Callable[[str], Any]:
+    kind, form = name.split(":")
+    engines = {"aotpack": aotpack, "transformers": transformers, "openvino": openvino}
+    ask = engines[kind](Path(source), form, Path(folder, f"{kind}-{form}"))
+
+    def measure(question: str) -> dict[str, float]:
+        size, seed = question.split()
+        width, height = map(int, size.split("x"))
+        # New each turn, with no two tiles alike, so that no cache can help.
+        pixels = np.random.default_rng(int(seed)).integers(0, 256, (height, width, 3), np.uint8)
+        start = time.perf_counter()
+        tokens = ask(Image.fromarray(pixels))
+        return {"tokens": tokens, "seconds": time.perf_counter() - start}
+
+    return measure
+
+
+if __name__ == "__main__":
+    answer_questions(load)
