@@ -1,0 +1,73 @@
+"""`unpack`."""
+
+import json
+import os
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+
+import click
+
+from aotpack.runtime.errors import PackageError
+from aotpack.runtime.manifest import MANIFEST
+from aotpack.runtime.package import Package
+
+# A part of a name that means the same on every system: no dots alone, drive or backslash.
+_PLAIN_PART = re.compile(r"(?!\.+$)[^\\:\x00-\x1f\x7f]+")
+
+
+@click.command()
+@click.argument("file")
+@click.argument("folder", metavar="DIR", type=click.Path(path_type=Path))
+def unpack(file: str, folder: Path) -> None:
+    """Write a package's members and manifest into DIR, a new or empty folder.
+
+    This runs none of the package's code.
+    """
+    package = Package.open(file)
+    names = package.manifest["members"]
+    for name in names:
+        if name == MANIFEST or not all(map(_PLAIN_PART.fullmatch, name.split("/"))):
+            raise PackageError(f"cannot unpack {file}: {name!r} is not a safe name for a member")
+    package.check_members()
+    contents: dict[str, bytes | memoryview] = {name: package.view(name) for name in names}
+    # Last, so that a folder with a manifest is a whole one.
+    contents[MANIFEST] = json.dumps(package.manifest).encode()
+    try:
+        if os.path.lexists(folder) and (not folder.is_dir() or any(folder.iterdir())):
+            raise click.ClickException(f"cannot unpack into {folder}: it is not an empty folder")
+        _write_all_or_none(folder, contents)
+    except (OSError, UnicodeError) as error:
+        raise click.ClickException(f"cannot unpack into {folder}: {error}") from None
+    click.echo(folder)
+
+
+def _write_all_or_none(root: Path, contents: Mapping[str, bytes | memoryview]) -> None:
+    """Beneath `root` it enters only folders that it made, so it follows no link and replaces
+    nothing. If it fails, it removes what it made and no more."""
+    files: list[Path] = []
+    folders: list[Path] = []
+
+    def make(folder: Path) -> None:
+        folder.mkdir()
+        folders.append(folder)
+
+    try:
+        for folder in reversed([root, *root.parents]):
+            if not folder.exists():
+                make(folder)
+        for name, content in contents.items():
+            for parent in reversed(Path(name).parents[:-1]):
+                if root / parent not in folders:
+                    make(root / parent)
+            with (root / name).open("xb") as file:
+                files.append(root / name)
+                file.write(content)
+    except BaseException:
+        for path in files:
+            path.unlink(missing_ok=True)
+        for folder in reversed(folders):
+            with suppress(OSError):
+                folder.rmdir()
+        raise

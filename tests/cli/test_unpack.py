@@ -1,0 +1,94 @@
+"""`aotpack unpack`."""
+
+import json
+import zipfile
+
+import pytest
+from click.testing import CliRunner
+
+from aotpack.builder.package_writer import writing
+from aotpack.cli.main import main
+from aotpack.runtime.manifest import FORMAT_VERSION, Manifest
+
+MEMBERS = {"a.json": b"{}", "deep/er/empty": b"", "deep/code.so": b"precious bytes"}
+
+
+def write_package(path, members):
+    with writing(path) as writer:
+        for name, content in members.items():
+            writer.add(name, content)
+        known = {"format_version": FORMAT_VERSION, "target": "absent", "members": writer.members}
+        writer.add_manifest(dict.fromkeys(Manifest.__required_keys__) | known)
+    return path
+
+
+def unpack(*arguments):
+    return CliRunner().invoke(main, ["unpack", *map(str, arguments)])
+
+
+def tree(folder):
+    paths = folder.rglob("*")
+    return {p.relative_to(folder).as_posix(): p.is_file() and p.read_bytes() for p in paths}
+
+
+@pytest.mark.parametrize("exists", [False, True])
+def test_writes_every_member_and_the_manifest_with_no_target_installed(tmp_path, exists):
+    path, folder = write_package(tmp_path / "m.pkg", MEMBERS), tmp_path / "new" / "out"
+    if exists:
+        folder.mkdir(parents=True)
+    result = unpack(path, folder)
+    assert (result.exit_code, result.stdout) == (0, f"{folder}\n")
+    written = tree(folder)
+    with zipfile.ZipFile(path) as archive:
+        assert json.loads(written.pop("manifest.json")) == json.loads(archive.read("manifest.json"))
+    assert written == MEMBERS | {"deep": False, "deep/er": False}
+    assert not (folder / "deep/code.so").stat().st_mode & 0o111
+
+
+@pytest.mark.parametrize("occupant", ["file", "link", "the folder is a file", "dangling link"])
+def test_leaves_what_is_there_alone(tmp_path, occupant):
+    path, folder = write_package(tmp_path / "m.pkg", MEMBERS), tmp_path / "out"
+    (tmp_path / "elsewhere").mkdir()
+    if occupant == "the folder is a file":
+        folder.write_text("mine")
+    elif occupant == "dangling link":
+        folder.symlink_to(tmp_path / "nowhere")
+    else:
+        folder.mkdir()
+        if occupant == "file":
+            (folder / "a.json").write_text("mine")
+        else:
+            (folder / "deep").symlink_to(tmp_path / "elsewhere")
+    before = tree(tmp_path)
+    result = unpack(path, folder)
+    assert result.exit_code == 1
+    assert f"{folder}: it is not an empty folder" in result.stderr
+    assert tree(tmp_path) == before
+
+
+@pytest.mark.parametrize(
+    "name", ["../out2", "a/../../out2", "{tmp}/out2", "..\\out2", "C:out2", "a//b", "./a", "a\x1b"]
+)
+def test_refuses_a_name_that_could_leave_the_folder(tmp_path, name):
+    path = write_package(tmp_path / "m.pkg", MEMBERS | {name.format(tmp=tmp_path): b"x"})
+    result = unpack(path, tmp_path / "out")
+    assert result.exit_code == 1
+    assert "is not a safe name" in result.stderr
+    assert list(tmp_path.iterdir()) == [path]
+
+
+def test_a_failure_halfway_leaves_nothing(tmp_path):
+    path = write_package(tmp_path / "m.pkg", MEMBERS | {"a.json/under a file": b"x"})
+    result = unpack(path, tmp_path / "new" / "out")
+    assert result.exit_code == 1
+    assert "cannot unpack into" in result.stderr
+    assert list(tmp_path.iterdir()) == [path]
+
+
+def test_refuses_a_damaged_package(tmp_path):
+    path = write_package(tmp_path / "m.pkg", MEMBERS)
+    path.write_bytes(path.read_bytes().replace(b"precious", b"spurious"))
+    result = unpack(path, tmp_path / "out")
+    assert result.exit_code == 1
+    assert "the checksum of deep/code.so is wrong" in result.stderr
+    assert list(tmp_path.iterdir()) == [path]
