@@ -1,0 +1,1 @@
+"""The build half: a graph in, StableHLO and executables out."""

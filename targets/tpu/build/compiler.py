@@ -1,0 +1,143 @@
+"""The tpu target's `Compiler`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from aotpack.builder.compiler import Lowering, Variant
+from aotpack.builder.graph import Graph, op_name, value_of, weight_of
+from aotpack.builder.package_writer import PackageWriter
+from aotpack.builder.progress import Progress
+from aotpack.builder.quantize import FORMAT_BITS
+from aotpack.builder.weights import Matrix
+from aotpack.runtime.errors import OptionError
+from aotpack.runtime.package import Package
+from aotpack.runtime.sizes import format_size, parse_size
+from aotpack.targets.tpu.build.fit import Footprint
+from aotpack.targets.tpu.build.libtpu import compile_modules
+from aotpack.targets.tpu.build.paging import kernel_takes
+from aotpack.targets.tpu.build.stablehlo import LoweredModel, StableHloCompiler
+from aotpack.targets.tpu.build.topology import parse_topology
+from aotpack.targets.tpu.run import chips
+from aotpack.targets.tpu.run.index import INDEX
+
+# The cache is sized before libtpu says what the programs need. They are left this much, and
+# room for a few of their largest values.
+_RESERVE_BYTES = 1 << 30
+_LIVE_VALUES = 2
+
+
+class TpuCompiler(StableHloCompiler):
+    def __init__(
+        self, weights: str, options: Mapping[str, Any], lowerings: Mapping[str, Lowering]
+    ) -> None:
+        super().__init__(weights, options, lowerings)
+        self._weights = weights
+        self._topology = parse_topology(options["topology"], self.shards)
+        cache = options["kv_cache_memory"]
+        self._cache_bytes = None if cache == "auto" else parse_size(cache, "--kv-cache-memory")
+
+    def check(self, graphs: Mapping[str, Graph]) -> None:
+        """Which weights are tied is not known yet, so this leaves out the embeddings."""
+        matrices = {
+            weight_of(node)
+            for graph in graphs.values()
+            for node in graph.weights()
+            if isinstance(weight_of(node), Matrix)
+            and not any(op_name(user) == "embedding" for user in node.users)
+        }
+        bits = sum(m.shape[0] * m.shape[1] for m in matrices) * FORMAT_BITS[self._weights]
+        footprint = Footprint(bits // 8 // self.shards, (self._cache_bytes or 0) // self.shards)
+        footprint.require_fit(self._topology, self.shards)
+
+    def compile(
+        self, graphs: Mapping[str, Graph], package: PackageWriter, progress: Progress
+    ) -> dict[str, Any]:
+        topology, model = self._topology, LoweredModel(graphs, self)
+        self._warn_of_waste(model, progress)
+        footprint = Footprint(model.weights.bytes_per_shard(self.shards))
+        blocks = self._cache_blocks(model, graphs, footprint, progress)
+        footprint = footprint._replace(cache=blocks * model.index["block_bytes"] // self.shards)
+        footprint.require_fit(topology, self.shards)
+        plain = model.write(package, progress)
+
+        progress.stage(f"Compiling for {topology.name}", total=len(model.buckets()))
+        modules = []
+        for name, bucket in model.buckets():
+            stem = bucket["plain"].replace("stablehlo/", "tpu/").removesuffix(".mlirbc")
+            bucket["executable"], bytecode = f"{stem}.pjrt", plain[bucket["plain"]]
+            if model.index["programs"][name]["cache"]:
+                bucket["pallas"] = f"{stem}.mlirbc"
+                bytecode = model.export(name, bucket, blocks, topology.chip.kind)
+                package.add(bucket["pallas"], bytecode)
+            modules.append((bucket["executable"], bytecode))
+        code = working = 0
+        results = compile_modules(modules, topology, self.shards)
+        for (member, _), compiled in zip(modules, results, strict=True):
+            package.add(member, compiled.executable)
+            code, working = code + compiled.code_bytes, max(working, compiled.working_bytes)
+            progress.advance()
+        footprint = footprint._replace(programs=code + working)
+        footprint.require_fit(topology, self.shards)
+
+        package.add_json(INDEX, model.index)
+        return {
+            "topology": topology.name,
+            "device_kind": topology.chip.kind,
+            "chips": topology.chips,
+            "libtpu": compiled.libtpu,
+            "blocks": blocks,
+            "bytes_per_chip": footprint._asdict(),
+        }
+
+    def variants(self, package: Package) -> list[Variant]:
+        here = chips.attached_chips().count(self._topology.generation) >= self.shards
+        return [
+            Variant(
+                name=self._topology.name,
+                arithmetic=self.arithmetic,
+                device="tpu" if here else "cpu",
+                by_proxy=not here,
+            )
+        ]
+
+    def _warn_of_waste(self, model: LoweredModel, progress: Progress) -> None:
+        if idle := self._topology.chips - self.shards:
+            progress.warn(
+                f"--tensor-parallel-size {self.shards} leaves {idle} of the "
+                f"{self._topology.chips} chips of {self._topology.name} idle."
+            )
+        layers = (layer for entry in model.index["programs"].values() for layer in entry["cache"])
+        if not all(kernel_takes(layer["width"]) for layer in layers):
+            progress.warn(
+                "The Pallas kernel takes heads up to 128 wide. This model's are wider, so its "
+                "executables use plain attention."
+            )
+
+    def _cache_blocks(
+        self, model: LoweredModel, graphs: Mapping[str, Graph], used: Footprint, progress: Progress
+    ) -> int:
+        block_bytes = model.index["block_bytes"]
+        if not block_bytes:
+            return 0
+        if self._cache_bytes is not None:
+            if self._cache_bytes < block_bytes:
+                raise OptionError(
+                    f"--kv-cache-memory is less than one block of {format_size(block_bytes)}"
+                )
+            return self._cache_bytes // block_bytes
+        largest = max(
+            _largest_value_bytes(graphs[name], bucket["sizes"]) for name, bucket in model.buckets()
+        )
+        spare = used.spare(self._topology) - _RESERVE_BYTES - _LIVE_VALUES * largest
+        blocks = max(1, spare * self.shards // block_bytes)
+        if blocks < model.table_width and used.spare(self._topology) > 0:
+            progress.warn(
+                f"The chips have room for a cache of {blocks * model.index['block_size']} tokens, "
+                "which is less than the model's context."
+            )
+        return int(min(blocks, model.table_width * self.buckets.requests))
+
+
+def _largest_value_bytes(graph: Graph, sizes: Mapping[str, int]) -> int:
+    values = map(value_of, graph.calls())
+    return max(sizes[v.rows.size] * v.rows.multiple * (v.width or 0) * 4 for v in values)

@@ -1,0 +1,124 @@
+"""Each op in JAX. `Context` says what a lowering is given."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from aotpack.targets.tpu.build.attention import encoder_attention
+from aotpack.targets.tpu.build.context import Cache, Context
+from aotpack.targets.tpu.build.packing import Packed
+from aotpack.targets.tpu.build.paging import attend_paged
+from aotpack.targets.tpu.build.products import mix_experts, multiply, rows_of
+
+ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+    "silu": jax.nn.silu,
+    "gelu": partial(jax.nn.gelu, approximate=False),
+    "gelu_tanh": partial(jax.nn.gelu, approximate=True),
+    "quick_gelu": lambda x: x * jax.nn.sigmoid(1.702 * x),
+    "relu": lambda x: jnp.maximum(x, 0),
+    "sigmoid": jax.nn.sigmoid,
+    "tanh": jnp.tanh,
+}
+
+
+def _take(x: Array, indices: Array) -> Array:
+    return jnp.take(x, indices, axis=0, mode="clip")
+
+
+def _embedding_bag(c: Context, ids: Array, shares: Array, table: Array) -> Array:
+    taps = [_take(table, ids[:, tap]) * shares[:, tap, None] for tap in range(ids.shape[1])]
+    return sum(taps[1:], taps[0])
+
+
+def _linear(c: Context, x: Array, weight: Packed, bias: Array | None) -> Array:
+    product: Array = multiply(x, weight)
+    return product if bias is None else product + bias
+
+
+def _fused_moe(c: Context, kind: str, **arguments: Any) -> Array:
+    result: Array = mix_experts(**arguments, activate=ACTIVATIONS[kind])
+    return result
+
+
+def _norm(
+    c: Context, x: Array, weight: Array, epsilon: float, centered: bool, bias: Array | None = None
+) -> Array:
+    runs = x.reshape(len(x), -1, len(weight))
+    if centered:
+        runs -= runs.mean(axis=-1, keepdims=True)
+    runs = runs * lax.rsqrt(jnp.square(runs).mean(axis=-1, keepdims=True) + epsilon) * weight
+    return (runs if bias is None else runs + bias).reshape(x.shape)
+
+
+def _gated_activation(c: Context, x: Array, kind: str) -> Array:
+    gate, up = jnp.split(x, 2, axis=1)
+    return ACTIVATIONS[kind](gate) * up
+
+
+def _replace_rows(c: Context, x: Array, source: Array, indices: Array) -> Array:
+    return jnp.where(indices > 0, _take(source, indices[:, 0]), x)
+
+
+def _rotary_table(c: Context, positions: Array, frequencies: Array, scale: float) -> Array:
+    angles = (positions[:, :, None].astype(jnp.float32) * frequencies).sum(axis=1)
+    return jnp.concatenate([jnp.cos(angles), jnp.sin(angles)], axis=1) * scale
+
+
+def _apply_rotary_emb(c: Context, x: Array, table: Array, head_dim: int) -> Array:
+    cos, sin = jnp.split(table[:, None], 2, axis=-1)
+    pairs, heads = cos.shape[-1], x.reshape(len(x), -1, head_dim)
+    first, second = heads[..., :pairs], heads[..., pairs : 2 * pairs]
+    turned = [first * cos - second * sin, second * cos + first * sin, heads[..., 2 * pairs :]]
+    return jnp.concatenate(turned, axis=-1).reshape(x.shape)
+
+
+def _paged_attention(
+    c: Context,
+    q: Array,
+    k: Array,
+    v: Array,
+    cache: Cache,
+    query_starts: Array,
+    context_lengths: Array,
+    block_table: Array,
+    layer: int,
+    **settings: Any,
+) -> Array:
+    paging = (query_starts[:, 0], context_lengths[:, 0], block_table)
+    result: Array
+    result, cache[layer] = attend_paged(q, k, v, cache[layer], *paging, context=c, **settings)
+    return result
+
+
+def _mm_encoder_attention(
+    c: Context, q: Array, k: Array, v: Array, cu_seqlens: Array, head_dim: int, scale: float
+) -> Array:
+    result: Array = encoder_attention(q, k, v, cu_seqlens[:, 0], head_dim, scale, c.dtype)
+    return result
+
+
+LOWERINGS: dict[str, Callable[..., Array]] = {
+    "embedding": lambda c, ids, weight: rows_of(weight, ids[:, 0]),
+    "embedding_bag": _embedding_bag,
+    "linear": _linear,
+    "patch_conv": _linear,
+    "fused_moe": _fused_moe,
+    "rms_norm": partial(_norm, centered=False),
+    "layer_norm": partial(_norm, centered=True),
+    "activation": lambda c, x, kind: ACTIVATIONS[kind](x),
+    "gated_activation": _gated_activation,
+    "add": lambda c, x, other: x + other,
+    "mul": lambda c, x, other: x * other,
+    "columns": lambda c, x, start, end: x[:, start:end],
+    "select_rows": lambda c, x, indices: _take(x, indices[:, 0]),
+    "replace_rows": _replace_rows,
+    "regroup": lambda c, x, width: x.reshape(-1, width),
+    "rotary_table": _rotary_table,
+    "apply_rotary_emb": _apply_rotary_emb,
+    "paged_attention": _paged_attention,
+    "mm_encoder_attention": _mm_encoder_attention,
+}

@@ -1,0 +1,122 @@
+"""A graph as a JAX function of one shard's weights, inputs and cache."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from torch.fx import Node
+
+from aotpack.builder.compiler import Lowering
+from aotpack.builder.graph import Graph, arguments_of, op_name, value_of, weight_of, width_of
+from aotpack.builder.quantize import GROUP
+from aotpack.builder.weights import Matrix
+from aotpack.targets.tpu.build.collectives import redistribute
+from aotpack.targets.tpu.build.context import Context
+from aotpack.targets.tpu.build.packing import Packed, WeightFile
+from aotpack.targets.tpu.build.paging import padded_heads
+from aotpack.targets.tpu.build.sharding import PADDING, PRODUCTS, Plan, deal, with_gates
+from aotpack.targets.tpu.run.index import AXIS, CacheLayer
+
+
+class ShardedProgram:
+    def __init__(self, graph: Graph, shards: int, weights: WeightFile, cache_dtype: str) -> None:
+        self.graph = graph
+        self.plan = Plan(graph, shards)
+        # For each op, by argument: the number of a weight's array, or those of a matrix's.
+        self._stored = {
+            node: {
+                name: self._store(weights, node, name)
+                for name, argument in arguments_of(node).items()
+                if isinstance(argument, Node) and argument.op == "get_attr"
+            }
+            for node in graph.calls()
+        }
+        self.weights: list[int] = sorted(set(jax.tree.leaves(list(self._stored.values()))))
+        self.cache = {
+            arguments_of(node)["layer"]: self._cache_layer(node, cache_dtype)
+            for node in graph.calls("paged_attention")
+        }
+
+    def evaluate(
+        self,
+        lowerings: Mapping[str, Lowering],
+        context: Context,
+        weights: Sequence[Array],
+        inputs: Sequence[Array],
+        pages: Sequence[Array],
+    ) -> tuple[list[Array], list[Array]]:
+        """Returns the outputs, whole, and the updated cache."""
+        arrays = dict(zip(self.weights, weights, strict=True))
+        cache, given = dict(zip(self.cache, pages, strict=True)), iter(inputs)
+        values: dict[Node, Any] = {
+            node: cache if value_of(node).dtype == "cache" else next(given)
+            for node in self.graph.inputs
+        }
+
+        def fetch(node: Node, user: Node, name: str) -> Any:
+            have, need = self.plan.shares.get(node), self.plan.needs.get((user, name))
+            if have is None and need is None:
+                return values[node]
+            return redistribute(values[node], width_of(node), have, need)
+
+        for node in self.graph.calls():
+            arguments = arguments_of(node)
+            arguments |= jax.tree.map(arrays.__getitem__, self._stored[node])
+            for name, argument in arguments.items():
+                if isinstance(argument, Node):
+                    arguments[name] = fetch(argument, node, name)
+            values[node] = self._lower(lowerings[str(op_name(node))], context, node, arguments)
+        end = self.graph.output_node()
+        return [fetch(node, end, "") for node in self.graph.outputs], list(cache.values())
+
+    def _lower(
+        self, lowering: Lowering, context: Context, node: Node, arguments: dict[str, Any]
+    ) -> Array:
+        result: Array
+        op, is_partial = op_name(node), node in self.plan.partial
+        if op == "columns" and node in self.plan.shares:
+            arguments |= {"start": 0, "end": arguments["x"].shape[1]}
+        if op == "embedding" and is_partial:
+            # Each shard has a run of the table's rows.
+            rows = -(-weight_of(arguments_of(node)["weight"]).shape[0] // self.plan.shards)
+            ids = arguments["ids"] - lax.axis_index(AXIS) * rows
+            found = lowering(context, ids=ids.clip(0, rows - 1), weight=arguments["weight"])
+            result = jnp.where((ids >= 0) & (ids < rows), found, 0)
+        else:
+            result = lowering(context, **arguments)
+        if op == "embedding":
+            result = result[:, : width_of(node)]
+        return lax.psum(result, AXIS) if is_partial else result
+
+    def _store(self, file: WeightFile, node: Node, name: str) -> int | Packed:
+        plan, op, arguments = self.plan, op_name(node), arguments_of(node)
+        weight, is_partial = weight_of(arguments[name]), node in plan.partial
+        if op == "fused_moe":
+            experts = width_of(arguments["router_logits"])
+            inner = weight_of(arguments["down"]).shape[1]
+            if not is_partial:
+                return file.matrix(weight, experts=experts)
+            share = deal(inner, plan.shards, GROUP)
+            if name == "down":
+                return file.matrix(weight, inputs=share, experts=experts)
+            return file.matrix(weight, outputs=with_gates(share, inner), experts=experts)
+        if op == "embedding":
+            return file.matrix(weight, deal(weight.shape[0], plan.shards) if is_partial else None)
+        if isinstance(weight, Matrix):
+            return file.matrix(weight, plan.shares.get(node), plan.needs.get((node, "x")))
+        if op not in PRODUCTS:
+            return file.floats(weight)
+        if is_partial:  # the sum must get the bias once
+            on_first = np.full((plan.shards, width_of(node)), PADDING)
+            on_first[0] = np.arange(width_of(node))
+            return file.floats(weight, on_first)
+        return file.floats(weight, plan.shares.get(node))
+
+    def _cache_layer(self, node: Node, dtype: str) -> CacheLayer:
+        arguments, share = arguments_of(node), self.plan.needs.get((node, "k"))
+        columns = width_of(arguments["k"]) if share is None else share.shape[1]
+        heads, width = padded_heads(columns // arguments["head_dim"], arguments["head_dim"])
+        return CacheLayer(dtype=dtype, slots=2 * heads * self.plan.shards, width=width)

@@ -1,0 +1,134 @@
+"""Plans tensor parallelism: which columns of each value a shard computes.
+
+Attention is divided by heads, and an MLP by its inner columns, so that each ends in one sum over
+the shards. The plan affects only speed: where a value is not divided as an op needs it, tracing
+gathers or slices it.
+"""
+
+import numpy as np
+from numpy.typing import NDArray
+from torch.fx import Node
+
+from aotpack.builder.graph import Graph, arguments_of, op_name, weight_of, width_of
+from aotpack.builder.quantize import GROUP
+
+# [shards, columns of one shard]: the column of the whole that each one is, or PADDING for zeros.
+Share = NDArray[np.int64]
+PADDING = -1
+
+PRODUCTS = ("linear", "patch_conv")
+_ATTENTIONS = ("paged_attention", "mm_encoder_attention")
+
+
+def deal(width: int, shards: int, unit: int = 1) -> Share:
+    """Equal runs of whole units, in order."""
+    each = -(-width // (shards * unit)) * unit
+    columns = np.arange(shards * each).reshape(shards, each)
+    return np.where(columns < width, columns, PADDING)
+
+
+def shifted(share: Share, offset: int) -> Share:
+    return np.where(share == PADDING, PADDING, share + offset)
+
+
+def with_gates(share: Share, width: int) -> Share:
+    """What a gated activation of `width` columns reads, to yield `share`."""
+    return np.hstack([share, shifted(share, width)])
+
+
+def deal_heads(heads: int, kv_heads: int, head_dim: int, shards: int) -> tuple[Share, Share]:
+    """The shares of q and of k. With fewer KV heads than shards, several shards keep each."""
+    copies, ratio = max(1, shards // kv_heads), heads // kv_heads
+    within_group = deal(ratio, copies)
+    queries = np.vstack([shifted(within_group, head * ratio) for head in range(kv_heads)])
+    keys = np.repeat(np.arange(kv_heads), copies)[:, None]
+    owners = deal(len(keys), shards)
+
+    def columns(groups: Share) -> Share:
+        chosen = np.where(owners[..., None] == PADDING, PADDING, groups[owners])[..., None]
+        spread = np.where(chosen == PADDING, PADDING, chosen * head_dim + np.arange(head_dim))
+        return spread.reshape(shards, -1)
+
+    return columns(queries), columns(keys)
+
+
+class Plan:
+    def __init__(self, graph: Graph, shards: int) -> None:
+        self.shards = shards
+        self.shares: dict[Node, Share] = {}  # of results; the others are whole on every shard
+        self.needs: dict[tuple[Node, str], Share] = {}  # of an op's argument, by its name
+        self.partial: set[Node] = set()  # results that are yet to be summed over the shards
+        if shards == 1:
+            return
+        for node in graph.calls(*_ATTENTIONS):
+            self._divide_attention(node)
+        # From the end, so that a product learns what its readers want before it decides.
+        for node in reversed(graph.calls(*PRODUCTS)):
+            self._divide_product(node)
+        self.partial.update(graph.calls("embedding", "fused_moe"))
+
+    def _divide_attention(self, node: Node) -> None:
+        arguments = arguments_of(node)
+        head_dim = arguments["head_dim"]
+        heads, kv_heads = (width_of(arguments[name]) // head_dim for name in "qk")
+        queries, keys = deal_heads(heads, kv_heads, head_dim, self.shards)
+        self.shares[node] = queries
+        for name, share in zip("qkv", (queries, keys, keys), strict=True):
+            self._need(node, name, share)
+        for user in node.users:
+            if op_name(user) == "select_rows":
+                self.shares[user] = self.needs[user, "x"] = queries
+
+    def _divide_product(self, node: Node) -> None:
+        if node in self.shares:
+            return
+        x, users = arguments_of(node)["x"], list(node.users)
+        if all(op_name(user) == "columns" and user in self.shares for user in users):
+            self.shares[node] = np.hstack([self.needs[user, "x"] for user in users])
+        elif x in self.shares:
+            self.needs[node, "x"] = self.shares[x]
+            self.partial.add(node)
+        elif op_name(x) in ("activation", "gated_activation"):
+            self._need(node, "x", deal(width_of(x), self.shards, GROUP))
+            self.partial.add(node)
+        elif not any(user.kwargs.get("router_logits") is node for user in users):
+            self.shares[node] = deal(width_of(node), self.shards)
+
+    def _need(self, user: Node, name: str, share: Share) -> None:
+        """Has the argument computed in that share too, as far back as its ops allow."""
+        self.needs[user, name] = share
+        node = arguments_of(user)[name]
+        op, arguments = op_name(node), arguments_of(node)
+        if len(node.users) > 1 or node in self.shares:
+            return
+        if op in PRODUCTS:
+            self.shares[node] = share
+        elif op == "columns":
+            self.shares[node], self.needs[node, "x"] = share, shifted(share, arguments["start"])
+        elif op == "gated_activation":
+            self.shares[node] = share
+            self._need(node, "x", with_gates(share, width_of(node)))
+        elif (span := _span(node)) and _is_whole_runs(share, span):
+            self.shares[node] = share
+            self._need(node, "x", share)
+
+
+def _span(node: Node) -> int | None:
+    """The length of the runs of columns that an op treats apart from each other, and alike."""
+    arguments = arguments_of(node)
+    match op_name(node):
+        case "activation":
+            return 1
+        case "rms_norm" | "layer_norm":
+            return int(weight_of(arguments["weight"]).shape[0])
+        case "apply_rotary_emb":
+            return int(arguments["head_dim"])
+    return None
+
+
+def _is_whole_runs(share: Share, span: int) -> bool:
+    if share.shape[1] % span:
+        return False
+    runs = share.reshape(-1, span)
+    runs = runs[(runs != PADDING).any(axis=1)]
+    return bool((runs == runs[:, :1] // span * span + np.arange(span)).all())

@@ -1,0 +1,184 @@
+"""Lowers graphs to StableHLO that any PJRT plugin can compile."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from itertools import accumulate
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import AbstractDevice, AbstractMesh, AxisType, NamedSharding, PartitionSpec
+
+from aotpack.builder.compiler import Arithmetic, Lowering
+from aotpack.builder.graph import Graph
+from aotpack.builder.package_writer import PackageWriter
+from aotpack.builder.progress import Progress
+from aotpack.runtime.errors import OptionError
+from aotpack.targets.tpu.build.buckets import Buckets, block_size_for, context_length, output_pieces
+from aotpack.targets.tpu.build.context import Context
+from aotpack.targets.tpu.build.packing import ITEM_BYTES, WeightFile
+from aotpack.targets.tpu.build.program import ShardedProgram
+from aotpack.targets.tpu.run import index, padding
+from aotpack.targets.tpu.run.index import AXIS, PLAIN_BLOCKS, Bucket
+from aotpack.targets.tpu.run.pjrt import plain_cache_dtype
+
+
+class StableHloCompiler:
+    """A `Compiler`, but for `variants`, which a target adds. Its options are `SHAPE_OPTIONS`."""
+
+    def __init__(
+        self, weights: str, options: Mapping[str, Any], lowerings: Mapping[str, Lowering]
+    ) -> None:
+        self.arithmetic: Arithmetic = "float32" if weights == "f32" else "bfloat16"
+        self.lowerings = lowerings
+        self.buckets = Buckets(options)
+        self.shards = options["tensor_parallel_size"]
+        if not isinstance(self.shards, int) or self.shards < 1:
+            raise OptionError(
+                f"--tensor-parallel-size must be a positive integer, not {self.shards!r}"
+            )
+
+    def check(self, graphs: Mapping[str, Graph]) -> None:
+        """Every size can be lowered."""
+
+    def compile(
+        self, graphs: Mapping[str, Graph], package: PackageWriter, progress: Progress
+    ) -> dict[str, Any]:
+        model = LoweredModel(graphs, self)
+        model.write(package, progress)
+        package.add_json(index.INDEX, model.index)
+        return {}
+
+
+class LoweredModel:
+    """Making one reads no weight and traces nothing."""
+
+    def __init__(self, graphs: Mapping[str, Graph], compiler: StableHloCompiler) -> None:
+        self._compiler = compiler
+        self._signatures = {name: graph.signature() for name, graph in graphs.items()}
+        self.weights = WeightFile()
+        self._programs = {
+            name: ShardedProgram(graph, compiler.shards, self.weights, compiler.arithmetic)
+            for name, graph in graphs.items()
+        }
+        context = context_length(graphs)
+        block_size = block_size_for(context)
+        self.table_width = -(-context // block_size)
+        layers = (layer for program in self._programs.values() for layer in program.cache.values())
+        token_bytes = sum(x["slots"] * x["width"] * ITEM_BYTES[x["dtype"]] for x in layers)
+        self.index = index.Index(
+            version=index.INDEX_VERSION,
+            shards=compiler.shards,
+            block_size=block_size,
+            block_bytes=block_size * token_bytes,
+            weights=self.weights.arrays,
+            programs={name: self._describe(name) for name in graphs},
+        )
+
+    def buckets(self) -> list[tuple[str, Bucket]]:
+        programs = self.index["programs"]
+        return [(name, bucket) for name in programs for bucket in programs[name]["buckets"]]
+
+    def write(self, package: PackageWriter, progress: Progress) -> dict[str, bytes]:
+        """Adds the plain-attention modules, which it returns, and the weights."""
+        progress.stage("Lowering to StableHLO", total=len(self.buckets()))
+        modules = {}
+        for name, bucket in self.buckets():
+            modules[bucket["plain"]] = self.export(name, bucket)
+            package.add(bucket["plain"], modules[bucket["plain"]])
+            progress.advance()
+        progress.stage("Packing weights", total=self.weights.size)
+        package.add(index.WEIGHTS, self.weights.chunks(progress))
+        return modules
+
+    def export(
+        self, name: str, bucket: Bucket, blocks: int = PLAIN_BLOCKS, chip: str | None = None
+    ) -> bytes:
+        """With the kind of a `chip`, attention is the Pallas kernel."""
+        device = AbstractDevice(chip, 1, "tpu") if chip else None
+        mesh = AbstractMesh(
+            (self.index["shards"],), (AXIS,), (AxisType.Auto,), abstract_device=device
+        )
+        function, arguments = self.function(name, bucket, mesh, blocks, pallas=bool(chip))
+        with _without_source_paths(), jax.sharding.use_abstract_mesh(mesh):
+            exported = jax.export.export(function, platforms=["tpu"])(*arguments)
+        return bytes(exported.mlir_module_serialized)
+
+    def function(
+        self, name: str, bucket: Bucket, mesh: Any, blocks: int, pallas: bool
+    ) -> tuple[Any, list[jax.ShapeDtypeStruct]]:
+        """The bucket as a jitted function of flat arguments, and their shapes."""
+        program, compiler = self._programs[name], self._compiler
+        context = Context(jnp.dtype(compiler.arithmetic), pallas)
+        whole, by_slots = PartitionSpec(), PartitionSpec(None, None, AXIS)
+        weights = [
+            (array["shape"], array["dtype"], PartitionSpec(AXIS) if array["split"] else whole)
+            for array in (self.weights.arrays[number] for number in program.weights)
+        ]
+        inputs = [
+            (padding.padded_shape(spec, bucket["sizes"], self.table_width), spec["dtype"], whole)
+            for spec in padding.given_inputs(self._signatures[name])
+        ]
+        cache = [
+            (
+                (blocks, self.index["block_size"], layer["slots"], layer["width"]),
+                layer["dtype"] if pallas else plain_cache_dtype(layer),
+                by_slots,
+            )
+            for layer in program.cache.values()
+        ]
+        arguments: list[Any] = [*weights, *inputs, *cache]
+        first_input, first_layer = len(weights), len(weights) + len(inputs)
+
+        def step(*flat: jax.Array) -> tuple[jax.Array, ...]:
+            groups = flat[:first_input], flat[first_input:first_layer], flat[first_layer:]
+            outputs, pages = program.evaluate(compiler.lowerings, context, *groups)
+            pieces = (
+                piece
+                for output, rows in zip(outputs, bucket["pieces"], strict=True)
+                for piece in jnp.split(output, list(accumulate(rows[:-1])))
+            )
+            return (*pieces, *pages)
+
+        body: Any = step
+        placement: dict[str, Any] = {}
+        if compiler.shards > 1:
+            in_specs = tuple(spec for _, _, spec in arguments)
+            out_specs = (whole,) * sum(map(len, bucket["pieces"])) + (by_slots,) * len(cache)
+            body = jax.shard_map(
+                step, mesh=mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False
+            )
+            placement = {
+                "in_shardings": tuple(NamedSharding(mesh, spec) for spec in in_specs),
+                "out_shardings": tuple(NamedSharding(mesh, spec) for spec in out_specs),
+            }
+        donated = range(first_layer, len(arguments))
+        function = jax.jit(body, donate_argnums=donated, keep_unused=True, **placement)
+        return function, [jax.ShapeDtypeStruct(shape, dtype) for shape, dtype, _ in arguments]
+
+    def _describe(self, name: str) -> index.Program:
+        program, signature = self._programs[name], self._signatures[name]
+        return index.Program(
+            weights=program.weights,
+            cache=list(program.cache.values()),
+            table_width=self.table_width,
+            buckets=[
+                Bucket(
+                    sizes=sizes,
+                    pieces=output_pieces(signature, sizes),
+                    plain=f"stablehlo/{name}-{next(iter(sizes.values()))}.mlirbc",
+                )
+                for sizes in self._compiler.buckets.sizes(signature)
+            ],
+        )
+
+
+@contextmanager
+def _without_source_paths() -> Iterator[None]:
+    option = "jax_traceback_in_locations_limit"
+    before = getattr(jax.config, option)
+    jax.config.update(option, 0)
+    try:
+        yield
+    finally:
+        jax.config.update(option, before)

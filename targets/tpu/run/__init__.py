@@ -1,0 +1,1 @@
+"""The run half: it needs JAX's PJRT bindings, and on a TPU libtpu."""

@@ -1,0 +1,67 @@
+"""What a package says of its StableHLO. docs/tpu.md describes each field."""
+
+from typing import NotRequired, TypedDict
+
+from aotpack.runtime.errors import PackageError
+from aotpack.runtime.package import Package
+
+INDEX_VERSION = 1
+INDEX = "stablehlo/index.json"
+WEIGHTS = "stablehlo/weights.bin"
+AXIS = "shards"  # of the mesh
+
+# The blocks that a plain-attention module is written for. No other array of the cache's rank has
+# this many rows, so that loading can put another number in its place.
+PLAIN_BLOCKS = 61
+
+
+class StoredArray(TypedDict):
+    name: str
+    dtype: str
+    shape: list[int]
+    offset: int
+    split: bool  # evenly among the shards, along the first axis
+
+
+class CacheLayer(TypedDict):
+    """An array of [blocks, block size, slots, width]. The shards divide the slots."""
+
+    dtype: str
+    slots: int  # each head's key, then its value
+    width: int
+
+
+class Bucket(TypedDict):
+    sizes: dict[str, int]  # what each named size of the signature is padded to
+    pieces: list[list[int]]  # for each output, the rows of each array that it is returned in
+    plain: str  # members
+    pallas: NotRequired[str]
+    executable: NotRequired[str]
+
+
+class Program(TypedDict):
+    """Takes its weights, its inputs and its cache. Returns its outputs' pieces and its cache."""
+
+    weights: list[int]
+    cache: list[CacheLayer]
+    table_width: int
+    buckets: list[Bucket]  # smallest first
+
+
+class Index(TypedDict):
+    version: int
+    shards: int
+    block_size: int
+    block_bytes: int
+    weights: list[StoredArray]
+    programs: dict[str, Program]
+
+
+def read_index(package: Package) -> Index:
+    index: Index = package.json(INDEX)
+    if index["version"] > INDEX_VERSION:
+        raise PackageError(
+            f"{package.name} has StableHLO index version {index['version']}, and this runtime "
+            f"reads up to version {INDEX_VERSION}. Upgrade aotpack."
+        )
+    return index

@@ -1,0 +1,193 @@
+"""Runs a package's plain-attention StableHLO on the devices of any PJRT client."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jaxlib import xla_client
+
+from aotpack.runtime.errors import EngineError, OptionError, PackageError
+from aotpack.runtime.manifest import TensorSpec
+from aotpack.runtime.package import Package
+from aotpack.runtime.sizes import format_size
+from aotpack.runtime.targets import Array, ExecutorOptions
+from aotpack.targets.tpu.run import modules, padding
+from aotpack.targets.tpu.run.chips import restrain_libtpu
+from aotpack.targets.tpu.run.index import AXIS, WEIGHTS, Bucket, CacheLayer, StoredArray, read_index
+
+restrain_libtpu()
+
+
+def cpu_devices(count: int) -> list[Any]:
+    """Virtual devices on a client of their own, which leaves JAX's settings as they are."""
+    client: Any = xla_client.make_cpu_client(num_devices=count)
+    return list(client.local_devices())
+
+
+def plain_cache_dtype(layer: CacheLayer) -> str:
+    """To update a bfloat16 array, XLA's CPU compiler widens all of it. So it sees only the bits."""
+    return "uint16" if layer["dtype"] == "bfloat16" else layer["dtype"]
+
+
+class PjrtExecutor:
+    """An `Executor`, but for `find_device` and `open_devices`, which a target adds."""
+
+    device: str
+
+    def __init__(self, package: Package, options: ExecutorOptions) -> None:
+        self.package = package
+        self.index = read_index(package)
+        self.block_size = self.index["block_size"]
+        self.block_bytes = self.index["block_bytes"]
+        self._check_limits(options)
+        self.device, self.devices = self.open_devices(options.device, self.index["shards"])
+        self._mesh = Mesh(np.array(self.devices), (AXIS,))
+        self._whole = NamedSharding(self._mesh, PartitionSpec())
+        self._by_slots = NamedSharding(self._mesh, PartitionSpec(None, None, AXIS))
+        self._weights = [self._upload(stored) for stored in self.index["weights"]]
+        self._blocks = 0
+        self._caches: dict[str, list[jax.Array]] = {}
+        self._executables: dict[tuple[str, int], Any] = {}
+        self._last_inputs: dict[tuple[str, int, str], tuple[Array, jax.Array]] = {}
+
+    def open_devices(self, device: str | None, count: int) -> tuple[str, Sequence[Any]]:
+        """What to call the device that `--device` asks for, and `count` PJRT devices of it."""
+        raise NotImplementedError
+
+    def load(self, program: str, bucket: Bucket) -> Any:
+        """The bucket's PJRT executable, loaded on the devices."""
+        bytecode = bytes(self.package.view(bucket["plain"]))
+        text = modules.with_cache_blocks(bytecode, self.block_size, self._blocks)
+        return self.devices[0].client.compile_and_load(text, *modules.placement(self.devices))
+
+    def cache_dtype(self, layer: CacheLayer) -> str:
+        return plain_cache_dtype(layer)
+
+    def allocate_cache(self, blocks: int) -> None:
+        def zeros(layer: CacheLayer) -> jax.Array:
+            shape = (blocks, self.block_size, layer["slots"], layer["width"])
+            on_host = np.zeros(shape, self.cache_dtype(layer))
+            # A copy of its own can be donated, and waiting keeps one layer on the host at a time.
+            array: jax.Array = jax.device_put(on_host, self._by_slots, may_alias=False)
+            return array.block_until_ready()
+
+        self._blocks, self._caches, self._executables = blocks, {}, {}
+        try:
+            for name, program in self.index["programs"].items():
+                self._caches[name] = [zeros(layer) for layer in program["cache"]]
+        except (MemoryError, jax.errors.JaxRuntimeError):
+            size = format_size(blocks * self.block_bytes)
+            raise OptionError(f"no memory for a cache of {size}; lower --kv-cache-memory") from None
+
+    def executable(self, program: str, number: int) -> Any:
+        """Loads a bucket when it is first asked for."""
+        if (program, number) not in self._executables:
+            bucket = self.index["programs"][program]["buckets"][number]
+            self._executables[program, number] = self.load(program, bucket)
+        return self._executables[program, number]
+
+    def run(self, program: str, inputs: Mapping[str, Array]) -> list[Array]:
+        signature, entry = (
+            self.package.manifest["programs"][program],
+            self.index["programs"][program],
+        )
+        number = padding.choose_bucket(program, entry, padding.sizes_of(signature, inputs))
+        try:
+            first, *more = [
+                self._run_bucket(program, number, part)
+                for part in padding.passes(signature, entry["buckets"][number], inputs)
+            ]
+        except jax.errors.JaxRuntimeError as error:
+            raise EngineError(f"the {program} program failed on {self.device}: {error}") from None
+        return [
+            np.concatenate([first[i], *(part[i] for part in more)])
+            if more and spec["rows"] == padding.CHOSEN_ROWS
+            else first[i]
+            for i, spec in enumerate(signature["outputs"])
+        ]
+
+    def close(self) -> None:
+        self._weights, self._caches, self._executables, self._last_inputs = [], {}, {}, {}
+
+    def _run_bucket(self, program: str, number: int, inputs: Mapping[str, Array]) -> list[Array]:
+        signature, entry = (
+            self.package.manifest["programs"][program],
+            self.index["programs"][program],
+        )
+        cache = self._caches.get(program, [])
+        arguments = [
+            *(self._weights[i] for i in entry["weights"]),
+            *(
+                self._send(program, number, spec, inputs[spec["name"]])
+                for spec in padding.given_inputs(signature)
+            ),
+            *cache,
+        ]
+        outcome = self.executable(program, number).execute_sharded(arguments)
+        results = iter(outcome.disassemble_into_single_device_arrays())
+
+        sizes, wanted = padding.sizes_of(signature, inputs), []
+        for spec, pieces in zip(
+            signature["outputs"], entry["buckets"][number]["pieces"], strict=True
+        ):
+            rows = sizes[spec["rows"]] * spec["multiple"]
+            arrays = [next(results)[0] for _ in pieces]
+            starts = np.cumsum([0, *pieces[:-1]])
+            needed = [array for array, start in zip(arrays, starts, strict=True) if start < rows]
+            for array in needed:
+                array.copy_to_host_async()
+            wanted.append((spec, rows, needed))
+        cache[:] = [
+            jax.make_array_from_single_device_arrays(old.shape, self._by_slots, shards)
+            for old, shards in zip(cache, results, strict=True)
+        ]
+        return [
+            np.concatenate([np.empty((0, spec["width"] or 0), spec["dtype"]), *needed])[:rows]
+            for spec, rows, needed in wanted
+        ]
+
+    def _send(self, program: str, number: int, spec: TensorSpec, array: Array) -> jax.Array:
+        """An input that is as it was in the bucket's last call is on the device already."""
+        key = (program, number, spec["name"])
+        if key not in self._last_inputs or not np.array_equal(self._last_inputs[key][0], array):
+            entry = self.index["programs"][program]
+            sizes = entry["buckets"][number]["sizes"]
+            shape = padding.padded_shape(spec, sizes, entry["table_width"])
+            padded = padding.pad(array, shape, spec["dtype"])
+            sent = jax.device_put(padded, self._whole)
+            if not entry["cache"]:  # an encoder's inputs are large, and do not come again
+                return sent  # type: ignore[no-any-return]
+            self._last_inputs[key] = padded[: len(array), : array.shape[1]], sent
+        return self._last_inputs[key][1]
+
+    def _upload(self, stored: StoredArray) -> jax.Array:
+        dtype = jax.numpy.dtype(stored["dtype"])
+        array = np.ndarray(stored["shape"], dtype, self.package.view(WEIGHTS), stored["offset"])
+        sharding = (
+            NamedSharding(self._mesh, PartitionSpec(AXIS)) if stored["split"] else self._whole
+        )
+        try:
+            return jax.device_put(array, sharding)  # type: ignore[no-any-return]
+        except jax.errors.JaxRuntimeError as error:
+            raise PackageError(
+                f"cannot load {self.package.name} on {self.device}: {error}"
+            ) from None
+
+    def _check_limits(self, options: ExecutorOptions) -> None:
+        for program in self.index["programs"].values():
+            if not program["cache"]:
+                continue
+            sizes = program["buckets"][-1]["sizes"]
+            tokens = options.max_num_batched_tokens
+            if tokens > sizes["tokens"]:
+                raise OptionError(
+                    f"--max-num-batched-tokens {tokens} is above the package's largest bucket of "
+                    f"{sizes['tokens']}. Lower it, or build with larger --token-buckets."
+                )
+            if min(options.max_num_seqs, tokens) > sizes["requests"]:
+                raise OptionError(
+                    f"--max-num-seqs {options.max_num_seqs} is above the package's "
+                    f"{sizes['requests']}. Lower it, or build with a larger --max-num-seqs."
+                )

@@ -1,0 +1,73 @@
+"""Each op against its reference, by the check route."""
+
+import numpy as np
+import pytest
+import torch
+
+from aotpack.builder import ops
+from aotpack.builder.conformance.op_cases import CASES
+from aotpack.targets.tpu.build.attention import encoder_attention
+from aotpack.targets.tpu.build.lowerings import LOWERINGS
+from aotpack.targets.tpu.run.pjrt import PjrtExecutor
+
+# A package has at most one program with a cache.
+MOST_CASES = [name for name in CASES if name != "wide_attention"]
+
+
+def test_every_op_has_a_lowering():
+    assert LOWERINGS.keys() == ops.ROWS_FROM.keys()
+
+
+def test_ops_equal_their_references(check_cases, check_route_only):
+    check_cases(MOST_CASES, "f32")
+
+
+def test_quantized_ops_equal_their_references_on_four_shards(check_cases, check_route_only):
+    names = ["products", "lookups", "experts", "encoder_attention"]
+    check_cases(names, "int8", tensor_parallel_size=4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("names", [MOST_CASES, ["wide_attention"]], ids=["most", "wide"])
+@pytest.mark.parametrize(
+    ("weights", "topology", "shards"),
+    [
+        ("f32", "v5e", 4),
+        ("f32", "v6e", 3),
+        ("bf16", "v6e", 1),
+        ("int8", "v5e", 1),
+        ("int8", "v6e", 8),
+    ],
+)
+def test_libtpu_compiles_every_op(check_cases, names, weights, topology, shards):
+    check_cases(names, weights, topology=topology, tensor_parallel_size=shards)
+
+
+def test_stale_cache_contents_do_not_leak(check_cases, check_route_only, monkeypatch):
+    allocate = PjrtExecutor.allocate_cache
+
+    def allocate_stale(self, blocks):
+        allocate(self, blocks)
+        (cache,) = self._caches.values()
+        cache[:] = [pages + np.nan for pages in cache]
+
+    monkeypatch.setattr(PjrtExecutor, "allocate_cache", allocate_stale)
+    check_cases(["wide_attention"], "f32")
+
+
+@pytest.mark.parametrize("lengths", [[1300], [3, 509, 200, 1, 600, 64], [512]])
+def test_encoder_attention_spans_tiles(lengths):
+    q, k, v = torch.randn(3, 1400, 16, generator=torch.Generator().manual_seed(0))
+    bounds = torch.tensor([0, *lengths], dtype=torch.int32).cumsum(0, dtype=torch.int32)
+    used = sum(lengths)
+    expected = ops.mm_encoder_attention(q[:used], k[:used], v[:used], bounds[:, None], 8, 0.4)
+    padded = np.pad(bounds.numpy(), (0, 9 - len(bounds)))
+    result = encoder_attention(q.numpy(), k.numpy(), v.numpy(), padded, 8, 0.4, np.float32)
+    np.testing.assert_allclose(result[:used], expected, atol=2e-5)
+    assert np.isfinite(result).all()
+
+
+def test_encoder_attention_needs_memory_in_proportion_to_its_rows():
+    x, bounds = np.zeros((65536, 64), np.float32), np.zeros(16385, np.int32)
+    compiled = encoder_attention.lower(x, x, x, bounds, 64, 1.0, np.float32).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 8 * x.nbytes

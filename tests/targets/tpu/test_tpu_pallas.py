@@ -1,0 +1,119 @@
+"""The function that the executables are compiled from, with its Pallas kernel interpreted."""
+
+from types import SimpleNamespace
+
+import jax
+import numpy as np
+import pytest
+from jax._src.pallas.mosaic.interpret import interpret_pallas_call as interpreter
+from jax._src.pallas.mosaic.interpret.utils import to_range
+from jax._src.state.types import BitcastTransform, ReshapeTransform
+from jax.experimental.pallas import tpu as pltpu
+
+from aotpack.builder import build
+from aotpack.builder.conformance import op_cases
+from aotpack.runtime import LLM
+from aotpack.targets.tpu.build import paging
+from aotpack.targets.tpu.build.stablehlo import LoweredModel
+from aotpack.targets.tpu.run.executor import TpuExecutor
+from support import reference
+
+
+@pytest.fixture
+def mended_interpreter(monkeypatch):
+    """JAX's interpreter cannot read through a reshape or a bitcast, nor make a masked store to
+    part of a buffer. The kernel does all three."""
+    read, swap = interpreter.get, interpreter.swap
+
+    def read_through_views(token, device, core, space, buffer, transforms, *rest, **keywords):
+        transforms, later = list(transforms), []
+        while any(isinstance(t, ReshapeTransform | BitcastTransform) for t in transforms):
+            later.append(transforms.pop())
+        token, x = read(token, device, core, space, buffer, tuple(transforms), *rest, **keywords)
+        for transform in reversed(later):
+            match transform:
+                case ReshapeTransform():
+                    x = x.reshape(transform.shape)
+                case BitcastTransform():  # a TPU packs neighbouring rows into a word
+                    x = x.mT.copy().view(transform.dtype).mT
+                case _:
+                    x = x[to_range([jax.tree.map(int, transform)])]
+        return token, x
+
+    def swap_unmasked(*arguments, **keywords):
+        *place, values, mask = arguments
+        if mask is not None:
+            values = np.where(mask, values, read(*place)[1])
+        return swap(*place, values, None, **keywords)
+
+    read_through_views.__wrapped__ = read.__wrapped__
+    monkeypatch.setattr(interpreter, "get", read_through_views)
+    monkeypatch.setattr(interpreter, "swap", swap_unmasked)
+
+
+@pytest.fixture
+def interpreted(monkeypatch, check_route_only, mended_interpreter):
+    """Makes `--device cpu` run the Pallas path of the model last built, on a cache of NaN."""
+    models, write, allocate = [], LoweredModel.write, TpuExecutor.allocate_cache
+
+    def remember(model, *arguments):
+        models.append(model)
+        return write(model, *arguments)
+
+    def allocate_stale(self, blocks):
+        allocate(self, blocks)
+        for cache in self._caches.values():
+            cache[:] = [pages + np.nan for pages in cache]
+
+    def load(self, program, bucket):
+        function, shapes = models[-1].function(program, bucket, self._mesh, self._blocks, True)
+        with pltpu.force_tpu_interpret_mode(pltpu.InterpretParams()):
+            traced = function.trace(*shapes)
+            assert "ragged_paged_attention" in str(traced.jaxpr)
+            compiled = traced.lower().compile()
+
+        def execute_sharded(arguments):
+            results = jax.block_until_ready(compiled(*arguments))
+            shards = [[shard.data for shard in x.addressable_shards] for x in results]
+            return SimpleNamespace(disassemble_into_single_device_arrays=lambda: shards)
+
+        return SimpleNamespace(execute_sharded=execute_sharded)
+
+    monkeypatch.setattr(LoweredModel, "write", remember)
+    monkeypatch.setattr(TpuExecutor, "open_devices", lambda *_: ("cpu", jax.devices("cpu")[:1]))
+    monkeypatch.setattr(TpuExecutor, "cache_dtype", lambda _, layer: layer["dtype"])
+    monkeypatch.setattr(TpuExecutor, "allocate_cache", allocate_stale)
+    monkeypatch.setattr(TpuExecutor, "load", load)
+
+
+def test_the_kernel_equals_the_reference(interpreted, check_cases):
+    check_cases(["wide_attention"], "f32", token_buckets="160")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("weights", "heads", "kv_heads", "head_dim"),
+    [("bf16", 6, 2, 24), ("f32", 9, 3, 64), ("f32", 5, 5, 128)],
+)
+def test_the_kernel_equals_the_reference_with_padded_heads(
+    interpreted, check_cases, monkeypatch, weights, heads, kv_heads, head_dim
+):
+    monkeypatch.setitem(op_cases.CASES, "x", op_cases._paged_attention(heads, kv_heads, head_dim))
+    check_cases(["x"], weights, token_buckets="160")
+
+
+@pytest.mark.slow
+def test_a_whole_model_equals_transformers(interpreted, checkpoint, tmp_path):
+    source, ids = checkpoint("gemma2"), list(range(3, 73))
+    options = {"token_buckets": "32"}
+    path = tmp_path / "model.pkg"
+    build(source, target="tpu", weights="f32", output=path, target_options=options, verify=False)
+    with LLM(path, device="cpu", max_num_batched_tokens=23, max_num_seqs=1) as llm:
+        np.testing.assert_allclose(llm.logits(ids), reference.logits(source, ids), atol=2e-4)
+
+
+@pytest.mark.parametrize(
+    ("given", "padded"), [((1, 128), (1, 128)), ((3, 64), (4, 128)), ((10, 130), (16, 256))]
+)
+def test_heads_are_padded_to_the_nearest_shape_that_the_kernel_takes(given, padded):
+    assert paging.padded_heads(*given) == padded
