@@ -1,0 +1,60 @@
+"""The xpu target's `Compiler`."""
+
+from collections.abc import Mapping
+from itertools import chain
+from typing import Any
+
+import openvino as ov
+
+from aotpack.builder.compiler import Lowering, Variant
+from aotpack.builder.graph import Graph
+from aotpack.builder.package_writer import PackageWriter
+from aotpack.builder.progress import Progress
+from aotpack.runtime.package import Package
+from aotpack.targets.xpu.build.emitter import Emitter
+from aotpack.targets.xpu.build.serialize import serialize
+from aotpack.targets.xpu.run.executor import LAYOUT_VERSION, XpuExecutor
+
+
+class XpuCompiler:
+    def __init__(
+        self, weights: str, options: Mapping[str, Any], lowerings: Mapping[str, Lowering]
+    ) -> None:
+        self._weights = weights
+        self._lowerings = lowerings
+        self._precision = "f32" if weights == "f32" else "f16"
+
+    def check(self, graphs: Mapping[str, Graph]) -> None:
+        """Every size is padded to what OpenVINO takes, so there is nothing to refuse."""
+
+    def compile(
+        self, graphs: Mapping[str, Graph], package: PackageWriter, progress: Progress
+    ) -> dict[str, Any]:
+        progress.stage("Lowering to OpenVINO")
+        emitters = {
+            name: Emitter(graph, self._lowerings, self._precision) for name, graph in graphs.items()
+        }
+        total = sum(emitter.weights.size for emitter in emitters.values())
+        progress.stage(f"Packing {self._weights} weights", total=total)
+        for name, emitter in emitters.items():
+            xml, constants = serialize(emitter)
+            package.add(f"xpu/{name}.xml", xml)
+            package.add(f"xpu/{name}.bin", chain(emitter.weights.chunks(progress), [constants]))
+            package.add_json(f"xpu/{name}.weights.json", emitter.weights.index())
+        return {
+            "layout_version": LAYOUT_VERSION,
+            "openvino": ov.get_version(),
+            "precision": self._precision,
+            "layers": {name: emitter.layers for name, emitter in emitters.items()},
+        }
+
+    def variants(self, package: Package) -> list[Variant]:
+        device = XpuExecutor.find_device()
+        return [
+            Variant(
+                name="gpu",
+                arithmetic="float32" if self._weights == "f32" else "float16",
+                device=device or "cpu",
+                by_proxy=not device,
+            )
+        ]

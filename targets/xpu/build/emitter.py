@@ -1,0 +1,156 @@
+"""What a lowering builds its part of the OpenVINO model with."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import openvino as ov
+import openvino.opset13 as ops
+import torch
+from torch.fx import Node
+
+from aotpack.builder.compiler import Lowering
+from aotpack.builder.graph import Graph, op_name, value_of, weight_of
+from aotpack.builder.quantize import FLOAT_FORMATS, GROUP
+from aotpack.builder.weight_file import Slot, WeightFile, in_whole_groups, round_up
+from aotpack.builder.weights import Matrix
+from aotpack.targets.xpu.run.ir import ZERO_BYTES, Layer
+
+Output = Any  # an OpenVINO node, or one of its outputs
+
+WIDENED = ".widened"  # ends the name of a Convert that must not be folded into its weight
+
+TYPES = {
+    torch.float32: ov.Type.f32,
+    torch.float16: ov.Type.f16,
+    torch.int8: ov.Type.i8,
+}
+
+
+class Emitter:
+    """Values are float32 or int32 matrices. The device narrows the floats to `precision`."""
+
+    def __init__(self, graph: Graph, lowerings: Mapping[str, Lowering], precision: str) -> None:
+        self.precision = precision  # "f32" or "f16": of the cache, and of a GPU's arithmetic
+        self.weights = WeightFile(start=ZERO_BYTES)
+        self.stored: dict[str, Slot] = {}  # the parameters that stand in for weights
+        self.layers: list[Layer] = []  # those with a cache
+        self._parameters: dict[str, Output] = {}
+        self._values: dict[Node, Output] = {}
+        self._shared: dict[Any, Any] = {}
+        self._extra_outputs: dict[str, Output] = {}
+        for node in graph.calls():
+            self._values[node] = lowerings[str(op_name(node))](self, node, **node.kwargs)
+        outputs = {f"output_{i}": self.value(node) for i, node in enumerate(graph.outputs)}
+        results = []
+        for name, output in (outputs | self._extra_outputs).items():
+            results.append(ops.result(output, name=name))
+            results[-1].output(0).get_tensor().set_names({name})
+        self.model = ov.Model(results, list(self._parameters.values()), "aotpack")
+
+    def value(self, node: Node) -> Output:
+        """An op's result, an input, or a weight that is no `Matrix`."""
+        if node.op == "placeholder":
+            value = value_of(node)
+            return self.input(node.name, [-1, value.width or -1], ov.Type(np.dtype(value.dtype)))
+        if node.op == "get_attr":
+            weight = weight_of(node)
+            slot = Slot(weight.name, torch.float32, weight.shape)
+            return self._weight(*self.weights.add(weight, [slot], lambda: [weight.values()]))
+        return self._values[node]
+
+    def input(self, name: str, shape: list[int], dtype: Any = ov.Type.i32) -> Output:
+        """An input of the program, or one that run/inputs.py derives from them."""
+        if name not in self._parameters:
+            self._parameters[name] = ops.parameter(ov.PartialShape(shape), dtype, name=name)
+            self._parameters[name].output(0).set_names({name})
+        return self._parameters[name]
+
+    def output(self, name: str, value: Output) -> None:
+        self._extra_outputs[name] = value
+
+    def shared(self, key: Any, make: Callable[[], Any]) -> Any:
+        """What several layers need, made once."""
+        if key not in self._shared:
+            self._shared[key] = make()
+        return self._shared[key]
+
+    def matrix(self, node: Node, experts: int | None = None) -> tuple[Output, int]:
+        """[outputs, inputs], or that for each expert, and its inputs: int8 pads them with zeros.
+
+        OpenVINO knows this pattern as a compressed weight, and expands it inside its kernels.
+        """
+        matrix: Matrix = weight_of(node)
+        rows, inputs = matrix.shape
+        leading = (experts, rows // experts) if experts else (rows,)
+        values, *scales = self._matrix_parts(matrix, leading)
+        if not scales:
+            return _widened(values), inputs
+        whole = round_up(inputs, GROUP)
+        groups = ops.multiply(ops.convert(values, "f16"), scales[0])
+        return ops.convert(ops.reshape(groups, [*leading, whole], False), "f32"), whole
+
+    def matrix_rows(self, node: Node, indices: Output) -> Output:
+        """Expands only these rows of a matrix."""
+        matrix: Matrix = weight_of(node)
+        rows, inputs = matrix.shape
+        parts = self._matrix_parts(matrix, (rows,))
+        if len(parts) == 1:
+            return ops.gather(_widened(parts[0]), indices, 0)
+        groups = ops.multiply(*(ops.convert(ops.gather(x, indices, 0), "f32") for x in parts))
+        return resized(ops.reshape(groups, [0, round_up(inputs, GROUP)], True), inputs)
+
+    def _matrix_parts(self, matrix: Matrix, leading: tuple[int, ...]) -> list[Output]:
+        inputs = matrix.shape[1]
+        if matrix.format in FLOAT_FORMATS:
+            slot = Slot(matrix.name, FLOAT_FORMATS[matrix.format], (*leading, inputs))
+            slots = self.weights.add((matrix, leading), [slot], lambda: [matrix.encoded().values])
+        else:
+            groups = (*leading, -(-inputs // GROUP))
+            slots = self.weights.add(
+                (matrix, leading),
+                [
+                    Slot(matrix.name, torch.int8, (*groups, GROUP)),
+                    Slot(f"{matrix.name}.scales", torch.float16, (*groups, 1)),
+                ],
+                lambda: in_whole_groups(matrix.encoded()),
+            )
+        return [self._weight(slot) for slot in slots]
+
+    def _weight(self, slot: Slot) -> Output:
+        self.stored[slot.name] = slot
+        return self.input(slot.name, list(slot.shape), TYPES[slot.dtype])
+
+
+def _widened(weight: Output) -> Output:
+    if weight.get_element_type() == ov.Type.f32:
+        return weight
+    return ops.convert(weight, "f32", name=weight.get_friendly_name() + WIDENED)
+
+
+def floats(value: Any) -> Output:
+    return ops.constant(np.asarray(value, np.float32))
+
+
+def flat(column: Output) -> Output:
+    return ops.reshape(column, [-1], False)
+
+
+def span(x: Output, start: int, end: int) -> Output:
+    """Part of the last axis."""
+    return ops.slice(x, [start], [end], [1], [len(x.get_output_partial_shape(0)) - 1])
+
+
+def resized(x: Output, width: int) -> Output:
+    """Cuts the last axis to `width`, or adds zeros."""
+    shape = x.get_output_partial_shape(0)
+    missing, zeros = width - shape[len(shape) - 1].get_length(), [0] * len(shape)
+    if missing > 0:
+        return ops.pad(x, zeros, [*zeros[1:], missing], "constant")
+    return span(x, 0, width) if missing else x
+
+
+def precise(node: Output) -> Output:
+    """Keeps a node in float32 on a device that computes in float16."""
+    node.get_rt_info()["precise_0"] = ""
+    return node

@@ -1,0 +1,1 @@
+"""The run half: OpenVINO IR on a device."""

@@ -1,0 +1,112 @@
+"""Compiles a package's IR for the device, and runs it."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+import openvino as ov
+
+from aotpack.runtime.errors import EngineError, OptionError, PackageError
+from aotpack.runtime.package import Package
+from aotpack.runtime.sizes import format_size
+from aotpack.runtime.targets import Array, ExecutorOptions
+from aotpack.targets.xpu.run.ir import read_model
+from aotpack.targets.xpu.run.program import Program
+
+LAYOUT_VERSION = 1
+_PLAIN_BLOCK_SIZE = 16  # where no PagedAttention sets one
+
+logger = logging.getLogger("aotpack")
+
+
+class XpuExecutor:
+    def __init__(self, package: Package, options: ExecutorOptions) -> None:
+        settings = package.manifest["target_settings"]
+        if settings["layout_version"] > LAYOUT_VERSION:
+            raise PackageError(
+                f"{package.name} has xpu layout {settings['layout_version']}, and this runtime "
+                f"reads up to {LAYOUT_VERSION}. Upgrade aotpack."
+            )
+        self._package = package  # its mapping holds the weights
+        self._core = ov.Core()
+        self.device = _choose_device(self._core, options.device)
+        properties = _properties(self.device, settings["precision"], options.threads)
+        self._programs: dict[str, Program] = {}
+        for name, spec in package.manifest["programs"].items():
+            try:
+                model = read_model(self._core, package, name)
+                compiled = self._core.compile_model(model, self.device.upper(), properties)
+            except (RuntimeError, SyntaxError) as error:  # the latter is the XML parser's
+                raise PackageError(
+                    f"OpenVINO {ov.get_version()} cannot load the {name} program of "
+                    f"{package.name} (built with {settings['openvino']}) on {self.device}: {error}"
+                ) from None
+            self._programs[name] = Program(compiled, spec, settings["layers"][name])
+        programs = self._programs.values()
+        self.block_size = max(program.block_size or 0 for program in programs) or _PLAIN_BLOCK_SIZE
+        self.block_bytes = sum(program.block_bytes(self.block_size) for program in programs)
+
+    @staticmethod
+    def find_device() -> str | None:
+        return next(iter(_gpus(ov.Core())), None)
+
+    def allocate_cache(self, blocks: int) -> None:
+        try:
+            for program in self._programs.values():
+                shapes = program.cache_shapes(blocks, self.block_size)
+                program.set_cache({name: self._allocate(*form) for name, form in shapes.items()})
+        except (RuntimeError, MemoryError):
+            size = format_size(blocks * self.block_bytes)
+            raise OptionError(
+                f"no memory on {self.device} for a cache of {size}; lower --kv-cache-memory"
+            ) from None
+
+    def run(self, program: str, inputs: Mapping[str, Array]) -> list[Array]:
+        try:
+            return self._programs[program].run(inputs, self.block_size)
+        except RuntimeError as error:
+            raise EngineError(f"the {program} program failed on {self.device}: {error}") from None
+
+    def close(self) -> None:
+        self._programs = {}
+
+    def _allocate(self, dtype: Any, shape: list[int]) -> Any:
+        if self.device == "cpu":
+            return ov.Tensor(dtype, shape)
+        context = self._core.get_default_context(self.device.upper())
+        return context.create_tensor(dtype, ov.Shape(shape), {})
+
+
+def _gpus(core: Any) -> list[str]:
+    return [name.lower() for name in core.available_devices if name.startswith("GPU")]
+
+
+def _choose_device(core: Any, wanted: str | None) -> str:
+    if wanted == "cpu":
+        logger.warning("Running the xpu package by its check route, on OpenVINO's CPU device.")
+        return wanted
+    gpus = _gpus(core)
+    if wanted in gpus:
+        return str(wanted)
+    if wanted not in (None, "gpu"):
+        raise OptionError(
+            f"--device {wanted} is not among this host's: {', '.join([*gpus, 'cpu'])}"
+        )
+    if not gpus:
+        raise PackageError(
+            "OpenVINO finds no Intel GPU. Install Intel's compute runtime (intel-opencl-icd), or "
+            "pass --device cpu to run the package by its check route."
+        )
+    return gpus[0]
+
+
+def _properties(device: str, precision: str, threads: int) -> dict[str, Any]:
+    # By default OpenVINO rounds activations and the cache to 8 bits, which no build has verified.
+    exact = {"KV_CACHE_PRECISION": precision, "DYNAMIC_QUANTIZATION_GROUP_SIZE": 0}
+    if device != "cpu":
+        return exact | {"INFERENCE_PRECISION_HINT": precision}
+    return exact | {
+        "INFERENCE_PRECISION_HINT": "f32",
+        "INFERENCE_NUM_THREADS": threads,
+        "ENABLE_CPU_PINNING": False,
+    }

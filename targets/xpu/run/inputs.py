@@ -1,0 +1,67 @@
+"""The indices that the IR's attention takes, derived on the host from a program's inputs."""
+
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from aotpack.runtime.targets import Array
+
+
+def derive(source: str, inputs: Mapping[str, Array], block_size: int) -> dict[str, Array]:
+    """The IR's inputs that are named `source`, a dot, and a word."""
+    if source == "paging":
+        derived = _paging(inputs, block_size)
+    elif source == "context":
+        derived = _context(inputs, block_size)
+    else:
+        derived = _sequences(inputs[source][:, 0])
+    return {f"{source}.{name}": array for name, array in derived.items()}
+
+
+def _paging(inputs: Mapping[str, Array], block_size: int) -> dict[str, Array]:
+    starts, lengths = inputs["query_starts"][:, 0], inputs["context_lengths"][:, 0]
+    table, counts = inputs["block_table"], -(-lengths // block_size)
+    return {
+        "past_lengths": lengths - np.diff(starts),
+        "query_starts": starts,
+        "blocks": table[np.arange(table.shape[1]) < counts[:, None]],
+        "block_starts": np.concatenate([[0], counts.cumsum()]),
+        "longest": lengths.max(),
+    }
+
+
+def _context(inputs: Mapping[str, Array], block_size: int) -> dict[str, Array]:
+    """Each request's tokens, padded with its last one: no other's, and nothing stale, is read."""
+    starts, lengths = inputs["query_starts"][:, 0], inputs["context_lengths"]
+    past, queries = lengths - np.diff(starts)[:, None], _sequences(starts)
+    seen = np.minimum(np.arange(lengths.max()), lengths - 1)
+    blocks = np.take_along_axis(inputs["block_table"], seen // block_size, axis=1)
+    return {
+        "slots": blocks * block_size + seen % block_size,
+        "new_rows": np.where(seen < past, -1, seen - past + starts[:-1, None]),
+        "queries": queries["rows"],
+        "positions": queries["rows"] - starts[:-1, None] + past,
+        "places": queries["places"],
+    }
+
+
+def _sequences(bounds: Array) -> dict[str, Array]:
+    """`rows` pads each sequence to the longest, and `places` undoes that."""
+    lengths = np.diff(bounds)[:, None]
+    offsets = np.arange(lengths.max())
+    is_real = offsets < lengths
+    return {
+        "rows": bounds[:-1, None] + np.minimum(offsets, lengths - 1),
+        "mask": np.where(is_real, 0, -np.inf)[:, None, None],
+        "places": np.flatnonzero(is_real),
+    }
+
+
+def new_slots(context: Mapping[str, Array]) -> Iterator[tuple[slice, int]]:
+    """Runs of a step's rows that lie together in the cache, and the slot where each begins."""
+    is_new = context["context.new_rows"] >= 0
+    slots = np.empty(len(context["context.places"]), np.int64)
+    slots[context["context.new_rows"][is_new]] = context["context.slots"][is_new]
+    starts = [0, *(np.flatnonzero(np.diff(slots) != 1) + 1).tolist()]
+    for start, end in zip(starts, [*starts[1:], len(slots)], strict=True):
+        yield slice(start, end), int(slots[start])

@@ -1,0 +1,94 @@
+"""One compiled program, and its cache."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import openvino as ov
+
+from aotpack.runtime.manifest import ProgramSpec
+from aotpack.runtime.targets import Array
+from aotpack.targets.xpu.run.inputs import derive, new_slots
+from aotpack.targets.xpu.run.ir import Layer
+
+
+class Program:
+    def __init__(self, compiled: Any, spec: ProgramSpec, layers: list[Layer]) -> None:
+        self._spec = spec
+        self._request = compiled.create_infer_request()
+        self._plain_layers = [layer["layer"] for layer in layers if not layer["paged"]]
+        paged = [layer["layer"] for layer in layers if layer["paged"]]
+        names = [f"{part}.{layer}" for layer in paged for part in ("keys", "values")]
+        names += [f"rows.{layer}" for layer in self._plain_layers]
+        self._cache_ports = {name: compiled.input(name) for name in names}
+        self._types = {
+            port.any_name: port.element_type.to_dtype()
+            for port in compiled.inputs
+            if port.any_name not in self._cache_ports
+        }
+        self._sources = {name.partition(".")[0] for name in self._types if "." in name}
+        self._cache: dict[str, Any] = {}
+        # On every device, PagedAttention's values are [blocks, heads, block size, head_dim].
+        self.block_size = _row_shape(compiled.input(names[1]))[1] if paged else None
+
+    def cache_shapes(self, blocks: int, block_size: int) -> dict[str, tuple[Any, list[int]]]:
+        """The type and the shape of each tensor of the cache."""
+        return {
+            name: (
+                port.element_type,
+                [blocks * block_size if name.startswith("rows.") else blocks, *_row_shape(port)],
+            )
+            for name, port in self._cache_ports.items()
+        }
+
+    def block_bytes(self, block_size: int) -> int:
+        shapes = self.cache_shapes(1, block_size).values()
+        return sum(int(dtype.size) * math.prod(shape) for dtype, shape in shapes)
+
+    def set_cache(self, tensors: dict[str, Any]) -> None:
+        self._cache = tensors
+        for name, tensor in tensors.items():
+            self._request.set_tensor(name, tensor)
+
+    def run(self, inputs: Mapping[str, Array], block_size: int) -> list[Array]:
+        arrays = dict(inputs)
+        for source in self._sources:
+            arrays |= derive(source, inputs, block_size)
+        for name, dtype in self._types.items():
+            array = np.array(arrays[name], dtype, order="C")
+            if not array.size:  # not every kernel takes no rows
+                array = np.zeros((1, *array.shape[1:]), dtype)
+            self._request.set_tensor(name, ov.Tensor(array))
+        # Unlike `infer`, these leave the outputs uncopied.
+        self._request.start_async()
+        self._request.wait()
+        if self._plain_layers:
+            self._store_new_rows(arrays)
+
+        sizes = {
+            spec["rows"]: len(inputs[spec["name"]]) // spec["multiple"]
+            for spec in self._spec["inputs"]
+            if spec["dtype"] != "cache"
+        }
+        return [
+            self._request.get_output_tensor(index)
+            .data[: sizes[spec["rows"]] * spec["multiple"]]
+            .copy()
+            for index, spec in enumerate(self._spec["outputs"])
+        ]
+
+    def _store_new_rows(self, context: Mapping[str, Array]) -> None:
+        runs = list(new_slots(context))
+        for layer in self._plain_layers:
+            cache = self._cache[f"rows.{layer}"]
+            new = self._request.get_tensor(f"new_rows.{layer}").data
+            part = ov.RemoteTensor if isinstance(cache, ov.RemoteTensor) else ov.Tensor
+            for rows, slot in runs:
+                end = [slot + rows.stop - rows.start, new.shape[1]]
+                place = part(cache, ov.Coordinate([slot, 0]), ov.Coordinate(end))
+                place.copy_from(ov.Tensor(new[rows]))
+
+
+def _row_shape(port: Any) -> list[int]:
+    return [dimension.get_length() for dimension in list(port.partial_shape)[1:]]

@@ -1,0 +1,71 @@
+"""Whole xpu packages against transformers."""
+
+import numpy as np
+import pytest
+
+from aotpack.builder import build
+from aotpack.builder.conformance.model_checks import check_model
+from aotpack.builder.errors import VerificationError
+from aotpack.runtime import LLM, SamplingParams
+from aotpack.runtime.package import Package
+from aotpack.targets.xpu import TARGET
+from aotpack.targets.xpu.build.lowerings import LOWERINGS
+from aotpack.targets.xpu.run.executor import XpuExecutor
+from support import reference
+from support.checkpoints import TEXT_MODELS
+from support.pictures import noise, user
+from support.reference import SMOLLM
+from support.vision_checkpoints import VISION_MODELS
+
+QUICK = [("qwen2", "f32"), ("qwen3", "int8"), ("qwen3_vl_moe", "int8")]
+SLOW = [
+    ("gemma2", "f16"),
+    *((name, "f32") for name in TEXT_MODELS),
+    *((name, weights) for name in VISION_MODELS for weights in TARGET.weight_formats),
+    (SMOLLM, "int8"),
+]
+
+
+@pytest.mark.parametrize(
+    ("name", "weights"),
+    [*QUICK, *(pytest.param(*case, marks=pytest.mark.slow) for case in SLOW if case not in QUICK)],
+)
+def test_the_check_route_equals_transformers_in_every_way(name, weights, checkpoint, package):
+    path = package(name, weights, "xpu")
+    (variant,) = Package.open(path).manifest["verification"]["variants"]
+    assert variant["status"] == ("executed" if XpuExecutor.find_device() else "by proxy")
+    check_model(path, checkpoint(name), device="cpu")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", VISION_MODELS)
+def test_images_that_are_cut_across_steps_give_transformers_answer(name, checkpoint, package):
+    messages = user("Two:", noise(64, 160), "and", noise(170, 100), "of other sizes.")
+    params = SamplingParams(temperature=0, max_tokens=4, ignore_eos=True, logprobs=0)
+    with LLM(package(name, "f32", "xpu"), device="cpu", max_num_batched_tokens=11) as llm:
+        (result,) = llm.chat(messages, params)
+    ids, inputs = reference.processed(checkpoint(name), messages)
+    tokens, logprobs = reference.greedy(checkpoint(name), ids, params.max_tokens, **inputs)
+    assert result.token_ids == tokens
+    np.testing.assert_allclose(result.logprobs, logprobs, atol=2e-4)
+
+
+@pytest.mark.parametrize(
+    ("op", "argument", "wrong"),
+    [("paged_attention", "window", 0), ("gated_activation", "kind", "relu")],
+)
+def test_a_corrupt_lowering_fails_verification(
+    op, argument, wrong, checkpoint, monkeypatch, tmp_path
+):
+    right = LOWERINGS[op]
+    monkeypatch.setitem(LOWERINGS, op, lambda *a, **k: right(*a, **k | {argument: wrong}))
+    with pytest.raises(VerificationError, match="verification failed"):
+        build(checkpoint("qwen2"), target="xpu", output=tmp_path / "wrong.pkg")
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.device
+@pytest.mark.parametrize(("name", "weights"), [*QUICK, ("gemma2", "f16"), (SMOLLM, "int8")])
+def test_an_intel_gpu_equals_transformers_in_every_way(name, weights, checkpoint, package):
+    device = XpuExecutor.find_device() or pytest.skip("no Intel GPU")
+    check_model(package(name, weights, "xpu"), checkpoint(name), device=device)

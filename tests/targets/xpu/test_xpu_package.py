@@ -1,0 +1,139 @@
+"""What an xpu package holds, and how it loads."""
+
+import logging
+import os
+import subprocess
+import sys
+import zipfile
+from collections import Counter
+
+import numpy as np
+import pytest
+
+from aotpack.builder import build
+from aotpack.builder.conformance.op_checks import CompiledCases
+from aotpack.runtime import LLM
+from aotpack.runtime.errors import OptionError, PackageError
+from aotpack.runtime.package import Package
+from aotpack.targets.xpu.build import serialize
+from aotpack.targets.xpu.run import executor, ir
+from aotpack.targets.xpu.run.ir import ov
+
+
+@pytest.fixture
+def path(package):
+    return package("qwen3", "int8", "xpu")
+
+
+def kernels(package, program):
+    """What OpenVINO's CPU device made of a program: the kind of each node, and the node."""
+    core = ov.Core()
+    compiled = core.compile_model(ir.read_model(core, package, program), "CPU")
+    nodes = compiled.get_runtime_model().get_ops()
+    return [(node.rt_info["layerType"].astype(str), node) for node in nodes]
+
+
+def test_openvino_fuses_every_norm_rotation_and_attention(path):
+    counts = Counter(kind for kind, _ in kernels(Package.open(path), "decoder"))
+    assert (counts["RMS"], counts["RoPE"], counts["PagedAttention"]) == (9, 4, 2)
+
+
+@pytest.mark.parametrize(("weights", "stored"), [("f16", "f16"), ("int8", "i8")])
+def test_weights_stay_compressed_in_the_kernels(weights, stored, package):
+    nodes = kernels(Package.open(package("qwen3", weights, "xpu")), "decoder")
+    products = [node for kind, node in nodes if kind == "FullyConnected"]
+    assert [node.get_input_element_type(1).to_string() for node in products] == [stored] * 9
+
+
+def test_int8_experts_stay_compressed_in_the_kernels(tmp_path):
+    cases = CompiledCases(["experts"], tmp_path / "case.pkg", target="xpu", weights="int8")
+    products = [node for kind, node in kernels(cases.package, "experts") if "Matmul" in kind]
+    assert [node.get_input_element_type(1).to_string() for node in products] == ["i8"] * 4
+
+
+def test_angles_are_marked_to_stay_in_float32(path):
+    package = Package.open(path)
+    nodes = ir.read_model(ov.Core(), package, "decoder").get_ops()
+    marked = [node for node in nodes if any("DisablePrecision" in key for key in node.rt_info)]
+    kinds = {"Convert", "Constant", "Multiply", "ReduceSum", "Cos", "Sin"}
+    assert {node.get_type_name() for node in marked} == kinds
+
+
+def test_the_members_are_plain_ir_with_a_tied_weight_stored_once(path, tmp_path):
+    with zipfile.ZipFile(path) as archive:
+        archive.extractall(tmp_path)
+    core = ov.Core()
+    core.get_versions("CPU")
+    constants = {
+        n.get_friendly_name(): n for n in core.read_model(tmp_path / "xpu/decoder.xml").get_ops()
+    }
+    package = Package.open(path)
+    index = package.json("xpu/decoder.weights.json")
+    (name,) = (n for n, entry in index.items() if entry["shape"] == [475, 2, 64])
+    stored = np.frombuffer(
+        package.view("xpu/decoder.bin"), np.int8, 475 * 128, index[name]["offset"]
+    )
+    assert np.array_equal(constants[name].data.ravel(), stored)
+
+
+@pytest.mark.parametrize("inputs", [ir.USED_INPUTS, 21, 30])
+def test_ir_loads_where_attention_had_another_number_of_inputs(inputs, tmp_path, monkeypatch):
+    """As when an OpenVINO of another release wrote the package."""
+
+    def of_another_release(emitter):
+        xml, constants = serialize.serialize(emitter)
+        root = ir.ElementTree.fromstring(xml)
+        with monkeypatch.context() as patch:
+            patch.setattr(ir, "UNUSED_INPUTS", [("i32", (0,))] * (inputs - ir.USED_INPUTS))
+            ir._fit_attention(root)
+        assert len(root.find(f".//layer[@type='{ir.ATTENTION}']/input")) == inputs
+        return ir.ElementTree.tostring(root), constants
+
+    monkeypatch.setattr("aotpack.targets.xpu.build.compiler.serialize", of_another_release)
+    cases = CompiledCases(["wide_attention"], tmp_path / "old.pkg", target="xpu", weights="f32")
+    cases.check("wide_attention", *cases.variants)
+
+
+def test_a_second_build_has_the_same_members(path, checkpoint, tmp_path):
+    again = build(checkpoint("qwen3"), target="xpu", output=tmp_path / "again.pkg", verify=False)
+    assert Package.open(again).manifest["members"] == Package.open(path).manifest["members"]
+
+
+def test_the_check_route_says_what_it_is(path, caplog):
+    with caplog.at_level(logging.WARNING, "aotpack"), LLM(path, device="cpu") as llm:
+        assert llm.device == "cpu"
+    assert "check route" in caplog.text
+
+
+def test_a_missing_device_is_named_and_nothing_falls_back(path, monkeypatch):
+    monkeypatch.setattr(executor, "_gpus", lambda _: [])
+    with pytest.raises(PackageError, match=r"intel-opencl-icd.*--device cpu"):
+        LLM(path)
+    with pytest.raises(OptionError, match=r"--device gpu\.3"):
+        LLM(path, device="gpu.3")
+
+
+def test_a_newer_layout_asks_for_an_upgrade(path):
+    package = Package.open(path)
+    package.manifest["target_settings"]["layout_version"] += 1
+    with pytest.raises(PackageError, match="Upgrade aotpack"):
+        LLM(package, device="cpu")
+
+
+def test_running_loads_only_openvino_and_switches_its_telemetry_off(path):
+    script = """
+import os, sys
+from aotpack.runtime import LLM
+
+class Watcher:
+    def find_spec(self, name, *_):
+        assert name != "openvino" or os.environ["OPENVINO_TELEMETRY_OPTOUT"] == "1"
+
+sys.meta_path.insert(0, Watcher())
+with LLM(sys.argv[1], device="cpu") as llm:
+    llm.logits([5, 6])
+print(*sorted({"openvino", "torch", "transformers", "onnxruntime", "jax"} & set(sys.modules)))
+"""
+    environment = {k: v for k, v in os.environ.items() if k != "OPENVINO_TELEMETRY_OPTOUT"}
+    command = [sys.executable, "-c", script, str(path)]
+    assert subprocess.check_output(command, env=environment, text=True).split() == ["openvino"]
