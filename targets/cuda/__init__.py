@@ -1,0 +1,25 @@
+"""ONNX with ONNX Runtime's fused ops, for NVIDIA GPUs."""
+
+import os
+
+from aotpack.runtime.targets import Target
+
+# ONNX Runtime would report its use to Microsoft. Both halves are imported after this.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+TARGET = Target(
+    protocol=1,
+    name="cuda",
+    summary="ONNX with ONNX Runtime's fused ops, for NVIDIA GPUs",
+    weight_formats=("f16", "bf16", "int8"),
+    lowerings="aotpack.targets.cuda.build.lowerings:LOWERINGS",
+    compiler="aotpack.targets.cuda.build.compiler:CudaCompiler",
+    executor="aotpack.targets.cuda.run.executor:CudaExecutor",
+    build_needs=("onnx", "onnxruntime"),
+    run_needs=("onnxruntime",),
+    extra="cuda",
+    hardware=(
+        "has not run on an NVIDIA GPU; the same file has run on ONNX Runtime's CPU kernels with "
+        "reference attention, and on its WebGPU kernels in software"
+    ),
+)

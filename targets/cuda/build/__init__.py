@@ -1,0 +1,1 @@
+"""The build half: from graphs to ONNX."""

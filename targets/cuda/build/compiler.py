@@ -1,0 +1,61 @@
+"""The cuda target's `Compiler`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from aotpack.builder.compiler import Arithmetic, Lowering, Variant
+from aotpack.builder.graph import Graph
+from aotpack.builder.package_writer import PackageWriter
+from aotpack.builder.progress import Progress
+from aotpack.runtime.package import Package
+from aotpack.targets.cuda.build.emitter import Emitter
+from aotpack.targets.cuda.run.executor import LAYOUT_VERSION, CudaExecutor
+
+
+class CudaCompiler:
+    def __init__(
+        self, weights: str, options: Mapping[str, Any], lowerings: Mapping[str, Lowering]
+    ) -> None:
+        self._weights = weights
+        self._lowerings = lowerings
+        self._arithmetic: Arithmetic = "bfloat16" if weights == "bf16" else "float16"
+
+    def check(self, graphs: Mapping[str, Graph]) -> None:
+        self._lower(graphs)
+
+    def compile(
+        self, graphs: Mapping[str, Graph], package: PackageWriter, progress: Progress
+    ) -> dict[str, Any]:
+        emitters = self._lower(graphs)
+        total = sum(emitter.weights.size for emitter in emitters.values())
+        progress.stage(f"Packing {self._weights} weights", total=total)
+        for name, emitter in emitters.items():
+            package.add(f"cuda/{name}.onnx", emitter.model.SerializeToString())
+            package.add(f"cuda/{name}.data", emitter.weights.chunks(progress))
+        head_dims = [layer["head_dim"] for e in emitters.values() for layer in e.layers]
+        return {
+            "layout_version": LAYOUT_VERSION,
+            "activations": self._arithmetic,
+            # FlashAttention is chosen only where a block holds whole tiles of keys.
+            "block_size": 256 if min(head_dims, default=0) <= 64 else 128,
+            "layers": {name: emitter.layers for name, emitter in emitters.items()},
+        }
+
+    def variants(self, package: Package) -> list[Variant]:
+        device = CudaExecutor.find_device()
+        return [
+            Variant(
+                name="cuda",
+                arithmetic=self._arithmetic,
+                device=device or "cpu",
+                by_proxy=not device,
+            )
+        ]
+
+    def _lower(self, graphs: Mapping[str, Graph]) -> dict[str, Emitter]:
+        dtype = getattr(torch, self._arithmetic)
+        return {
+            name: Emitter(name, graph, self._lowerings, dtype) for name, graph in graphs.items()
+        }

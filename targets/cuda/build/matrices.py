@@ -1,0 +1,156 @@
+"""The lowerings of the ops that read a weight matrix."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+from torch.nn import functional
+
+from aotpack.builder.errors import UnsupportedModelError
+from aotpack.builder.graph import weight_of, width_of
+from aotpack.builder.quantize import FLOAT_FORMATS, GROUP
+from aotpack.builder.weight_file import Slot, in_whole_groups, round_up
+from aotpack.builder.weights import Matrix
+from aotpack.targets.cuda.build.emitter import FUSED, Emitter, Value
+
+_ZERO_LEVEL = 128  # ONNX Runtime's levels are unsigned
+_GATINGS = {"silu": "swiglu", "gelu_tanh": "geglu"}
+_UNCHOSEN = -1e4  # a logit whose softmax is zero
+
+
+def linear(g: Emitter, node: Node, x: Node, weight: Node, bias: Node | None) -> Value:
+    outputs, inputs = weight_of(weight).shape
+    values, *scales = _parts(g, weight_of(weight))
+    if not scales:
+        added = g.value(bias, values.dtype) if bias else None
+        return g.op("Gemm", g.value(x, values.dtype), values, added, transB=1)
+    whole = round_up(inputs, GROUP)
+    product = g.op(
+        "MatMulNBits",
+        g.resized(g.value(x), inputs, whole),
+        values,
+        scales[0],
+        domain=FUSED,
+        K=whole,
+        N=outputs,
+        bits=8,
+        block_size=GROUP,
+    )
+    # Only some of MatMulNBits' CUDA kernels take a bias.
+    return g.op("Add", product, g.value(bias)) if bias else product
+
+
+def embedding(g: Emitter, node: Node, ids: Node, weight: Node) -> Value:
+    rows, *scales = (g.rows(part, ids) for part in _parts(g, weight_of(weight)))
+    if not scales:
+        return rows
+    levels = g.op("Sub", g.cast(rows, torch.float32), g.constant(_ZERO_LEVEL, torch.float32))
+    groups = g.op("Mul", g.cast(levels, g.dtype), g.reshape(scales[0], 0, -1, 1))
+    whole = round_up(width_of(node), GROUP)
+    return g.resized(g.reshape(groups, 0, whole), whole, width_of(node))
+
+
+def _parts(g: Emitter, matrix: Matrix) -> list[Value]:
+    """Floats, or else levels and scales. An embedding shares them with a tied linear layer."""
+    if matrix.format in FLOAT_FORMATS:
+        slot = Slot(matrix.name, FLOAT_FORMATS[matrix.format], matrix.shape)
+        return g.stored(matrix, [slot], lambda: [matrix.encoded().values])
+    outputs, groups = matrix.shape[0], -(-matrix.shape[1] // GROUP)
+
+    def read() -> Sequence[Tensor]:
+        levels, scales = in_whole_groups(matrix.encoded())
+        return _unsigned(levels), scales
+
+    slots = [
+        Slot(matrix.name, torch.uint8, (outputs, groups, GROUP)),
+        Slot(f"{matrix.name}.scales", g.dtype, (outputs, groups)),
+    ]
+    return g.stored(matrix, slots, read)
+
+
+def _unsigned(levels: Tensor) -> Tensor:
+    return levels.contiguous().view(torch.uint8) ^ _ZERO_LEVEL
+
+
+def fused_moe(
+    g: Emitter,
+    node: Node,
+    x: Node,
+    router_logits: Node,
+    gate_up: Node,
+    down: Node,
+    top_k: int,
+    normalize: bool,
+    kind: str,
+) -> Value:
+    if kind not in _GATINGS:
+        raise UnsupportedModelError(
+            f"the cuda target takes experts gated by {' or '.join(_GATINGS)}, not by {kind}"
+        )
+    experts, width = width_of(router_logits), width_of(node)
+    inner = weight_of(down).shape[1]
+    is_int8 = weight_of(gate_up).format == weight_of(down).format == "int8"
+    first = _experts(g, weight_of(gate_up), (experts, 2, inner, width), is_int8)
+    second = _experts(g, weight_of(down), (experts, 1, width, inner), is_int8)
+    logits = g.value(router_logits, torch.float32)
+    quantization = {"expert_weight_bits": 8, "block_size": GROUP, "weights_prepacked": 0}
+    blended = g.op(
+        "QMoE" if is_int8 else "MoE",
+        g.resized(g.value(x), width, round_up(width, GROUP)),
+        g.cast(_only_chosen(g, logits, top_k), g.dtype),
+        *(*first, None, *second),
+        domain=FUSED,
+        dtype=g.dtype,
+        k=top_k,
+        normalize_routing_weights=1,
+        activation_type=_GATINGS[kind],
+        activation_alpha=1.0,
+        activation_beta=0.0,
+        swiglu_fusion=1,
+        **(quantization if is_int8 else {}),
+    )
+    blended = g.resized(blended, round_up(width, GROUP), width)
+    if normalize:
+        return blended
+    total = g.op("ReduceSum", _largest(g, g.op("Softmax", logits), top_k), g.constant([1]))
+    return g.op("Mul", blended, g.cast(total, g.dtype))
+
+
+def _only_chosen(g: Emitter, logits: Value, top_k: int) -> Value:
+    """Chooses in float32. The kernel takes 16-bit logits, whose ties would pick other experts."""
+    largest = _largest(g, logits, top_k)
+    unchosen = g.op("Less", logits, g.columns(largest, top_k - 1, top_k), dtype=torch.bool)
+    shifted = g.op("Sub", logits, g.columns(largest, 0, 1))
+    return g.op("Where", unchosen, g.constant(_UNCHOSEN, logits.dtype), shifted, dtype=logits.dtype)
+
+
+def _largest(g: Emitter, x: Value, count: int) -> Value:
+    return g.op_with_outputs("TopK", [x, g.constant([count])], [x.dtype, torch.int64])[0]
+
+
+def _experts(
+    g: Emitter, matrix: Matrix, shape: tuple[int, int, int, int], is_int8: bool
+) -> list[Value]:
+    """Pads both sizes to whole groups, and puts each gate's row beside its up's."""
+    experts, halves, outputs, inputs = shape
+    rows, columns = round_up(outputs, GROUP), round_up(inputs, GROUP)
+
+    def arranged(x: Tensor, width: int) -> Tensor:
+        stacked = x.view(experts, halves, outputs, -1)
+        return functional.pad(stacked, (0, width - x.shape[1], 0, rows - outputs)).transpose(1, 2)
+
+    def read() -> Sequence[Tensor]:
+        encoded = matrix.encoded()
+        if not is_int8:
+            return [
+                arranged(encoded.values if encoded.scales is None else encoded.decode(), columns)
+            ]
+        levels, scales = in_whole_groups(encoded)
+        return _unsigned(arranged(levels, columns)), arranged(scales, columns // GROUP)
+
+    leading = (experts, rows * halves)
+    slots = [Slot(matrix.name, torch.uint8 if is_int8 else g.dtype, (*leading, columns))]
+    if is_int8:
+        slots.append(Slot(f"{matrix.name}.scales", g.dtype, (*leading, columns // GROUP)))
+    return g.stored((matrix, shape), slots, read)

@@ -1,0 +1,1 @@
+"""The run half: ONNX on a GPU, or by the check route."""

@@ -1,0 +1,120 @@
+"""Runs a package's ONNX programs, on a GPU or by the check route."""
+
+import logging
+import math
+from collections.abc import Mapping, Sequence
+from importlib.util import find_spec
+from typing import Protocol
+
+import onnxruntime as ort
+
+from aotpack.runtime.errors import EngineError, OptionError, PackageError, PluginError
+from aotpack.runtime.package import Package
+from aotpack.runtime.sizes import format_size
+from aotpack.runtime.targets import Array, ExecutorOptions
+from aotpack.targets.cuda.run.gpu import count_gpus, has_provider, open_gpu
+from aotpack.targets.cuda.run.gpu_program import GpuProgram
+from aotpack.targets.cuda.run.steps import Layer, Pages, Step, make_step
+
+LAYOUT_VERSION = 1
+_CACHE_ELEMENT_BYTES = 2
+
+logger = logging.getLogger("aotpack")
+
+
+class Program(Protocol):
+    input_names: list[str]
+
+    def allocate_cache(self, shapes: Mapping[str, Sequence[int]], dtype: str) -> None: ...
+
+    def run(self, step: Step) -> list[Array]: ...
+
+
+class CudaExecutor:
+    """ONNX Runtime's errors share no base but `Exception`, so that is what is caught here."""
+
+    def __init__(self, package: Package, options: ExecutorOptions) -> None:
+        ort.disable_telemetry_events()  # in case it was imported before its switch was set
+        self._settings = settings = package.manifest["target_settings"]
+        if settings["layout_version"] > LAYOUT_VERSION:
+            raise PackageError(
+                f"{package.name} has cuda layout {settings['layout_version']}, and this runtime "
+                f"reads up to {LAYOUT_VERSION}. Upgrade aotpack."
+            )
+        gpu = None if options.device == "cpu" else open_gpu(options.device)
+        self.device = gpu.name if gpu else "cpu"
+        if not gpu:
+            _announce_check_route()
+        self._package = package  # its mapping holds the weights
+        self._specs = package.manifest["programs"]
+        self._programs: dict[str, Program] = {}
+        for name in self._specs:
+            try:
+                self._programs[name] = (
+                    GpuProgram(package, name, gpu)
+                    if gpu
+                    else _check(package, name, options.threads)
+                )
+            except Exception as error:
+                raise PackageError(
+                    f"ONNX Runtime {ort.__version__} cannot load the {name} program of "
+                    f"{package.name} on {self.device}: {error}"
+                ) from None
+        self.block_size: int = settings["block_size"]
+        shapes = {name: self._cache_shapes(name, 1) for name in self._specs}
+        elements = sum(math.prod(shape) for each in shapes.values() for shape in each.values())
+        self.block_bytes = elements * _CACHE_ELEMENT_BYTES
+        self._step_inputs = {
+            name: [x for x in program.input_names if x not in shapes[name]]
+            for name, program in self._programs.items()
+        }
+        self._pages = Pages(self.block_size, spare_block=0)
+
+    @staticmethod
+    def find_device() -> str | None:
+        return "cuda" if has_provider() and count_gpus() else None
+
+    def allocate_cache(self, blocks: int) -> None:
+        self._pages = Pages(self.block_size, spare_block=blocks)
+        try:
+            for name, program in self._programs.items():
+                shapes = self._cache_shapes(name, blocks + 1)
+                program.allocate_cache(shapes, self._settings["activations"])
+        except Exception as error:
+            size = format_size(blocks * self.block_bytes)
+            raise OptionError(
+                f"no memory on {self.device} for a cache of {size} ({error}); "
+                "lower --kv-cache-memory"
+            ) from None
+
+    def run(self, program: str, inputs: Mapping[str, Array]) -> list[Array]:
+        step = make_step(self._specs[program], inputs, self._step_inputs[program], self._pages)
+        try:
+            return self._programs[program].run(step)
+        except Exception as error:
+            raise EngineError(f"the {program} program failed on {self.device}: {error}") from error
+
+    def close(self) -> None:
+        self._programs = {}
+
+    def _cache_shapes(self, program: str, blocks: int) -> dict[str, tuple[int, ...]]:
+        layers: list[Layer] = self._settings["layers"][program]
+        return {
+            f"{part}.{layer['layer']}": (blocks, self.block_size, layer["heads"], layer["head_dim"])
+            for layer in layers
+            for part in ("keys", "values")
+        }
+
+
+def _announce_check_route() -> None:
+    if not find_spec("onnx"):
+        raise PluginError("the cuda target's check route needs onnx: install aotpack[cuda]")
+    logger.warning(
+        "Running the cuda package by its check route, on the CPU with reference kernels."
+    )
+
+
+def _check(package: Package, name: str, threads: int) -> Program:
+    from aotpack.targets.cuda.run.check_program import CheckProgram  # only this route needs onnx
+
+    return CheckProgram(package, name, threads)

@@ -1,0 +1,114 @@
+"""One program on the GPU. Its weights and its cache never leave it."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import onnxruntime as ort
+
+from aotpack.runtime.package import Package
+from aotpack.runtime.targets import Array
+from aotpack.targets.cuda.run.gpu import Gpu
+from aotpack.targets.cuda.run.steps import BOUNDS, Step
+
+_NO_GRAPH = -1
+
+
+class _Replay(NamedTuple):
+    """A CUDA graph reads and writes the addresses that it was captured with."""
+
+    binding: Any
+    options: Any
+    inputs: dict[str, Any]
+    outputs: list[Any]
+
+
+class GpuProgram:
+    def __init__(self, package: Package, name: str, gpu: Gpu) -> None:
+        self._gpu = gpu
+        self._widths = [s["width"] or 0 for s in package.manifest["programs"][name]["outputs"]]
+        options = ort.SessionOptions()
+        options.log_severity_level = 3
+        options.intra_op_num_threads = 1
+        if weights := package.view(f"cuda/{name}.data"):
+            options.add_external_initializers_from_files_in_memory(
+                [f"{name}.data"], [np.frombuffer(weights, np.uint8)], [len(weights)]
+            )
+        has_cache = bool(package.manifest["target_settings"]["layers"][name])
+        model = bytes(package.view(f"cuda/{name}.onnx"))
+        self._session = gpu.open_session(model, options, capture=has_cache)
+        self.input_names: list[str] = [tensor.name for tensor in self._session.get_inputs()]
+        self._output_names = [tensor.name for tensor in self._session.get_outputs()]
+        self._eager_options = _run_options(_NO_GRAPH)
+        self._replays: dict[tuple[Any, ...], _Replay] = {}
+        self._captured = 0
+        self._outputs: list[Any] = []  # the largest yet, which smaller batches share
+        self.allocate_cache({}, "float16")
+
+    def allocate_cache(self, shapes: Mapping[str, Sequence[int]], dtype: str) -> None:
+        self._replays = {}
+        self._cache = {name: self._gpu.allocate_pages(s, dtype) for name, s in shapes.items()}
+        self._eager = self._new_binding()
+
+    def run(self, step: Step) -> list[Array]:
+        return self._replay(step, step.batch) if step.batch else self._run_eagerly(step)
+
+    def _run_eagerly(self, step: Step) -> list[Array]:
+        binding = self._eager
+        for name, array in step.arrays.items():
+            binding.bind_cpu_input(name, array)
+        for name in self._output_names:
+            binding.bind_output(name, self._gpu.kind, self._gpu.index)
+        try:
+            self._session.run_with_iobinding(binding, self._eager_options)
+            if not any(step.output_rows):
+                return [np.empty((0, width), np.float32) for width in self._widths]
+            results = binding.copy_outputs_to_cpu()
+        finally:
+            binding.clear_binding_outputs()
+        return [result[:rows] for result, rows in zip(results, step.output_rows, strict=True)]
+
+    def _replay(self, step: Step, batch: int) -> list[Array]:
+        """ONNX Runtime captures a graph the first time that it meets its number."""
+        shapes = tuple(array.shape for array in step.arrays.values())
+        if shapes not in self._replays:
+            self._replays[shapes] = self._prepare_replay(step, batch)
+        replay = self._replays[shapes]
+        for name, buffer in replay.inputs.items():
+            buffer.update_inplace(step.arrays[name])
+        self._session.run_with_iobinding(replay.binding, replay.options)
+
+        # A binding that never runs, to copy back the requests' rows and not the padding's.
+        wanted = self._session.io_binding()
+        for name, buffer, rows in zip(
+            self._output_names, replay.outputs, step.output_rows, strict=True
+        ):
+            self._gpu.bind_rows(wanted, name, buffer, rows)
+        return list(wanted.copy_outputs_to_cpu())
+
+    def _prepare_replay(self, step: Step, batch: int) -> _Replay:
+        binding, inputs = self._new_binding(), {}
+        for name, array in step.arrays.items():
+            if name == BOUNDS:
+                binding.bind_cpu_input(name, array)
+            else:
+                inputs[name] = self._gpu.allocate(array.shape, array.dtype.name)
+                binding.bind_ortvalue_input(name, inputs[name])
+        if not self._outputs or self._outputs[0].shape()[0] < batch:
+            self._outputs = [self._gpu.allocate((batch, w), "float32") for w in self._widths]
+        for name, buffer in zip(self._output_names, self._outputs, strict=True):
+            self._gpu.bind_rows(binding, name, buffer, batch)
+        self._captured += 1
+        return _Replay(binding, _run_options(self._captured), inputs, self._outputs)
+
+    def _new_binding(self) -> Any:
+        binding = self._session.io_binding()
+        for name, pages in self._cache.items():
+            binding.bind_ortvalue_input(name, pages)
+        return binding
+
+
+def _run_options(graph: int) -> Any:
+    options = ort.RunOptions()
+    options.add_run_config_entry("gpu_graph_id", str(graph))
+    return options

@@ -1,0 +1,157 @@
+"""The ops that ONNX Runtime cannot run on a CPU, or not in a GPU's precision.
+
+Each takes its op's inputs in order and its attributes by name, and refuses what the CUDA kernel
+would refuse or misread.
+"""
+
+import math
+from collections.abc import Callable
+from itertools import pairwise
+
+import numpy as np
+
+from aotpack.runtime.targets import Array
+
+
+def paged_attention(
+    query: Array,
+    key: Array,
+    value: Array,
+    key_cache: Array,
+    value_cache: Array,
+    starts: Array,
+    past_lengths: Array,
+    block_table: Array,
+    *optional: Array,
+    num_heads: int,
+    kv_num_heads: int,
+    scale: float,
+    local_window_size: int,
+    softcap: float,
+) -> Array:
+    *unused, (most_new, at_most, at_least) = optional
+    _, block_size, kv_heads, head_dim = key_cache.shape
+    lengths = past_lengths + np.diff(starts)
+    _require(len(unused) == 8 and all(x is None for x in unused), "it has unknown inputs")
+    _require(kv_heads == kv_num_heads and head_dim % 8 == 0, "its cache has the wrong heads")
+    _require(
+        np.diff(starts).max() <= most_new and at_least <= lengths.max() <= at_most,
+        "its lengths are outside attention_metadata",
+    )
+    result = np.empty(query.shape, np.float32)
+    for (start, end), length, blocks in zip(pairwise(starts), lengths, block_table, strict=True):
+        seen = np.arange(length)
+        new = seen[length - (end - start) :]
+        context = []
+        for cache, rows in ((key_cache, key), (value_cache, value)):
+            heads = rows[start:end].reshape(-1, kv_heads, head_dim)
+            cache[blocks[new // block_size], new % block_size] = heads
+            context.append(cache[blocks[seen // block_size], seen % block_size])
+        distance = new[:, None] - seen
+        hidden = (distance < 0) | (
+            distance >= (local_window_size if local_window_size > 0 else length)
+        )
+        queries = query[start:end].reshape(-1, num_heads, head_dim)
+        result[start:end] = _attend(queries, context[0], context[1], scale, softcap, hidden)
+    return result
+
+
+def packed_attention(
+    query: Array,
+    key: Array,
+    value: Array,
+    bias: None,
+    token_offset: Array,
+    starts: Array,
+    *,
+    num_heads: int,
+    scale: float,
+) -> Array:
+    _require(query.dtype == np.float16 and bias is None, "it takes float16, and no bias")
+    _require(query.shape[1] // num_heads % 8 == 0, "its heads are not a multiple of 8 wide")
+    result = np.empty(query.shape, np.float32)
+    for index, (start, end) in enumerate(pairwise(starts)):
+        places = index * token_offset.shape[1] + np.arange(end - start)
+        _require(np.array_equal(token_offset.ravel()[start:end], places), "its offsets are wrong")
+        q, k, v = (x[start:end].reshape(end - start, num_heads, -1) for x in (query, key, value))
+        result[start:end] = _attend(q, k, v, scale)
+    return result
+
+
+def _attend(
+    q: Array, k: Array, v: Array, scale: float, softcap: float = 0, hidden: Array | None = None
+) -> Array:
+    """Each is [tokens, heads, head_dim]. One head at a time, which bounds the scores' memory."""
+    q, k, v = (x.astype(np.float32) for x in (q, k, v))
+    result, group = np.empty_like(q), q.shape[1] // k.shape[1]
+    for head in range(q.shape[1]):
+        scores = q[:, head] @ k[:, head // group].T * scale
+        if softcap:
+            scores = np.tanh(scores / softcap) * softcap
+        if hidden is not None:
+            scores[hidden] = -np.inf
+        result[:, head] = _softmax(scores) @ v[:, head // group]
+    return result.reshape(len(q), -1)
+
+
+def experts(
+    x: Array,
+    logits: Array,
+    *weights: Array,
+    k: int,
+    normalize_routing_weights: int,
+    activation_type: bytes,
+    activation_alpha: float,
+    activation_beta: float,
+    swiglu_fusion: int,
+    expert_weight_bits: int = 8,
+    block_size: int = 0,
+    weights_prepacked: int = 0,
+) -> Array:
+    """MoE and QMoE. On a CPU, QMoE rounds activations to 8 bits, and neither has GEGLU."""
+    _require(
+        (swiglu_fusion, expert_weight_bits, weights_prepacked) == (1, 8, 0), "its layout is new"
+    )
+    first, second = weights[: len(weights) // 2], weights[len(weights) // 2 + 1 :]
+
+    def product(rows: Array, parts: tuple[Array, ...], expert: int) -> Array:
+        matrix, *scales = (part[expert].astype(np.float32) for part in parts)
+        if scales:
+            matrix = (matrix - 128) * scales[0].repeat(block_size, axis=1)
+        return np.asarray(rows.astype(x.dtype).astype(np.float32) @ matrix.T)
+
+    shares = _softmax(logits.astype(np.float32))
+    chosen = np.argsort(-shares, axis=1, kind="stable")[:, :k]
+    if normalize_routing_weights:
+        shares /= np.take_along_axis(shares, chosen, axis=1).sum(axis=1, keepdims=True)
+    result = np.zeros(x.shape, np.float32)
+    for expert in np.unique(chosen):
+        (rows,) = np.nonzero((chosen == expert).any(axis=1))
+        both = product(x[rows], first, expert)
+        gate, up = both[:, 0::2], both[:, 1::2]
+        if activation_type == b"geglu":
+            inner = (
+                gate * (1 + np.tanh(math.sqrt(2 / math.pi) * (gate + 0.044715 * gate**3))) / 2 * up
+            )
+        else:
+            inner = gate / (1 + np.exp(-activation_alpha * gate)) * (up + activation_beta)
+        result[rows] += product(inner, second, expert) * shares[rows, expert, None]
+    return result
+
+
+def _softmax(x: Array) -> Array:
+    powers = np.exp(x - x.max(axis=-1, keepdims=True))
+    return np.asarray(powers / powers.sum(axis=-1, keepdims=True))
+
+
+def _require(condition: object, reason: str) -> None:
+    if not condition:
+        raise ValueError(f"a CUDA kernel would not take this node: {reason}")
+
+
+REFERENCE_KERNELS: dict[str, Callable[..., Array]] = {
+    "PagedAttention": paged_attention,
+    "PackedMultiHeadAttention": packed_attention,
+    "MoE": experts,
+    "QMoE": experts,
+}

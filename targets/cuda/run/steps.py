@@ -1,0 +1,113 @@
+"""Turns a program's inputs into the ONNX graph's. The check route gets the very same arrays."""
+
+from collections.abc import Collection, Mapping
+from typing import NamedTuple, TypedDict
+
+import numpy as np
+
+from aotpack.runtime.manifest import ProgramSpec
+from aotpack.runtime.targets import Array
+
+BOUNDS = "paging.bounds"  # the one input that stays on the host
+_BATCH_MULTIPLE = 8
+# The sizes that equal the number of requests when each brings one token.
+_PER_REQUEST = ("tokens", "outputs", "requests")
+
+
+class Layer(TypedDict):
+    """Its keys, and its values, are [blocks, block size, heads, head_dim]."""
+
+    layer: int
+    heads: int
+    head_dim: int
+
+
+class Pages(NamedTuple):
+    block_size: int
+    spare_block: int  # what the requests that fill up a batch write to
+
+
+class Step(NamedTuple):
+    arrays: dict[str, Array]
+    output_rows: list[int]  # of each output, those that are no padding
+    batch: int | None = None  # for a decode step, whose shapes are among a few, its padded rows
+
+
+def make_step(
+    spec: ProgramSpec, inputs: Mapping[str, Array], names: Collection[str], pages: Pages
+) -> Step:
+    """`names` are the graph's inputs, but for its cache."""
+    specs = [tensor for tensor in spec["inputs"] if tensor["dtype"] != "cache"]
+    arrays = {s["name"]: np.asarray(inputs[s["name"]], s["dtype"]) for s in specs}
+    sizes = {s["rows"]: len(arrays[s["name"]]) // s["multiple"] for s in specs}
+    output_rows = [sizes[s["rows"]] * s["multiple"] for s in spec["outputs"]]
+
+    batch = _padded_batch(sizes["requests"]) if BOUNDS in names and _is_decode(sizes) else None
+    for tensor in specs:
+        name, size = tensor["name"], tensor["rows"]
+        units = batch if batch and size in _PER_REQUEST else 1  # not every kernel takes no rows
+        arrays[name] = _with_rows(arrays[name], units * tensor["multiple"])
+    if batch:
+        arrays |= _decode_paging(inputs, batch, pages)
+    elif BOUNDS in names:
+        arrays |= _paging(inputs)
+    for source in (name.removesuffix(".offsets") for name in names if name.endswith(".offsets")):
+        arrays |= _sequences(source, arrays[source][:, 0])
+    return Step({name: np.ascontiguousarray(arrays[name]) for name in names}, output_rows, batch)
+
+
+def _is_decode(sizes: Mapping[str, int]) -> bool:
+    requests = sizes["requests"]
+    usual = dict.fromkeys(_PER_REQUEST, requests) | {"bounds": requests + 1}
+    return all(count == usual.get(size, 1) for size, count in sizes.items())
+
+
+def _padded_batch(requests: int) -> int:
+    if requests < _BATCH_MULTIPLE:
+        return _power_of_two(requests)
+    return requests + -requests % _BATCH_MULTIPLE
+
+
+def _power_of_two(at_least: int) -> int:
+    return 1 << (at_least - 1).bit_length()
+
+
+def _with_rows(array: Array, at_least: int) -> Array:
+    if len(array) >= at_least:
+        return array
+    padded = np.zeros((at_least, *array.shape[1:]), array.dtype)
+    padded[: len(array)] = array
+    return padded
+
+
+def _paging(inputs: Mapping[str, Array]) -> dict[str, Array]:
+    starts, lengths = (inputs[name][:, 0] for name in ("query_starts", "context_lengths"))
+    new = np.diff(starts)
+    return {
+        "paging.query_starts": starts.astype(np.int32),
+        "paging.past_lengths": (lengths - new).astype(np.int32),
+        BOUNDS: np.array([new.max(), lengths.max(), lengths.max()], np.int32),
+    }
+
+
+def _decode_paging(inputs: Mapping[str, Array], batch: int, pages: Pages) -> dict[str, Array]:
+    """A CUDA graph keeps the bounds that it was captured with, so they follow from the shapes."""
+    lengths = inputs["context_lengths"][:, 0]
+    used = -(-int(lengths.max()) // pages.block_size)
+    table = np.full((batch, _power_of_two(used)), pages.spare_block, np.int32)
+    table[: len(lengths), :used] = inputs["block_table"][:, :used]
+    at_most, above = (blocks * pages.block_size for blocks in (table.shape[1], table.shape[1] // 2))
+    return {
+        "block_table": table,
+        "paging.query_starts": np.arange(batch + 1, dtype=np.int32),
+        "paging.past_lengths": _with_rows((lengths - 1).astype(np.int32), batch),
+        BOUNDS: np.array([1, at_most, above + 1], np.int32),
+    }
+
+
+def _sequences(source: str, starts: Array) -> dict[str, Array]:
+    """`offsets` lists where each row would be if sequences were padded, and then the padding."""
+    lengths = np.diff(starts)
+    is_padding = np.arange(lengths.max()) >= lengths[:, None]
+    offsets = np.argsort(is_padding, axis=None, kind="stable").reshape(is_padding.shape)
+    return {f"{source}.offsets": offsets.astype(np.int32), f"{source}.starts": starts}

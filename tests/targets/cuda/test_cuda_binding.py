@@ -1,0 +1,96 @@
+"""The code that drives a GPU, with ONNX Runtime's CPU provider in the place of its CUDA one."""
+
+import ctypes
+
+import numpy as np
+import pytest
+
+from aotpack.builder.conformance.op_cases import make_case
+from aotpack.builder.conformance.op_checks import TOLERANCES, CompiledCases
+from aotpack.runtime.package import Package
+from aotpack.targets.cuda.run.gpu import Gpu, ort
+from aotpack.targets.cuda.run.gpu_program import GpuProgram
+from aotpack.targets.cuda.run.steps import BOUNDS, Pages, Step, make_step
+
+PAGES = Pages(block_size=256, spare_block=99)
+NAMES = ["token_ids", "block_table", "paging.query_starts", "paging.past_lengths", BOUNDS]
+
+
+class Host(Gpu):
+    kind = "cpu"
+
+    def open_session(self, model, options, capture):
+        return ort.InferenceSession(model, options, ["CPUExecutionProvider"])
+
+
+@pytest.fixture(scope="module")
+def program(tmp_path_factory):
+    path = tmp_path_factory.mktemp("binding") / "case.pkg"
+    cases = CompiledCases(["products"], path, target="cuda", weights="f16")
+    return GpuProgram(cases.package, "products", Host(0))
+
+
+def test_steps_reuse_their_buffers_and_return_only_the_wanted_rows(program):
+    case, tolerance = make_case("products", "f16"), TOLERANCES["float16"]
+    kept = []
+    for rows, wanted, batch in [(4, 3, 4), (7, 7, None), (8, 5, 8), (4, 4, 4), (1, 0, None)]:
+        inputs = case.draw(rows)
+        expected = [x.numpy()[:wanted] for x in case.graph.evaluate(inputs)]
+        arrays = {name: x.numpy() for name, x in inputs.items()}
+        kept.append((program.run(Step(arrays, [wanted] * len(expected), batch)), expected))
+    assert len(program._replays) == 2
+    for results, expected in kept:  # later steps have not overwritten them
+        for result, right in zip(results, expected, strict=True):
+            np.testing.assert_allclose(result, right, rtol=tolerance, atol=tolerance, strict=True)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_pages_start_as_zeros(dtype):
+    pages = Host(0).allocate_pages((3, 16, 2, 8), dtype)
+    assert pages.data_type() == f"tensor({dtype})"
+    assert ctypes.string_at(pages.data_ptr(), 1536) == bytes(1536)
+
+
+def column(values):
+    return np.array(values, np.int32).reshape(-1, 1)
+
+
+def step_for(spec, lengths, new=1, outputs=None):
+    count = len(lengths)
+    inputs = {
+        "token_ids": column([7] * count * new),
+        "positions": column([0] * count * new),
+        "output_rows": column(range(count if outputs is None else outputs)),
+        "query_starts": column(range(0, count * new + 1, new)),
+        "context_lengths": column(lengths),
+        "block_table": np.ones((count, -(-max(lengths) // 256)), np.int32),
+    }
+    return make_step(spec, inputs, NAMES, PAGES)
+
+
+@pytest.fixture
+def spec(package):
+    return Package.open(package("qwen3", "int8", "cuda")).manifest["programs"]["decoder"]
+
+
+def test_a_decode_step_is_filled_up_with_requests_on_the_spare_block(spec):
+    step = step_for(spec, [5, 600, 256])
+    assert (step.batch, step.output_rows) == (4, [3])
+    assert step.arrays["block_table"].tolist() == [[1, 1, 1, 99]] * 3 + [[99] * 4]
+    assert step.arrays["paging.past_lengths"].tolist() == [4, 599, 255, 0]
+
+
+def test_decode_steps_of_one_shape_share_bounds_that_hold_for_each(spec):
+    bounds_by_shape = {}
+    for count in range(1, 65):
+        for longest in (1, 256, 257, 512, 513, 1024, 1025):
+            step = step_for(spec, [longest] + [1] * (count - 1))
+            bounds = step.arrays[BOUNDS].tolist()
+            assert bounds[2] <= longest <= bounds[1]
+            assert bounds_by_shape.setdefault(step.arrays["block_table"].shape, bounds) == bounds
+    assert len(bounds_by_shape) == 11 * 4
+
+
+def test_other_steps_are_not_replayed(spec):
+    assert step_for(spec, [9, 9], new=2).batch is None
+    assert step_for(spec, [9, 9], outputs=1).batch is None

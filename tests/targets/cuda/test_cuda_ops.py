@@ -1,0 +1,106 @@
+"""Each op in ONNX, against its reference."""
+
+from contextlib import closing
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from aotpack.builder.conformance.op_cases import CACHE_TOKENS, CASES, make_case
+from aotpack.builder.conformance.op_checks import TOLERANCES, CompiledCases, reference_steps
+from aotpack.builder.errors import UnsupportedModelError
+from aotpack.runtime.options import EngineOptions
+from aotpack.runtime.targets import open_executor
+from aotpack.targets.cuda import TARGET
+from aotpack.targets.cuda.build.lowerings import LOWERINGS
+from aotpack.targets.cuda.run.reference_kernels import REFERENCE_KERNELS
+
+CHECK_ROUTE = EngineOptions(device="cpu").for_executor()
+
+
+@pytest.mark.parametrize("weights", TARGET.weight_formats)
+@pytest.mark.parametrize("name", CASES)
+def test_op_equals_its_reference(name, weights, tmp_path):
+    cases = CompiledCases([name], tmp_path / "case.pkg", target="cuda", weights=weights)
+    cases.check(name, *cases.variants)
+
+
+@pytest.mark.parametrize(
+    ("op", "weights", "arithmetic"), [("MoE", "f16", "float16"), ("QMoE", "int8", "int8")]
+)
+def test_onnx_runtimes_own_kernel_reads_the_experts_as_we_do(
+    op, weights, arithmetic, tmp_path, monkeypatch
+):
+    """On a CPU, QMoE rounds activations to 8 bits."""
+    monkeypatch.delitem(REFERENCE_KERNELS, op)
+    cases = CompiledCases(["experts"], tmp_path / "case.pkg", target="cuda", weights=weights)
+    cases.check("experts", replace(cases.variants[0], device="cpu", arithmetic=arithmetic))
+
+
+def experts_gated_by(kind):
+    def make(case):
+        nodes = CASES["experts"](case)
+        for node in nodes:
+            node.update_kwarg("kind", kind)
+        return nodes
+
+    return make
+
+
+def test_experts_take_gelu_and_refuse_other_gates(tmp_path, monkeypatch):
+    for kind in ("gelu_tanh", "relu"):
+        monkeypatch.setitem(CASES, kind, experts_gated_by(kind))
+    cases = CompiledCases(["gelu_tanh"], tmp_path / "case.pkg", target="cuda", weights="f16")
+    cases.check("gelu_tanh", *cases.variants)
+    with pytest.raises(UnsupportedModelError, match="not by relu"):
+        CompiledCases(["relu"], tmp_path / "case.pkg", target="cuda", weights="f16")
+
+
+def test_a_sum_joins_its_norm_unless_a_plugin_lowers_that(tmp_path, monkeypatch):
+    def sums(case):
+        op, x, y = case.graph.add_op, case.floats("x", 60), case.floats("y", 60)
+        first, second = op("add", 60, x=x, other=y), op("add", 60, x=y, other=y)
+        centered = op(
+            "layer_norm", 60, x=second, weight=case.weight(60), bias=case.weight(60), epsilon=0.1
+        )
+        return [first, op("rms_norm", 60, x=first, weight=case.weight(60), epsilon=0.1), centered]
+
+    def joined():
+        cases = CompiledCases(["sums"], tmp_path / "case.pkg", target="cuda", weights="f16")
+        cases.check("sums", *cases.variants)
+        graph = bytes(cases.package.view("cuda/sums.onnx"))
+        return b"SkipSimplifiedLayerNorm" in graph, b"SkipLayerNorm" in graph
+
+    monkeypatch.setitem(CASES, "sums", sums)
+    assert joined() == (True, True)
+    ours = LOWERINGS["rms_norm"]
+    monkeypatch.setitem(LOWERINGS, "rms_norm", lambda *a, **k: ours(*a, **k))
+    assert joined() == (False, True)
+
+
+def test_what_earlier_requests_left_in_the_cache_does_not_leak(tmp_path):
+    name, tolerance = "grouped_attention", TOLERANCES["float16"]
+    cases = CompiledCases([name], tmp_path / "case.pkg", target="cuda", weights="f16")
+    case = make_case(name, "f16")
+    with closing(open_executor(cases.package, CHECK_ROUTE)) as executor:
+        size = executor.block_size
+        blocks = CACHE_TOKENS // size
+        executor.allocate_cache(blocks)
+        poison = {key: x.numpy() * np.nan for key, x in case.draw(CACHE_TOKENS).items()}
+        paging = {
+            "query_starts": np.arange(blocks + 1, dtype=np.int32)[:, None] * size,
+            "context_lengths": np.full((blocks, 1), size, np.int32),
+            "block_table": np.arange(blocks, dtype=np.int32)[:, None],
+        }
+        executor.run(name, poison | paging)
+        for inputs, expected in reference_steps(case, size):
+            results = executor.run(name, inputs)
+            np.testing.assert_allclose(results, expected, rtol=tolerance, atol=tolerance)
+
+
+def test_the_check_route_overflows_where_float16_would(tmp_path):
+    inputs = {key: np.full((1, 38), 300, np.float32) for key in ("x", "y")}
+    for weights, is_finite in (("f16", False), ("bf16", True)):
+        cases = CompiledCases(["pointwise"], tmp_path / "case.pkg", target="cuda", weights=weights)
+        with closing(open_executor(cases.package, CHECK_ROUTE)) as executor:
+            assert np.isfinite(executor.run("pointwise", inputs)[-2]).all() == is_finite

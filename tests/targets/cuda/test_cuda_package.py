@@ -1,0 +1,123 @@
+"""What a cuda package holds, and how it loads."""
+
+import logging
+import os
+import re
+import subprocess
+import sys
+import zipfile
+from collections import Counter
+
+import onnx
+import pytest
+
+from aotpack.builder import build
+from aotpack.builder.conformance.op_cases import CASES
+from aotpack.builder.conformance.op_checks import CompiledCases
+from aotpack.runtime import LLM
+from aotpack.runtime.errors import OptionError, PackageError
+from aotpack.runtime.package import Package
+from aotpack.targets.cuda.run import gpu
+from aotpack.targets.cuda.run.gpu import ort
+
+
+@pytest.fixture
+def path(package):
+    return package("qwen3", "int8", "cuda")
+
+
+def graph_of(package, program="decoder"):
+    return onnx.load_model_from_string(bytes(package.view(f"cuda/{program}.onnx"))).graph
+
+
+def test_the_decoder_is_made_of_fused_ops_and_asks_for_no_shape(path):
+    counts = Counter(node.op_type for node in graph_of(Package.open(path)).node)
+    fused = ("PagedAttention", "MatMulNBits", "RotaryEmbedding", "SkipSimplifiedLayerNormalization")
+    assert [counts[op] for op in fused] == [2, 9, 4, 4]
+    assert not counts.keys() & {"Shape", "Gemm", "MatMul"}
+
+
+def test_weights_are_external_and_a_tied_one_is_stored_once(path):
+    package = Package.open(path)
+    tensors = graph_of(package).initializer
+    assert all(t.external_data for t in tensors if not t.name.startswith("constant_"))
+    assert [list(t.dims) for t in tensors].count([475, 2, 64]) == 1
+
+
+@pytest.mark.parametrize(("name", "tokens"), [("grouped_attention", 256), ("wide_attention", 128)])
+def test_a_block_holds_whole_tiles_of_flash_attention(name, tokens, tmp_path):
+    cases = CompiledCases([name], tmp_path / "case.pkg", target="cuda", weights="f16")
+    assert cases.package.manifest["target_settings"]["block_size"] == tokens
+
+
+@pytest.mark.parametrize(
+    "weights", ["int8", *(pytest.param(w, marks=pytest.mark.slow) for w in ("f16", "bf16"))]
+)
+def test_onnx_runtime_accepts_each_whole_file(weights, package, tmp_path):
+    """It checks schemas, types and shapes before it looks for kernels, which a CPU may lack."""
+    CompiledCases(list(CASES), tmp_path / "a.pkg", target="cuda", weights=weights)
+    for path in (tmp_path / "a.pkg", package("qwen3_vl_moe", weights, "cuda")):
+        with zipfile.ZipFile(path) as archive:
+            archive.extractall(tmp_path)
+    files = list(tmp_path.glob("cuda/*.onnx"))
+    assert len(files) == len(CASES) + 2
+    for file in files:
+        try:
+            ort.InferenceSession(file, providers=["CPUExecutionProvider"], enable_fallback=0)
+        except ort.capi.onnxruntime_pybind11_state.NotImplemented as error:
+            assert re.search("Could not find an implementation|Failed to find kernel", str(error))
+
+
+def test_a_second_build_has_the_same_members(path, checkpoint, tmp_path):
+    again = build(checkpoint("qwen3"), target="cuda", output=tmp_path / "again.pkg", verify=False)
+    assert Package.open(again).manifest["members"] == Package.open(path).manifest["members"]
+
+
+def test_the_check_route_says_what_it_is(path, caplog):
+    with caplog.at_level(logging.WARNING, "aotpack"), LLM(path, device="cpu") as llm:
+        assert llm.device == "cpu"
+    assert "check route" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("has_provider", "gpus", "device", "error", "message"),
+    [
+        (False, 1, None, PackageError, r"install aotpack\[cuda\], or pass --device cpu"),
+        (True, 0, None, PackageError, r"NVIDIA's driver, or pass --device cpu"),
+        (True, 2, "cuda:2", OptionError, "last GPU, cuda:1"),
+        (True, 1, "cuda:x", OptionError, "none of cuda, cuda:N and cpu"),
+    ],
+)
+def test_a_missing_device_is_named_and_nothing_falls_back(
+    has_provider, gpus, device, error, message, path, monkeypatch
+):
+    monkeypatch.setattr(gpu, "has_provider", lambda: has_provider)
+    monkeypatch.setattr(gpu, "count_gpus", lambda: gpus)
+    with pytest.raises(error, match=message):
+        LLM(path, device=device)
+
+
+def test_a_newer_layout_asks_for_an_upgrade(path):
+    package = Package.open(path)
+    package.manifest["target_settings"]["layout_version"] += 1
+    with pytest.raises(PackageError, match="Upgrade aotpack"):
+        LLM(package, device="cpu")
+
+
+def test_running_loads_only_onnx_runtime_and_switches_its_telemetry_off(path):
+    script = """
+import os, sys
+from aotpack.runtime import LLM
+
+class Watcher:
+    def find_spec(self, name, *_):
+        assert name != "onnxruntime" or os.environ["ORT_DISABLE_TELEMETRY"] == "1"
+
+sys.meta_path.insert(0, Watcher())
+with LLM(sys.argv[1], device="cpu") as llm:
+    llm.logits([5, 6])
+print(*sorted({"openvino", "torch", "transformers", "onnxruntime", "jax"} & set(sys.modules)))
+"""
+    environment = {k: v for k, v in os.environ.items() if k != "ORT_DISABLE_TELEMETRY"}
+    command = [sys.executable, "-c", script, str(path)]
+    assert subprocess.check_output(command, env=environment, text=True).split() == ["onnxruntime"]

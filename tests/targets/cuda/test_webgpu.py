@@ -1,0 +1,119 @@
+"""The GPU path, with ONNX Runtime's WebGPU provider in the place of its CUDA one.
+
+This holds our reading of PagedAttention to a kernel that we did not write, and runs the code that
+binds buffers and keeps the cache on a device. It needs a Vulkan driver. Mesa's software one does.
+"""
+
+from contextlib import closing
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from onnx import parser
+
+from aotpack.builder.conformance.op_cases import CASES
+from aotpack.builder.conformance.op_checks import CompiledCases
+from aotpack.builder.graph import PAGING
+from aotpack.builder.verify.check import ERROR_LIMITS
+from aotpack.runtime import LLM, SamplingParams
+from aotpack.runtime.options import EngineOptions
+from aotpack.runtime.replay import relative_error
+from aotpack.runtime.targets import open_executor
+from aotpack.targets.cuda.run import executor
+from aotpack.targets.cuda.run.gpu import ONNX_TYPES, Gpu, ort
+from support import reference
+
+pytestmark = pytest.mark.slow
+
+
+class WebGpu(Gpu):
+    kind = "webgpu"
+
+    def __init__(self, device):
+        super().__init__(0)
+        self.device = device
+
+    def open_session(self, model, options, capture):
+        options.add_provider_for_devices([self.device], {})
+        return ort.InferenceSession(model, options, enable_fallback=0)
+
+    def allocate(self, shape, dtype):
+        memory = self.device.memory_info(ort.OrtDeviceMemoryType.DEFAULT)
+        return ort.OrtValue.ortvalue_from_shape_and_type(
+            list(shape), ONNX_TYPES[dtype], memory_info=memory
+        )
+
+    allocate_pages = allocate  # WebGPU's buffers start as zeros
+
+
+@pytest.fixture(scope="module", autouse=True)
+def webgpu():
+    plugin = pytest.importorskip("onnxruntime_ep_webgpu")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER", "1")
+        ort.register_execution_provider_library(plugin.get_ep_name(), plugin.get_library_path())
+        gpu = WebGpu(next(d for d in ort.get_ep_devices() if d.ep_name == plugin.get_ep_name()))
+        trivial = parser.parse_model(
+            '<ir_version: 10, opset_import: ["": 21]> g (float[1] x) => (float[1] y) {y = Neg(x)}'
+        )
+        try:
+            gpu.open_session(trivial.SerializeToString(), ort.SessionOptions(), capture=False)
+        except Exception as error:
+            pytest.skip(f"WebGPU does not start; install mesa-vulkan-drivers ({error})")
+        patch.setattr(executor, "open_gpu", lambda _: gpu)
+        yield
+
+
+@pytest.mark.parametrize(("name", "weights"), [("llama", "f16"), ("qwen3", "int8")])
+def test_a_mixed_batch_and_its_decode_steps_give_the_right_answers(name, weights, package):
+    """Three requests are padded to four, and one crosses into a second block as it decodes."""
+    path, rng = package(name, weights, "cuda"), np.random.default_rng(0)
+    prompts = [rng.integers(3, 400, length).tolist() for length in (3, 20, 255)]
+    params = SamplingParams(temperature=0, max_tokens=4, ignore_eos=True, logprobs=5)
+    with LLM(path, device="webgpu", max_model_len=300, max_num_batched_tokens=200) as llm:
+        assert llm.device == "webgpu"
+        outputs = [result.outputs[0] for result in llm.generate(prompts, params)]
+    with LLM(path, device="cpu", max_model_len=300) as llm:
+        for prompt, output in zip(prompts, outputs, strict=True):
+            logits = llm.logits(prompt + output.token_ids[:-1])[len(prompt) - 1 :]
+            logprobs = logits - np.log(np.exp(logits).sum(axis=1, keepdims=True))
+            errors = [
+                (value - row[token]) / row.std()
+                for top, row in zip(output.top_logprobs, logprobs, strict=True)
+                for token, value in top.items()
+            ]
+            assert np.sqrt(np.square(errors).mean()) < ERROR_LIMITS["float16"]
+
+
+def test_logits_equal_those_of_transformers(checkpoint, package):
+    prompt = list(range(10, 50))
+    with LLM(package("llama", "f16", "cuda"), device="webgpu", max_model_len=64) as llm:
+        error = relative_error(llm.logits(prompt), reference.logits(checkpoint("llama"), prompt))
+    assert error < ERROR_LIMITS["float16"]
+
+
+@pytest.mark.parametrize("name", ["products", "lookups", "norms", "pointwise", "rotary", "experts"])
+def test_op_equals_its_reference(name, tmp_path):
+    cases = CompiledCases([name], tmp_path / "case.pkg", target="cuda", weights="f16")
+    cases.check(name, replace(cases.variants[0], device="webgpu"))
+
+
+def test_a_window_counts_the_token_itself(tmp_path, monkeypatch):
+    """Only which tokens are seen. Within a window, this kernel weighs equal scores unequally."""
+
+    def sliding(case):
+        inputs = {name: case.floats(name, 32) for name in "qkv"}
+        inputs |= {name: case.graph.add_input(name, value) for name, value in PAGING.items()}
+        settings = {"layer": 0, "head_dim": 32, "scale": 1.0, "window": 9, "softcap": 0.0}
+        return [case.graph.add_op("paged_attention", 32, **inputs, **settings)]
+
+    monkeypatch.setitem(CASES, "sliding", sliding)
+    cases = CompiledCases(["sliding"], tmp_path / "case.pkg", target="cuda", weights="f16")
+    zeros = np.zeros((32, 32))
+    inputs = {"q": zeros, "k": zeros, "v": np.eye(32), "block_table": np.array([[0]])}
+    inputs |= {"query_starts": np.array([[0], [32]]), "context_lengths": np.array([[32]])}
+    options = EngineOptions(device="webgpu").for_executor()
+    with closing(open_executor(cases.package, options)) as on_webgpu:
+        on_webgpu.allocate_cache(1)
+        (shares,) = on_webgpu.run("sliding", inputs)
+    assert np.array_equal(shares > 0, np.tri(32) - np.tri(32, k=-9))
