@@ -64,7 +64,7 @@ class PackageWriter:
 @contextmanager
 def writing(path: Path) -> Iterator[PackageWriter]:
     """Replaces `path` if the block ends well, and otherwise leaves nothing behind."""
-    temporary = path.with_name(f".aotpack-{secrets.token_hex(4)}.partial")
+    temporary = path.parent / f".aotpack-{secrets.token_hex(4)}.partial"
     try:
         if path.is_dir():
             raise BuildError(f"cannot write {path}: it is a folder")

@@ -1,11 +1,15 @@
 """Unmodified transformers, in float32."""
 
 import functools
+import json
 
 import torch
 import transformers
 
+from aotpack.builder.source.files import CheckpointFiles
+
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 
 @functools.lru_cache(maxsize=2)
@@ -34,3 +38,30 @@ def greedy(source, token_ids, count, **inputs):
     tokens = output.sequences[0, len(token_ids) :].tolist()
     rows = torch.cat(output.logits).log_softmax(dim=-1)
     return tokens, rows[range(count), tokens].tolist()
+
+
+def processed(source, messages, **options):
+    """What the model's own processor makes of messages whose images are Pillow's."""
+    folder = CheckpointFiles(source).folder
+    family = transformers.AutoConfig.from_pretrained(folder).model_type
+    parts = {
+        "tokenizer": transformers.AutoTokenizer.from_pretrained(folder),
+        "chat_template": json.loads((folder / "chat_template.json").read_text())["chat_template"],
+    }
+    if family == "idefics3":
+        pixels = transformers.Idefics3ImageProcessorPil.from_pretrained(folder)
+        config = transformers.AutoConfig.from_pretrained(folder)
+        tower = config.vision_config
+        tokens = (tower.image_size // tower.patch_size // config.scale_factor) ** 2
+        processor = transformers.Idefics3Processor(pixels, image_seq_len=tokens, **parts)
+    else:
+        base = transformers.PROCESSOR_MAPPING[transformers.CONFIG_MAPPING[family]]
+        # The video processor needs torchvision, so it is left out.
+        lenient = type(base.__name__, (base,), {"check_argument_for_proper_class": lambda *_: None})
+        pixels = transformers.Qwen2VLImageProcessorPil.from_pretrained(folder)
+        processor = lenient(image_processor=pixels, video_processor=None, **parts)
+    contents = [m["content"] for m in messages if not isinstance(m["content"], str)]
+    images = [part["image"] for content in contents for part in content if "image" in part]
+    text = processor.apply_chat_template(messages, add_generation_prompt=True)
+    inputs = dict(processor(text=[text], images=images or None, return_tensors="pt", **options))
+    return inputs.pop("input_ids")[0].tolist(), inputs

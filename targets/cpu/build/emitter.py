@@ -45,7 +45,7 @@ class Emitter:
         self._scratch: list[int] = []
         self._regions: set[int] = set()
 
-    def call(self, kernel: str, struct: str, **fields: Any) -> None:
+    def call(self, kernel: str, struct: str, /, **fields: Any) -> None:
         self.statements.append(f"{kernel}(f->pool, &({struct}){initializer(**fields)});")
 
     def require(self, condition: str, message: str) -> None:

@@ -1,0 +1,115 @@
+import os
+import subprocess
+import sys
+import zipfile
+from collections import Counter
+
+import pytest
+import torch
+
+from aotpack.builder import BuildError, Progress, VerificationError, build
+from aotpack.builder.quantize import encode
+from aotpack.builder.verify import check, reference
+from aotpack.runtime import OptionError
+from aotpack.runtime.package import Package
+from aotpack.targets.cpu.build.lowerings import LOWERINGS
+
+
+def test_the_same_inputs_give_the_same_bytes_in_another_process(checkpoint, package, tmp_path):
+    program = "import sys; from aotpack.builder import build; print(build(sys.argv[1]))"
+    command = [sys.executable, "-c", program, checkpoint("gemma3")]
+    path = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stdout.strip()
+    assert path == "artifacts/gemma3-cpu.pkg"
+    again, first = (Package.open(p).manifest for p in (tmp_path / path, package("gemma3", "int8")))
+    assert again | {"verification": None} == first | {"verification": None}
+
+
+def test_the_graph_has_merged_products_no_layout_ops_and_a_short_last_layer(package):
+    nodes = Package.open(package("llama")).json("graphs/decoder.json")["nodes"]
+    counts = Counter(node["op"] for node in nodes)
+    assert (counts["linear"], counts["gated_activation"], counts["mul"]) == (2 * 4 + 1, 2, 0)
+    assert [node["rows"] for node in nodes if node["op"] == "linear"][-5:] == ["tokens"] + [
+        "outputs"
+    ] * 4
+
+
+@pytest.mark.parametrize(
+    ("name", "weights", "op", "fault"),
+    [
+        ("mistral", "f32", "paged_attention", {"window": 22}),
+        ("qwen3", "int8", "paged_attention", {"scale": 0.1}),
+        ("qwen3_moe", "int8", "fused_moe", {"normalize": True}),
+        ("qwen2_5_vl", "int8", "mm_encoder_attention", {"scale": 0.0}),
+    ],
+)
+def test_a_wrong_lowering_fails_the_build_and_keeps_the_old_file(
+    name, weights, op, fault, checkpoint, tmp_path, monkeypatch
+):
+    right = LOWERINGS[op]
+    monkeypatch.setitem(LOWERINGS, op, lambda *args, **kwargs: right(*args, **kwargs | fault))
+    (output := tmp_path / "out.pkg").write_bytes(b"old")
+    with pytest.raises(VerificationError, match="verification failed"):
+        build(checkpoint(name), weights=weights, output=output)
+    assert [(file, file.read_bytes()) for file in tmp_path.iterdir()] == [(output, b"old")]
+
+
+@pytest.mark.parametrize("has_unnamed_files", [True, False])
+def test_an_interrupted_build_leaves_nothing(has_unnamed_files, checkpoint, tmp_path, monkeypatch):
+    class Interrupting(Progress):
+        def advance(self, amount=1):
+            raise KeyboardInterrupt
+
+    if not has_unnamed_files:
+        monkeypatch.delattr(os, "O_TMPFILE", raising=False)
+    with pytest.raises(KeyboardInterrupt):
+        build(checkpoint("qwen3"), output=tmp_path / "out.pkg", progress=Interrupting())
+    assert not list(tmp_path.iterdir())
+
+
+def test_no_verify_is_recorded(checkpoint, tmp_path):
+    path = build(checkpoint("qwen3"), output=tmp_path / "out.pkg", verify=False)
+    record = Package.open(path).manifest["verification"]
+    assert not record["verified"] and "kl_divergence" not in record
+    assert {variant["status"] for variant in record["variants"]} == {"compiled only"}
+    assert zipfile.ZipFile(path).namelist()[-1] == "manifest.json"
+
+
+@pytest.mark.parametrize("name", ["gemma3", "qwen3_vl_moe"])
+def test_a_layer_at_a_time_gives_the_same_verdict(name, checkpoint, package, tmp_path, monkeypatch):
+    whole = Package.open(package(name, "int8")).manifest["verification"]
+    monkeypatch.setattr(reference, "usable_memory", lambda: 0)
+    monkeypatch.setattr(check, "HIGH_KL_DIVERGENCE", 0)
+    progress, warnings = Progress(), []
+    progress.warn = warnings.append
+    path = build(checkpoint(name), output=tmp_path / "out.pkg", progress=progress)
+    layerwise = Package.open(path).manifest["verification"]
+    assert "a layer at a time" in layerwise["reference"] != whole["reference"]
+    assert layerwise["kl_divergence"] == pytest.approx(whole["kl_divergence"], rel=1e-2)
+    assert "KL divergence" in warnings[0]
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"target": "npu"}, OptionError, "unknown target 'npu'; installed: cpu"),
+        ({"weights": "int3"}, OptionError, "int3.*f32, bf16, int8"),
+        ({"target_options": {"topology": "v5e"}}, OptionError, "--topology is not an option"),
+        ({"max_pixels": 99}, OptionError, "--max-pixels"),
+        ({"revision": "main"}, BuildError, "--revision"),
+        ({"output": "."}, BuildError, "it is a folder"),
+    ],
+)
+def test_a_bad_option_is_named(options, error, message, checkpoint, tmp_path):
+    with pytest.raises(error, match=message):
+        build(checkpoint("qwen3"), **{"output": tmp_path / "out.pkg"} | options)
+
+
+def test_int8_is_within_half_a_step_and_keeps_zeros():
+    matrix = torch.randn(5, 150, generator=torch.Generator().manual_seed(0))
+    matrix[1], matrix[2, :64] = 0, 1e4 * matrix[2, :64]
+    encoded = encode(matrix, "int8")
+    steps = encoded.scales.float().repeat_interleave(64, dim=1)[:, :150]
+    assert ((encoded.decode() - matrix).abs() <= steps * 0.5001).all()
+    assert encoded.values.abs().amax(dim=1).tolist() == pytest.approx(
+        [127, 0, 127, 127, 127], abs=1
+    )

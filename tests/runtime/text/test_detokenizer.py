@@ -1,0 +1,57 @@
+import random
+
+import pytest
+
+from aotpack.runtime.text.detokenizer import Detokenizer
+from aotpack.runtime.text.stop_strings import StopStrings
+from support import tokenizers
+
+
+@pytest.fixture(scope="module", params=[tokenizers.byte_level, tokenizers.byte_fallback])
+def tokenizer(request):
+    return request.param().backend_tokenizer
+
+
+def pieces_of(tokenizer, ids, prompt=()):
+    detokenizer = Detokenizer(tokenizer, prompt, skip_special=True)
+    return [*map(detokenizer.push, ids), detokenizer.flush()]
+
+
+def encode(tokenizer, text):
+    return tokenizer.encode(text, add_special_tokens=False).ids
+
+
+def test_characters_that_arrive_a_byte_at_a_time_come_out_whole(tokenizer):
+    ids = encode(tokenizer, "a🦜鬱")
+    assert len(ids) >= 8
+    assert [piece for piece in pieces_of(tokenizer, ids) if piece] == ["a", "🦜", "鬱"]
+
+
+def test_the_stream_equals_decoding_at_once(tokenizer):
+    rng = random.Random(0)
+    alphabet = [*"ab  é\n鬱🦜\N{REPLACEMENT CHARACTER}", "</s>", "<|im_end|>", " then"]
+    for _ in range(300):
+        ids = encode(tokenizer, "".join(rng.choices(alphabet, k=rng.randrange(12))))
+        assert "".join(pieces_of(tokenizer, ids)) == tokenizer.decode(ids)
+
+
+def test_a_completion_keeps_the_space_that_joins_it_to_its_prompt(tokenizer):
+    for prompt in ("once", "鬱"):
+        ids, count = encode(tokenizer, prompt + " upon"), len(encode(tokenizer, prompt))
+        assert "".join(pieces_of(tokenizer, ids[count:], ids[:count])) == " upon"
+
+
+def test_a_character_that_is_cut_off_spoils_nothing_before_it(tokenizer):
+    text = "".join(pieces_of(tokenizer, encode(tokenizer, "鬱🦜")[:-1]))
+    assert text.rstrip("\N{REPLACEMENT CHARACTER}") == "鬱" != text
+
+
+def test_stop_strings_do_not_depend_on_where_the_pieces_end():
+    rng = random.Random(0)
+    for _ in range(2000):
+        stops = ["".join(rng.choices("ab", k=rng.randint(2, 5))) for _ in range(2)]
+        pieces = ["".join(rng.choices("abc", k=rng.randint(0, 3))) for _ in range(6)]
+        text, finder = "".join(pieces), StopStrings(stops)
+        found = [(text.find(stop) + len(stop), text.find(stop)) for stop in stops if stop in text]
+        expected = text[: min(found)[1]] if found else text
+        assert "".join(map(finder.push, pieces)) + finder.flush() == expected

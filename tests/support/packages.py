@@ -1,0 +1,18 @@
+"""Makes altered copies of a package."""
+
+import copy
+
+from aotpack.builder.package_writer import writing
+from aotpack.runtime.package import Package
+
+
+def altered(source, destination, change):
+    """`change(manifest)` edits the manifest in place."""
+    package = Package.open(source)
+    manifest = copy.deepcopy(package.manifest)
+    change(manifest)
+    with writing(destination) as writer:
+        for member in package.manifest["members"]:
+            writer.add(member, [package.view(member)])
+        writer.add_manifest(manifest)
+    return destination

@@ -1,0 +1,40 @@
+"""Pictures for tests, and the forms that they travel in."""
+
+import base64
+import io
+
+import numpy as np
+from PIL import Image
+
+
+def noise(width, height, seed=0):
+    return Image.fromarray(
+        np.random.default_rng(seed).integers(0, 256, (height, width, 3), np.uint8)
+    )
+
+
+def saved(image, kind="PNG", **options):
+    buffer = io.BytesIO()
+    image.save(buffer, kind, **options)
+    return buffer.getvalue()
+
+
+def data_url(content):
+    content = content if isinstance(content, bytes) else saved(content)
+    return "data:image/png;base64," + base64.b64encode(content).decode()
+
+
+def user(*contents):
+    """A conversation of one message. A string is text, and anything else an image."""
+    parts = [
+        {"type": "text", "text": content}
+        if isinstance(content, str)
+        else {"type": "image", "image": content}
+        for content in contents
+    ]
+    return [{"role": "user", "content": parts}]
+
+
+def asking_about(url, question="What is it?"):
+    parts = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": question}]
+    return [{"role": "user", "content": parts}]

@@ -1,0 +1,108 @@
+"""Every variant that this machine can run, against each op's reference."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from aotpack.builder.conformance.op_cases import CACHE_TOKENS, CASES, make_case
+from aotpack.builder.conformance.op_checks import CompiledCases, reference_steps
+from aotpack.runtime.options import EngineOptions
+from aotpack.runtime.targets import open_executor
+from aotpack.targets.cpu.build import toolchain
+from aotpack.targets.cpu.build.compiler import CpuCompiler
+from support.instruction_sets import with_emulated_avx512
+
+
+@pytest.fixture(scope="module", params=["f32", "bf16", "int8"])
+def compiled(request, tmp_path_factory):
+    path = tmp_path_factory.mktemp("ops") / "cases.pkg"
+    with with_emulated_avx512():
+        return CompiledCases(list(CASES), path, target="cpu", weights=request.param)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_each_variant_equals_the_reference(compiled, case):
+    assert "portable" in [variant.name for variant in compiled.variants]
+    for variant in compiled.variants:
+        compiled.check(case, variant)
+
+
+@pytest.mark.parametrize("case", ["products", "norms", "experts"])
+def test_a_row_depends_on_neither_its_neighbours_nor_the_threads(compiled, case):
+    inputs = {name: x.numpy() for name, x in make_case(case, "f32").draw(205).items()}
+    for variant in compiled.variants:
+        many, one = (executor_of(compiled, variant, threads) for threads in (5, 1))
+        together = many.run(case, inputs)
+        for rows in (slice(0, 1), slice(97, 100), slice(190, 205)):
+            apart = one.run(case, {name: x[rows] for name, x in inputs.items()})
+            assert all(np.array_equal(a[rows], b) for a, b in zip(together, apart, strict=True))
+        many.close(), one.close()
+
+
+def test_a_nan_reaches_its_own_row_and_no_other(compiled):
+    inputs = {name: x.numpy() for name, x in make_case("experts", "f32").draw(9).items()}
+    inputs["x"][2, 5] = inputs["router_logits"][6] = np.nan
+    for variant in compiled.variants:
+        executor = executor_of(compiled, variant)
+        for result in executor.run("experts", inputs):
+            assert np.flatnonzero(np.isnan(result).any(axis=1)).tolist() == [2, 6]
+        executor.close()
+
+
+def test_what_is_left_in_the_cache_never_leaks(compiled):
+    for variant in compiled.variants:
+        executor = executor_of(compiled, variant)
+        executor._cache[:] = 0xFF  # a NaN of any width
+        for inputs, _ in reference_steps(
+            make_case("grouped_attention", "f32"), executor.block_size
+        ):
+            assert np.isfinite(executor.run("grouped_attention", inputs)).all()
+        executor.close()
+
+
+def executor_of(compiled, variant, threads=2):
+    options = EngineOptions(device=variant.device, threads=threads).for_executor()
+    executor = open_executor(compiled.package, options)
+    executor.allocate_cache(CACHE_TOKENS // executor.block_size)
+    return executor
+
+
+@pytest.mark.parametrize(
+    "weights", ["int8", *(pytest.param(name, marks=pytest.mark.slow) for name in ("f32", "bf16"))]
+)
+def test_no_kernel_strays_under_address_sanitizer(weights, tmp_path, monkeypatch):
+    runtime = sanitizer_runtime()
+    monkeypatch.setattr(toolchain, "_FLAGS", (*toolchain._FLAGS, "-O1", "-fsanitize=address"))
+    # This process lacks the sanitizer's runtime, so it must not load the libraries.
+    monkeypatch.setattr(CpuCompiler, "variants", lambda *_: [])
+    with with_emulated_avx512():
+        CompiledCases(list(CASES), tmp_path / "cases.pkg", target="cpu", weights=weights)
+    for case in CASES:
+        for step, (inputs, _) in enumerate(reference_steps(make_case(case, weights), 16)):
+            np.savez(tmp_path / f"{case}.{step}.npz", **inputs)
+
+    def run(*flags):
+        command = [sys.executable, Path(__file__).with_name("sanitized_run.py"), tmp_path, *flags]
+        environment = {"LD_PRELOAD": runtime, "ASAN_OPTIONS": "detect_leaks=0"}
+        return subprocess.run(command, env=environment, capture_output=True, text=True)
+
+    result = run()
+    assert result.returncode == 0, result.stderr[-3000:]
+    assert "portable" in result.stdout.split()
+    assert "heap-buffer-overflow" in run("--short-workspace").stderr
+
+
+def sanitizer_runtime():
+    """zig can instrument code, but ships no runtime for it."""
+    try:
+        found = subprocess.run(
+            ["gcc", "-print-file-name=libasan.so"], capture_output=True, text=True
+        )
+    except FileNotFoundError:
+        pytest.skip("needs gcc, for its AddressSanitizer runtime")
+    if not Path(found.stdout.strip()).is_absolute():
+        pytest.skip("this gcc has no AddressSanitizer runtime")
+    return found.stdout.strip()

@@ -1,0 +1,106 @@
+"""Plugins are installed into a folder that is on the path only for a test."""
+
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+
+from aotpack.builder import UnsupportedModelError, build
+from aotpack.builder.conformance.model_checks import check_model
+from aotpack.builder.conformance.op_cases import CASES
+from aotpack.builder.conformance.op_checks import CompiledCases
+from aotpack.cli.main import main
+from aotpack.runtime.package import Package
+from aotpack.targets.cpu.build.lowerings import LOWERINGS
+
+EXAMPLE = Path(__file__).parents[1] / "examples" / "plugins" / "vision_ops"
+
+
+def aotpack(*arguments):
+    return CliRunner().invoke(main, list(map(str, arguments)), catch_exceptions=False)
+
+
+@pytest.fixture(scope="module")
+def example_site(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("plugin")
+    source = shutil.copytree(EXAMPLE, folder / "source")  # pip builds inside the source
+    command = [
+        sys.executable,
+        "-m",
+        "pip",
+        "install",
+        "--quiet",
+        "--target",
+        folder / "site",
+        source,
+    ]
+    subprocess.run(command, check=True)
+    return folder / "site"
+
+
+def test_the_example_passes_the_op_cases(example_site, tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(example_site)
+    compiled = CompiledCases(list(CASES), tmp_path / "cases.pkg", target="cpu", weights="f32")
+    for case in CASES:
+        compiled.check(case, compiled.variants[0])
+
+
+def test_the_example_builds_a_model_that_runs_without_it(
+    example_site, checkpoint, tmp_path, monkeypatch
+):
+    source = checkpoint("qwen2_5_vl")
+    with monkeypatch.context() as patch:
+        patch.syspath_prepend(example_site)
+        for op in ("mm_encoder_attention", "apply_rotary_emb"):
+            patch.setitem(LOWERINGS, op, None)  # so that the target's own cannot have been used
+        path = build(source, output=tmp_path / "out.pkg")
+    printed = " ".join(aotpack("inspect", path).stdout.split())
+    assert "Ops, plugin vision_ops apply_rotary_emb, mm_encoder_attention, patch_conv" in printed
+    check_model(path, source)
+
+
+@pytest.fixture
+def broken_plugins(tmp_path, monkeypatch):
+    (info := tmp_path / "broken-1.dist-info").mkdir()
+    (info / "METADATA").write_text("Name: broken\nVersion: 1\n")
+    (info / "entry_points.txt").write_text(
+        "[aotpack.targets]\ncrashing = crashing_plugin:TARGET\nfuture = odd_plugin:TARGET\n"
+        "[aotpack.ops]\ncrashing_ops = crashing_plugin:OPS\nmisspelt = odd_plugin:OPS\n"
+    )
+    (tmp_path / "crashing_plugin.py").write_text("raise OSError('no driver')")
+    (tmp_path / "odd_plugin.py").write_text(
+        "import dataclasses\n"
+        "from aotpack.runtime.targets import OpOverrides, find_target\n"
+        "TARGET = dataclasses.replace(find_target('cpu'), protocol=2)\n"
+        "OPS = OpOverrides(protocol=1, target='cpu', lowerings='odd_plugin:LOWERINGS')\n"
+        "LOWERINGS = {'liner': print}\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+
+
+def test_broken_plugins_are_reported_and_the_rest_are_listed(broken_plugins):
+    printed = aotpack("targets").stdout
+    for fact in ("no driver", "speaks protocol 2", "no op 'liner'", "patch_conv (decomposed)"):
+        assert fact in printed
+    assert "yes, on cpu" in printed and "f32, bf16, int8" in printed
+
+
+def test_a_broken_plugin_fails_only_a_build_for_it(broken_plugins, checkpoint, tmp_path):
+    arguments = ["build", checkpoint("qwen3"), "--no-verify", "-o", tmp_path / "out.pkg"]
+    failed, built = aotpack(*arguments, "--target", "crashing"), aotpack(*arguments)
+    assert failed.exit_code == 1 and "plugin crashing is broken" in failed.stderr
+    assert built.exit_code == 0 and "plugin crashing_ops is broken" in built.stderr
+
+
+def test_an_op_with_no_lowering_is_decomposed_or_named(checkpoint, tmp_path, monkeypatch):
+    monkeypatch.delitem(LOWERINGS, "gated_activation")
+    path = build(checkpoint("qwen3"), weights="f32", output=tmp_path / "out.pkg")
+    assert Package.open(path).manifest["ops"]["gated_activation"] == "decomposed"
+    monkeypatch.delitem(LOWERINGS, "rms_norm")
+    with pytest.raises(
+        UnsupportedModelError, match="cpu target has no lowering for the op rms_norm"
+    ):
+        build(checkpoint("qwen3"), output=tmp_path / "out.pkg")
