@@ -15,7 +15,7 @@ from aotpack.runtime.server import openapi, page, tokenizing
 from aotpack.runtime.server.chat import ChatReply
 from aotpack.runtime.server.completions import CompletionReply
 from aotpack.runtime.server.errors import HttpError, as_http_error
-from aotpack.runtime.server.guards import GuardedRoute, KeyCheck
+from aotpack.runtime.server.guards import BodyBudget, GuardedRoute, KeyCheck
 from aotpack.runtime.server.options import ServerOptions
 from aotpack.runtime.server.protocol import (
     ChatRequest,
@@ -44,6 +44,7 @@ def create_app(service: Service, options: ServerOptions) -> FastAPI:
     _add_operations_routes(app.router, service)
     page.add_page_routes(app.router, service)
     openapi.add_limits(app.openapi(), service)
+    app.add_middleware(BodyBudget, options.max_body_size)
     if options.api_key:
         app.add_middleware(KeyCheck, options.api_key, {"/health", "/metrics", *page.FILES})
     if options.allowed_origins:
@@ -94,7 +95,9 @@ def _add_openai_routes(router: APIRouter, service: Service) -> None:
 def _add_tokenizer_routes(router: APIRouter, service: Service) -> None:
     @router.post("/tokenize")
     async def tokenize(request: TokenizeText | TokenizeChat) -> Response:
-        return JSONResponse(await service.off_loop(tokenizing.tokenize, service, request))
+        slow = isinstance(request, TokenizeChat) and request.has_images
+        answer = await service.off_loop(tokenizing.tokenize, service, request, has_images=slow)
+        return JSONResponse(answer)
 
     @router.post("/detokenize")
     async def detokenize(request: DetokenizeRequest) -> Response:

@@ -42,10 +42,11 @@ class ChatReply(Reply[ChatRequest]):
 
     async def prepare(self, listener: Listener) -> list[Generation]:
         grammar = await self.service.grammar(self._plan.format())
-        return await self.service.off_loop(self._generations, grammar, listener)
+        slow = self.request.has_images
+        return await self.service.off_loop(self._generations, grammar, listener, has_images=slow)
 
     def whole(self, choice: Choice, output: CompletionOutput) -> Json:
-        message = {"role": "assistant", "content": None} | self._message(choice, output)
+        message: Json = {"role": "assistant", "content": None} | self._message(choice, output)
         for call in message.get("tool_calls", ()):
             del call["index"]
         if "tool_calls" not in message:

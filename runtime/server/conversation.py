@@ -16,8 +16,8 @@ def chat_prompt(service: Service, request: Conversation, tools: Sequence[Tool]) 
     dialect = service.dialect
     messages = [message.model_dump(exclude_none=True) for message in request.messages]
     listed = [tool.model_dump(exclude_none=True) for tool in tools]
-    size = _characters(messages) + _characters(listed) + _characters(request.chat_template_kwargs)
-    service.check_text_length(size, "messages")
+    shown = [*map(_without_images, messages), listed, request.chat_template_kwargs]
+    service.check_text_length(_characters(shown), "messages")
 
     for index, message in enumerate(request.messages):
         _adapt(messages[index], message, f"messages[{index}]")
@@ -58,12 +58,17 @@ def _effort(effort: str | None, known: frozenset[str]) -> dict[str, Any]:
     return {"reasoning_effort": effort, "enable_thinking": effort != "none"}
 
 
+def _without_images(message: dict[str, Any]) -> dict[str, Any]:
+    """They have limits of their own, and never become text."""
+    if not isinstance(parts := message.get("content"), list):
+        return message
+    return message | {"content": [part.get("text", "") for part in parts]}
+
+
 def _characters(value: Any) -> int:
-    """About how much text a template could make of a value. An image has limits of its own."""
+    """About how much text a template could make of a value."""
     if isinstance(value, dict):
-        if value.get("type") == "image_url" and value.keys() <= {"type", "image_url", "uuid"}:
-            return 1
         return sum(len(key) + _characters(item) for key, item in value.items())
     if isinstance(value, list):
         return sum(map(_characters, value), len(value))
-    return len(value) if isinstance(value, str) else 1
+    return len(str(value))

@@ -10,12 +10,14 @@ from pydantic_core import from_json
 from starlette.datastructures import Headers
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from aotpack.runtime.server.errors import HttpError, as_http_error
 
 MAX_JSON_DEPTH = 64
 MAX_JSON_VALUES = 1_000_000
+MAX_FULL_BODIES = 16  # open requests may hold this many times --max-body-size between them
+SMALL_BODY = 64 << 10  # which is never refused for the sake of others
 
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b"[]{},"))
 _DEPTH_CHANGE = bytes.maketrans(b"[{]},", b"\x01\x01\xff\xff\x00")
@@ -40,6 +42,31 @@ class KeyCheck:
         scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
         given = key.strip().encode("latin-1")
         return scheme.lower() == "bearer" and any(hmac.compare_digest(given, k) for k in self._keys)
+
+
+class BodyBudget:
+    """Bounds the memory in bodies, since each is kept until its request ends."""
+
+    def __init__(self, app: ASGIApp, max_body_size: int) -> None:
+        self._app = app
+        self._left = MAX_FULL_BODIES * max_body_size
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        taken = 0
+
+        async def counted() -> Message:
+            nonlocal taken
+            message = await receive()
+            size = len(message.get("body", b""))
+            taken, self._left = taken + size, self._left - size
+            if size and taken > SMALL_BODY and self._left < 0:
+                raise HttpError(429, "too many large requests are open; try again")
+            return message
+
+        try:
+            await self._app(scope, counted, send)
+        finally:
+            self._left += taken
 
 
 class GuardedRoute(APIRoute):

@@ -179,6 +179,11 @@ class Conversation(Body):
     chat_template_kwargs: dict[str, Any] = {}
     mm_processor_kwargs: dict[str, Any] | None = None
 
+    @property
+    def has_images(self) -> bool:
+        lists = (each.content for each in self.messages if isinstance(each.content, list))
+        return any(part.get("type") != "text" for parts in lists for part in parts)
+
 
 class ChatRequest(GenerationRequest, Conversation):
     unsupported = {

@@ -72,7 +72,8 @@ class Reply(Response, ABC, Generic[RequestBody]):
 
     def sampling_params(self, **changes: Any) -> SamplingParams:
         given = {name: value for name, value in self.request if name in _SAMPLING_FIELDS}
-        return SamplingParams(**(given | {"stop": self.request.stop or ()} | changes))
+        given["stop"] = self.request.stop or ()  # clients send "" for none
+        return SamplingParams(**(given | changes))
 
     def placed(self, prompt: Prompt) -> Prompt:
         return replace(prompt, priority=self.request.priority, cache_salt=self.request.cache_salt)

@@ -6,6 +6,7 @@ import logging
 import signal
 import socket
 from contextlib import closing
+from ipaddress import ip_address
 from types import FrameType
 
 import uvicorn
@@ -74,6 +75,8 @@ class _Server(uvicorn.Server):
         device = self._service.frontend.engine.executor.device
         address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
         logger.info("Serving %s on %s at http://%s", self._service.names[0], device, address)
+        if not self._options.api_key and not ip_address(host).is_loopback:
+            logger.warning("There is no --api-key, so anyone who can reach this port can use it.")
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:
         """Unlike uvicorn's, it does not die of the signal afterwards: a drain is a success."""

@@ -41,12 +41,16 @@ class Service:
         # Loading it holds the interpreter, so it is done before there is a request to stall.
         with suppress(RequestError):
             frontend.grammar_compiler  # noqa: B018
-        # Grammars have threads of their own, so that a run of slow ones delays only each other.
-        self._prompt_threads = ThreadPoolExecutor(16, "aotpack-prompt")
+        # Slow work has threads of its own, so that plain requests never queue behind it.
+        self._prompt_threads = ThreadPoolExecutor(8, "aotpack-prompt")
+        self._image_threads = ThreadPoolExecutor(4, "aotpack-image")
         self._grammar_threads = ThreadPoolExecutor(2, "aotpack-grammar")
 
-    async def off_loop(self, work: Callable[..., T], *arguments: Any) -> T:
-        return await asyncio.wrap_future(self._prompt_threads.submit(work, *arguments))
+    async def off_loop(
+        self, work: Callable[..., T], *arguments: Any, has_images: bool = False
+    ) -> T:
+        threads = self._image_threads if has_images else self._prompt_threads
+        return await asyncio.wrap_future(threads.submit(work, *arguments))
 
     async def grammar(self, wanted: Format | None) -> Grammar | None:
         if wanted is None:
@@ -70,5 +74,5 @@ class Service:
             )
 
     def close(self) -> None:
-        for threads in (self._prompt_threads, self._grammar_threads):
+        for threads in (self._prompt_threads, self._image_threads, self._grammar_threads):
             threads.shutdown(wait=False, cancel_futures=True)

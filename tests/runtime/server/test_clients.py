@@ -122,7 +122,8 @@ def test_killing_one_of_two_replicas_behind_vllm_router(tiny_package, llm):
     (expected,) = llm.chat(messages, SamplingParams(temperature=0, max_tokens=8))
     command = [tool("vllm-router"), "--policy", "round_robin"]
     command += ["--worker-startup-check-interval", "1", "--health-check-interval-secs", "5"]
-    with serving(tiny_package) as first, serving(tiny_package) as second:
+    flags = ("--api-key", "secret")
+    with serving(tiny_package, *flags) as first, serving(tiny_package, *flags) as second:
         port, metrics_port = free_ports(2)
         command += ["--host", "127.0.0.1", "--port", str(port)]
         command += ["--prometheus-host", "127.0.0.1", "--prometheus-port", str(metrics_port)]
@@ -144,6 +145,11 @@ def test_killing_one_of_two_replicas_behind_vllm_router(tiny_package, llm):
                 assert [s.metric("vllm:request_success_total") for s in (first, second)] == [10, 10]
                 # The router writes each body anew, with defaults of its own.
                 assert client.completions.create(model=first.model, prompt="Hi").choices
+                wanted = {"structured_outputs": {"choice": ["yes"]}}
+                reply = client.chat.completions.create(
+                    model=first.model, messages=messages, extra_body=wanted
+                )
+                assert reply.choices[0].message.content == "yes"
                 with pytest.raises(openai.BadRequestError):
                     client.chat.completions.create(model=first.model, messages=messages, top_p=7)
                 second.process.kill()

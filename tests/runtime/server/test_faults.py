@@ -4,7 +4,7 @@ import http.client
 import json
 import socket
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import ExitStack, closing
 
 import openai
 import pytest
@@ -84,6 +84,27 @@ def test_a_large_body_is_refused_before_it_is_sent(narrow):
 def test_a_large_body_of_unstated_length_is_refused(narrow):
     pieces = (b" " * 2**16 for _ in range(17))
     assert narrow.http.post("/v1/completions", content=pieces, headers=JSON).status_code == 413
+
+
+def test_large_bodies_share_a_budget(tiny_package):
+    padded = {"padding": "x" * 127_000}
+    flags = ("--max-body-size", "128K", "--max-num-seqs", 1)
+    with serving(tiny_package, *flags, command=puppet.command()) as server:
+        with ExitStack() as clients:
+            for _ in range(16):
+                clients.enter_context(send_only(server, SLOW | padded))
+            wait_for(server, running=1, waiting=15)
+            assert post(server, QUICK | padded).status_code == 429
+            assert server.http.post("/tokenize", json=QUICK).status_code == 200
+        wait_until(server.is_idle)
+        assert post(server, QUICK | padded).status_code == 200
+
+
+def test_only_a_messages_images_are_left_out_of_the_limit_on_text(server):
+    part = {"type": "image_url", "image_url": {"url": "x" * 100_000}}
+    for fields, words in (({"content": [part]}, "only text"), ({"name": part}, "characters")):
+        body = {"messages": [{"role": "user", "content": "Hi"} | fields]}
+        assert words in server.http.post("/tokenize", json=body).json()["error"]["message"]
 
 
 def test_a_full_queue_refuses_and_then_recovers(narrow):

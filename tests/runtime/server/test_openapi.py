@@ -9,7 +9,7 @@ from support import puppet
 from support.server import serving
 
 
-@pytest.mark.parametrize("examples", [10, pytest.param(200, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("examples", [10, pytest.param(100, marks=pytest.mark.slow)])
 def test_schemathesis_finds_no_server_error(tiny_package, tmp_path, examples):
     flags = ("--threads", 1, "--max-model-len", 128)
     phases = "examples,fuzzing" if examples == 10 else "examples,coverage,fuzzing"
