@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 PACKAGE := artifacts/SmolLM2-135M-Instruct-cpu.pkg
 C_SOURCES := $(wildcard targets/cpu/native/*.[ch] targets/cpu/native/*/*.[ch] tests/targets/cpu/*.h \
@@ -12,11 +13,11 @@ demo: $(PACKAGE)
 	$(BIN)/aotpack generate $(PACKAGE) "What is the capital of France?" --temperature 0 --max-tokens 40
 
 test: $(VENV)/.installed
-	$(BIN)/pytest -m "not slow"
+	$(PYTEST) -m "not slow"
 
 test-all: $(VENV)/.installed .venv-clients/.installed
 	@command -v chromium >/dev/null || echo "The page's tests need chromium: apt-get install chromium"
-	$(BIN)/pytest
+	$(PYTEST)
 
 # mypy cannot follow the mapping of folders to packages, so it gets a tree of links.
 lint: $(VENV)/.installed

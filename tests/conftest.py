@@ -5,15 +5,21 @@ import os
 from pathlib import Path
 
 import pytest
+from filelock import FileLock
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+IS_WORKER = "PYTEST_XDIST_WORKER" in os.environ
+if IS_WORKER:
+    os.environ["OMP_NUM_THREADS"] = "1"  # torch's threads would spin against the other workers
 
 
 @pytest.fixture(scope="session")
 def store(tmp_path_factory):
     """AOTPACK_TEST_STORE names a folder that keeps them between runs. Empty it after a change
     to the builder or a target."""
-    folder = Path(os.environ.get("AOTPACK_TEST_STORE") or tmp_path_factory.mktemp("store"))
+    own = tmp_path_factory.getbasetemp()
+    of_this_run = (own.parent if IS_WORKER else own) / "store"
+    folder = Path(os.environ.get("AOTPACK_TEST_STORE") or of_this_run)
     folder.mkdir(parents=True, exist_ok=True)
     return folder
 
@@ -26,12 +32,13 @@ def checkpoint(store):
     def get(name):
         if "/" in name:
             return name
-        if not (store / name).exists():
-            from support.checkpoints import write_text_model
-            from support.vision_checkpoints import VISION_MODELS, write_vision_model
+        from support.checkpoints import write_text_model
+        from support.vision_checkpoints import VISION_MODELS, write_vision_model
 
-            write = write_vision_model if name in VISION_MODELS else write_text_model
-            write(name, store / f"{name}.partial").rename(store / name)
+        with FileLock(store / f"{name}.lock"):
+            if not (store / name).exists():
+                write = write_vision_model if name in VISION_MODELS else write_text_model
+                write(name, store / f"{name}.partial").rename(store / name)
         return store / name
 
     return get
@@ -43,10 +50,11 @@ def package(store, checkpoint):
 
     def get(name, weights="f32", target="cpu"):
         path = store / f"{name.rpartition('/')[2]}-{weights}-{target}.pkg"
-        if not path.exists():
-            from aotpack.builder import build
+        with FileLock(f"{path}.lock"):
+            if not path.exists():
+                from aotpack.builder import build
 
-            build(checkpoint(name), target=target, weights=weights, output=path)
+                build(checkpoint(name), target=target, weights=weights, output=path)
         return path
 
     return get
