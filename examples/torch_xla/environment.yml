@@ -8,4 +8,4 @@ dependencies:
   - pip:
       - torch_xla==2.9.0
       - numpy
-      - tokenizers
+      - tokenizers>=0.23,<0.24
