@@ -2,12 +2,13 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
+WEBGPU_TESTS := tests/targets/cuda/test_webgpu.py
 MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 PACKAGE := artifacts/SmolLM2-135M-Instruct-cpu.pkg
 C_SOURCES := $(wildcard targets/cpu/native/*.[ch] targets/cpu/native/*/*.[ch] tests/targets/cpu/*.h \
 	examples/plugins/*/*/*.c)
 
-.PHONY: demo test test-all lint format peers
+.PHONY: demo test test-all test-webgpu lint format peers
 
 demo: $(PACKAGE)
 	$(BIN)/aotpack generate $(PACKAGE) "What is the capital of France?" --temperature 0 --max-tokens 40
@@ -17,7 +18,15 @@ test: $(VENV)/.installed
 
 test-all: $(VENV)/.installed .venv-clients/.installed
 	@command -v chromium >/dev/null || echo "The page's tests need chromium: apt-get install chromium"
-	$(PYTEST)
+	$(PYTEST) --ignore $(WEBGPU_TESTS)
+	$(MAKE) test-webgpu
+
+# The cuda target's file on WebGPU, over Mesa's software Vulkan. Debian 12's Mesa is too old for it.
+test-webgpu: $(VENV)/.installed
+	test -d .venv-vulkan || ! command -v micromamba >/dev/null || \
+		micromamba create -qy -p $(CURDIR)/.venv-vulkan -c conda-forge mesa-lavapipe libvulkan-loader
+	LD_LIBRARY_PATH=$(CURDIR)/.venv-vulkan/lib \
+		VK_ADD_DRIVER_FILES=$(CURDIR)/.venv-vulkan/share/vulkan/icd.d $(BIN)/pytest -rs $(WEBGPU_TESTS)
 
 # mypy cannot follow the mapping of folders to packages, so it gets a tree of links.
 lint: $(VENV)/.installed

@@ -7,7 +7,7 @@ from aotpack.builder import build
 from aotpack.builder.conformance import model_checks
 from aotpack.builder.conformance.model_checks import check_model
 from aotpack.builder.errors import VerificationError
-from aotpack.builder.verify.check import ERROR_LIMITS
+from aotpack.builder.verify.yardstick import ERROR_LIMITS
 from aotpack.runtime import LLM, SamplingParams
 from aotpack.runtime.package import Package
 from aotpack.targets.cuda import TARGET

@@ -1,7 +1,7 @@
 """The GPU path, with ONNX Runtime's WebGPU provider in the place of its CUDA one.
 
 This holds our reading of PagedAttention to a kernel that we did not write, and runs the code that
-binds buffers and keeps the cache on a device. It needs a Vulkan driver. Mesa's software one does.
+binds buffers and keeps the cache on a device. `make test-webgpu` brings a software Vulkan driver.
 """
 
 from contextlib import closing
@@ -14,9 +14,10 @@ from onnx import parser
 from aotpack.builder.conformance.op_cases import CASES
 from aotpack.builder.conformance.op_checks import CompiledCases
 from aotpack.builder.graph import PAGING
-from aotpack.builder.verify.check import ERROR_LIMITS
+from aotpack.builder.verify.yardstick import ERROR_LIMITS
 from aotpack.runtime import LLM, SamplingParams
 from aotpack.runtime.options import EngineOptions
+from aotpack.runtime.package import Package
 from aotpack.runtime.replay import relative_error
 from aotpack.runtime.targets import open_executor
 from aotpack.targets.cuda.run import executor
@@ -58,8 +59,8 @@ def webgpu():
         )
         try:
             gpu.open_session(trivial.SerializeToString(), ort.SessionOptions(), capture=False)
-        except Exception as error:
-            pytest.skip(f"WebGPU does not start; install mesa-vulkan-drivers ({error})")
+        except ort.capi.onnxruntime_pybind11_state.EPFail:
+            pytest.skip("WebGPU has no Vulkan driver: install micromamba, and `make test-webgpu`")
         patch.setattr(executor, "open_gpu", lambda _: gpu)
         yield
 
@@ -87,9 +88,11 @@ def test_a_mixed_batch_and_its_decode_steps_give_the_right_answers(name, weights
 
 def test_logits_equal_those_of_transformers(checkpoint, package):
     prompt = list(range(10, 50))
-    with LLM(package("llama", "f16", "cuda"), device="webgpu", max_model_len=64) as llm:
-        error = relative_error(llm.logits(prompt), reference.logits(checkpoint("llama"), prompt))
-    assert error < ERROR_LIMITS["float16"]
+    opened = Package.open(package("llama", "f16", "cuda"))
+    with LLM(opened, device="webgpu", max_model_len=64) as llm:
+        logits = llm.logits(prompt)
+    expected = reference.logits(checkpoint("llama"), prompt)
+    assert relative_error(logits, expected, opened) < ERROR_LIMITS["float16"]
 
 
 @pytest.mark.parametrize("name", ["products", "lookups", "norms", "pointwise", "rotary", "experts"])

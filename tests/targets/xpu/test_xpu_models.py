@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from aotpack.builder import build
-from aotpack.builder.conformance.model_checks import check_model
+from aotpack.builder.conformance.model_checks import NEW_TOKENS, check_model, five_ways, prompts_for
 from aotpack.builder.errors import VerificationError
 from aotpack.runtime import LLM, SamplingParams
 from aotpack.runtime.package import Package
@@ -20,7 +20,6 @@ from support.vision_checkpoints import VISION_MODELS
 QUICK = [("qwen2", "f32"), ("qwen3", "int8"), ("qwen3_vl_moe", "int8")]
 SLOW = [
     ("gemma2", "f16"),
-    *((name, "f32") for name in TEXT_MODELS),
     *((name, weights) for name in VISION_MODELS for weights in TARGET.weight_formats),
     (SMOLLM, "int8"),
 ]
@@ -35,6 +34,18 @@ def test_the_check_route_equals_transformers_in_every_way(name, weights, checkpo
     (variant,) = Package.open(path).manifest["verification"]["variants"]
     assert variant["status"] == ("executed" if XpuExecutor.find_device() else "by proxy")
     check_model(path, checkpoint(name), device="cpu")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", TEXT_MODELS)
+def test_f32_gives_the_tokens_of_transformers_in_every_way(name, checkpoint, package):
+    path = package(name, "f32", "xpu")
+    prompts = prompts_for(path, "cpu")
+    expected = [reference.greedy(checkpoint(name), prompt, NEW_TOKENS) for prompt in prompts]
+    for way, outputs in five_ways(path, prompts, "cpu").items():
+        for output, (tokens, logprobs) in zip(outputs, expected, strict=True):
+            assert output.token_ids == tokens, way
+            np.testing.assert_allclose(output.logprobs, logprobs, atol=2e-4, err_msg=way)
 
 
 @pytest.mark.slow
