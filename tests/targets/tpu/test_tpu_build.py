@@ -115,12 +115,14 @@ def test_a_model_too_large_is_refused_with_the_figures_before_its_weights_are_re
     compiler_for("bf16", tensor_parallel_size=4).check(graphs)
 
 
+@pytest.mark.slow
 def test_the_programs_count_toward_the_fit(check_cases, monkeypatch):
     monkeypatch.setitem(topology.CHIPS, "v5e", topology.Chip("TPU v5 lite", 8000))
     with pytest.raises(BuildError, match=r"does not fit.*weights .*programs \d"):
         check_cases(["norms"], "f32")
 
 
+@pytest.mark.slow
 def test_libtpu_scales_int8_inside_the_product_and_refuses_what_cannot_fit():
     compiler, exported = compiler_for("int8", encoder_buckets="16"), []
     for name, outputs in (("fits", 1 << 15), ("huge", 5 << 20)):

@@ -25,6 +25,7 @@ def test_f32_equals_transformers_in_every_way(v5e_package, checkpoint):
     check_model(v5e_package, checkpoint("qwen2"), "cpu")
 
 
+@pytest.mark.slow
 def test_more_rows_of_logits_than_a_bucket_returns(v5e_package, checkpoint):
     ids = random_ids(150)
     with LLM(v5e_package, device="cpu") as llm:
@@ -54,12 +55,9 @@ def test_each_family_equals_transformers(name, shards, checkpoint, check_route_o
         np.testing.assert_allclose(llm.logits(ids), reference.logits(source, ids), atol=2e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    ("name", "shards"),
-    [
-        ("qwen3_vl_moe", 1),
-        *(pytest.param(name, 4, marks=pytest.mark.slow) for name in VISION_MODELS),
-    ],
+    ("name", "shards"), [("qwen3_vl_moe", 1), *((name, 4) for name in VISION_MODELS)]
 )
 def test_images_equal_transformers(name, shards, checkpoint, check_route_only, tmp_path):
     source, path = checkpoint(name), tmp_path / "model.pkg"

@@ -22,6 +22,7 @@ def test_ops_equal_their_references(check_cases, check_route_only):
     check_cases(MOST_CASES, "f32")
 
 
+@pytest.mark.slow
 def test_quantized_ops_equal_their_references_on_four_shards(check_cases, check_route_only):
     names = ["products", "lookups", "experts", "encoder_attention"]
     check_cases(names, "int8", tensor_parallel_size=4)
