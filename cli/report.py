@@ -20,7 +20,7 @@ def verification_rows(record: Verification) -> Rows:
     if record["verified"]:
         rows = [
             ("Verified", f"against {record['reference']}, on {record['tokens']} tokens"),
-            ("KL divergence", f"{record['kl_divergence']:.2g}"),
+            ("KL divergence", f"{record['kl_divergence']:.2g}, on {record['measured_on']}"),
             ("Top-1 agreement", f"{record['top1_agreement']:.1%}"),
         ]
     if image := record.get("image"):

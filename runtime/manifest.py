@@ -79,6 +79,7 @@ class Verification(TypedDict):
     verified: bool
     variants: list[VariantRecord]
     reference: NotRequired[str]
+    measured_on: NotRequired[str]  # the variant that the loss is for
     tokens: NotRequired[int]
     kl_divergence: NotRequired[float]
     top1_agreement: NotRequired[float]

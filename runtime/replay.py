@@ -8,15 +8,18 @@ from aotpack.runtime.package import Package
 from aotpack.runtime.targets import Array
 
 
-def relative_error(logits: Array, expected: Array, package: Package) -> float:
-    """The root mean square of the error, as a share of each token's spread of logits.
-
-    With experts it is that of the median token: at a near tie, any rounding may rightly send a
-    token to another expert.
-    """
+def relative_error(logits: Array, expected: Array, with_experts: bool = False) -> float:
+    """The root mean square of the error, as a share of each token's spread of logits."""
     spread = np.maximum(expected.std(axis=-1, keepdims=True), 1e-6)
-    squares = np.square((logits - expected) / spread).mean(axis=-1)
-    return float(np.sqrt(np.median(squares) if has_experts(package) else squares.mean()))
+    return over_tokens(np.square((logits - expected) / spread).mean(axis=-1), with_experts)
+
+
+def over_tokens(squared_errors: Array, with_experts: bool) -> float:
+    """With experts the worst twentieth is left out, unless it is not finite: at a near tie, any
+    rounding may rightly send a token to another expert."""
+    if with_experts and np.isfinite(squared_errors).all():
+        squared_errors = np.sort(squared_errors)[: max(1, len(squared_errors) * 19 // 20)]
+    return float(np.sqrt(squared_errors.mean()))
 
 
 def has_experts(package: Package) -> bool:
@@ -34,7 +37,8 @@ def replay(package: Package, device: str | None) -> str:
         raise EngineError(f"{package.name} gives logits that are not finite on {device}")
     if not sample:
         return f"{device} runs; the build recorded no reference to hold it to (--no-verify)"
-    error = relative_error(logits[:, sample["columns"]], np.array(sample["logits"]), package)
+    expected = np.array(sample["logits"])
+    error = relative_error(logits[:, sample["columns"]], expected, has_experts(package))
     limits = {variant["name"]: variant["limit"] for variant in record["variants"]}
     limit = limits.get(device, max(limits.values()))
     if error > limit:

@@ -8,16 +8,14 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from aotpack.builder.backend import Backend
 from aotpack.builder.pipeline import quantized_graphs
-from aotpack.builder.progress import Progress
 from aotpack.builder.source.checkpoint import Checkpoint
-from aotpack.builder.verify.check import error_limit, rounding_of
+from aotpack.builder.verify.check import rounding_of
 from aotpack.builder.verify.reference import load_reference
 from aotpack.runtime import LLM, CompletionOutput, SamplingParams
 from aotpack.runtime.options import EngineOptions
 from aotpack.runtime.package import Package
-from aotpack.runtime.replay import has_experts
+from aotpack.runtime.replay import has_experts, over_tokens
 from aotpack.runtime.targets import open_executor
 
 NEW_TOKENS = 20
@@ -31,26 +29,25 @@ def check_model(path: Path, model: str | Path, device: str | None = None) -> Non
     """
     package, checkpoint = Package.open(path), Checkpoint(model)
     manifest = package.manifest
-    backend = Backend(
-        manifest["target"], manifest["weights"], manifest["target_options"], Progress()
-    )
-    variants = [variant for variant in backend.compiler.variants(package) if variant.device]
-    limit = error_limit(next((v for v in variants if v.device == device), variants[0]), package)
+    limits = {variant["name"]: variant["limit"] for variant in manifest["verification"]["variants"]}
+    with LLM(path, device=device, max_model_len=1) as llm:
+        limit = limits.get(llm.device, max(limits.values()))
     reference = load_reference(checkpoint)
     reference.round_weights(rounding_of(quantized_graphs(checkpoint, manifest["weights"])))
 
     prompts = prompts_for(path, device)
     for way, outputs in five_ways(path, prompts, device).items():
+        squares = []
         for prompt, output in zip(prompts, outputs, strict=True):
             ids = torch.tensor([prompt + output.token_ids[:-1]])
             logits = reference.logits({"input_ids": ids})[len(prompt) - 1 :]
             rows = zip(output.top_logprobs, logits.log_softmax(-1), logits.std(-1), strict=True)
-            squares = [
+            squares += [
                 np.mean([float((value - row[token]) / spread) ** 2 for token, value in top.items()])
                 for top, row, spread in rows
             ]
-            error = np.sqrt(np.median(squares) if has_experts(package) else np.mean(squares))
-            assert error <= limit, f"{way}, {len(prompt)} tokens: error {error:.3g}, limit {limit}"
+        error = over_tokens(np.array(squares), has_experts(package))
+        assert error <= limit, f"{way}: the error is {error:.3g}, and the limit {limit}"
 
 
 def prompts_for(path: Path, device: str | None = None) -> list[list[int]]:

@@ -7,47 +7,36 @@ Quantization loss is against the original, and is reported.
 import math
 from collections.abc import Mapping, Sequence
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from aotpack.builder.compiler import Arithmetic, Variant
+from aotpack.builder.compiler import Variant
 from aotpack.builder.errors import VerificationError
 from aotpack.builder.graph import Graph, weight_of
 from aotpack.builder.progress import Progress
 from aotpack.builder.source.checkpoint import Checkpoint
 from aotpack.builder.verify.reference import Rounding, load_reference
 from aotpack.builder.verify.trials import Trial, make_trials, run_package
+from aotpack.builder.verify.yardstick import Yardstick, usual_limit
 from aotpack.builder.weights import Matrix
 from aotpack.runtime.engine.request import Prompt
 from aotpack.runtime.manifest import Loss, Sample, VariantRecord, Verification
 from aotpack.runtime.package import Package
-from aotpack.runtime.replay import has_experts, relative_error
+from aotpack.runtime.replay import has_experts
 
-# On `relative_error`. Each is a few times what that rounding alone causes.
-ERROR_LIMITS: dict[Arithmetic, float] = {
-    "float32": 0.001,
-    "float16": 0.02,
-    "bfloat16": 0.1,
-    "int8": 0.15,
-}
-# In a deep model with many experts, most tokens meet a near tie in some layer.
-_LIMIT_WITH_EXPERTS = 0.1
 HIGH_KL_DIVERGENCE = 0.05
 
 _SHORT_TOKENS = 34  # for the record, and for variants that this host would not choose
 _RECORDED_COLUMNS = 32
 
 
-def error_limit(variant: Variant, package: Package) -> float:
-    if has_experts(package) and variant.arithmetic != "float32":
-        return max(ERROR_LIMITS[variant.arithmetic], _LIMIT_WITH_EXPERTS)
-    return ERROR_LIMITS[variant.arithmetic]
-
-
 def unverified(package: Package, variants: Sequence[Variant]) -> Verification:
     records = [
-        VariantRecord(name=v.name, status="compiled only", limit=error_limit(v, package))
+        VariantRecord(
+            name=v.name,
+            status="compiled only",
+            limit=usual_limit(v.arithmetic, has_experts(package)),
+        )
         for v in variants
     ]
     return Verification(verified=False, variants=records)
@@ -66,6 +55,8 @@ def verify_package(
     progress.stage("Verifying against transformers", total=2 + len(runnable))
     trials, reference = make_trials(package, checkpoint), load_reference(checkpoint)
     original = rounded = [reference.logits(trial.reference_inputs) for trial in trials]
+    if original[0].shape[1] != package.manifest["model"]["vocab_size"]:
+        raise VerificationError("the package and the checkpoint have different vocabularies")
     if not all(logits.isfinite().all() for logits in original):
         raise VerificationError("transformers' own logits are not finite: the weights are broken")
     progress.advance()
@@ -73,7 +64,7 @@ def verify_package(
         reference.round_weights(rounding_of(graphs))
         rounded = [reference.logits(trial.reference_inputs) for trial in trials]
     record = unverified(package, variants) | {"verified": True, "reference": reference.description}
-    del reference
+    yardstick = Yardstick(reference, trials, rounded, has_experts(package))
     progress.advance()
 
     prose, *others = prompts = [trial.prompt for trial in trials]
@@ -81,11 +72,15 @@ def verify_package(
     is_long = len(prose.token_ids) > (package.manifest["model"]["long_context_after"] or math.inf)
     short = prose if is_long else Prompt(prose.token_ids[:_SHORT_TOKENS])
     record["sample"] = _excerpt(short.token_ids, rounded[0][: len(short.token_ids)])
-    for variant in runnable:
+    for variant, entry in zip(variants, record["variants"], strict=True):
+        if not variant.device:  # `aotpack verify` needs its limit on a host that can run it
+            entry["limit"] = _significant(yardstick.limit(variant.arithmetic, None))
+            continue
         is_default = variant is runnable[0]
         results = run_package(package, variant.device, prompts if is_default else [short, *others])
-        record["variants"][variants.index(variant)] = _judge(package, variant, results, rounded)
+        entry.update(_judge(variant, results, yardstick))
         if is_default:
+            record["measured_on"] = variant.name
             loss, *image_loss = map(_loss, trials, original, results)
             record.update(loss)  # type: ignore[typeddict-item]
             if image_loss:
@@ -135,21 +130,16 @@ def rounding_of(graphs: Mapping[str, Graph]) -> Rounding:
     )
 
 
-def _judge(
-    package: Package, variant: Variant, results: Sequence[Tensor], expected: Sequence[Tensor]
-) -> VariantRecord:
-    if results[0].shape[1] != expected[0].shape[1]:
-        raise VerificationError("the package and the checkpoint have different vocabularies")
-    errors = [
-        relative_error(logits.numpy(), wanted[: len(logits)].numpy(), package)
-        for logits, wanted in zip(results, expected, strict=True)
-    ]
-    error = float(np.max(errors))  # unlike max(), it keeps a NaN
-    limit = error_limit(variant, package)
+def _judge(variant: Variant, results: Sequence[Tensor], yardstick: Yardstick) -> VariantRecord:
+    error = yardstick.error(results)
+    limit = _significant(yardstick.limit(variant.arithmetic, error))
     if not error <= limit:
+        advice = (
+            " Wider --weights avoid its 8-bit activations." if variant.arithmetic == "int8" else ""
+        )
         raise VerificationError(
             f"verification failed: the logits of variant {variant.name} are {error:.3g} from "
-            f"those of transformers with the same weights, and the limit is {limit}"
+            f"those of transformers with the same weights, and the limit is {limit}.{advice}"
         )
     return VariantRecord(
         name=variant.name,

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import GenerationConfig
 
 from aotpack.builder.source.checkpoint import Checkpoint
 from aotpack.builder.source.skeleton import empty_parameters, make_skeleton
@@ -23,21 +24,22 @@ class WholeReference:
     description = "transformers, float32"
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self._model = checkpoint.model_class.from_pretrained(
+        self.model = checkpoint.model_class.from_pretrained(
             checkpoint.files.folder,
             config=checkpoint.config,
             dtype=torch.float32,
             attn_implementation="eager",  # the others leave out soft capping
             use_safetensors=True,
+            generation_config=GenerationConfig(),  # logits need none, and a file may be invalid
         )
 
     def round_weights(self, rounding: Rounding) -> None:
         # A tied parameter comes up under each of its names, and is rounded under its stored one.
-        for name, parameter in self._model.named_parameters(remove_duplicate=False):
+        for name, parameter in self.model.named_parameters(remove_duplicate=False):
             parameter.data = rounding(name, parameter.data)
 
     def logits(self, inputs: Mapping[str, Tensor]) -> Tensor:
-        return _logits(self._model, inputs)
+        return _logits(self.model, inputs)
 
 
 class LayerwiseReference:
@@ -48,11 +50,11 @@ class LayerwiseReference:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._tensors = checkpoint.tensors
         self._rounding: Rounding = lambda name, values: values
-        self._model = make_skeleton(checkpoint.model_class, checkpoint.config)
-        for name, buffer in self._model.named_buffers():
+        self.model = make_skeleton(checkpoint.model_class, checkpoint.config)
+        for name, buffer in self.model.named_buffers():
             if name in self._tensors:
                 buffer.copy_(self._tensors.read(name))
-        for path, module in self._model.named_modules():
+        for path, module in self.model.named_modules():
             module.register_forward_pre_hook(partial(self._load, path))
             module.register_forward_hook(lambda module, *_: empty_parameters(module))
 
@@ -60,7 +62,7 @@ class LayerwiseReference:
         self._rounding = rounding
 
     def logits(self, inputs: Mapping[str, Tensor]) -> Tensor:
-        return _logits(self._model, inputs)
+        return _logits(self.model, inputs)
 
     def _load(self, path: str, module: nn.Module, _: Any) -> None:
         for name, parameter in module.named_parameters(prefix=path, recurse=False):
@@ -68,7 +70,10 @@ class LayerwiseReference:
             parameter.data = self._rounding(self._tensors.original(name), values)
 
 
-def load_reference(checkpoint: Checkpoint) -> WholeReference | LayerwiseReference:
+Reference = WholeReference | LayerwiseReference
+
+
+def load_reference(checkpoint: Checkpoint) -> Reference:
     size = sum(parameter.numel() for parameter in checkpoint.skeleton.parameters()) * 4
     fits = size <= usable_memory() * _SHARE_OF_MEMORY
     return WholeReference(checkpoint) if fits else LayerwiseReference(checkpoint)

@@ -1,0 +1,91 @@
+"""How far a variant is from the reference, and how far its arithmetic entitles it to be."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from aotpack.builder.compiler import Arithmetic
+from aotpack.builder.verify.reference import Reference
+from aotpack.builder.verify.trials import Trial
+from aotpack.runtime.replay import relative_error
+
+# On `relative_error`. Each is a few times what that rounding causes in a typical model.
+ERROR_LIMITS: dict[Arithmetic, float] = {
+    "float32": 0.001,
+    "float16": 0.02,
+    "bfloat16": 0.1,
+    "int8": 0.15,
+}
+# In a deep model with many experts, most tokens meet a near tie in some layer.
+_LIMIT_WITH_EXPERTS = 0.1
+_TIMES_ROUNDING_ALONE = 2
+_HIGHEST_LIMIT = 0.6  # logits that have nothing to do with the reference's are 1.4 from them
+_INT8_RUN = 32
+
+
+def usual_limit(arithmetic: Arithmetic, with_experts: bool) -> float:
+    may_reroute = with_experts and arithmetic != "float32"
+    return max(ERROR_LIMITS[arithmetic], _LIMIT_WITH_EXPERTS if may_reroute else 0)
+
+
+class Yardstick:
+    def __init__(
+        self,
+        reference: Reference,
+        trials: Sequence[Trial],
+        expected: Sequence[Tensor],
+        with_experts: bool,
+    ) -> None:
+        self._reference = reference
+        self._trials = trials
+        self._expected = expected
+        self._with_experts = with_experts
+        self._rounding_errors: dict[Arithmetic, float] = {}
+
+    def error(self, results: Sequence[Tensor]) -> float:
+        """That of the worst trial. A result may be for the start of its trial only."""
+        errors = [
+            relative_error(logits.numpy(), wanted[: len(logits)].numpy(), self._with_experts)
+            for logits, wanted in zip(results, self._expected, strict=True)
+        ]
+        return float(np.max(errors))  # unlike max(), it keeps a NaN
+
+    def limit(self, arithmetic: Arithmetic, error: float | None) -> float:
+        """Some models magnify any rounding. Unless `error` is known to be well within the usual
+        limit, transformers shows how much this one does, by running with that rounding."""
+        usual = usual_limit(arithmetic, self._with_experts)
+        if arithmetic == "float32" or (error is not None and error <= usual / 2):
+            return usual
+        if arithmetic not in self._rounding_errors:
+            self._rounding_errors[arithmetic] = self.error(self._logits_in(arithmetic))
+        earned = _TIMES_ROUNDING_ALONE * self._rounding_errors[arithmetic]
+        return min(earned, _HIGHEST_LIMIT) if earned > usual else usual
+
+    def _logits_in(self, arithmetic: Arithmetic) -> list[Tensor]:
+        with ExitStack() as hooks:
+            for module in self._reference.model.modules():
+                if isinstance(module, nn.Linear) or hasattr(module, "is_concatenated"):  # experts
+                    hooks.enter_context(
+                        module.register_forward_pre_hook(partial(_input, arithmetic))
+                    )
+                    hooks.enter_context(module.register_forward_hook(partial(_output, arithmetic)))
+            return [self._reference.logits(trial.reference_inputs) for trial in self._trials]
+
+
+def _input(arithmetic: Arithmetic, _: nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+    x, *rest = arguments
+    if arithmetic != "int8":
+        return (x.to(getattr(torch, arithmetic)).float(), *rest)
+    runs = functional.pad(x, (0, -x.shape[-1] % _INT8_RUN)).unflatten(-1, (-1, _INT8_RUN))
+    steps = runs.abs().amax(dim=-1, keepdim=True).clamp_min(1e-30) / 127
+    return (((runs / steps).round() * steps).flatten(-2)[..., : x.shape[-1]].contiguous(), *rest)
+
+
+def _output(arithmetic: Arithmetic, _: nn.Module, arguments: Any, y: Tensor) -> Tensor:
+    return y if arithmetic == "int8" else y.to(getattr(torch, arithmetic)).float()
