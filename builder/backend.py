@@ -24,7 +24,7 @@ class Backend:
             formats = ", ".join(target.weight_formats)
             raise OptionError(f"--weights {weights} is not among the {name} target's: {formats}")
         self.options = {option.name: option.default for option in target.options}
-        for unknown in options.keys() - self.options.keys():
+        if unknown := min(options.keys() - self.options.keys(), default=None):
             raise OptionError(
                 f"--{unknown.replace('_', '-')} is not an option of the {name} target"
             )

@@ -41,6 +41,8 @@ def build(
     compiler = backend.compiler
     progress.stage("Reading the checkpoint")
     checkpoint = Checkpoint(model, revision)
+    if failure := checkpoint.files.hub_failure:
+        progress.warn(f"{failure}. Building from the local cache, which may be old or incomplete.")
     name = checkpoint.files.name.rpartition("/")[2]
     path = Path(output or Path("artifacts", f"{name}-{target}.pkg"))
 
@@ -53,6 +55,10 @@ def build(
 
         progress.stage("Fetching the weights")
         _quantize(graphs, checkpoint, weights)
+        if unused := checkpoint.tensors.unused:
+            progress.warn(
+                f"config.json has no place for {len(unused)} tensors, such as {unused[0]}."
+            )
         writer.add(TOKENIZER, text.tokenizer.to_str().encode())
         writer.add_json(CHAT, text.chat)
         for program, graph in graphs.items():

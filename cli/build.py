@@ -94,6 +94,10 @@ def build(
 @click.option("--device", help="Where to run, or which variant.")
 def verify(file: str, model: str | None, device: str | None) -> None:
     """Check that a package is whole, and that it computes on this host what it should."""
+    if model and device:
+        raise click.UsageError(
+            "--model checks every variant that can run here, so it takes no --device"
+        )
     package = Package.open(file)
     package.check_members()
     rows = [("Checksums", f"all {len(package.manifest['members'])} members are whole")]

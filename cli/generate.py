@@ -1,6 +1,7 @@
 """`generate` and `chat`."""
 
 import json
+import logging
 import sys
 from collections.abc import Iterable, Sequence
 from contextlib import closing, suppress
@@ -39,7 +40,7 @@ def generate(
             "--system and --image need the chat template, which --raw leaves out"
         )
     params = take_sampling_params(options, logprobs=0 if as_json else None)
-    with LLM(file, **options) as llm:
+    with _open(file, options) as llm:
         as_chat = bool(system or images) or (llm.has_chat_template and not raw)
         messages = [*_opening(system), _question(prompt, images)]
         if not as_json:
@@ -65,7 +66,7 @@ def chat(file: str, system: str | None, **options: Any) -> None:
     if interactive := sys.stdin.isatty():
         with suppress(ImportError):
             import readline  # noqa: F401 - gives input() editing and history
-    with LLM(file, **options) as llm:
+    with _open(file, options) as llm:
         if not llm.has_chat_template:
             raise click.ClickException(f"{file} has no chat template; use `aotpack generate`")
         messages = _opening(system)
@@ -86,6 +87,12 @@ def chat(file: str, system: str | None, **options: Any) -> None:
                     if not interactive:
                         raise
                     click.echo(f"Error: {error}. /clear starts again.", err=True)
+
+
+def _open(file: str, options: dict[str, Any]) -> LLM:
+    logging.basicConfig(format="Note: %(message)s")
+    logging.getLogger("aotpack").setLevel(logging.INFO)
+    return LLM(file, **options)
 
 
 def _opening(system: str | None) -> list[dict[str, Any]]:

@@ -14,6 +14,10 @@ class _Commands(click.Group):
             return super().invoke(context)
         except AotpackError as error:
             raise click.ClickException(str(error)) from None
+        except BrokenPipeError:
+            raise  # click ends quietly on this one
+        except (OSError, UnicodeError) as error:  # of the terminal, or of a pipe in its place
+            raise click.ClickException(str(error)) from None
 
 
 @click.group(cls=_Commands, context_settings={"show_default": True, "max_content_width": 100})

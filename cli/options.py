@@ -16,7 +16,7 @@ Command = TypeVar("Command", bound=Callable[..., Any])
 POSITIVE = click.IntRange(min=1)
 
 
-def _size(context: click.Context, option: click.Parameter, text: str | None) -> int | None:
+def size_in_bytes(context: click.Context, option: click.Parameter, text: str | None) -> int | None:
     try:
         return None if text is None else parse_size(text, "it")
     except OptionError as error:
@@ -53,7 +53,9 @@ engine_options = _together(
         default=EngineOptions.max_num_batched_tokens,
         help="Tokens in one step.",
     ),
-    click.option("--kv-cache-memory", metavar="SIZE", callback=_size, help="Such as 512M or 2G."),
+    click.option(
+        "--kv-cache-memory", metavar="SIZE", callback=size_in_bytes, help="Such as 512M or 2G."
+    ),
     click.option("--enable-prefix-caching/--no-enable-prefix-caching", default=True),
     pixel_options,
 )

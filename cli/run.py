@@ -7,18 +7,9 @@ from typing import Any
 
 import click
 
-from aotpack.cli.options import engine_options, media_options
-from aotpack.runtime.errors import OptionError
+from aotpack.cli.options import engine_options, media_options, size_in_bytes
 from aotpack.runtime.options import EngineOptions
 from aotpack.runtime.server.options import ServerOptions
-from aotpack.runtime.sizes import parse_size
-
-
-def _size(context: click.Context, option: click.Parameter, text: str) -> int:
-    try:
-        return parse_size(text, "it")
-    except OptionError as error:
-        raise click.BadParameter(str(error)) from None
 
 
 def _origins(
@@ -59,7 +50,7 @@ def _origins(
     "--max-body-size",
     metavar="SIZE",
     default=f"{ServerOptions.max_body_size >> 20}M",
-    callback=_size,
+    callback=size_in_bytes,
     help="Of one request.",
 )
 @click.option(

@@ -5,6 +5,7 @@ from aotpack.runtime.errors import (
     EngineError,
     OptionError,
     PackageError,
+    PluginError,
     RequestError,
 )
 from aotpack.runtime.llm import LLM
@@ -19,6 +20,7 @@ __all__ = [
     "EngineError",
     "OptionError",
     "PackageError",
+    "PluginError",
     "RequestError",
     "RequestOutput",
     "SamplingParams",

@@ -51,6 +51,8 @@ class Frontend:
 
         `grammar` takes the place of the one that `params` may ask for.
         """
+        if not isinstance(params, SamplingParams):
+            raise RequestError(f"params must be a SamplingParams, not {params!r}", "params")
         self._check_length(prompt, room=0 if params.max_tokens == 0 else 1)
         self.prompts.checked_ids(params.logit_bias, "logit_bias")
         self.prompts.checked_ids(params.stop_token_ids, "stop_token_ids")

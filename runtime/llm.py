@@ -174,4 +174,6 @@ def _one_each(value: Any, count: int, name: str) -> Sequence[Any]:
 def _placed(prompt: Prompt, priority: int, cache_salt: str) -> Prompt:
     if not isinstance(priority, Integral):
         raise RequestError(f"priority must be an integer, not {priority!r}", "priority")
+    if not isinstance(cache_salt, str):
+        raise RequestError(f"cache_salt must be a string, not {cache_salt!r}", "cache_salt")
     return replace(prompt, priority=priority, cache_salt=cache_salt)

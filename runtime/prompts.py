@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from tokenizers import Tokenizer
 
 from aotpack.runtime.engine.request import Prompt
-from aotpack.runtime.errors import RequestError
+from aotpack.runtime.errors import OptionError, RequestError
 from aotpack.runtime.options import EngineOptions
 from aotpack.runtime.package import Package
 from aotpack.runtime.text.messages import ImageSource, Message, normalize
@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 TOKENIZER = "tokenizer.json"
 CHAT = "chat.json"
+_LONG_TEXT = 20_000  # characters, which take about a step to tokenize
 
 
 class PromptMaker:
@@ -31,6 +32,8 @@ class PromptMaker:
             from aotpack.runtime.images import prompts  # Pillow is slow to import
 
             self.images = prompts.ImagePrompts(package.manifest["model"], options)
+        elif options.min_pixels or options.max_pixels:
+            raise OptionError("--min-pixels and --max-pixels are for a model that takes images")
 
     @property
     def can_chat(self) -> bool:
@@ -62,6 +65,8 @@ class PromptMaker:
     def render(
         self, messages: Sequence[Message], variables: Mapping[str, Any] | None = None
     ) -> str:
+        if self.takes_images and self._needs_parts:
+            messages = [_with_parts(message) for message in messages]
         return self._template.render(messages, variables or {})
 
     def from_rendered(
@@ -83,8 +88,13 @@ class PromptMaker:
             text.encode()
         except UnicodeEncodeError:
             raise RequestError("the prompt is not valid Unicode text", "prompt") from None
-        ids: list[int] = self.tokenizer.encode(text, add_special_tokens=add_special_tokens).ids
-        return ids
+        if len(text) < _LONG_TEXT:
+            encoding = self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
+        else:  # this form releases the GIL, but starts a pool of threads
+            (encoding,) = self.tokenizer.encode_batch_fast(
+                [text], add_special_tokens=add_special_tokens
+            )
+        return list(encoding.ids)
 
     def checked_ids(self, ids: Iterable[Any], field: str) -> list[int]:
         if not isinstance(ids, Iterable):
@@ -108,3 +118,18 @@ class PromptMaker:
         if not self.can_chat:
             raise RequestError("this model has no chat template; give it plain text", "messages")
         return ChatTemplate(self._chat["templates"]["default"], self._chat["special_tokens"])
+
+    @cached_property
+    def _needs_parts(self) -> bool:
+        """Some vision templates loop over the content, and so quietly drop a plain string."""
+        probe = "a plain string"
+        try:
+            rendered = self._template.render([{"role": "user", "content": probe}], {})
+        except RequestError:
+            rendered = ""
+        return probe not in rendered
+
+
+def _with_parts(message: Message) -> Message:
+    is_plain = isinstance(content := message["content"], str)
+    return {**message, "content": [{"type": "text", "text": content}]} if is_plain else message

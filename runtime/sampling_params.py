@@ -1,7 +1,7 @@
 """What a request may ask of generation. Fields have vLLM's names and meanings."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from numbers import Integral, Real
 from typing import Any, Self
@@ -62,6 +62,11 @@ class SamplingParams:
                 continue
             if not _is_within(value, kind, low, high):
                 raise RequestError(f"{name} must be {words}, not {value!r}", name)
+            # numpy's numbers overflow where Python's do not.
+            object.__setattr__(self, name, int(value) if kind is Integral else float(value))
+        for name in ("stop", "stop_token_ids", "logit_bias"):
+            if not isinstance(getattr(self, name), Iterable | None):
+                raise RequestError(f"{name} must be a collection", name)
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise RequestError("min_tokens must not exceed max_tokens", "min_tokens")
         if self.max_tokens == 0 and self.prompt_logprobs is None:

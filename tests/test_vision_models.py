@@ -37,7 +37,7 @@ def test_f32_equals_transformers_with_no_image_one_and_several(name, checkpoint,
         user("No image."),
         user(noise(3 * cell, 2 * cell), "A grid of 4x6 patches."),
         user("Two:", noise(2 * cell, 5 * cell), "and", noise(170, 100), "of other sizes."),
-        [*user(noise(1, 1), noise(3, 1)), {"role": "assistant", "content": "Dots."}, *user(RED)],
+        [*user(noise(1, 1), noise(3, 1)), {**user("Dots.")[0], "role": "assistant"}, *user(RED)],
     ]
     with LLM(package(name)) as llm:
         results = llm.chat(conversations, PARAMS)

@@ -61,7 +61,7 @@ def flatten(
         if spec.kind == InputKind.USER_INPUT:
             results[node] = next(layouts)
         elif spec.kind == InputKind.CONSTANT_TENSOR:
-            results[node] = Weight.of(node.name, program.constants[spec.target])  # type: ignore[index,arg-type]
+            results[node] = Weight.of(node.name, program.constants[spec.target])
         else:
             results[node] = weight_named(str(spec.target))
 
@@ -87,7 +87,7 @@ def _live_calls(graph: fx.Graph) -> list[fx.Node]:
 
 def _translate(graph: Graph, node: fx.Node, args: Any, kwargs: Any) -> Any:
     op: Any = node.target
-    example = node.meta.get("val")
+    example: Any = node.meta.get("val")
     if isinstance(example, torch.SymInt):
         return _Size(_in_example(example))
     if op is operator.getitem:

@@ -22,6 +22,7 @@ class CheckpointFiles:
         self.revision: str | None = None
         self._repository: str | None = None
         self._remote: set[str] = set()
+        self.hub_failure: str | None = None  # why the local cache stands in for the hub
         if Path(model).is_dir():
             if revision:
                 raise BuildError(f"--revision is for a hub id, and {model} is a folder")
@@ -40,6 +41,8 @@ class CheckpointFiles:
             names = [_SINGLE]
         elif self._has(_INDEX):
             names = self._shard_names()
+        elif self.hub_failure:
+            raise BuildError(f"{self.hub_failure}, and its weights are not in the local cache")
         else:
             raise BuildError(
                 f"{self.name} has no {_SINGLE} and no {_INDEX}. Pickled weights (.bin, .pt) can "
@@ -64,10 +67,11 @@ class CheckpointFiles:
         try:
             with _explained(repository, revision):
                 info = hub.model_info(repository, revision=revision)
-        except _UnreachableError:
+        except _UnreachableError as error:
             config = hub.try_to_load_from_cache(repository, "config.json", revision=revision)
             if not isinstance(config, str):
                 raise
+            self.hub_failure = str(error)
             self.revision = Path(config).parent.name
             return Path(config).parent
         self.revision = info.sha

@@ -60,7 +60,7 @@ def model_class(config: PreTrainedConfig) -> type[PreTrainedModel]:
 def make_skeleton(cls: type[PreTrainedModel], config: PreTrainedConfig) -> PreTrainedModel:
     """Each parameter is one number, repeated. Buffers, such as rotary frequencies, are real."""
 
-    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
+    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
         return None if parameter.is_meta else nn.Parameter(parameter.to("meta"))
 
     try:
@@ -72,7 +72,8 @@ def make_skeleton(cls: type[PreTrainedModel], config: PreTrainedConfig) -> PreTr
         raise BuildError(f"transformers cannot make a model of config.json: {error!r}") from None
     for module in model.modules():
         empty_parameters(module)
-    return model.eval()
+    model.eval()
+    return model
 
 
 def empty_parameters(module: nn.Module) -> None:

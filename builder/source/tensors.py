@@ -1,6 +1,7 @@
 """Reads a model's tensors one at a time, under transformers' own rules for naming them."""
 
 import copy
+import re
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -32,6 +33,7 @@ class TensorStore:
         self._model = model
         self._expected = model.state_dict()
         self._readers: dict[str, Callable[[], Tensor]] = {}
+        self.unused: list[str] = []  # stored tensors for which the model has no place
         self._index({key: file for file in files for key in _keys(file)})
         self._originals = self._find_ties()
         for name, _ in model.named_parameters():
@@ -61,6 +63,8 @@ class TensorStore:
         renamings = [rule for rule in rules if isinstance(rule, loading.WeightRenaming)]
         converters = [rule for rule in rules if isinstance(rule, loading.WeightConverter)]
         prefix = self._model.base_model_prefix
+        declared = self._model._keys_to_ignore_on_load_unexpected or ()
+        expected_extras = [*declared, r"\.inv_freq$", r"\.position_ids$"]
         pieces: defaultdict[str, list[_Piece]] = defaultdict(list)
         for key in sorted(files, key=loading.dot_natural_key):
             name, pattern = loading.rename_source_key(
@@ -73,6 +77,8 @@ class TensorStore:
                 pieces[name].append(_Piece(key, pattern, read))
             elif name in self._expected:
                 self._readers[name] = read
+            elif not any(re.search(known, name) for known in expected_extras):
+                self.unused.append(key)
 
         for first, group in pieces.items():
             converter = next(c for c in converters if group[0].pattern in c.source_patterns)

@@ -12,8 +12,14 @@ from transformers import PreTrainedConfig
 from aotpack.builder.errors import BuildError
 from aotpack.runtime.errors import RequestError
 from aotpack.runtime.sampling_params import NEUTRAL, SamplingParams
+from aotpack.runtime.text.chat_template import ChatTemplate
 
 _TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "vocab.txt", "tokenizer.model")
+_CONVERSATION = [
+    {"role": "user", "content": "Hello!  What is 12 + 3?"},
+    {"role": "assistant", "content": "15"},
+    {"role": "user", "content": "Merci, très bien.\n谢谢"},
+]
 
 
 @dataclass(frozen=True)
@@ -41,10 +47,14 @@ def read_text_settings(folder: Path, config: PreTrainedConfig) -> TextSettings:
         "special_tokens": special_tokens,
     }
 
+    _check_template(chat, tokenizer, source)
+
     generation = _read_json(folder / "generation_config.json")
     text_config = config.get_text_config()
     ends = generation.get("eos_token_id", getattr(text_config, "eos_token_id", None))
     ends = [*(ends if isinstance(ends, list) else [ends]), source.eos_token_id]
+    if not all(isinstance(end, int | None) for end in ends):
+        raise BuildError(f"eos_token_id must be a token id or a list of them, not {ends[:-1]}")
     end_ids = {end for end in ends if end is not None and 0 <= end < text_config.vocab_size}
     return TextSettings(tokenizer, chat, sorted(end_ids), _sampling_defaults(generation))
 
@@ -62,6 +72,25 @@ def _load_tokenizer(folder: Path, config: PreTrainedConfig) -> Any:
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise BuildError(f"{type(tokenizer).__name__} cannot be written as a tokenizer.json")
     return tokenizer
+
+
+def _check_template(chat: dict[str, Any], tokenizer: Tokenizer, source: Any) -> None:
+    """Verification starts from token ids, so the way to them is held to transformers here."""
+    if (template := chat["templates"].get("default")) is None:
+        return
+    try:
+        ours = ChatTemplate(template, chat["special_tokens"])
+    except RequestError as error:
+        raise BuildError(str(error)) from None
+    try:
+        theirs = source.apply_chat_template(
+            _CONVERSATION, chat_template=template, add_generation_prompt=True
+        )
+    except Exception:  # the template wants other messages than these
+        return
+    ids = tokenizer.encode(ours.render(_CONVERSATION, {}), add_special_tokens=False).ids
+    if ids != theirs["input_ids"]:
+        raise BuildError("the chat template or the tokenizer gives other ids than in transformers")
 
 
 def _sampling_defaults(generation: dict[str, Any]) -> dict[str, float]:

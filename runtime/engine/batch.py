@@ -61,7 +61,7 @@ def _on_axes(positions: Array, chunks: Sequence[Chunk], model: ModelSpec) -> Arr
         return positions
     # One axis has the short context's frequencies, and the other the long one's.
     is_long = np.repeat([c.request.is_long for c in chunks], [c.end - c.start for c in chunks])
-    return positions * np.stack([~is_long, is_long], axis=1)
+    return np.where(np.stack([~is_long, is_long], axis=1), positions, 0)
 
 
 def _spatial_positions(chunk: Chunk, axes: int) -> Array:

@@ -1,5 +1,6 @@
 """The engine's step."""
 
+import logging
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -10,13 +11,15 @@ from aotpack.runtime.engine.cache_size import size_cache
 from aotpack.runtime.engine.encoder_cache import EncoderCache
 from aotpack.runtime.engine.request import Request
 from aotpack.runtime.engine.scheduler import Chunk, Scheduler
-from aotpack.runtime.errors import AotpackError
+from aotpack.runtime.errors import AotpackError, EngineError
 from aotpack.runtime.manifest import ModelSpec
 from aotpack.runtime.options import EngineOptions
 from aotpack.runtime.outputs import Stats
 from aotpack.runtime.targets import Array, Executor
 
 ENCODER_CACHE_BYTES = 256 << 20
+
+logger = logging.getLogger("aotpack")
 
 
 class Engine:
@@ -77,9 +80,8 @@ class Engine:
             if entry.features is None:
                 try:
                     entry.features = np.hstack(self.executor.run("vision", image.tower_inputs()))
-                except AotpackError as error:
-                    self._retire(request)
-                    request.fail(error)
+                except Exception as error:
+                    self._fail(request, error)
                     return False
                 self._encoded_images += 1
         return True
@@ -103,12 +105,11 @@ class Engine:
         length = len(request.token_ids)
         try:
             request.consume(rows)
-        except AotpackError as error:
+        except Exception as error:
             # What made this request fail may be in its blocks, so nobody may reuse them.
             for block in request.blocks:
                 self.scheduler.pool.forget(block)
-            self._retire(request)
-            request.fail(error)
+            self._fail(request, error)
             return
         self._generation_tokens += len(request.token_ids) - length
         if request.computed == length == len(request.prompt.token_ids):
@@ -125,6 +126,14 @@ class Engine:
     def _is_long(self, request: Request) -> bool:
         threshold = self.model["long_context_after"]
         return threshold is not None and len(request.token_ids) > threshold
+
+    def _fail(self, request: Request, error: Exception) -> None:
+        """Whatever goes wrong in one request's own work ends that request alone."""
+        self._retire(request)
+        if not isinstance(error, AotpackError):
+            logger.error("A request failed.", exc_info=error)
+            error = EngineError(f"the request failed: {type(error).__name__}: {error}")
+        request.fail(error)
 
     def _retire(self, request: Request) -> None:
         self.scheduler.remove(request)

@@ -1,6 +1,7 @@
 """Steps an engine on a thread of its own, for callers on any other."""
 
 import logging
+import os
 import threading
 from collections.abc import Callable, Sequence
 from queue import SimpleQueue
@@ -20,6 +21,7 @@ class EngineThread:
         # Reentrant, because the collector may abort a dropped stream in the midst of a post.
         self._posting = threading.RLock()
         self._thread = threading.Thread(target=self._run, name="aotpack-engine", daemon=True)
+        self._process = os.getpid()
         self._thread.start()
 
     def submit(self, requests: Sequence[Request]) -> None:
@@ -44,6 +46,8 @@ class EngineThread:
             self._thread.join()
 
     def _post(self, command: Callable[[], None] | None) -> EngineError | None:
+        if os.getpid() != self._process:
+            return EngineError("the engine's threads do not survive fork(); open the package anew")
         with self._posting:
             if not self.failure:
                 self._inbox.put(command)

@@ -43,7 +43,7 @@ def decode(data: bytes) -> Image.Image:
     for signature, (name, reader) in _READERS.items():
         if re.match(signature, data, re.DOTALL):
             try:
-                return to_rgb(reader(io.BytesIO(data)))
+                return _to_rgb(reader(io.BytesIO(data)))
             except ImageError:
                 raise
             except Exception as error:  # each of Pillow's readers fails in ways of its own
@@ -58,7 +58,15 @@ def decode(data: bytes) -> Image.Image:
     raise ImageError(f"{problem}; the supported image formats are {formats}")
 
 
-def to_rgb(image: Image.Image) -> Image.Image:
+def copy_as_rgb(image: Image.Image) -> Image.Image:
+    """For an image that a program has opened itself, and may not have read yet."""
+    try:
+        return _to_rgb(image.copy())
+    except (OSError, ValueError) as error:
+        raise ImageError(f"it is unreadable ({error})") from None
+
+
+def _to_rgb(image: Image.Image) -> Image.Image:
     """May change `image`."""
     if not 0 < image.width * image.height <= MAX_PIXELS:
         raise ImageError(

@@ -13,7 +13,10 @@ from aotpack.runtime.images.errors import ImageError
 
 TIMEOUT_SECONDS = 10.0
 MAX_REDIRECTS = 5
-_CONNECTIONS = {"http": http.client.HTTPConnection, "https": http.client.HTTPSConnection}
+_CONNECTIONS: dict[str, type[http.client.HTTPConnection]] = {
+    "http": http.client.HTTPConnection,
+    "https": http.client.HTTPSConnection,
+}
 _REDIRECTS = (301, 302, 303, 307, 308)
 
 

@@ -1,6 +1,7 @@
 """Places a request's images among its tokens."""
 
 import hashlib
+import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -11,7 +12,7 @@ from PIL.Image import Image
 
 from aotpack.runtime.engine.request import PlacedImage, Prompt
 from aotpack.runtime.errors import OptionError, PackageError, RequestError
-from aotpack.runtime.images.decode import decode, to_rgb
+from aotpack.runtime.images.decode import copy_as_rgb, decode
 from aotpack.runtime.images.errors import ImageError
 from aotpack.runtime.images.family import Family, Piece, PixelRange
 from aotpack.runtime.images.idefics3 import Idefics3
@@ -26,6 +27,9 @@ FAMILIES: dict[str, type[Family]] = {"qwen_vl": QwenVL, "idefics3": Idefics3}
 
 MAX_IMAGES = 64
 MAX_RESIZED_PIXELS = 4096 * 4096
+_MANY_TOKENS = 2048
+
+logger = logging.getLogger("aotpack")
 
 
 class ImagePrompts:
@@ -72,11 +76,13 @@ class ImagePrompts:
             pieces += more
             expanded += stand_in + following
             self._check_length(pieces)
+        if (largest := max(piece.grid[0] * piece.grid[1] for piece in pieces)) > _MANY_TOKENS:
+            logger.info("An image takes %d tokens, which is slow. See --max-pixels.", largest)
         return self._place(encode(expanded), pieces)
 
     def _pixels_for(self, options: Mapping[str, Any]) -> PixelRange:
         try:
-            for unknown in options.keys() - PixelRange._fields:
+            if unknown := min(options.keys() - PixelRange._fields, default=None):
                 raise OptionError(f"it takes min_pixels and max_pixels, not {unknown!r}")
             return overridden(self._pixels, **options)
         except OptionError as error:
@@ -86,9 +92,7 @@ class ImagePrompts:
         value, where = source
         try:
             image = (
-                to_rgb(value.copy())
-                if isinstance(value, Image)
-                else decode(self._policy.read(value))
+                copy_as_rgb(value) if isinstance(value, Image) else decode(self._policy.read(value))
             )
             return self._family.cut(image, pixels, self._vision["placeholder"])
         except ImageError as error:

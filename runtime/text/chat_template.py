@@ -15,7 +15,6 @@ from aotpack.runtime.errors import RequestError
 
 class ChatTemplate:
     def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
-        self.source = source
         self._special_tokens = special_tokens
         try:
             self._template = _environment().from_string(source)

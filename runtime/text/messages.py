@@ -59,6 +59,6 @@ def _part(part: Any, where: str, images: list[ImageSource] | None) -> dict[str, 
     if kind not in _IMAGE_TYPES or images is None:
         takes = "only text, and no images" if images is None else "text and image_url"
         raise RequestError(f"{where} has type {kind!r}, and this model takes {takes}", where)
-    value = part.get(kind)
+    value = part.get(kind, part.get("url"))
     images.append(ImageSource(value.get("url") if isinstance(value, Mapping) else value, where))
     return {"type": "image"}

@@ -141,3 +141,19 @@ def test_a_tokenizer_that_was_saved_truncating_does_not_cut_prompts(folder):
     assert (
         len(read_text_settings(folder, Checkpoint(folder).config).tokenizer.encode("x" * 50)) > 50
     )
+
+
+def test_a_broken_template_or_end_token_stops_the_build(folder):
+    config = Checkpoint(folder).config
+    edit_json(folder / "generation_config.json", eos_token_id="</s>")
+    with pytest.raises(BuildError, match="eos_token_id"):
+        read_text_settings(folder, config)
+    (folder / "chat_template.jinja").write_text("{% for %}")
+    with pytest.raises(BuildError, match="chat template is not valid"):
+        read_text_settings(folder, config)
+
+
+def test_tensors_that_the_config_leaves_out_are_noticed(folder):
+    assert not Checkpoint(folder).tensors.unused
+    edit_json(folder / "config.json", num_hidden_layers=1)
+    assert "model.layers.1.mlp.up_proj.weight" in Checkpoint(folder).tensors.unused

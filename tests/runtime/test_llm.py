@@ -86,6 +86,7 @@ def test_closing_a_stream_frees_its_blocks(llm, monkeypatch):
     [
         ("", {}, "empty"),
         ([1] * 512, {}, "512 tokens.*512"),
+        ("x" * 30_000, {}, "30000 tokens"),
         ([475], {}, "475.*0 to 474"),
         ([-1], {}, "-1"),
         ([[1.5]], {}, "1.5"),
@@ -93,6 +94,7 @@ def test_closing_a_stream_frees_its_blocks(llm, monkeypatch):
         ("a", {"logit_bias": {475: 1}}, "logit_bias"),
         ("a", {"stop_token_ids": [-2]}, "stop_token_ids"),
     ],
+    ids=lambda value: ascii(value)[:24],
 )
 def test_a_bad_request_is_refused_and_harms_nothing(prompt, params, message, llm):
     with pytest.raises(RequestError, match=message):
@@ -133,6 +135,29 @@ def test_a_nan_fails_only_its_own_request_and_leaves_nothing_in_the_cache(llm, m
         llm.generate(poisoned, GREEDY)
     assert tokens + [token for piece in neighbour for token in piece.token_ids] == expected
     assert llm.generate([*poisoned, 1], GREEDY)[0].num_cached_tokens == 0
+
+
+def test_numpys_numbers_are_numbers_and_wrong_types_are_refused(llm):
+    seeded = [SamplingParams(seed=seed, max_tokens=np.int8(5)) for seed in (np.int64(3), 3)]
+    first, second = llm.generate(["a", "a"], seeded)
+    assert first.token_ids == second.token_ids
+    for wrong in ({"params": {"seed": 3}}, {"cache_salt": ["a"]}, {"priority": "high"}):
+        with pytest.raises(RequestError, match=next(iter(wrong))):
+            llm.generate("a", **wrong)
+
+
+def test_a_fault_in_one_requests_own_work_spares_the_engine(llm, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("aotpack.runtime.engine.sampler.Sampler.sample", lambda *_: 1 / 0)
+        with pytest.raises(EngineError, match="the request failed"):
+            llm.generate("a", GREEDY)
+    assert llm.generate("a", GREEDY)[0].finish_reason == "length"
+
+
+def test_a_forked_child_gets_an_error_and_does_not_hang(llm, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(EngineError, match="fork"):
+        patch.setattr("os.getpid", lambda: 1 << 30)
+        llm.generate("a", GREEDY)
 
 
 def test_when_the_engine_dies_every_caller_hears_of_it(llm, monkeypatch):

@@ -25,6 +25,14 @@ _QWEN3_TOWER = _TOWER | {
 }
 _WINDOWS = {"out_hidden_size": 96, "window_size": 56, "fullatt_block_indexes": [1]}
 
+# As some published templates do, it would drop content that is a plain string.
+_PARTS_ONLY = (
+    "{% for message in messages %}{{ message.role }}:{% for part in message.content %}"
+    "{% if part.type == 'text' %}{{ part.text }}{% elif part.type == 'image' %}<image>{% endif %}"
+    "{% endfor %}<end_of_utterance>\n{% endfor %}"
+    "{% if add_generation_prompt %}assistant:{% endif %}"
+)
+
 # Name: the model type, the text config and the vision config.
 VISION_MODELS = {
     "qwen2_vl": (
@@ -99,8 +107,7 @@ def _describe_smolvlm(name, tokenizer):
         "image_token_id": tokenizer.convert_tokens_to_ids("<image>"),
     }
     preprocessor = {"size": {"longest_edge": 192}, "max_image_size": {"longest_edge": 64}}
-    template = tokenizers.CHATML.replace("<|vision_start|><|image_pad|><|vision_end|>", "<image>")
-    return settings, preprocessor, template
+    return settings, preprocessor, _PARTS_ONLY
 
 
 def _as_published(name, model):

@@ -99,7 +99,7 @@ class Emitter:
         return f"planned(f, {self._scratch[-1]})"
 
     def floats(self, node: fx.Node | None) -> str | None:
-        return node and self.constant(self.weights.floats(weight_of(node)))
+        return self.constant(self.weights.floats(weight_of(node))) if node else None
 
     def constant(self, offset: int) -> str:
         return f"(const float *)(f->weights + {offset})"

@@ -32,7 +32,7 @@ def _groups(inputs: int) -> int:
 
 
 def _pack_floats(rows: Encoded) -> Tensor:
-    return rows.values.unflatten(0, (-1, PANEL)).mT
+    return rows.values.view(-1, PANEL, rows.values.shape[1]).mT
 
 
 def _pack_int8(rows: Encoded) -> Tensor:
@@ -73,7 +73,7 @@ def panel_order(outputs: int, gated: bool, stacked: int = 1) -> Tensor:
     halves = torch.arange(outputs).view(stacked, 2 if gated else 1, -1)
     run = PANEL // halves.shape[1]
     padded = functional.pad(halves, (0, -halves.shape[2] % run), value=-1)
-    return padded.unflatten(2, (-1, run)).transpose(1, 2).flatten()
+    return padded.view(*padded.shape[:2], -1, run).transpose(1, 2).flatten()
 
 
 def _take(tensor: Tensor, order: Tensor) -> Tensor:

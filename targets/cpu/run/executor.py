@@ -71,7 +71,7 @@ class CpuExecutor:
         needed = self._library.aot_workspace_bytes(number, max(sizes.values()))
         workspace = self._workspace_of(needed)
 
-        described = [(array.ctypes.data, *array.shape) for array in arrays + outputs]
+        described = [native.Tensor(array.ctypes.data, *array.shape) for array in arrays + outputs]
         call = native.Call(
             ctypes.sizeof(native.Call),
             number,

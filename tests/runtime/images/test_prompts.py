@@ -69,6 +69,13 @@ def test_a_request_that_cannot_be_served_says_why(messages, options, message, pa
         maker_of(package("qwen3_vl")).from_messages(messages, None, options)
 
 
+@pytest.mark.parametrize("name", ["smolvlm", "qwen3_vl"])
+def test_plain_text_reaches_a_template_that_knows_only_parts(name, package):
+    maker = maker_of(package(name))
+    plain = maker.from_messages([{"role": "user", "content": "Hello"}])
+    assert plain.token_ids == maker.from_messages(user("Hello")).token_ids
+
+
 def test_the_engine_keeps_stepping_while_an_image_is_decoded(package, monkeypatch):
     decoding, may_finish, decode = threading.Event(), threading.Event(), image_prompts.decode
 
