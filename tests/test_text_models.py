@@ -33,7 +33,7 @@ def test_rounded_formats_give_identical_logits_in_every_way(name, weights, packa
         assert outputs == results["alone"], way
 
 
-@pytest.mark.parametrize("name", ["gemma3", "qwen3_moe"])
+@pytest.mark.parametrize("name", ["phi3", "qwen3_moe"])
 def test_int8_passes_the_conformance_suite(name, checkpoint, package):
     check_model(package(name, "int8"), checkpoint(name))
 

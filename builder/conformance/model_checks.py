@@ -11,7 +11,7 @@ import torch
 from aotpack.builder.pipeline import quantized_graphs
 from aotpack.builder.source.checkpoint import Checkpoint
 from aotpack.builder.verify.check import rounding_of
-from aotpack.builder.verify.reference import load_reference
+from aotpack.builder.verify.reference import Reference, load_reference
 from aotpack.runtime import LLM, CompletionOutput, SamplingParams
 from aotpack.runtime.options import EngineOptions
 from aotpack.runtime.package import Package
@@ -39,8 +39,7 @@ def check_model(path: Path, model: str | Path, device: str | None = None) -> Non
     for way, outputs in five_ways(path, prompts, device).items():
         squares = []
         for prompt, output in zip(prompts, outputs, strict=True):
-            ids = torch.tensor([prompt + output.token_ids[:-1]])
-            logits = reference.logits({"input_ids": ids})[len(prompt) - 1 :]
+            logits = _logits_as_generated(reference, package, prompt, output.token_ids)
             rows = zip(output.top_logprobs, logits.log_softmax(-1), logits.std(-1), strict=True)
             squares += [
                 np.mean([float((value - row[token]) / spread) ** 2 for token, value in top.items()])
@@ -48,6 +47,17 @@ def check_model(path: Path, model: str | Path, device: str | None = None) -> Non
             ]
         error = over_tokens(np.array(squares), has_experts(package))
         assert error <= limit, f"{way}: the error is {error:.3g}, and the limit {limit}"
+
+
+def _logits_as_generated(
+    reference: Reference, package: Package, prompt: list[int], answer: list[int]
+) -> torch.Tensor:
+    ids = torch.tensor([prompt + answer[:-1]])
+    logits = reference.logits({"input_ids": ids})
+    # Until a sequence passes LongRoPE's threshold, its tokens come from the short frequencies.
+    if len(prompt) <= (threshold := package.manifest["model"]["long_context_after"] or 0):
+        logits[:threshold] = reference.logits({"input_ids": ids[:, :threshold]})
+    return logits[len(prompt) - 1 :]
 
 
 def prompts_for(path: Path, device: str | None = None) -> list[list[int]]:
@@ -76,7 +86,14 @@ def five_ways(
         assert any(result.num_cached_tokens for result in results["cached"])
     with LLM(path, device=device, max_model_len=length, max_num_batched_tokens=7, threads=3) as llm:
         results["chunked"] = llm.generate(prompts, _PARAMS)
-    with LLM(path, device=device, max_model_len=length, kv_cache_memory=tight, threads=1) as llm:
+    with LLM(
+        path,
+        device=device,
+        max_model_len=length,
+        max_num_batched_tokens=sum(map(len, prompts)),  # or the last would only queue
+        kv_cache_memory=tight,
+        threads=1,
+    ) as llm:
         results["preempted"] = llm.generate(prompts, _PARAMS)
         stats = llm.stats()
         assert stats.preemptions and stats.free_blocks == stats.total_blocks

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 from aotpack.builder import build
-from aotpack.builder.conformance import model_checks
 from aotpack.builder.conformance.model_checks import check_model
 from aotpack.builder.errors import VerificationError
 from aotpack.builder.verify.yardstick import ERROR_LIMITS
@@ -26,14 +25,6 @@ SLOW = [
     *((name, "f16") for name in TEXT_MODELS),
     *((name, weights) for name in VISION_MODELS for weights in TARGET.weight_formats),
 ]
-
-
-@pytest.fixture(autouse=True)
-def prompts_that_fit_one_step(monkeypatch):
-    """With blocks this large, the usual prompts queue for the cache, and none is preempted."""
-    rng = np.random.default_rng(0)
-    prompts = [rng.integers(300, size=length).tolist() for length in (1, 250, 260)]
-    monkeypatch.setattr(model_checks, "prompts_for", lambda *_: prompts)
 
 
 @pytest.mark.parametrize(
