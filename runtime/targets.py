@@ -73,6 +73,7 @@ class Executor(Protocol):
     device: str
     block_size: int  # tokens
     block_bytes: int
+    max_blocks: int | None  # where the cache's size was fixed at build time
 
     def __init__(self, package: Package, options: ExecutorOptions) -> None:
         """`options.device` is None for the target's own device, and "cpu" for its check route."""

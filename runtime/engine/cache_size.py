@@ -28,6 +28,8 @@ def size_cache(options: EngineOptions, executor: Executor, model_limit: int) -> 
 
     if options.kv_cache_memory is not None:
         blocks = parse_size(options.kv_cache_memory, "--kv-cache-memory") // executor.block_bytes
+    elif executor.max_blocks:
+        blocks = executor.max_blocks
     else:
         allowance = int(min(DEFAULT_CACHE_BYTES, usable_memory() * DEFAULT_SHARE_OF_MEMORY))
         blocks = min(allowance // executor.block_bytes, needed * options.max_num_seqs)

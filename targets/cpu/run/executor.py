@@ -21,6 +21,8 @@ _NOTHING = np.empty((0, 0), np.uint8)
 
 
 class CpuExecutor:
+    max_blocks: int | None = None
+
     def __init__(self, package: Package, options: ExecutorOptions) -> None:
         if options.threads > MAX_THREADS:
             raise OptionError(f"--threads must be at most {MAX_THREADS}")

@@ -33,6 +33,8 @@ class Program(Protocol):
 class CudaExecutor:
     """ONNX Runtime's errors share no base but `Exception`, so that is what is caught here."""
 
+    max_blocks: int | None = None
+
     def __init__(self, package: Package, options: ExecutorOptions) -> None:
         ort.disable_telemetry_events()  # in case it was imported before its switch was set
         self._settings = settings = package.manifest["target_settings"]

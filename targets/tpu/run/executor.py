@@ -26,7 +26,7 @@ class TpuExecutor(PjrtExecutor):
         self._recompiling = False
         super().__init__(package, options)
         # The executables' cache has a fixed size. The check route's has any.
-        self.max_blocks: int | None = self._settings["blocks"] if self.device == "tpu" else None
+        self.max_blocks = self._settings["blocks"] if self.device == "tpu" else None
 
     @staticmethod
     def find_device() -> str | None:

@@ -34,6 +34,8 @@ def plain_cache_dtype(layer: CacheLayer) -> str:
 class PjrtExecutor:
     """An `Executor`, but for `find_device` and `open_devices`, which a target adds."""
 
+    max_blocks: int | None = None
+
     device: str
 
     def __init__(self, package: Package, options: ExecutorOptions) -> None:

@@ -20,6 +20,8 @@ logger = logging.getLogger("aotpack")
 
 
 class XpuExecutor:
+    max_blocks: int | None = None
+
     def __init__(self, package: Package, options: ExecutorOptions) -> None:
         settings = package.manifest["target_settings"]
         if settings["layout_version"] > LAYOUT_VERSION:
