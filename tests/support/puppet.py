@@ -59,9 +59,10 @@ def _use_template(template, with_tag_tokens):
 
 
 def _take_directions():
+    from aotpack.runtime.engine.core import Engine
     from aotpack.runtime.engine.generation import Generation
 
-    start, consume = Generation.__init__, Generation.consume
+    start, consume, execute = Generation.__init__, Generation.consume, Engine._execute
 
     def start_with_script(self, prompt, listener, **given):
         start(self, prompt, listener, **given)
@@ -76,13 +77,17 @@ def _take_directions():
             time.sleep(0.02)
         elif order == "nan":
             rows[-1, 3] = float("nan")
-        elif order == "die":
-            raise MemoryError("directed")
         elif self.script:
             rows[-1, self.script.pop(0)] += 1000
         consume(self, rows)
 
+    def execute_or_die(self, chunks):
+        if any(chunk.request.prompt.cache_salt == "die" for chunk in chunks):
+            raise MemoryError("directed")
+        return execute(self, chunks)
+
     Generation.__init__, Generation.consume = start_with_script, consume_as_directed
+    Engine._execute = execute_or_die
 
 
 if __name__ == "__main__":

@@ -35,7 +35,8 @@ class CpuExecutor:
         self._program_numbers = {name: n for n, name in enumerate(settings["programs"])}
         self._library = native.load(bytes(package.view(chosen["member"])))
         self._weights = np.frombuffer(package.view(WEIGHTS), np.uint8)
-        self._cache = self._workspace = _NOTHING
+        self._cache = _NOTHING
+        self._workspace = _allocate(1)  # aligned, even for a program that needs none
         self._session = ctypes.c_void_p()
         opening = native.Options(
             ctypes.sizeof(native.Options),
