@@ -52,6 +52,7 @@ def test_a_wheel_runs_without_torch_and_builds_with_its_extra(checkpoint, tiny_p
 
 
 def test_a_git_url_builds_and_serves(checkpoint, tmp_path):
-    aotpack = install(tmp_path / "environment", f"aotpack[build] @ git+{ROOT.as_uri()}")
+    url = ROOT.as_uri().replace("file://", "git+file://localhost")  # an older pip wants a host
+    aotpack = install(tmp_path / "environment", f"aotpack[build] @ {url}")
     run(aotpack, "build", checkpoint("qwen3_vl"), cwd=tmp_path)
     assert serves(aotpack, tmp_path / "artifacts" / "qwen3_vl-cpu.pkg")
