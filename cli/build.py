@@ -40,15 +40,21 @@ class _WithTargetOptions(click.Command):
                     flags[option.name] = click.Option(
                         ["--" + option.name.replace("_", "-")],
                         type=type(option.default),
+                        multiple=option.repeatable,
+                        callback=_joined if option.repeatable else None,
                         help=f"{name}: {option.help}  [default: {option.default}]",
                     )
         return list(flags.values())
 
 
+def _joined(context: click.Context, flag: click.Parameter, values: tuple[str, ...]) -> str | None:
+    return ",".join(values) or None
+
+
 @click.command(cls=_WithTargetOptions)
 @click.argument("model")
 @click.option("--target", default="cpu", help="`aotpack targets` lists them.")
-@click.option("--weights", default="int8", help="f32, bf16 or int8; each target lists its own.")
+@click.option("--weights", default="int8", help="f32, bf16, int8 or int4; each target lists its own.")
 @click.option("-o", "--output", metavar="FILE", help="By default, artifacts/NAME-TARGET.pkg.")
 @click.option("--revision", help="A branch, tag or commit on the hub.")
 @click.option("--verify/--no-verify", default=True, help="Hold the package to transformers.")

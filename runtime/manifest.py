@@ -40,6 +40,16 @@ class VisionSpec(TypedDict):
     settings: dict[str, Any]  # the family's own
 
 
+class PoolingSpec(TypedDict):
+    """Hidden rows are pooled, then pass the `head` program if there is one, then `activation`."""
+
+    task: Literal["embed", "classify"]
+    method: Literal["cls", "last", "mean", "mean_sqrt_length", "weighted_mean", "max"]
+    activation: Literal["none", "normalize", "sigmoid", "softmax"]
+    width: int  # of the result
+    labels: list[str]  # a classifier's
+
+
 class ModelSpec(TypedDict):
     vocab_size: int
     max_model_len: int
@@ -47,6 +57,7 @@ class ModelSpec(TypedDict):
     end_token_ids: list[int]
     sampling_defaults: dict[str, float]
     vision: NotRequired[VisionSpec]
+    pooling: NotRequired[PoolingSpec]  # such a package does not generate
 
 
 class Member(TypedDict):

@@ -27,6 +27,7 @@ class TargetOption:
     name: str  # such as tensor_parallel_size, for --tensor-parallel-size
     help: str
     default: str | int
+    repeatable: bool = False  # the flag's values are then joined by commas
 
 
 @dataclass(frozen=True, kw_only=True)
