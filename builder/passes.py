@@ -1,6 +1,5 @@
 """Rewrites that every target wants."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from itertools import accumulate, pairwise
 
@@ -34,7 +33,7 @@ def merge_sibling_linears(graph: Graph) -> None:
     """Makes one product of those that share an input, such as q, k and v."""
     groups: dict[fx.Node, list[fx.Node]] = {}
     for node in graph.calls("linear"):
-        if not _is_router(node):
+        if not is_router(node):
             groups.setdefault(arguments_of(node)["x"], []).append(node)
     for siblings in groups.values():
         if len(siblings) == 1:
@@ -52,7 +51,7 @@ def merge_sibling_linears(graph: Graph) -> None:
                 node.replace_all_uses_with(graph.add_columns(merged, start, end))
 
 
-def _is_router(node: fx.Node) -> bool:
+def is_router(node: fx.Node) -> bool:
     return any(user.kwargs.get("router_logits") is node for user in node.users)
 
 
@@ -115,18 +114,3 @@ def hoist_row_selection(graph: Graph) -> None:
                 node.replace_input_with(operand, selected[operand])
             node.meta["value"] = replace(value_of(node), rows=value_of(indices).rows)
         selection.replace_all_uses_with(x)
-
-
-def quantize(graph: Graph, weight_format: str, original: Callable[[Weight], Weight]) -> None:
-    """Gives each matrix its format. `original` maps a tied weight to the one that it copies.
-
-    A matrix that the model computes from its parameters stays float32: verification could not
-    hand the source model its rounded form. So does a router's, which is small, and where a little
-    error picks another expert.
-    """
-    for node in graph.weights():
-        matrix = weight_of(node)
-        if not isinstance(matrix, Matrix) or any(map(_is_router, node.users)):
-            continue
-        if all(part.parameter for part in matrix.parts):
-            node.meta["weight"] = Matrix(tuple(map(original, matrix.parts)), weight_format)

@@ -13,6 +13,7 @@ from aotpack.builder.graph import Graph, width_of
 from aotpack.builder.model_spec import model_spec
 from aotpack.builder.package_writer import writing
 from aotpack.builder.progress import Progress
+from aotpack.builder.quantize_graphs import quantize_graphs
 from aotpack.builder.source.checkpoint import Checkpoint
 from aotpack.builder.source.text_settings import read_text_settings
 from aotpack.builder.verify.check import unverified, verify_package
@@ -54,7 +55,7 @@ def build(
         spec = model_spec(checkpoint, graphs, text, PixelRange(min_pixels, max_pixels))
 
         progress.stage("Fetching the weights")
-        _quantize(graphs, checkpoint, weights)
+        quantize_graphs(graphs, checkpoint, weights, progress)
         if unused := checkpoint.tensors.unused:
             progress.warn(
                 f"config.json has no place for {len(unused)} tensors, such as {unused[0]}."
@@ -107,7 +108,7 @@ def verify_against(package: Package, model: str, progress: Progress) -> Verifica
 
 def quantized_graphs(checkpoint: Checkpoint, weights: str) -> dict[str, Graph]:
     graphs = _capture(checkpoint)
-    _quantize(graphs, checkpoint, weights)
+    quantize_graphs(graphs, checkpoint, weights, Progress())
     return graphs
 
 
@@ -121,8 +122,3 @@ def _capture(checkpoint: Checkpoint) -> dict[str, Graph]:
     for graph in graphs.values():
         passes.simplify(graph)
     return graphs
-
-
-def _quantize(graphs: Mapping[str, Graph], checkpoint: Checkpoint, weights: str) -> None:
-    for graph in graphs.values():
-        passes.quantize(graph, weights, checkpoint.original)

@@ -110,7 +110,7 @@ class WeightFile:
         order, packed = panel_order(outputs, gated, stacked), FORMATS[matrix.format]
 
         def content() -> Iterator[Tensor]:
-            values, scales = matrix.encoded()
+            values, scales, *_ = matrix.encoded()
             for rows in row_chunks(len(order), inputs, PANEL):
                 chosen = None if scales is None else _take(scales, order[rows])
                 yield packed.pack(Encoded(_take(values, order[rows]), chosen))
