@@ -1,6 +1,6 @@
 """Weight formats. Every target gets its numbers from here, and differs only in their order."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -8,41 +8,83 @@ from torch import Tensor
 from torch.nn import functional
 
 FLOAT_FORMATS = {"f32": torch.float32, "bf16": torch.bfloat16, "f16": torch.float16}
-FORMAT_BITS = {"f32": 32, "bf16": 16, "f16": 16, "int8": 8}
+FORMAT_BITS = {"f32": 32, "bf16": 16, "f16": 16, "int8": 8, "int4": 4}
 
 # Inputs that share a scale. One scale for a whole row doubles a small model's loss.
 GROUP = 64
-_TOP_LEVEL = 127
+INT4_TOP = 15
+# So that a kernel may keep a scale in 12 bits, and its zero point in the other 4.
+INT4_SCALE_RANGE = (2.0**-27, 16.0)
+_INT8_TOP = 127
 _CHUNK_ELEMENTS = 1 << 20
 
 
 class Encoded(NamedTuple):
-    values: Tensor  # [outputs, inputs]: floats, or int8 levels
-    scales: Tensor | None  # for levels, bfloat16 [outputs, groups]; the last group may be short
+    """A weight is (level - zero point) * scale. A row's last group may be short."""
+
+    values: Tensor  # [outputs, inputs]: floats, or levels as int8
+    scales: Tensor | None = None  # for levels: bfloat16 [outputs, groups]
+    zero_points: Tensor | None = None  # for int4, whose levels are 0 to 15: uint8 [outputs, groups]
 
     def decode(self) -> Tensor:
         decoded = self.values.float()
         if self.scales is not None:
+            inputs = decoded.shape[1]
             for rows in row_chunks(*decoded.shape):
-                scales = self.scales[rows].repeat_interleave(GROUP, dim=1)
-                decoded[rows] *= scales[:, : decoded.shape[1]]
+                if self.zero_points is not None:
+                    decoded[rows] -= per_input(self.zero_points[rows], inputs)
+                decoded[rows] *= per_input(self.scales[rows], inputs)
         return decoded
+
+    def rows(self, chosen: slice | Tensor) -> "Encoded":
+        values, scales, zero_points = (x if x is None else x[chosen] for x in self)
+        assert values is not None
+        return Encoded(values, scales, zero_points)
+
+
+def stacked(parts: Sequence[Encoded]) -> Encoded:
+    """The rows of `parts`, one after another."""
+    if len(parts) == 1:
+        return parts[0]
+    return Encoded(
+        *(torch.cat(field) for field in zip(*parts, strict=True) if field[0] is not None)
+    )
 
 
 def encode(matrix: Tensor, weight_format: str) -> Encoded:
+    """Rounds each weight to the nearest that the format has."""
     if weight_format in FLOAT_FORMATS:
-        return Encoded(matrix.to(FLOAT_FORMATS[weight_format]), None)
-    outputs, inputs = matrix.shape
-    levels = torch.empty(outputs, inputs, dtype=torch.int8)
-    scales = torch.empty(outputs, -(-inputs // GROUP), dtype=torch.bfloat16)
-    for rows in row_chunks(outputs, inputs):
-        groups = functional.pad(matrix[rows].float(), (0, -inputs % GROUP)).unflatten(
-            1, (-1, GROUP)
-        )
-        scales[rows] = _round_up_to_bfloat16(groups.abs().amax(dim=-1) / _TOP_LEVEL)
-        divisors = scales[rows].float().clamp_min(torch.finfo(torch.float32).tiny)
-        levels[rows] = (groups / divisors[..., None]).round_().flatten(1)[:, :inputs]
-    return Encoded(levels, scales)
+        return Encoded(matrix.to(FLOAT_FORMATS[weight_format]))
+    rounding = {"int8": _round_to_int8, "int4": _round_to_int4}[weight_format]
+    return stacked([rounding(matrix[rows].float()) for rows in row_chunks(*matrix.shape)])
+
+
+def _round_to_int8(matrix: Tensor) -> Encoded:
+    groups = in_groups(matrix)
+    scales = _round_up_to_bfloat16(groups.abs().amax(dim=-1) / _INT8_TOP)
+    divisors = scales.float().clamp_min(torch.finfo(torch.float32).tiny)
+    levels = (groups / divisors[..., None]).round_().flatten(1)[:, : matrix.shape[1]]
+    return Encoded(levels.to(torch.int8), scales)
+
+
+def _round_to_int4(matrix: Tensor) -> Encoded:
+    groups = in_groups(matrix)
+    low, high = groups.amin(dim=-1).clamp_max(0), groups.amax(dim=-1).clamp_min(0)
+    scales = ((high - low) / INT4_TOP).clamp(*INT4_SCALE_RANGE).bfloat16()
+    zero_points = (-low / scales).round().clamp(0, INT4_TOP)
+    levels = (groups / scales[..., None]).round_().add_(zero_points[..., None]).clamp_(0, INT4_TOP)
+    return Encoded(
+        levels.flatten(1)[:, : matrix.shape[1]].to(torch.int8), scales, zero_points.to(torch.uint8)
+    )
+
+
+def in_groups(matrix: Tensor) -> Tensor:
+    """[..., groups, GROUP], with zeros to fill the last group."""
+    return functional.pad(matrix, (0, -matrix.shape[-1] % GROUP)).unflatten(-1, (-1, GROUP))
+
+
+def per_input(per_group: Tensor, inputs: int) -> Tensor:
+    return per_group.repeat_interleave(GROUP, dim=1)[:, :inputs]
 
 
 def row_chunks(rows: int, width: int, multiple: int = 1) -> Iterator[slice]:

@@ -77,7 +77,7 @@ def round_up(size: int, multiple: int) -> int:
 
 def in_whole_groups(encoded: Encoded) -> tuple[Tensor, Tensor]:
     """The int8 levels, with zeros to fill each row's last group, and their scales."""
-    levels, scales = encoded
+    levels, scales, _ = encoded
     assert scales is not None
     if missing := -levels.shape[1] % GROUP:
         levels = functional.pad(levels, (0, missing))

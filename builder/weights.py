@@ -5,10 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Self
 
-import torch
 from torch import Tensor
 
-from aotpack.builder.quantize import Encoded, encode
+from aotpack.builder.quantize import Encoded, encode, stacked
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,12 +43,9 @@ class Matrix:
 
     def encoded(self) -> Encoded:
         inputs = self.shape[1]
-        parts = [encode(part.read().reshape(-1, inputs), self.format) for part in self.parts]
-        if len(parts) == 1:
-            return parts[0]
-        scales = [part.scales for part in parts if part.scales is not None]
-        values = torch.cat([part.values for part in parts])
-        return Encoded(values, torch.cat(scales) if scales else None)
+        return stacked(
+            [encode(part.read().reshape(-1, inputs), self.format) for part in self.parts]
+        )
 
     def values(self) -> Tensor:
         return self.encoded().decode()

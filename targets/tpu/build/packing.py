@@ -105,7 +105,7 @@ class WeightFile:
                     yield part.T if quantized else part
 
         def content() -> Iterator[Tensor]:
-            values, scales = matrix.encoded()
+            values, scales, _ = matrix.encoded()
             yield from in_order(values, inputs)
             if scales is not None:
                 yield from in_order(scales, runs.max(axis=2) // GROUP)
