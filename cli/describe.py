@@ -6,10 +6,11 @@ import click
 
 from aotpack.cli.report import Rows, print_rows, verification_rows
 from aotpack.runtime.errors import AotpackError
-from aotpack.runtime.manifest import ModelSpec
+from aotpack.runtime.manifest import Manifest, ModelSpec
 from aotpack.runtime.package import Package
 from aotpack.runtime.sizes import format_size
 from aotpack.runtime.targets import find_target
+from aotpack.runtime.tasks import is_recurrent, main_program, tasks_of
 
 
 @click.command()
@@ -24,7 +25,6 @@ def inspect(file: str, as_json: bool) -> None:
         click.echo(json.dumps(manifest, indent=2))
         return
     source, model = manifest["source"], manifest["model"]
-    defaults = ", ".join(f"{name} {value}" for name, value in model["sampling_defaults"].items())
     options = [f"{name} {value}" for name, value in manifest["target_options"].items()]
     print_rows(
         [
@@ -36,13 +36,30 @@ def inspect(file: str, as_json: bool) -> None:
             ("Context", f"{model['max_model_len']} tokens"),
             ("Vocabulary", f"{model['vocab_size']} tokens"),
             *_image_rows(model),
-            ("Sampling defaults", defaults or "none"),
+            *_task_rows(manifest),
             ("Format", f"version {manifest['format_version']}, by {manifest['producer']}"),
             *_op_rows(manifest["ops"]),
             *verification_rows(manifest["verification"]),
             *_hardware_rows(manifest["target"]),
         ]
     )
+
+
+def _task_rows(manifest: Manifest) -> Rows:
+    model = manifest["model"]
+    rows = [("Tasks", ", ".join(tasks_of(model)))]
+    if pooling := model.get("pooling"):
+        steps = f"{pooling['method']}, activation {pooling['activation']}"
+        rows.append(("Pooling", f"{steps}, width {pooling['width']}"))
+        rows += [("Labels", ", ".join(pooling["labels"]))] if pooling["labels"] else []
+    else:
+        defaults = [f"{name} {value}" for name, value in model["sampling_defaults"].items()]
+        rows.append(("Sampling defaults", ", ".join(defaults) or "none"))
+    if is_recurrent(manifest):
+        rows.append(("Prefix caching", "off, as is speculation: the model has recurrent state"))
+    elif main_program(manifest) == "decoder":
+        rows.append(("Prefix caching", "on"))
+    return rows
 
 
 def _image_rows(model: ModelSpec) -> Rows:

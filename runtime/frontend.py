@@ -4,9 +4,11 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING
 
+from aotpack.runtime.engine.cache_size import longest_sequence
 from aotpack.runtime.engine.core import Engine
 from aotpack.runtime.engine.evaluation import Evaluation
 from aotpack.runtime.engine.generation import Generation
+from aotpack.runtime.engine.pooling import Pooling
 from aotpack.runtime.engine.request import Listener, Prompt
 from aotpack.runtime.engine.thread import EngineThread
 from aotpack.runtime.errors import RequestError
@@ -17,6 +19,7 @@ from aotpack.runtime.sampling_params import SamplingParams
 from aotpack.runtime.structured.constraint import Grammar
 from aotpack.runtime.structured.sources import Source, source_of
 from aotpack.runtime.targets import open_executor
+from aotpack.runtime.tasks import main_program
 
 if TYPE_CHECKING:
     from aotpack.runtime.structured.compiler import GrammarCompiler
@@ -30,9 +33,11 @@ class Frontend:
         self.manifest = package.manifest
         self.model = package.manifest["model"]
         self.prompts = PromptMaker(package, options)
-        executor = open_executor(package, options.for_executor())
+        longest = longest_sequence(options, self.model["max_model_len"])
+        is_encoder = main_program(self.manifest) == "encoder"
+        executor = open_executor(package, options.for_executor(longest if is_encoder else 0))
         try:
-            self.engine = Engine(executor, self.model, options)
+            self.engine = Engine(executor, self.manifest, options)
         except BaseException:
             executor.close()
             raise
@@ -88,7 +93,16 @@ class Frontend:
 
     def evaluation(self, prompt: Prompt, listener: Listener) -> Evaluation:
         self._check_length(prompt, room=0)
-        return Evaluation(prompt, listener, self.model["vocab_size"])
+        (output,) = self.manifest["programs"][main_program(self.manifest)]["outputs"]
+        return Evaluation(prompt, listener, output["width"] or 0)
+
+    def poolings(
+        self, prompts: Sequence[Prompt], listener: Listener, *, use_activation: bool = True
+    ) -> list[Pooling]:
+        for prompt in prompts:
+            self._check_length(prompt, room=0)
+        method = self.model["pooling"]["method"]
+        return [Pooling(prompt, listener, method, use_activation) for prompt in prompts]
 
     def close(self) -> None:
         self.thread.close()

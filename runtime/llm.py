@@ -2,28 +2,36 @@
 
 import os
 import weakref
-from collections.abc import Generator, Mapping, Sequence
-from dataclasses import replace
-from numbers import Integral
+from collections.abc import Generator, Sequence
 from queue import SimpleQueue
-from typing import Any, Self, Unpack, cast
+from typing import Any, Self, Unpack
 
-from aotpack.runtime.engine.request import Prompt, Request
-from aotpack.runtime.errors import AotpackError, RequestError
+from aotpack.runtime import calls
+from aotpack.runtime.calls import (
+    Call,
+    ChatKeywords,
+    Conversations,
+    Params,
+    Placement,
+    PoolingKeywords,
+    Prompts,
+    Result,
+    TextOrIds,
+)
+from aotpack.runtime.engine.request import Request
+from aotpack.runtime.errors import AotpackError
 from aotpack.runtime.frontend import Frontend
 from aotpack.runtime.options import EngineKeywords, EngineOptions
 from aotpack.runtime.outputs import CompletionOutput, RequestOutput, Stats
 from aotpack.runtime.package import Package
 from aotpack.runtime.sampling_params import SamplingParams
 from aotpack.runtime.targets import Array
+from aotpack.runtime.tasks import tasks_of
 from aotpack.runtime.text.messages import Message
 
-TextOrIds = str | Sequence[int]
-Params = SamplingParams | Sequence[SamplingParams] | None
 
-
-class LLM:
-    """A running package. Calls from several threads are batched together."""
+class RunningPackage:
+    """What `LLM` and its async twin have in common."""
 
     def __init__(
         self, path: str | os.PathLike[str] | Package, **options: Unpack[EngineKeywords]
@@ -31,16 +39,6 @@ class LLM:
         package = path if isinstance(path, Package) else Package.open(path)
         self._frontend = Frontend(package, EngineOptions(**options))
         self._close = weakref.finalize(self, self._frontend.close)
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
-    def close(self) -> None:
-        """Fails any open request, and releases the threads and the memory."""
-        self._close()
 
     @property
     def device(self) -> str:
@@ -54,94 +52,88 @@ class LLM:
     def max_model_len(self) -> int:
         return self._frontend.engine.max_model_len
 
+    @property
+    def tasks(self) -> tuple[str, ...]:
+        return tasks_of(self._frontend.model)
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        """The names of the columns that `classify` gives."""
+        pooling = self._frontend.model.get("pooling")
+        return tuple(pooling["labels"]) if pooling else ()
+
+    def _stats(self) -> Stats:
+        self._frontend.thread.wait_for_posts()
+        return self._frontend.engine.stats()
+
+
+class LLM(RunningPackage):
+    """A running package. Calls from several threads are batched together."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Fails any open request, and releases the threads and the memory."""
+        self._close()
+
     def generate(
-        self,
-        prompts: TextOrIds | Sequence[TextOrIds],
-        params: Params = None,
-        *,
-        priority: int | Sequence[int] = 0,
-        cache_salt: str = "",
+        self, prompts: Prompts, params: Params = None, **keywords: Unpack[Placement]
     ) -> list[RequestOutput]:
         """Continues one prompt or several, with no chat template."""
-        is_one = isinstance(prompts, str) or (len(prompts) > 0 and isinstance(prompts[0], Integral))
-        several = cast(Sequence[TextOrIds], [prompts] if is_one else prompts)
-        made = [self._frontend.prompts.from_text(prompt) for prompt in several]
-        return self._complete(made, params, priority, cache_salt)
+        return self._run(calls.generate(self._frontend, prompts, params, **keywords))
 
     def chat(
-        self,
-        messages: Sequence[Message] | Sequence[Sequence[Message]],
-        params: Params = None,
-        *,
-        chat_template_kwargs: Mapping[str, Any] | None = None,
-        mm_processor_kwargs: Mapping[str, int] | None = None,
-        priority: int | Sequence[int] = 0,
-        cache_salt: str = "",
+        self, messages: Conversations, params: Params = None, **keywords: Unpack[ChatKeywords]
     ) -> list[RequestOutput]:
         """Answers one conversation or several."""
-        is_several = isinstance(messages, list) and messages and isinstance(messages[0], list)
-        several = cast(Sequence[Sequence[Message]], messages if is_several else [messages])
-        made = [
-            self._frontend.prompts.from_messages(one, chat_template_kwargs, mm_processor_kwargs)
-            for one in several
-        ]
-        return self._complete(made, params, priority, cache_salt)
+        return self._run(calls.chat(self._frontend, messages, params, **keywords))
 
     def stream(
         self,
         prompt: TextOrIds | Sequence[Message],
         params: SamplingParams | None = None,
-        *,
-        chat_template_kwargs: Mapping[str, Any] | None = None,
-        mm_processor_kwargs: Mapping[str, int] | None = None,
-        priority: int = 0,
-        cache_salt: str = "",
+        **keywords: Unpack[ChatKeywords],
     ) -> Generator[CompletionOutput, None, None]:
         """Yields what each step adds to a prompt or a conversation. Closing it aborts."""
-        prompts = self._frontend.prompts
-        if len(prompt) and isinstance(prompt[0], Mapping):
-            messages = cast(list[Message], prompt)
-            made = prompts.from_messages(messages, chat_template_kwargs, mm_processor_kwargs)
-        else:
-            made = prompts.from_text(cast(TextOrIds, prompt))
         events: SimpleQueue[Any] = SimpleQueue()
-        requests = self._frontend.generations(
-            _placed(made, priority, cache_salt), params or SamplingParams(), events.put, stream=True
-        )
+        requests = calls.stream(self._frontend, prompt, params, events.put, **keywords)
         return self._stream(requests, events)
 
+    def embed(self, prompts: Prompts, **keywords: Unpack[PoolingKeywords]) -> Array:
+        """The float32 embedding of one prompt or of several, as [prompts, width]."""
+        return self._run(calls.pool(self._frontend, "embed", prompts, **keywords))
+
+    def classify(self, prompts: Prompts, **keywords: Unpack[PoolingKeywords]) -> Array:
+        """The probability of each label, as [prompts, labels]."""
+        return self._run(calls.pool(self._frontend, "classify", prompts, **keywords))
+
+    def score(
+        self,
+        queries: str | Sequence[str],
+        documents: str | Sequence[str],
+        **keywords: Unpack[PoolingKeywords],
+    ) -> Array:
+        """How well each document fits the one query, or its own, as [documents]."""
+        return self._run(calls.score(self._frontend, queries, documents, **keywords))
+
     def logits(self, prompt: TextOrIds) -> Array:
-        """The float32 logits after each token, as [tokens, vocab]."""
-        events: SimpleQueue[Any] = SimpleQueue()
-        request = self._frontend.evaluation(self._frontend.prompts.from_text(prompt), events.put)
-        return cast(Array, self._gather([request], events)[0])
+        """The float32 logits after each token, or a pooling model's hidden rows."""
+        return self._run(calls.logits(self._frontend, prompt))
 
     def stats(self) -> Stats:
-        self._frontend.thread.wait_for_posts()
-        return self._frontend.engine.stats()
+        return self._stats()
 
-    def _complete(
-        self, prompts: list[Prompt], params: Params, priority: int | Sequence[int], salt: str
-    ) -> list[RequestOutput]:
-        events: SimpleQueue[Any] = SimpleQueue()
-        groups = [
-            self._frontend.generations(_placed(prompt, rank, salt), each, events.put, stream=False)
-            for prompt, each, rank in zip(
-                prompts,
-                _one_each(SamplingParams() if params is None else params, len(prompts), "params"),
-                _one_each(priority, len(prompts), "priority"),
-                strict=True,
-            )
-        ]
-        outputs = dict(self._gather([request for group in groups for request in group], events))
-        return [group[0].result([outputs[request] for request in group]) for group in groups]
-
-    def _gather(self, requests: Sequence[Request], events: SimpleQueue[Any]) -> list[Any]:
+    def _run(self, call: Call[Result]) -> Result:
         try:
-            self._frontend.thread.submit(requests)
-            return [_next_event(events) for _ in requests]
+            self._frontend.thread.submit(call.requests)
+            call.gathering.ended.result()
         finally:
-            self._frontend.thread.abort(requests)
+            self._frontend.thread.abort(call.requests)
+        return call.result()
 
     def _stream(
         self, requests: Sequence[Request], events: SimpleQueue[Any]
@@ -150,30 +142,10 @@ class LLM:
             self._frontend.thread.submit(requests)
             unfinished = len(requests)
             while unfinished:
-                _, output = _next_event(events)
+                if isinstance(event := events.get(), AotpackError):
+                    raise event
+                _, output = event
                 unfinished -= output.finish_reason is not None
                 yield output
         finally:
             self._frontend.thread.abort(requests)
-
-
-def _next_event(events: SimpleQueue[Any]) -> Any:
-    event = events.get()
-    if isinstance(event, AotpackError):
-        raise event
-    return event
-
-
-def _one_each(value: Any, count: int, name: str) -> Sequence[Any]:
-    values = value if isinstance(value, Sequence) else [value] * count
-    if len(values) != count:
-        raise RequestError(f"there are {count} prompts and {len(values)} values of {name}", name)
-    return values
-
-
-def _placed(prompt: Prompt, priority: int, cache_salt: str) -> Prompt:
-    if not isinstance(priority, Integral):
-        raise RequestError(f"priority must be an integer, not {priority!r}", "priority")
-    if not isinstance(cache_salt, str):
-        raise RequestError(f"cache_salt must be a string, not {cache_salt!r}", "cache_salt")
-    return replace(prompt, priority=priority, cache_salt=cache_salt)

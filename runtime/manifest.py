@@ -73,7 +73,7 @@ class VariantRecord(TypedDict):
 
 
 class Sample(TypedDict):
-    """Some columns of the source model's logits, given the package's rounded weights."""
+    """Some columns of the source model's logits or hidden rows, given the rounded weights."""
 
     token_ids: list[int]
     columns: list[int]
@@ -94,6 +94,7 @@ class Verification(TypedDict):
     tokens: NotRequired[int]
     kl_divergence: NotRequired[float]
     top1_agreement: NotRequired[float]
+    cosine: NotRequired[float]  # an embedder's lowest, in place of the two above
     image: NotRequired[Loss]
     sample: NotRequired[Sample]
 

@@ -45,10 +45,11 @@ class EngineOptions:
                 flag = "--" + name.replace("_", "-")
                 raise OptionError(f"{flag} must be a positive integer, not {value!r}")
 
-    def for_executor(self) -> ExecutorOptions:
+    def for_executor(self, longest_chunk: int = 0) -> ExecutorOptions:
+        """`longest_chunk` is of a text that cannot be split, and may exceed the budget."""
         return ExecutorOptions(
             device=self.device,
             threads=self.threads or usable_threads(),
             max_num_seqs=self.max_num_seqs,
-            max_num_batched_tokens=self.max_num_batched_tokens,
+            max_num_batched_tokens=max(self.max_num_batched_tokens, longest_chunk),
         )

@@ -5,7 +5,7 @@ from functools import cached_property
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
-from tokenizers import Tokenizer
+from tokenizers import Encoding, Tokenizer
 
 from aotpack.runtime.engine.request import Prompt
 from aotpack.runtime.errors import OptionError, RequestError
@@ -19,13 +19,13 @@ if TYPE_CHECKING:
 
 TOKENIZER = "tokenizer.json"
 CHAT = "chat.json"
-_LONG_TEXT = 20_000  # characters, which take about a step to tokenize
+_LONG_TEXT = 20_000  # bytes, which take about a step to tokenize
 
 
 class PromptMaker:
     def __init__(self, package: Package, options: EngineOptions) -> None:
         self.tokenizer = Tokenizer.from_str(package.text(TOKENIZER))
-        self._vocab_size = package.manifest["model"]["vocab_size"]
+        self.vocab_size = package.manifest["model"]["vocab_size"]
         self._chat = package.json(CHAT)
         self.images: ImagePrompts | None = None
         if "vision" in package.manifest["model"]:
@@ -84,17 +84,21 @@ class PromptMaker:
         return Prompt(encode(text))
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        return list(self.encodings([text], add_special_tokens=add_special_tokens)[0].ids)
+
+    def encodings(
+        self, texts: Sequence[str | tuple[str, str]], *, add_special_tokens: bool
+    ) -> list[Encoding]:
+        parts = [(text,) if isinstance(text, str) else text for text in texts]
         try:
-            text.encode()
+            size = sum(len(part.encode()) for each in parts for part in each)
         except UnicodeEncodeError:
             raise RequestError("the prompt is not valid Unicode text", "prompt") from None
-        if len(text) < _LONG_TEXT:
-            encoding = self.tokenizer.encode(text, add_special_tokens=add_special_tokens)
-        else:  # this form releases the GIL, but starts a pool of threads
-            (encoding,) = self.tokenizer.encode_batch_fast(
-                [text], add_special_tokens=add_special_tokens
-            )
-        return list(encoding.ids)
+        tokenizer, special = self.tokenizer, add_special_tokens
+        if size < _LONG_TEXT:
+            return [tokenizer.encode(*each, add_special_tokens=special) for each in parts]
+        # This form releases the GIL, but starts the library's pool of threads.
+        return list(tokenizer.encode_batch_fast(list(texts), add_special_tokens=special))
 
     def checked_ids(self, ids: Iterable[Any], field: str) -> list[int]:
         if not isinstance(ids, Iterable):
@@ -104,9 +108,9 @@ class PromptMaker:
             is_integer = type(token) is int or (
                 isinstance(token, Integral) and not isinstance(token, bool)
             )
-            if not is_integer or not 0 <= token < self._vocab_size:
+            if not is_integer or not 0 <= token < self.vocab_size:
                 raise RequestError(
-                    f"{field} holds {token!r}, and token ids run from 0 to {self._vocab_size - 1}",
+                    f"{field} holds {token!r}, and token ids run from 0 to {self.vocab_size - 1}",
                     field,
                 )
         return [int(token) for token in ids]

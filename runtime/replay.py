@@ -33,8 +33,11 @@ def replay(package: Package, device: str | None) -> str:
     ids = sample["token_ids"] if sample else [0]
     with LLM(package, device=device, max_model_len=len(ids)) as llm:
         logits, device = llm.logits(ids), llm.device
+        if "generate" not in llm.tasks:  # the head must run too, and fails if it is not finite
+            (llm.embed if "embed" in llm.tasks else llm.classify)(ids)
+    kind = "hidden rows" if "pooling" in package.manifest["model"] else "logits"
     if not np.isfinite(logits).all():
-        raise EngineError(f"{package.name} gives logits that are not finite on {device}")
+        raise EngineError(f"{package.name} gives {kind} that are not finite on {device}")
     if not sample:
         return f"{device} runs; the build recorded no reference to hold it to (--no-verify)"
     expected = np.array(sample["logits"])
@@ -43,7 +46,7 @@ def replay(package: Package, device: str | None) -> str:
     limit = limits.get(device, max(limits.values()))
     if error > limit:
         raise EngineError(
-            f"{package.name} is {error:.3g} from transformers' recorded logits on {device}, and "
+            f"{package.name} is {error:.3g} from transformers' recorded {kind} on {device}, and "
             f"the limit is {limit}"
         )
-    return f"{device} is {error:.2g} from transformers' recorded logits (limit {limit})"
+    return f"{device} is {error:.2g} from transformers' recorded {kind} (limit {limit})"

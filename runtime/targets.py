@@ -49,6 +49,9 @@ class Target:
     run_needs: tuple[str, ...] = ()
     extra: str = "build"  # the extra of aotpack that installs them
     hardware: str = ""  # what this target has been run on, and what it has not
+    # A function (package, platform or None) -> {path: bytes}: what `aotpack unpack` writes in
+    # place of the members as they are.
+    unpacker: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,7 +67,7 @@ class OpOverrides:
 class ExecutorOptions:
     device: str | None
     threads: int
-    max_num_seqs: int  # the most requests, and the most tokens, in one step of the decoder
+    max_num_seqs: int  # the most requests, and the most tokens, in one step
     max_num_batched_tokens: int
 
 
@@ -89,6 +92,14 @@ class Executor(Protocol):
         """Takes every input of the program but the cache. The caller owns the results."""
 
     def close(self) -> None: ...
+
+
+class RecurrentExecutor(Executor, Protocol):
+    """What an executor adds to run a decoder that takes `state_slots`."""
+
+    state_bytes: int  # of one slot
+
+    def allocate_state(self, slots: int) -> None: ...
 
 
 def target_names() -> list[str]:

@@ -1,4 +1,4 @@
-"""Turns a step's chunks into the flat tensors of the decoder program."""
+"""Turns a step's chunks into the flat tensors of its program."""
 
 from collections.abc import Sequence
 
@@ -17,10 +17,11 @@ def decoder_inputs(chunks: Sequence[Chunk], model: ModelSpec) -> dict[str, Array
     query_starts = [0]
     widest = max(len(chunk.request.blocks) for chunk in chunks)
     block_table = np.zeros((len(chunks), widest), np.int32)
-    for index, (request, start, end, first_wanted) in enumerate(chunks):
+    for index, (request, start, end, wanted) in enumerate(chunks):
+        shift = len(token_ids) - start
         token_ids += request.token_ids[start:end]
         positions += range(start, end)
-        output_rows += range(len(token_ids) - (end - first_wanted), len(token_ids))
+        output_rows += range(wanted.start + shift, wanted.stop + shift)
         query_starts.append(len(token_ids))
         block_table[index, : len(request.blocks)] = request.blocks
     return {
@@ -30,6 +31,34 @@ def decoder_inputs(chunks: Sequence[Chunk], model: ModelSpec) -> dict[str, Array
         "query_starts": _column(query_starts),
         "context_lengths": _column([chunk.end for chunk in chunks]),
         "block_table": block_table,
+    }
+
+
+def state_inputs(chunks: Sequence[Chunk]) -> dict[str, Array]:
+    return {"state_slots": _column([chunk.request.slot for chunk in chunks])}
+
+
+def encoder_inputs(chunks: Sequence[Chunk], with_types: bool) -> dict[str, Array]:
+    """Each chunk is a whole text."""
+    token_ids: list[int] = []
+    bounds = [0]
+    for chunk in chunks:
+        token_ids += chunk.request.token_ids
+        bounds.append(len(token_ids))
+    starts, ends = bounds[:-1], [chunk.end for chunk in chunks]
+    positions = np.arange(len(token_ids), dtype=np.int32) - _column(starts).repeat(ends)
+    wanted = np.zeros(len(token_ids), np.bool_)
+    types = np.zeros((len(token_ids), 1), np.int32)
+    for start, (request, _, end, rows) in zip(starts, chunks, strict=True):
+        wanted[start + rows.start : start + rows.stop] = True
+        if with_types and request.prompt.token_types:
+            types[start : start + end, 0] = request.prompt.token_types
+    return {
+        "token_ids": _column(token_ids),
+        "positions": _column(positions),
+        "cu_seqlens": _column(bounds),
+        "output_rows": _column(np.flatnonzero(wanted)),
+        **({"token_types": types} if with_types else {}),
     }
 
 
@@ -50,7 +79,7 @@ def image_inputs(chunks: Sequence[Chunk], encodings: EncoderCache, width: int) -
     return {"image_features": np.concatenate(features), "image_rows": rows}
 
 
-def _column(values: list[int]) -> Array:
+def _column(values: Sequence[int | None] | Array) -> Array:
     return np.array(values, np.int32).reshape(-1, 1)
 
 

@@ -1,13 +1,15 @@
 """Settles the cache's size and the longest sequence, each of which bounds the other."""
 
 import logging
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from aotpack.runtime.errors import OptionError
 from aotpack.runtime.host import usable_memory
+from aotpack.runtime.manifest import Manifest
 from aotpack.runtime.options import EngineOptions
 from aotpack.runtime.sizes import format_size, parse_size
-from aotpack.runtime.targets import Executor
+from aotpack.runtime.targets import Executor, RecurrentExecutor
+from aotpack.runtime.tasks import is_recurrent, main_program
 
 DEFAULT_CACHE_BYTES = 4 << 30
 DEFAULT_SHARE_OF_MEMORY = 0.25
@@ -18,32 +20,72 @@ logger = logging.getLogger("aotpack")
 class CacheSize(NamedTuple):
     blocks: int
     max_model_len: int
+    slots: int  # requests that may run at once, each with its recurrent state if there is any
 
 
-def size_cache(options: EngineOptions, executor: Executor, model_limit: int) -> CacheSize:
+def allocate_cache(executor: Executor, manifest: Manifest, options: EngineOptions) -> CacheSize:
+    model_limit = manifest["model"]["max_model_len"]
+    if main_program(manifest) == "encoder":
+        return CacheSize(0, longest_sequence(options, model_limit), options.max_num_seqs)
+    if is_recurrent(manifest):
+        recurrent = cast(RecurrentExecutor, executor)
+        size = size_cache(options, executor, model_limit, recurrent.state_bytes)
+        recurrent.allocate_state(size.slots)
+    else:
+        size = size_cache(options, executor, model_limit)
+    executor.allocate_cache(size.blocks)
+    return size
+
+
+def longest_sequence(options: EngineOptions, model_limit: int) -> int:
     length = options.max_model_len or model_limit
     if length > model_limit:
         raise OptionError(f"--max-model-len {length} is above the model's limit of {model_limit}")
-    needed = -(-length // executor.block_size)
+    return length
 
-    if options.kv_cache_memory is not None:
-        blocks = parse_size(options.kv_cache_memory, "--kv-cache-memory") // executor.block_bytes
-    elif executor.max_blocks:
-        blocks = executor.max_blocks
-    else:
-        allowance = int(min(DEFAULT_CACHE_BYTES, usable_memory() * DEFAULT_SHARE_OF_MEMORY))
-        blocks = min(allowance // executor.block_bytes, needed * options.max_num_seqs)
-        if options.max_model_len and needed * executor.block_bytes <= usable_memory():
-            blocks = max(blocks, needed)
+
+def size_cache(
+    options: EngineOptions, executor: Executor, model_limit: int, state_bytes: int = 0
+) -> CacheSize:
+    """Pages and state slots share one budget."""
+    length = longest_sequence(options, model_limit)
+    needed = -(-length // executor.block_size)
+    pages = needed * executor.block_bytes  # of one sequence
+    budget = _budget(options, executor, pages, state_bytes)
+
+    slots = options.max_num_seqs
+    if state_bytes:
+        # Most sequences are far from the longest, so the slots may take half.
+        spare = budget - max(budget // 2, pages if options.max_model_len else 0)
+        slots = min(slots, max(1, budget // (pages + state_bytes), spare // state_bytes))
+    if (left := budget - slots * state_bytes) < 0:
+        raise OptionError(
+            f"the cache is too small: one request's state needs {format_size(state_bytes)}. "
+            "Raise --kv-cache-memory."
+        )
+    blocks = left // executor.block_bytes if pages else needed * slots
 
     capacity = blocks * executor.block_size
-    if capacity >= length:
-        return CacheSize(blocks, length)
-    if options.max_model_len or not blocks:
+    if capacity < length and (options.max_model_len or not blocks):
         raise OptionError(
             f"the cache is too small: --max-model-len {length} needs "
-            f"{format_size(needed * executor.block_bytes)}, and there is room for {capacity} "
+            f"{format_size(pages + state_bytes)}, and there is room for {capacity} "
             "tokens. Raise --kv-cache-memory, or lower --max-model-len."
         )
-    logger.info("The cache limits a sequence to %d of the model's %d tokens.", capacity, length)
-    return CacheSize(blocks, capacity)
+    if capacity < length:
+        logger.info("The cache limits a sequence to %d of the model's %d tokens.", capacity, length)
+    if slots < options.max_num_seqs:
+        logger.info("The cache has room for the state of %d requests at once.", slots)
+    return CacheSize(blocks, min(length, capacity), slots)
+
+
+def _budget(options: EngineOptions, executor: Executor, pages: int, state_bytes: int) -> int:
+    if options.kv_cache_memory is not None:
+        return parse_size(options.kv_cache_memory, "--kv-cache-memory")
+    if executor.max_blocks:
+        return executor.max_blocks * executor.block_bytes + options.max_num_seqs * state_bytes
+    allowance = int(min(DEFAULT_CACHE_BYTES, usable_memory() * DEFAULT_SHARE_OF_MEMORY))
+    sequence = pages + state_bytes
+    budget = min(allowance, sequence * options.max_num_seqs)
+    is_asked_for = options.max_model_len and sequence <= usable_memory()
+    return max(budget, sequence) if is_asked_for else budget

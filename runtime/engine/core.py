@@ -5,17 +5,19 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from aotpack.runtime.engine.batch import decoder_inputs, image_inputs
+from aotpack.runtime.engine.batch import decoder_inputs, encoder_inputs, image_inputs, state_inputs
 from aotpack.runtime.engine.block_pool import BlockPool
-from aotpack.runtime.engine.cache_size import size_cache
+from aotpack.runtime.engine.cache_size import allocate_cache
 from aotpack.runtime.engine.encoder_cache import EncoderCache
+from aotpack.runtime.engine.pooling import Pooling, finish_poolings
 from aotpack.runtime.engine.request import Request
 from aotpack.runtime.engine.scheduler import Chunk, Scheduler
 from aotpack.runtime.errors import AotpackError, EngineError
-from aotpack.runtime.manifest import ModelSpec
+from aotpack.runtime.manifest import Manifest
 from aotpack.runtime.options import EngineOptions
 from aotpack.runtime.outputs import Stats
 from aotpack.runtime.targets import Array, Executor
+from aotpack.runtime.tasks import is_recurrent, main_program, step_inputs
 
 ENCODER_CACHE_BYTES = 256 << 20
 
@@ -25,19 +27,21 @@ logger = logging.getLogger("aotpack")
 class Engine:
     """Not safe for threads, but for `stats`: `EngineThread` is its only caller."""
 
-    def __init__(self, executor: Executor, model: ModelSpec, options: EngineOptions) -> None:
+    def __init__(self, executor: Executor, manifest: Manifest, options: EngineOptions) -> None:
         self.executor = executor
-        self.model = model
-        blocks, self.max_model_len = size_cache(options, executor, model["max_model_len"])
-        executor.allocate_cache(blocks)
+        self.model = model = manifest["model"]
+        self._program, self._input_names = main_program(manifest), step_inputs(manifest)
+        self._head = executor if "head" in manifest["programs"] else None
+        cache = allocate_cache(executor, manifest, options)
+        self.max_model_len = cache.max_model_len
         row_bytes = 4 * model["vision"]["feature_width"] if "vision" in model else 1
         self.scheduler = Scheduler(
-            BlockPool(blocks),
+            BlockPool(cache.blocks),
             EncoderCache(ENCODER_CACHE_BYTES // row_bytes, options.max_num_batched_tokens),
-            block_size=executor.block_size,
+            block_size=executor.block_size if cache.blocks else None,
             token_budget=options.max_num_batched_tokens,
-            max_running=options.max_num_seqs,
-            prefix_caching=options.enable_prefix_caching,
+            max_running=cache.slots,
+            prefix_caching=options.enable_prefix_caching and not is_recurrent(manifest),
         )
         self.requests: set[Request] = set()
         self._steps = self._prompt_tokens = self._generation_tokens = self._encoded_images = 0
@@ -87,34 +91,45 @@ class Engine:
         return True
 
     def _execute(self, chunks: Sequence[Chunk]) -> Array:
-        inputs = decoder_inputs(chunks, self.model)
+        if self._program == "encoder":
+            inputs = encoder_inputs(chunks, with_types="token_types" in self._input_names)
+        else:
+            inputs = decoder_inputs(chunks, self.model)
+        if "state_slots" in self._input_names:
+            inputs |= state_inputs(chunks)
         if vision := self.model.get("vision"):
             inputs |= image_inputs(chunks, self.scheduler.encodings, vision["feature_width"])
         self._steps += 1
-        return self.executor.run("decoder", inputs)[0]
+        return self.executor.run(self._program, inputs)[0]
 
     def _update(self, chunks: Sequence[Chunk], output: Array) -> None:
-        row = 0
+        row, served = 0, []
         for chunk in chunks:
             self.scheduler.advance(chunk)
-            if count := chunk.end - chunk.first_wanted:
-                self._deliver(chunk.request, output[row : row + count])
+            if count := len(chunk.wanted):
+                if self._deliver(chunk.request, output[row : row + count]):
+                    served.append(chunk.request)
                 row += count
+        if pooled := [each for each in served if each.finished and isinstance(each, Pooling)]:
+            for request in finish_poolings(pooled, self.model["pooling"], self._head):
+                self._fail(request, EngineError("the model's output for this input is not finite"))
+                served.remove(request)
+        for request in served:
+            self._settle(request)
 
-    def _deliver(self, request: Request, rows: Array) -> None:
+    def _deliver(self, request: Request, rows: Array) -> bool:
         length = len(request.token_ids)
         try:
             request.consume(rows)
         except Exception as error:
-            # What made this request fail may be in its blocks, so nobody may reuse them.
-            for block in request.blocks:
-                self.scheduler.pool.forget(block)
             self._fail(request, error)
-            return
+            return False
         self._generation_tokens += len(request.token_ids) - length
         if request.computed == length == len(request.prompt.token_ids):
             self._prompt_tokens += length
+        return True
 
+    def _settle(self, request: Request) -> None:
         if request.finished:
             self._retire(request)
         elif request.is_long != self._is_long(request):
@@ -129,6 +144,8 @@ class Engine:
 
     def _fail(self, request: Request, error: Exception) -> None:
         """Whatever goes wrong in one request's own work ends that request alone."""
+        for block in request.blocks:  # the cause may be in them, so nobody may reuse them
+            self.scheduler.pool.forget(block)
         self._retire(request)
         if not isinstance(error, AotpackError):
             logger.error("A request failed.", exc_info=error)

@@ -29,6 +29,7 @@ class Prompt:
     cache_salt: str = ""
     images: tuple[PlacedImage, ...] = ()
     positions: Array | None = None  # [tokens, axes], where images do not count as text does
+    token_types: list[int] | None = None  # which text of a pair each token is in
 
     def images_within(self, start: int, end: int) -> list[PlacedImage]:
         return [image for image in self.images if image.start < end and start < image.end]
@@ -51,6 +52,7 @@ class Request(ABC):
 
         # The scheduler's.
         self.arrival = 0
+        self.slot: int | None = None  # while it runs. Its recurrent state is kept there.
         self.computed = 0
         self.cached_tokens: int | None = None  # found in the prefix cache when first admitted
         self.blocks: list[int] = []
@@ -59,6 +61,10 @@ class Request(ABC):
     @property
     def urgency(self) -> tuple[int, int]:
         return self.prompt.priority, self.arrival
+
+    def wanted(self, end: int) -> range:
+        """The positions whose output it needs from a chunk that ends here."""
+        return range(self.first_wanted, end)
 
     @abstractmethod
     def consume(self, rows: Array) -> None:

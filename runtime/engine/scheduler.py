@@ -1,6 +1,6 @@
 """Decides which tokens each step computes. It follows vLLM V1's policy, and touches no tensor."""
 
-from bisect import insort
+from bisect import bisect_left, insort
 from itertools import count
 from operator import attrgetter
 from typing import NamedTuple
@@ -14,23 +14,27 @@ _URGENCY = attrgetter("urgency")
 
 
 class Chunk(NamedTuple):
-    """The positions of one request that a step computes, and the first whose output it wants."""
+    """The positions of one request that a step computes, and those whose output it wants."""
 
     request: Request
     start: int
     end: int
-    first_wanted: int
+    wanted: range
 
 
 class Scheduler:
-    """Both queues are kept most urgent first. Every request must fit in the pool on its own."""
+    """Both queues are kept most urgent first. Every request must fit in the pool on its own.
+
+    With no `block_size` there is no cache, as for an encoder. A request then runs whole, and alone
+    if it is longer than the budget.
+    """
 
     def __init__(
         self,
         pool: BlockPool,
         encodings: EncoderCache,
         *,
-        block_size: int,
+        block_size: int | None,
         token_budget: int,
         max_running: int,
         prefix_caching: bool = True,
@@ -39,8 +43,8 @@ class Scheduler:
         self.encodings = encodings
         self.block_size = block_size
         self.token_budget = token_budget
-        self.max_running = max_running
         self.prefix_caching = prefix_caching
+        self.free_slots = list(reversed(range(max_running)))  # each running request holds one
         self.running: list[Request] = []
         self.waiting: list[Request] = []
         self.preemptions = self.cache_queries = self.cache_hits = 0
@@ -51,13 +55,16 @@ class Scheduler:
         insort(self.waiting, request, key=_URGENCY)
 
     def remove(self, request: Request) -> None:
-        (self.running if request.blocks else self.waiting).remove(request)
+        queue = self.waiting if request.slot is None else self.running
+        del queue[bisect_left(queue, request.urgency, key=_URGENCY)]
+        if request.slot is not None:
+            self.free_slots.append(request.slot)
         self.pool.release(request.blocks)
         self.encodings.release(request, len(request.token_ids))
-        request.blocks, request.computed = [], 0
+        request.slot, request.blocks, request.computed = None, [], 0
 
     def requeue(self, request: Request) -> None:
-        """Takes a request's blocks. It keeps its tokens, and computes them again later."""
+        """Takes a request's slot and blocks. It keeps its tokens, and computes them again later."""
         self.remove(request)
         insort(self.waiting, request, key=_URGENCY)
 
@@ -68,11 +75,13 @@ class Scheduler:
 
         def run(request: Request) -> None:
             nonlocal budget
-            end = min(len(request.token_ids), request.computed + budget)
+            end = len(request.token_ids)
+            if self.block_size:
+                end = min(end, request.computed + budget)
             if request.prompt.images:
                 end = self.encodings.reserve(request, request.computed, end)
             if end > request.computed:
-                chunks.append(Chunk(request, request.computed, end, min(request.first_wanted, end)))
+                chunks.append(Chunk(request, request.computed, end, request.wanted(end)))
                 budget -= end - request.computed
 
         index, preemptions_before = 0, self.preemptions
@@ -86,9 +95,10 @@ class Scheduler:
 
         if self.preemptions > preemptions_before:
             return chunks
-        while budget and self.waiting and len(self.running) < self.max_running:
+        while budget > 0 and self.waiting and self.free_slots:
             request = self.waiting[0]
-            if not self._admit(request):
+            must_wait = not self.block_size and chunks and len(request.token_ids) > budget
+            if must_wait or not self._admit(request):
                 break
             run(request)
         return chunks
@@ -98,14 +108,16 @@ class Scheduler:
         request = chunk.request
         request.computed = chunk.end
         self.encodings.release(request, chunk.end)
+        if not (self.prefix_caching and self.block_size):
+            return
         first, end = chunk.start // self.block_size, chunk.end // self.block_size
-        if self.prefix_caching and first < end:
+        if first < end:
             hashes = hash_blocks(request, end, self.block_size)
             for index in range(first, end):
                 self.pool.remember(request.blocks[index], hashes[index])
 
     def _blocks_needed(self, request: Request) -> int:
-        return -(-len(request.token_ids) // self.block_size)
+        return -(-len(request.token_ids) // self.block_size) if self.block_size else 0
 
     def _grow(self, request: Request) -> bool:
         missing = self._blocks_needed(request) - len(request.blocks)
@@ -114,16 +126,22 @@ class Scheduler:
         return blocks is not None
 
     def _admit(self, request: Request) -> bool:
+        if self.block_size and not self._take_blocks(request, self.block_size):
+            return False
+        request.slot = self.free_slots.pop()
+        insort(self.running, self.waiting.pop(0), key=_URGENCY)
+        return True
+
+    def _take_blocks(self, request: Request, block_size: int) -> bool:
         """Takes blocks for all of the request's tokens, so that no prefill is thrown away."""
-        reusable = request.first_wanted // self.block_size if self.prefix_caching else 0
-        cached = self.pool.find(hash_blocks(request, reusable, self.block_size))
+        reusable = request.first_wanted // block_size if self.prefix_caching else 0
+        cached = self.pool.find(hash_blocks(request, reusable, block_size))
         blocks = self.pool.acquire(self._blocks_needed(request) - len(cached), cached)
         if blocks is None:
             return False
-        request.blocks, request.computed = blocks, len(cached) * self.block_size
+        request.blocks, request.computed = blocks, len(cached) * block_size
         if request.cached_tokens is None:
             request.cached_tokens = request.computed
             self.cache_queries += len(request.token_ids) if self.prefix_caching else 0
             self.cache_hits += request.computed
-        insort(self.running, self.waiting.pop(0), key=_URGENCY)
         return True

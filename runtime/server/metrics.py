@@ -89,4 +89,4 @@ class Metrics(Collector):
 
 
 def _cache_use(stats: Stats) -> float:
-    return 1 - stats.free_blocks / stats.total_blocks
+    return 1 - stats.free_blocks / stats.total_blocks if stats.total_blocks else 0

@@ -22,4 +22,4 @@ MIB = 1 << 20
 def test_the_cache_and_the_length_bound_each_other(options, max_blocks, expected, monkeypatch):
     monkeypatch.setattr(cache_size, "usable_memory", lambda: 65536 * MIB)
     executor = SimpleNamespace(block_size=16, block_bytes=MIB, max_blocks=max_blocks)
-    assert cache_size.size_cache(EngineOptions(**options), executor, 100000) == expected
+    assert cache_size.size_cache(EngineOptions(**options), executor, 100000)[:2] == expected

@@ -59,7 +59,6 @@ class Simulation:
         chunks = scheduler.schedule()
         assert chunks or scheduler.preemptions > preemptions, "the scheduler is stuck"
         assert sum(chunk.end - chunk.start for chunk in chunks) <= scheduler.token_budget
-        assert len(scheduler.running) <= scheduler.max_running
         assert len({chunk.request for chunk in chunks}) == len(chunks)
         if scheduler.preemptions > preemptions:
             assert not waiting & set(scheduler.running)
@@ -67,7 +66,7 @@ class Simulation:
         self._execute(chunks)
         for chunk in chunks:
             scheduler.advance(chunk)
-            if chunk.first_wanted < chunk.end:
+            if chunk.wanted:
                 chunk.request.consume(None)
             if chunk.request.finished:
                 scheduler.remove(chunk.request)

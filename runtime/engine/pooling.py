@@ -1,0 +1,84 @@
+"""A request for one vector that sums up a prompt: an embedding, or a classifier's scores."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from aotpack.runtime.engine.request import Listener, Prompt, Request
+from aotpack.runtime.manifest import PoolingSpec
+from aotpack.runtime.targets import Array, Executor
+
+
+class Pooling(Request):
+    """Its listener gets (this, vector), once `finish_poolings` has seen it."""
+
+    def __init__(
+        self, prompt: Prompt, listener: Listener, method: str, use_activation: bool = True
+    ) -> None:
+        super().__init__(prompt, listener)
+        self.use_activation = use_activation
+        self.vector: Array | None = None
+        self._method = method
+        if method != "last":
+            self.first_wanted = 0
+
+    def wanted(self, end: int) -> range:
+        return range(1) if self._method == "cls" else super().wanted(end)
+
+    def consume(self, rows: Array) -> None:
+        first, length = self.first_wanted, len(self.token_ids)
+        self.first_wanted += len(rows)
+        if self._method == "weighted_mean":
+            rows *= np.arange(first + 1, self.first_wanted + 1, dtype=np.float32)[:, None]
+        combine = np.maximum if self._method == "max" else np.add
+        if self.vector is not None:  # one chain in token order, wherever the chunks end
+            rows[0] = combine(self.vector, rows[0])
+        self.vector = combine.reduce(rows)
+        self.finished = self._method == "cls" or self.first_wanted == length
+        if self.finished and self._method in _DIVISORS:
+            self.vector /= _DIVISORS[self._method](length)
+
+    def report(self) -> None:
+        if self.finished:
+            self.listener((self, self.vector))
+
+
+def finish_poolings(
+    requests: Sequence[Pooling], spec: PoolingSpec, head: Executor | None
+) -> list[Pooling]:
+    """Takes pooled vectors through the head and the activation. Returns any that are not finite."""
+    raw = np.array([request.vector for request in requests])
+    finite = np.isfinite(raw).all(axis=1)
+    if head:
+        (raw,) = head.run("head", {"pooled": raw})
+        finite &= np.isfinite(raw).all(axis=1)
+    with np.errstate(all="ignore"):
+        activated = _ACTIVATIONS[spec["activation"]](raw)
+    for row, request in enumerate(requests):
+        request.vector = activated[row] if request.use_activation else raw[row]
+    return [requests[row] for row in np.flatnonzero(~finite)]
+
+
+def normalized(vectors: Array) -> Array:
+    unit: Array = vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
+    return unit
+
+
+def _softmax(logits: Array) -> Array:
+    weights: Array = np.exp(logits - logits.max(axis=1, keepdims=True))
+    weights /= weights.sum(axis=1, keepdims=True)
+    return weights
+
+
+_DIVISORS: dict[str, Callable[[int], float]] = {
+    "mean": float,
+    "mean_sqrt_length": math.sqrt,
+    "weighted_mean": lambda length: length * (length + 1) / 2,
+}
+_ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+    "none": lambda raw: raw,
+    "normalize": normalized,
+    "sigmoid": lambda logits: 1 / (1 + np.exp(-logits)),
+    "softmax": _softmax,
+}

@@ -1,0 +1,85 @@
+"""Tokenizes the texts and pairs of a pooling request, many at a time."""
+
+from collections.abc import Iterator, Sequence
+from numbers import Integral
+from typing import Any, NamedTuple
+
+from tokenizers import Encoding
+
+from aotpack.runtime.engine.request import Prompt
+from aotpack.runtime.errors import RequestError
+from aotpack.runtime.prompts import PromptMaker
+
+_AT_ONCE = 256  # texts. Their encodings take far more memory than their ids.
+
+
+class Pair(NamedTuple):
+    query: str
+    document: str
+
+
+def pooling_prompts(
+    maker: PromptMaker,
+    inputs: Sequence[Any],
+    max_model_len: int,
+    truncate_to: int | None = None,
+    add_special_tokens: bool = True,
+) -> Iterator[Prompt]:
+    """Each input is a text, a `Pair` or token ids."""
+    limit = _truncation_limit(truncate_to, max_model_len)
+    for first in range(0, len(inputs), _AT_ONCE):
+        some = inputs[first : first + _AT_ONCE]
+        texts = [each for each in some if isinstance(each, str | Pair)]
+        encodings = iter(maker.encodings(texts, add_special_tokens=add_special_tokens))
+        for index, each in enumerate(some, first):
+            if isinstance(each, str | Pair):
+                ids, types = _truncated(next(encodings), limit)
+                if max(ids, default=0) >= maker.vocab_size:
+                    maker.checked_ids(ids, "prompt")
+                prompt = Prompt(ids, token_types=types)
+            else:
+                prompt = Prompt(maker.checked_ids(each, "prompt")[:limit])
+            _check_length(len(prompt.token_ids), index, max_model_len)
+            yield prompt
+
+
+def _truncation_limit(asked: int | None, max_model_len: int) -> int | None:
+    if asked is None:
+        return None
+    is_integer = isinstance(asked, Integral) and not isinstance(asked, bool)
+    if not is_integer or not (asked == -1 or 1 <= asked <= max_model_len):
+        raise RequestError(
+            f"truncate_prompt_tokens must be from 1 to {max_model_len}, or -1 for {max_model_len}, "
+            f"not {asked!r}",
+            "truncate_prompt_tokens",
+        )
+    return max_model_len if asked == -1 else int(asked)
+
+
+def _truncated(encoding: Encoding, limit: int | None) -> tuple[list[int], list[int]]:
+    """Ids and type ids. As in transformers, special tokens stay, and the longer text gives way."""
+    ids, types = encoding.ids, encoding.type_ids
+    if limit is None or len(ids) <= limit:
+        return ids, types
+    places: dict[int | None, list[int]] = {None: [], 0: [], 1: []}
+    for place, text in enumerate(encoding.sequence_ids):
+        places[text].append(place)
+    special = places.pop(None)
+    if (room := limit - len(special)) < 0:
+        message = f"truncate_prompt_tokens must leave room for {len(special)} special tokens"
+        raise RequestError(message, "truncate_prompt_tokens")
+    shorter, longer = sorted(places.values(), key=len)
+    shorter = shorter[: room // 2]
+    kept = sorted(special + shorter + longer[: room - len(shorter)])
+    return [ids[place] for place in kept], [types[place] for place in kept]
+
+
+def _check_length(length: int, index: int, limit: int) -> None:
+    if not length:
+        raise RequestError(f"input {index} is empty", "prompt")
+    if length > limit:
+        raise RequestError(
+            f"input {index} is too long: it has {length} tokens, and the maximum context length "
+            f"(--max-model-len) is {limit} tokens. truncate_prompt_tokens would cut it.",
+            "prompt",
+        )
