@@ -5,16 +5,15 @@ from collections.abc import Mapping
 from importlib.metadata import version
 from pathlib import Path
 
-from aotpack.builder import passes
 from aotpack.builder.backend import Backend
-from aotpack.builder.capture.decoder import capture_decoder
-from aotpack.builder.capture.export import capture
-from aotpack.builder.graph import Graph, width_of
+from aotpack.builder.capture.programs import capture_programs
+from aotpack.builder.graph import Graph
 from aotpack.builder.model_spec import model_spec
 from aotpack.builder.package_writer import writing
 from aotpack.builder.progress import Progress
 from aotpack.builder.quantize_graphs import quantize_graphs
 from aotpack.builder.source.checkpoint import Checkpoint
+from aotpack.builder.source.pooling import Convert
 from aotpack.builder.source.text_settings import read_text_settings
 from aotpack.builder.verify.check import unverified, verify_package
 from aotpack.runtime.images.family import PixelRange
@@ -30,18 +29,22 @@ def build(
     weights: str = "int8",
     output: str | os.PathLike[str] | None = None,
     revision: str | None = None,
+    convert: Convert = None,
     target_options: Mapping[str, str | int] | None = None,
     min_pixels: int | None = None,
     max_pixels: int | None = None,
     verify: bool = True,
     progress: Progress | None = None,
 ) -> Path:
-    """Compiles a hub id or a folder into one package, and returns the package's path."""
+    """Compiles a hub id or a folder into one package, and returns the package's path.
+
+    `convert="embed"` makes an embedder of a model that was saved for another task.
+    """
     progress = progress or Progress()
     backend = Backend(target, weights, target_options or {}, progress)
     compiler = backend.compiler
     progress.stage("Reading the checkpoint")
-    checkpoint = Checkpoint(model, revision)
+    checkpoint = Checkpoint(model, revision, convert)
     if failure := checkpoint.files.hub_failure:
         progress.warn(f"{failure}. Building from the local cache, which may be old or incomplete.")
     name = checkpoint.files.name.rpartition("/")[2]
@@ -49,9 +52,9 @@ def build(
 
     with writing(path) as writer:
         progress.stage("Exporting the model")
-        graphs = _capture(checkpoint)
+        graphs = capture_programs(checkpoint)
         implementations = backend.prepare(graphs)
-        text = read_text_settings(checkpoint.files.folder, checkpoint.config)
+        text = read_text_settings(checkpoint)
         spec = model_spec(checkpoint, graphs, text, PixelRange(min_pixels, max_pixels))
 
         progress.stage("Fetching the weights")
@@ -97,28 +100,23 @@ def build(
 def verify_against(package: Package, model: str, progress: Progress) -> Verification:
     """Repeats the build's verification on this host."""
     manifest = package.manifest
-    source, weights = manifest["source"], manifest["weights"]
+    weights = manifest["weights"]
     compiler = Backend(manifest["target"], weights, manifest["target_options"], progress).compiler
     progress.stage("Reading the checkpoint")
-    checkpoint = Checkpoint(model, source["revision"] if model == source["model"] else None)
+    checkpoint = source_of(package, model)
     progress.stage("Exporting the model")
     graphs = quantized_graphs(checkpoint, weights)
     return verify_package(package, compiler.variants(package), checkpoint, graphs, progress)
 
 
+def source_of(package: Package, model: str | os.PathLike[str]) -> Checkpoint:
+    """`model`, read as it was for this package."""
+    source, pooling = package.manifest["source"], package.manifest["model"].get("pooling")
+    revision = source["revision"] if model == source["model"] else None
+    return Checkpoint(model, revision, "embed" if pooling and pooling["task"] == "embed" else None)
+
+
 def quantized_graphs(checkpoint: Checkpoint, weights: str) -> dict[str, Graph]:
-    graphs = _capture(checkpoint)
+    graphs = capture_programs(checkpoint)
     quantize_graphs(graphs, checkpoint, weights, Progress())
-    return graphs
-
-
-def _capture(checkpoint: Checkpoint) -> dict[str, Graph]:
-    if vision := checkpoint.vision:
-        tower = capture(checkpoint, vision.call_tower, vision.inputs())
-        decoder = capture_decoder(checkpoint, sum(map(width_of, tower.outputs)))
-        graphs = {"decoder": decoder, "vision": tower}
-    else:
-        graphs = {"decoder": capture_decoder(checkpoint)}
-    for graph in graphs.values():
-        passes.simplify(graph)
     return graphs

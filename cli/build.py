@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from importlib.util import find_spec
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 import click
 
@@ -57,6 +57,7 @@ def _joined(context: click.Context, flag: click.Parameter, values: tuple[str, ..
 @click.option("--weights", default="int8", help="f32, bf16, int8 or int4; each target lists its own.")
 @click.option("-o", "--output", metavar="FILE", help="By default, artifacts/NAME-TARGET.pkg.")
 @click.option("--revision", help="A branch, tag or commit on the hub.")
+@click.option("--convert", type=click.Choice(["embed"]), help="Build an embedder, whatever its task.")
 @click.option("--verify/--no-verify", default=True, help="Hold the package to transformers.")
 @pixel_options
 def build(
@@ -65,6 +66,7 @@ def build(
     weights: str,
     output: str | None,
     revision: str | None,
+    convert: Literal["embed"] | None,
     verify: bool,
     min_pixels: int | None,
     max_pixels: int | None,
@@ -81,6 +83,7 @@ def build(
             weights=weights,
             output=output,
             revision=revision,
+            convert=convert,
             target_options={name: value for name, value in options.items() if value is not None},
             min_pixels=min_pixels,
             max_pixels=max_pixels,

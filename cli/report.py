@@ -18,8 +18,11 @@ def print_rows(rows: Rows) -> None:
 def verification_rows(record: Verification) -> Rows:
     rows = [("Verified", "no (--no-verify)")]
     if record["verified"]:
-        rows = [
-            ("Verified", f"against {record['reference']}, on {record['tokens']} tokens"),
+        rows = [("Verified", f"against {record['reference']}, on {record['tokens']} tokens")]
+    if "cosine" in record:
+        rows.append(("Lowest cosine", f"{record['cosine']:.5f}, on {record['measured_on']}"))
+    if "kl_divergence" in record:
+        rows += [
             ("KL divergence", f"{record['kl_divergence']:.2g}, on {record['measured_on']}"),
             ("Top-1 agreement", f"{record['top1_agreement']:.1%}"),
         ]

@@ -28,10 +28,20 @@ class CausalMask:
 def causal_mask(config: Any, *_: Any, sliding: bool, **options: Any) -> CausalMask:
     if not getattr(config, "is_causal", True):
         raise UnsupportedModelError("its attention is not causal (is_causal)")
+    _refuse_overlays(options, "causal")
+    return CausalMask((config.sliding_window or 0) if sliding else 0)
+
+
+def bidirectional_mask(*_: Any, sliding: bool, **options: Any) -> None:
+    if sliding:
+        raise UnsupportedModelError("its attention sees a window on both sides of a token")
+    _refuse_overlays(options, "bidirectional")
+
+
+def _refuse_overlays(options: dict[str, Any], kind: str) -> None:
     for name in _MASK_OVERLAYS:
         if options.get(name) is not None:
-            raise UnsupportedModelError(f"its attention mask is not plainly causal ({name})")
-    return CausalMask((config.sliding_window or 0) if sliding else 0)
+            raise UnsupportedModelError(f"its attention mask is not plainly {kind} ({name})")
 
 
 def _attention(

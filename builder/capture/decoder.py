@@ -1,4 +1,4 @@
-"""The decoder step: a batch of tokens in, the logits of some of them out."""
+"""The decoder step: a batch of tokens in, the logits or hidden rows of some of them out."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -26,7 +26,7 @@ def capture_decoder(checkpoint: Checkpoint, feature_width: int | None = None) ->
         **PAGING,
     }
     if feature_width is None:
-        return capture(checkpoint, _step, inputs)
+        return capture(checkpoint, _hidden_step if checkpoint.pooling else _step, inputs)
     inputs["image_features"] = Value(Rows("features"), feature_width)
     inputs["image_rows"] = Value(tokens, 1, "int32")
     return capture(checkpoint, _step_with_images, inputs)
@@ -40,6 +40,15 @@ def _step(model: Any, inputs: Mapping[str, Tensor]) -> list[Tensor]:
         use_cache=False,
     )
     return [output.logits[0]]
+
+
+def _hidden_step(model: Any, inputs: Mapping[str, Tensor]) -> list[Tensor]:
+    hidden = model.base_model(
+        input_ids=inputs["token_ids"][None, :, 0],
+        position_ids=inputs["positions"][None, :, 0],
+        use_cache=False,
+    ).last_hidden_state
+    return [ops.select_rows(hidden[0], inputs["output_rows"])]
 
 
 def _step_with_images(model: Any, inputs: Mapping[str, Tensor]) -> list[Tensor]:

@@ -2,6 +2,7 @@
 
 import traceback
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -49,7 +50,12 @@ def capture(checkpoint: Checkpoint, call: Call, inputs: Mapping[str, Value]) -> 
             program, inputs, sizes, lambda n: checkpoint.weight(n.removeprefix("model."))
         )
     except Exception as error:  # the model's own code, on tensors that have no data
-        raise UnsupportedModelError(_explain(error, model)) from error
+        raise refusal(model, _explain(error, model)) from error
+
+
+def refusal(model: Any, reason: str) -> UnsupportedModelError:
+    kind = model.config.model_type
+    return UnsupportedModelError(f"cannot compile model_type {kind!r}: {reason}. {SUPPORTED}")
 
 
 def _example(value: Value, sizes: Mapping[str, int]) -> Tensor:
@@ -66,6 +72,5 @@ def _explain(error: Exception, model: nn.Module) -> str:
     for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
         module = frame.f_locals.get("self")
         if isinstance(module, nn.Module) and module in paths:
-            reason = f"layer {paths[module]} ({type(module).__name__}): {reason}"
-            break
-    return f"cannot compile model_type {model.config.model_type!r}: {reason}. {SUPPORTED}"  # type: ignore[union-attr]
+            return f"layer {paths[module]} ({type(module).__name__}): {reason}"
+    return reason

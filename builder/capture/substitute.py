@@ -50,6 +50,10 @@ _FUNCTIONS: dict[str, Callable[[Forward], Forward]] = {
     "apply_rotary_pos_emb_vision": partial(rotary.substitute_rotation, heads_first=False),
     "create_causal_mask": lambda _: partial(attention.causal_mask, sliding=False),
     "create_sliding_window_causal_mask": lambda _: partial(attention.causal_mask, sliding=True),
+    "create_bidirectional_mask": lambda _: partial(attention.bidirectional_mask, sliding=False),
+    "create_bidirectional_sliding_window_mask": lambda _: partial(
+        attention.bidirectional_mask, sliding=True
+    ),
 }
 
 

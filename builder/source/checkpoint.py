@@ -3,21 +3,28 @@
 import os
 from dataclasses import replace
 from functools import cached_property, partial
+from typing import Any
 
 from torch import Tensor
 
 from aotpack.builder.source.files import CheckpointFiles
+from aotpack.builder.source.pooling import Convert, find_pooling, is_encoder
 from aotpack.builder.source.skeleton import make_skeleton, model_class, read_config
 from aotpack.builder.source.tensors import TensorStore
+from aotpack.builder.source.text_settings import load_tokenizer
 from aotpack.builder.vision import adapter_class
 from aotpack.builder.weights import Weight
 
 
 class Checkpoint:
-    def __init__(self, model: str | os.PathLike[str], revision: str | None = None) -> None:
+    def __init__(
+        self, model: str | os.PathLike[str], revision: str | None = None, convert: Convert = None
+    ) -> None:
         self.files = CheckpointFiles(model, revision)
         self.config = read_config(self.files.folder)
-        self.model_class = model_class(self.config)
+        self.pooling = find_pooling(self.files, self.config, convert)
+        self.is_encoder = bool(self.pooling) and is_encoder(self.config)
+        self.model_class = model_class(self.config, self.pooling)
         self.skeleton = make_skeleton(self.model_class, self.config)
         adapter = adapter_class(self.config)
         self.vision = adapter(self.files.folder, self.skeleton) if adapter else None
@@ -27,6 +34,11 @@ class Checkpoint:
     def tensors(self) -> TensorStore:
         """The first use downloads the weights."""
         return TensorStore(self.files.weight_files(), self.skeleton)
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        """transformers' own."""
+        return load_tokenizer(self.files.folder, self.config)
 
     def weight(self, name: str) -> Weight:
         """The parameter or buffer of that name."""

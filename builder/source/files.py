@@ -2,9 +2,11 @@
 
 import json
 import os
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import huggingface_hub as hub
 from huggingface_hub import errors as hub_errors
@@ -14,7 +16,11 @@ from aotpack.builder.errors import BuildError
 _SINGLE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
 _SETTINGS = (".json", ".jinja", ".txt", ".model")
-_SETTINGS_FOLDERS = ("", "additional_chat_templates")
+# sentence-transformers numbers its modules' folders.
+_SETTINGS_FOLDERS = re.compile(r"|additional_chat_templates|\d+_\w+")
+_NO_PICKLES = (
+    "Pickled weights (.bin, .pt) can run code, and are never loaded: convert them to safetensors."
+)
 
 
 class CheckpointFiles:
@@ -44,14 +50,18 @@ class CheckpointFiles:
         elif self.hub_failure:
             raise BuildError(f"{self.hub_failure}, and its weights are not in the local cache")
         else:
-            raise BuildError(
-                f"{self.name} has no {_SINGLE} and no {_INDEX}. Pickled weights (.bin, .pt) can "
-                "run code, and are never loaded: convert them to safetensors."
-            )
+            raise BuildError(f"{self.name} has no {_SINGLE} and no {_INDEX}. {_NO_PICKLES}")
         if missing := [name for name in names if not self._has(name)]:
             raise BuildError(f"{self.name} lacks {missing[0]}, which {_INDEX} lists")
         self._download(self._remote.intersection(names))
         return [self.folder / name for name in names]
+
+    def module_weight_file(self, folder: str) -> Path:
+        """That of one of sentence-transformers' modules."""
+        if not self._has(name := f"{folder}/{_SINGLE}"):
+            raise BuildError(f"{self.name} has no {name}. {_NO_PICKLES}")
+        self._download(self._remote & {name})
+        return self.folder / name
 
     def _has(self, name: str) -> bool:
         return name in self._remote or (self.folder / name).is_file()
@@ -81,7 +91,7 @@ class CheckpointFiles:
         settings = (
             name
             for name in self._remote
-            if name.endswith(_SETTINGS) and name.rpartition("/")[0] in _SETTINGS_FOLDERS
+            if name.endswith(_SETTINGS) and _SETTINGS_FOLDERS.fullmatch(name.rpartition("/")[0])
         )
         self._download(settings)
         # By name too, so that the cache can resolve the name when the hub is out of reach.
@@ -96,6 +106,17 @@ class CheckpointFiles:
                 Path(hub.hf_hub_download(repository, name, revision=self.revision))
                 for name in sorted(names)
             ]
+
+
+def read_json(file: Path, kind: type = dict) -> Any:
+    """A file that is not there counts as empty."""
+    try:
+        content = json.loads(file.read_bytes()) if file.is_file() else kind()
+    except ValueError as error:
+        raise BuildError(f"{file.name} is not valid JSON: {error}") from None
+    if not isinstance(content, kind):
+        raise BuildError(f"{file.name} is not a JSON {'object' if kind is dict else 'array'}")
+    return content
 
 
 class _UnreachableError(BuildError):

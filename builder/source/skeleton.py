@@ -1,6 +1,7 @@
 """Builds transformers' own model with no weights in it."""
 
 import copy
+import inspect
 import json
 from pathlib import Path
 from typing import Any
@@ -11,11 +12,13 @@ from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from aotpack.builder.errors import BuildError, UnsupportedModelError
+from aotpack.builder.source.task import Pooling
 from aotpack.builder.vision import adapter_class
 
 SUPPORTED = (
-    "Supported: Llama, Qwen2, Qwen3, Qwen3-MoE, Mistral, Phi-3, Gemma 3 text and other decoders "
-    "made of the same layers, and Qwen2-VL, Qwen2.5-VL, Qwen3-VL, Qwen3-VL-MoE and SmolVLM."
+    "Supported: Llama, Qwen2, Qwen3, Qwen3-MoE, Mistral, Phi-3, Gemma 3 text, BERT, RoBERTa, "
+    "XLM-RoBERTa and other models made of the same layers, and Qwen2-VL, Qwen2.5-VL, Qwen3-VL, "
+    "Qwen3-VL-MoE and SmolVLM."
 )
 
 
@@ -39,22 +42,38 @@ def read_config(folder: Path) -> PreTrainedConfig:
     return config
 
 
-def model_class(config: PreTrainedConfig) -> type[PreTrainedModel]:
+def model_class(config: PreTrainedConfig, pooling: Pooling | None) -> type[PreTrainedModel]:
+    kind = f"model_type {config.model_type!r}"
+    if hasattr(config, "vision_config") and not adapter_class(config):
+        raise UnsupportedModelError(f"{kind} has a vision tower of an unknown family. {SUPPORTED}")
+    if config.is_encoder_decoder:
+        raise UnsupportedModelError(f"{kind} has both an encoder and a decoder. {SUPPORTED}")
+    if pooling and adapter_class(config):
+        raise UnsupportedModelError(f"{kind} takes images, so it cannot be built to {pooling.task}")
     classes: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    named = config.architectures or []
     if adapter_class(config):
         classes = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-    elif hasattr(config, "vision_config"):
-        raise UnsupportedModelError(
-            f"model_type {config.model_type!r} has a vision tower of an unknown family. {SUPPORTED}"
-        )
+    elif pooling and pooling.task == "embed":
+        classes, named = transformers.MODEL_MAPPING, []
+    elif pooling:
+        classes = transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
     found = classes.get(type(config), None)
-    named = config.architectures or []
-    if found is None or (named and found.__name__.lower() not in map(str.lower, named)):
+    if not isinstance(found, type) or (
+        named and found.__name__.lower() not in map(str.lower, named)
+    ):
+        advice = "" if pooling else " `--convert embed` takes it without its head."
         raise UnsupportedModelError(
-            f"{' or '.join(named) or 'this model'} (model_type {config.model_type!r}) is not a "
-            f"decoder that generates text. {SUPPORTED}"
+            f"{' or '.join(named) or 'this model'} ({kind}) does not generate, embed or classify "
+            f"text.{advice} {SUPPORTED}"
         )
-    return found  # type: ignore[no-any-return]
+    return found
+
+
+def model_options(cls: type[PreTrainedModel]) -> dict[str, Any]:
+    """A bare encoder's pooler serves only classifiers, and many checkpoints leave it out."""
+    has_pooler = "add_pooling_layer" in inspect.signature(cls.__init__).parameters
+    return {"add_pooling_layer": False} if has_pooler else {}
 
 
 def make_skeleton(cls: type[PreTrainedModel], config: PreTrainedConfig) -> PreTrainedModel:
@@ -66,7 +85,10 @@ def make_skeleton(cls: type[PreTrainedModel], config: PreTrainedConfig) -> PreTr
     try:
         with torch.nn.modules.module.register_module_parameter_registration_hook(to_meta):
             model: PreTrainedModel = cls._from_config(
-                copy.deepcopy(config), dtype=torch.float32, attn_implementation="eager"
+                copy.deepcopy(config),
+                dtype=torch.float32,
+                attn_implementation="eager",
+                **model_options(cls),
             )
     except Exception as error:  # the model's own code, on sizes that nobody has checked
         raise BuildError(f"transformers cannot make a model of config.json: {error!r}") from None

@@ -72,12 +72,14 @@ class TensorStore:
             )
             if name not in self._expected and key in self._expected:
                 name, pattern = key, None
-            read = partial(_read, files[key], key)
+            read = partial(read_tensor, files[key], key)
             if name in self._expected and pattern:
                 pieces[name].append(_Piece(key, pattern, read))
             elif name in self._expected:
                 self._readers[name] = read
-            elif not any(re.search(known, name) for known in expected_extras):
+            elif not self._is_of_a_head(name) and not any(
+                re.search(known, name) for known in expected_extras
+            ):
                 self.unused.append(key)
 
         for first, group in pieces.items():
@@ -85,6 +87,12 @@ class TensorStore:
             for target in converter.target_patterns:
                 name = first.replace(converter.target_patterns[0], target)
                 self._readers[name] = partial(self._convert, converter, first, group, name)
+
+    def _is_of_a_head(self, name: str) -> bool:
+        """An embedder is the bare model, and leaves out whatever head it was trained with."""
+        model = self._model
+        child = name.removeprefix(f"{model.base_model_prefix}.").partition(".")[0]
+        return model.base_model is model and getattr(model, child, None) is None
 
     def _convert(self, rule: Any, first: str, pieces: list[_Piece], name: str) -> Tensor:
         converter = copy.deepcopy(rule)
@@ -115,8 +123,11 @@ def _keys(file: Path) -> list[str]:
         ) from None
 
 
-def _read(file: Path, key: str) -> Tensor:
+def read_tensor(file: Path, key: str) -> Tensor:
     # Opened anew each time, so that the pages of the tensors read so far leave the process.
-    with safe_open(file, framework="pt") as tensors:
-        tensor: Tensor = tensors.get_tensor(key)
+    try:
+        with safe_open(file, framework="pt") as tensors:
+            tensor: Tensor = tensors.get_tensor(key)
+    except SafetensorError as error:
+        raise BuildError(f"cannot read the tensor {key} from {file}: {error}") from None
     return tensor

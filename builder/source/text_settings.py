@@ -1,18 +1,21 @@
 """The tokenizer, the chat template and the generation defaults, as transformers resolves them."""
 
-import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import transformers
-from tokenizers import Tokenizer
+from tokenizers import Tokenizer, normalizers
 from transformers import PreTrainedConfig
 
 from aotpack.builder.errors import BuildError
+from aotpack.builder.source.files import read_json
 from aotpack.runtime.errors import RequestError
 from aotpack.runtime.sampling_params import NEUTRAL, SamplingParams
 from aotpack.runtime.text.chat_template import ChatTemplate
+
+if TYPE_CHECKING:
+    from aotpack.builder.source.checkpoint import Checkpoint
 
 _TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "vocab.txt", "tokenizer.model")
 _CONVERSATION = [
@@ -30,15 +33,20 @@ class TextSettings:
     sampling_defaults: dict[str, float]
 
 
-def read_text_settings(folder: Path, config: PreTrainedConfig) -> TextSettings:
-    source = _load_tokenizer(folder, config)
+def read_text_settings(checkpoint: "Checkpoint") -> TextSettings:
+    folder, source = checkpoint.files.folder, checkpoint.tokenizer
     tokenizer = Tokenizer.from_str(source.backend_tokenizer.to_str())
     # Left on, these would quietly cut or pad a prompt.
     tokenizer.no_truncation()
     tokenizer.no_padding()
+    if checkpoint.pooling:
+        if checkpoint.pooling.lower_case:
+            after = [tokenizer.normalizer] if tokenizer.normalizer else []
+            tokenizer.normalizer = normalizers.Sequence([normalizers.Lowercase(), *after])
+        return TextSettings(tokenizer, {"templates": {}, "special_tokens": {}}, [], {})
 
     # A vision model's processor may have a template of its own, and then goes by that.
-    templates = _read_json(folder / "chat_template.json").get("chat_template")
+    templates = read_json(folder / "chat_template.json").get("chat_template")
     if not templates or (folder / "chat_template.jinja").is_file():
         templates = source.chat_template or {}
     special_tokens = {k: v for k, v in source.special_tokens_map.items() if isinstance(v, str)}
@@ -49,8 +57,8 @@ def read_text_settings(folder: Path, config: PreTrainedConfig) -> TextSettings:
 
     _check_template(chat, tokenizer, source)
 
-    generation = _read_json(folder / "generation_config.json")
-    text_config = config.get_text_config()
+    generation = read_json(folder / "generation_config.json")
+    text_config = checkpoint.config.get_text_config()
     ends = generation.get("eos_token_id", getattr(text_config, "eos_token_id", None))
     ends = [*(ends if isinstance(ends, list) else [ends]), source.eos_token_id]
     if not all(isinstance(end, int | None) for end in ends):
@@ -59,7 +67,7 @@ def read_text_settings(folder: Path, config: PreTrainedConfig) -> TextSettings:
     return TextSettings(tokenizer, chat, sorted(end_ids), _sampling_defaults(generation))
 
 
-def _load_tokenizer(folder: Path, config: PreTrainedConfig) -> Any:
+def load_tokenizer(folder: Path, config: PreTrainedConfig) -> Any:
     # With no files, transformers makes an empty tokenizer and says nothing.
     if not any((folder / name).is_file() for name in _TOKENIZER_FILES):
         raise BuildError("the checkpoint has no tokenizer.json")
@@ -102,10 +110,3 @@ def _sampling_defaults(generation: dict[str, Any]) -> dict[str, float]:
     except RequestError as error:
         raise BuildError(f"generation_config.json: {error}") from None
     return defaults
-
-
-def _read_json(file: Path) -> dict[str, Any]:
-    try:
-        return dict(json.loads(file.read_bytes())) if file.is_file() else {}
-    except (ValueError, TypeError) as error:
-        raise BuildError(f"{file.name} is not a JSON object: {error}") from None

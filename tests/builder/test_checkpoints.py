@@ -127,7 +127,7 @@ def test_tied_weights_are_resolved_as_transformers_does(stored, folder, tmp_path
 def test_end_tokens_and_defaults_come_from_the_tokenizer_and_the_generation_config(folder):
     def settings(**generation):
         edit_json(folder / "generation_config.json", **generation)
-        return read_text_settings(folder, Checkpoint(folder).config)
+        return read_text_settings(Checkpoint(folder))
 
     found = settings(eos_token_id=[7, 9], temperature=0.6, top_k=20)
     assert found.end_token_ids == [2, 7, 9]
@@ -139,18 +139,17 @@ def test_a_tokenizer_that_was_saved_truncating_does_not_cut_prompts(folder):
     truncation = {"direction": "Right", "max_length": 4, "strategy": "LongestFirst", "stride": 0}
     edit_json(folder / "tokenizer.json", truncation=truncation)
     assert (
-        len(read_text_settings(folder, Checkpoint(folder).config).tokenizer.encode("x" * 50)) > 50
+        len(read_text_settings(Checkpoint(folder)).tokenizer.encode("x" * 50)) > 50
     )
 
 
 def test_a_broken_template_or_end_token_stops_the_build(folder):
-    config = Checkpoint(folder).config
     edit_json(folder / "generation_config.json", eos_token_id="</s>")
     with pytest.raises(BuildError, match="eos_token_id"):
-        read_text_settings(folder, config)
+        read_text_settings(Checkpoint(folder))
     (folder / "chat_template.jinja").write_text("{% for %}")
     with pytest.raises(BuildError, match="chat template is not valid"):
-        read_text_settings(folder, config)
+        read_text_settings(Checkpoint(folder))
 
 
 def test_tensors_that_the_config_leaves_out_are_noticed(folder):

@@ -1,0 +1,181 @@
+"""Reads what sentence-transformers saves beside a model, in its old form and its current one."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import partial
+from pathlib import PurePosixPath
+from typing import Any, TypeVar
+
+from torch import Tensor
+
+from aotpack.builder.errors import BuildError, UnsupportedModelError
+from aotpack.builder.source.files import CheckpointFiles, read_json
+from aotpack.builder.source.task import Dense, Pooling
+from aotpack.builder.source.tensors import read_tensor
+from aotpack.builder.weights import Weight
+
+Kind = TypeVar("Kind")
+
+_MODULES = "modules.json"
+_MODEL_SETTINGS = "config_sentence_transformers.json"
+# Each mode's name there, its old flag, and its name here.
+_MODES = (
+    ("cls", "cls_token", "cls"),
+    ("lasttoken", "lasttoken", "last"),
+    ("mean", "mean_tokens", "mean"),
+    ("mean_sqrt_len_tokens", "mean_sqrt_len_tokens", "mean_sqrt_length"),
+    ("weightedmean", "weightedmean_tokens", "weighted_mean"),
+    ("max", "max_tokens", "max"),
+)
+_DENSE_ACTIVATIONS = {
+    "Identity": None,
+    **{name: name.lower() for name in ("Tanh", "ReLU", "GELU", "SiLU", "Sigmoid")},
+}
+# The Transformer module's settings that change its tokens or its model.
+_OVERRIDES = (
+    *("config_args", "config_kwargs", "tokenizer_args", "processor_kwargs", "processing_kwargs"),
+    *("tokenizer_name_or_path", "query_length", "document_length", "query_expansion"),
+)
+_HARMLESS_OVERRIDES = {"trust_remote_code", "padding_side"}
+
+
+def model_kind(files: CheckpointFiles) -> str | None:
+    """The class that saved the checkpoint, if sentence-transformers did."""
+    if not (files.folder / _MODULES).is_file():
+        return None
+    return str(read_json(files.folder / _MODEL_SETTINGS).get("model_type", "SentenceTransformer"))
+
+
+def read_embedder(files: CheckpointFiles) -> Pooling:
+    modules = _modules_after_transformer(files)
+    normalizes = bool(modules) and modules[-1][0] == "Normalize"
+    if normalizes:
+        _module_settings(files, modules.pop()[1])
+    if not modules:
+        raise _unsupported("models with no Pooling module")
+    for place, (name, _) in enumerate(modules):
+        if name != ("Dense" if place else "Pooling"):
+            raise _unsupported(f"{name} modules in that place")
+    embedder = Pooling(
+        "embed",
+        _method(_module_settings(files, modules[0][1])),
+        "normalize" if normalizes else "none",
+        tuple(_dense(files, folder) for _, folder in modules[1:]),
+    )
+    return _with_text_settings(files, embedder, "last_hidden_state")
+
+
+def read_cross_encoder(files: CheckpointFiles, classifier: Pooling) -> tuple[Pooling, str | None]:
+    """Also gives the class of its activation, if it names one."""
+    if modules := _modules_after_transformer(files):
+        raise _unsupported(f"{modules[0][0]} modules in a cross-encoder")
+    activation = read_json(files.folder / _MODEL_SETTINGS).get("activation_fn")
+    return _with_text_settings(files, classifier, "logits"), activation
+
+
+def torch_activation(class_path: object, known: Mapping[str, Kind]) -> Kind:
+    module, _, name = str(class_path).rpartition(".")
+    if not module.startswith("torch.") or name not in known:
+        raise _unsupported(f"activations of the class {class_path}")
+    return known[name]
+
+
+def _modules_after_transformer(files: CheckpointFiles) -> list[tuple[str, str]]:
+    """Each one's class and folder."""
+    try:
+        listed = [
+            (str(module["type"]), str(module["path"]))
+            for module in read_json(files.folder / _MODULES, list)
+        ]
+    except (KeyError, TypeError):
+        raise BuildError(f"{_MODULES} must give each module's type and path") from None
+    modules = []
+    for class_path, folder in listed:
+        if not class_path.startswith("sentence_transformers."):
+            raise _unsupported(f"modules with code of their own ({class_path})")
+        if PurePosixPath(folder).name != folder or folder == "..":
+            raise BuildError(f"{_MODULES} names {folder!r}, which is not a folder beside it")
+        modules.append((class_path.rpartition(".")[2], folder))
+    if modules[:1] != [("Transformer", "")]:
+        raise _unsupported("models that do not begin with the Transformer in their top folder")
+    return [module for module in modules[1:] if module[0] != "Dropout"]
+
+
+def _module_settings(files: CheckpointFiles, folder: str) -> dict[str, Any]:
+    settings = read_json(files.folder / folder / "config.json") if folder else {}
+    for key in ("module_input_name", "module_output_name"):
+        if settings.get(key) not in ("sentence_embedding", None):
+            raise _unsupported(f"modules that work on {settings[key]} ({folder})")
+    return settings
+
+
+def _method(settings: Mapping[str, Any]) -> Any:
+    if not settings:
+        raise BuildError("the config.json of the Pooling module is missing")
+    if not settings.get("include_prompt", True):
+        raise _unsupported("models that leave their prompt out of the pooling (include_prompt)")
+    flagged = [mode for mode, flag, _ in _MODES if settings.get(f"pooling_mode_{flag}")]
+    modes = settings.get("pooling_mode") or flagged or "mean"
+    for mode, _, method in _MODES:
+        if modes in (mode, [mode]):
+            return method
+    raise _unsupported(f"models with the pooling_mode {modes}")
+
+
+def _dense(files: CheckpointFiles, folder: str) -> Dense:
+    settings = _module_settings(files, folder)
+    if settings.get("use_residual"):
+        raise _unsupported(f"Dense modules with use_residual ({folder})")
+    outputs, inputs = settings.get("out_features"), settings.get("in_features")
+    if not isinstance(outputs, int) or not isinstance(inputs, int):
+        raise BuildError(f"{folder}/config.json must give in_features and out_features")
+
+    def weight(key: str, *shape: int) -> Weight:
+        return Weight(f"{folder}.{key}", shape, partial(_read, files, folder, key, shape))
+
+    activation = settings.get("activation_function", "torch.nn.Tanh")
+    return Dense(
+        weight("linear.weight", outputs, inputs),
+        weight("linear.bias", outputs) if settings.get("bias", True) else None,
+        torch_activation(activation, _DENSE_ACTIVATIONS),
+    )
+
+
+def _read(files: CheckpointFiles, folder: str, key: str, shape: tuple[int, ...]) -> Tensor:
+    tensor = read_tensor(files.module_weight_file(folder), key)
+    if tensor.shape != shape:
+        raise BuildError(
+            f"the tensor {key} of {folder} has shape {list(tensor.shape)}, and its config.json "
+            f"implies {list(shape)}"
+        )
+    return tensor
+
+
+def _with_text_settings(files: CheckpointFiles, pooling: Pooling, output: str) -> Pooling:
+    """`output` is what the Transformer module must take from its model."""
+    model = read_json(files.folder / _MODEL_SETTINGS)
+    if (model.get("prompts") or {}).get(model.get("default_prompt_name")):
+        raise _unsupported("models that put a prompt before every text (default_prompt_name)")
+    if model.get("truncate_dim"):
+        raise _unsupported("models that cut their embeddings short (truncate_dim)")
+
+    # Early releases named this file after the family.
+    settings = next(map(read_json, sorted(files.folder.glob("sentence_*_config.json"))), {})
+    for key in _OVERRIDES:
+        value = settings.get(key)
+        if value.keys() - _HARMLESS_OVERRIDES if isinstance(value, dict) else value:
+            raise _unsupported(f"Transformer modules with {key}")
+    plain_text = {"text": {"method": "forward", "method_output_name": output}}
+    if (modalities := settings.get("modality_config", plain_text)) != plain_text:
+        raise _unsupported(f"Transformer modules with the modality_config {modalities}")
+    max_length = settings.get("max_seq_length")
+    if max_length is not None and (not isinstance(max_length, int) or max_length < 1):
+        raise BuildError(f"max_seq_length must be a positive whole number, not {max_length!r}")
+    return replace(pooling, max_length=max_length, lower_case=bool(settings.get("do_lower_case")))
+
+
+def _unsupported(things: str) -> UnsupportedModelError:
+    return UnsupportedModelError(
+        f"sentence-transformers' {things} are not supported. Supported: a Transformer, then one "
+        "kind of Pooling, any Dense modules, and perhaps Normalize."
+    )

@@ -1,0 +1,26 @@
+"""What a model that does not generate makes of a text."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from aotpack.builder.weights import Weight
+
+
+class Dense(NamedTuple):
+    """One of sentence-transformers' layers after pooling."""
+
+    weight: Weight
+    bias: Weight | None
+    activation: str | None  # a key of ops.ACTIVATIONS
+
+
+@dataclass(frozen=True)
+class Pooling:
+    """The first three are as in the manifest's `PoolingSpec`."""
+
+    task: Literal["embed", "classify"]
+    method: Literal["cls", "last", "mean", "mean_sqrt_length", "weighted_mean", "max"]
+    activation: Literal["none", "normalize", "sigmoid", "softmax"]
+    dense_layers: tuple[Dense, ...] = ()
+    max_length: int | None = None  # in place of the tokenizer's
+    lower_case: bool = False
