@@ -26,6 +26,8 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 # For each op, the argument that has as many rows as the result.
 ROWS_FROM: dict[str, str] = {}
+# Each op as a plain function, which autograd can follow.
+BODIES: dict[str, Callable[..., Tensor]] = {}
 
 
 def custom_op(
@@ -36,7 +38,7 @@ def custom_op(
     def define(body: Callable[..., Tensor]) -> CustomOpDef:
         op = torch.library.custom_op(f"{NAMESPACE}::{body.__name__}", body, mutates_args=mutates)
         op.register_fake(fake or body)
-        ROWS_FROM[body.__name__] = rows_from
+        ROWS_FROM[body.__name__], BODIES[body.__name__] = rows_from, body
         return op
 
     return define

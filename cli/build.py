@@ -54,10 +54,14 @@ def _joined(context: click.Context, flag: click.Parameter, values: tuple[str, ..
 @click.command(cls=_WithTargetOptions)
 @click.argument("model")
 @click.option("--target", default="cpu", help="`aotpack targets` lists them.")
-@click.option("--weights", default="int8", help="f32, bf16, int8 or int4; each target lists its own.")
+@click.option(
+    "--weights", default="int8", help="f32, bf16, int8 or int4; each target lists its own."
+)
 @click.option("-o", "--output", metavar="FILE", help="By default, artifacts/NAME-TARGET.pkg.")
 @click.option("--revision", help="A branch, tag or commit on the hub.")
-@click.option("--convert", type=click.Choice(["embed"]), help="Build an embedder, whatever its task.")
+@click.option(
+    "--convert", type=click.Choice(["embed"]), help="Build an embedder, whatever its task."
+)
 @click.option("--verify/--no-verify", default=True, help="Hold the package to transformers.")
 @pixel_options
 def build(

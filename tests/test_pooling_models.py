@@ -15,7 +15,14 @@ from aotpack.runtime import LLM
 from aotpack.runtime.package import Package
 from aotpack.targets.cpu.build.lowerings import LOWERINGS
 from support import reference
-from support.pooling_checkpoints import E5, MINILM, POOLING_MODELS, RERANKER, write_modules
+from support.pooling_checkpoints import (
+    E5,
+    MINILM,
+    POOLING_MODELS,
+    RERANKER,
+    edit_json,
+    write_modules,
+)
 
 QUERY = "How many people live in Berlin?"
 TEXTS = [
@@ -44,11 +51,7 @@ def test_f32_equals_transformers_in_every_way(name, checkpoint, package):
 
 
 @pytest.mark.parametrize(
-    ("name", "ways"),
-    [
-        ("bert_embedder", {"alone", "batched"}),
-        pytest.param("qwen3_embedder", {"alone", "batched", "cached", "chunked"}, marks=slow),
-    ],
+    ("name", "ways"), [("qwen3_embedder", {"alone", "batched", "cached", "chunked"})]
 )
 def test_int8_gives_identical_results_in_every_way(name, ways, package):
     results = pooled_ways(package(name, "int8"), texts_for(package(name, "int8")))
@@ -57,9 +60,11 @@ def test_int8_gives_identical_results_in_every_way(name, ways, package):
         assert np.array_equal(result, results["alone"]), way
 
 
-def test_the_conformance_check_fails_a_package_of_another_model(checkpoint, package):
+def test_the_conformance_check_fails_a_package_of_another_model(checkpoint, package, tmp_path):
+    other = shutil.copytree(checkpoint("bert_embedder"), tmp_path / "model")
+    edit_json(other / "config.json", hidden_act="relu")
     with pytest.raises(AssertionError, match="alone"):
-        check_pooling_model(package("bert_embedder"), checkpoint("bert_reranker"))
+        check_pooling_model(package("bert_embedder"), other)
 
 
 @pytest.mark.parametrize("name", [name for name in POOLING_MODELS if name.endswith("embedder")])

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from aotpack.builder.pipeline import quantized_graphs
+from aotpack.builder.pipeline import quantized_graphs, source_of
 from aotpack.builder.source.checkpoint import Checkpoint
 from aotpack.builder.verify.check import rounding_of
 from aotpack.builder.verify.reference import Reference, load_reference
@@ -27,14 +27,8 @@ def check_model(path: Path, model: str | Path, device: str | None = None) -> Non
 
     The limit is the one that verification sets for the variant that `device` runs.
     """
-    package, checkpoint = Package.open(path), Checkpoint(model)
-    manifest = package.manifest
-    limits = {variant["name"]: variant["limit"] for variant in manifest["verification"]["variants"]}
-    with LLM(path, device=device, max_model_len=1) as llm:
-        limit = limits.get(llm.device, max(limits.values()))
-    reference = load_reference(checkpoint)
-    reference.round_weights(rounding_of(quantized_graphs(checkpoint, manifest["weights"])))
-
+    package, limit = Package.open(path), limit_on(path, device)
+    reference = rounded_reference(package, source_of(package, model))
     prompts = prompts_for(path, device)
     for way, outputs in five_ways(path, prompts, device).items():
         squares = []
@@ -47,6 +41,19 @@ def check_model(path: Path, model: str | Path, device: str | None = None) -> Non
             ]
         error = over_tokens(np.array(squares), has_experts(package))
         assert error <= limit, f"{way}: the error is {error:.3g}, and the limit {limit}"
+
+
+def limit_on(path: Path, device: str | None) -> float:
+    variants = Package.open(path).manifest["verification"]["variants"]
+    limits = {variant["name"]: variant["limit"] for variant in variants}
+    with LLM(path, device=device, max_model_len=1) as llm:
+        return limits.get(llm.device, max(limits.values()))
+
+
+def rounded_reference(package: Package, checkpoint: Checkpoint) -> Reference:
+    reference = load_reference(checkpoint)
+    reference.round_weights(rounding_of(quantized_graphs(checkpoint, package.manifest["weights"])))
+    return reference
 
 
 def _logits_as_generated(

@@ -16,6 +16,7 @@ from aotpack.runtime.engine.request import Prompt
 from aotpack.runtime.package import Package
 from aotpack.runtime.replay import has_experts
 from aotpack.runtime.targets import Array
+from aotpack.runtime.tasks import is_recurrent
 
 _LENGTHS = (1, 2, 16, 33, 70, 5, 300)
 
@@ -60,14 +61,10 @@ def pooled_ways(
     with LLM(path, **options) as llm:
         results["batched"] = pool(llm, prompts)
         assert llm.stats().steps < len(prompts)
-        if is_decoder and spec["method"] == "last" and "state_slots" not in _inputs(manifest):
+        if is_decoder and spec["method"] == "last" and not is_recurrent(manifest):
             results["cached"] = pool(llm, prompts)
             assert llm.stats().prefix_cache_hits
     if is_decoder:
         with LLM(path, max_num_batched_tokens=7, threads=3, **options) as llm:
             results["chunked"] = pool(llm, prompts)
     return results
-
-
-def _inputs(manifest: Any) -> list[str]:
-    return [spec["name"] for spec in manifest["programs"]["decoder"]["inputs"]]

@@ -4,7 +4,6 @@ Compilation error is against the source model given the same rounded weights, an
 Quantization loss is against the original, and is reported.
 """
 
-import math
 from collections.abc import Mapping, Sequence
 
 import torch
@@ -15,18 +14,15 @@ from aotpack.builder.errors import VerificationError
 from aotpack.builder.graph import Graph, weight_of
 from aotpack.builder.progress import Progress
 from aotpack.builder.source.checkpoint import Checkpoint
+from aotpack.builder.verify.loss import record_loss, significant
 from aotpack.builder.verify.reference import Rounding, load_reference
-from aotpack.builder.verify.trials import Trial, make_trials, run_package
+from aotpack.builder.verify.trials import make_trials, run_package
 from aotpack.builder.verify.yardstick import Yardstick, usual_limit
 from aotpack.builder.weights import Matrix
-from aotpack.runtime.engine.request import Prompt
-from aotpack.runtime.manifest import Loss, Sample, VariantRecord, Verification
+from aotpack.runtime.manifest import Sample, VariantRecord, Verification
 from aotpack.runtime.package import Package
 from aotpack.runtime.replay import has_experts
 
-HIGH_KL_DIVERGENCE = 0.05
-
-_SHORT_TOKENS = 34  # for the record, and for variants that this host would not choose
 _RECORDED_COLUMNS = 32
 
 
@@ -53,67 +49,40 @@ def verify_package(
     if not runnable:
         raise VerificationError("nothing in the package can run on this host; pass --no-verify")
     progress.stage("Verifying against transformers", total=2 + len(runnable))
-    trials, reference = make_trials(package, checkpoint), load_reference(checkpoint)
-    original = rounded = [reference.logits(trial.reference_inputs) for trial in trials]
-    if original[0].shape[1] != package.manifest["model"]["vocab_size"]:
+    prose, others = make_trials(package, checkpoint)
+    trials, reference = [prose, *others], load_reference(checkpoint)
+    original = rounded = [trial.expected(reference) for trial in trials]
+    if not prose.is_hidden and original[0].shape[1] != package.manifest["model"]["vocab_size"]:
         raise VerificationError("the package and the checkpoint have different vocabularies")
-    if not all(logits.isfinite().all() for logits in original):
-        raise VerificationError("transformers' own logits are not finite: the weights are broken")
+    if not all(result.isfinite().all() for result in original):
+        raise VerificationError("transformers' own results are not finite: the weights are broken")
     progress.advance()
     if package.manifest["weights"] != "f32":
         reference.round_weights(rounding_of(graphs))
-        rounded = [reference.logits(trial.reference_inputs) for trial in trials]
+        rounded = [trial.expected(reference) for trial in trials]
     record = unverified(package, variants) | {"verified": True, "reference": reference.description}
     yardstick = Yardstick(reference, trials, rounded, has_experts(package))
     progress.advance()
 
-    prose, *others = prompts = [trial.prompt for trial in trials]
-    # LongRoPE makes a token's logits depend on the length of the whole.
-    is_long = len(prose.token_ids) > (package.manifest["model"]["long_context_after"] or math.inf)
-    short = prose if is_long else Prompt(prose.token_ids[:_SHORT_TOKENS])
-    record["sample"] = _excerpt(short.token_ids, rounded[0][: len(short.token_ids)])
+    short = prose.shortened(package)
+    record["sample"] = _excerpt(short.prompt.token_ids, rounded[0])
     for variant, entry in zip(variants, record["variants"], strict=True):
         if not variant.device:  # `aotpack verify` needs its limit on a host that can run it
-            entry["limit"] = _significant(yardstick.limit(variant.arithmetic, None))
+            entry["limit"] = significant(yardstick.limit(variant.arithmetic, None))
             continue
         is_default = variant is runnable[0]
-        results = run_package(package, variant.device, prompts if is_default else [short, *others])
+        results = run_package(package, variant.device, trials if is_default else [short, *others])
         entry.update(_judge(variant, results, yardstick))
         if is_default:
             record["measured_on"] = variant.name
-            loss, *image_loss = map(_loss, trials, original, results)
-            record.update(loss)  # type: ignore[typeddict-item]
-            if image_loss:
-                record["image"] = image_loss[0]
+            record_loss(record, trials, original, results, progress)
         progress.advance()
-    worst = max(each["kl_divergence"] for each in (loss, *image_loss))
-    if worst > HIGH_KL_DIVERGENCE:
-        progress.warn(
-            f"The KL divergence from the original is high ({worst}). "
-            "A wider --weights format will answer better."
-        )
     return record
-
-
-def _loss(trial: Trial, original: Tensor, logits: Tensor) -> Loss:
-    original, logits = original[trial.first_text :], logits[trial.first_text :]
-    return Loss(
-        tokens=len(logits),
-        kl_divergence=_significant(kl_divergence(original, logits)),
-        top1_agreement=_significant(
-            float((logits.argmax(-1) == original.argmax(-1)).float().mean())
-        ),
-    )
-
-
-def kl_divergence(expected: Tensor, logits: Tensor) -> float:
-    p, q = expected.log_softmax(dim=-1), logits.log_softmax(dim=-1)
-    return max(0.0, float((p.exp() * (p - q)).sum(dim=-1).mean()))
 
 
 def _excerpt(ids: list[int], logits: Tensor) -> Sample:
     columns = torch.linspace(0, logits.shape[1] - 1, _RECORDED_COLUMNS).long()
-    rounded = logits[:, columns].double().round(decimals=6)
+    rounded = logits[: len(ids), columns].double().round(decimals=6)
     return Sample(token_ids=ids, columns=columns.tolist(), logits=rounded.tolist())
 
 
@@ -132,22 +101,18 @@ def rounding_of(graphs: Mapping[str, Graph]) -> Rounding:
 
 def _judge(variant: Variant, results: Sequence[Tensor], yardstick: Yardstick) -> VariantRecord:
     error = yardstick.error(results)
-    limit = _significant(yardstick.limit(variant.arithmetic, error))
+    limit = significant(yardstick.limit(variant.arithmetic, error))
     if not error <= limit:
         advice = (
             " Wider --weights avoid its 8-bit activations." if variant.arithmetic == "int8" else ""
         )
         raise VerificationError(
-            f"verification failed: the logits of variant {variant.name} are {error:.3g} from "
+            f"verification failed: the results of variant {variant.name} are {error:.3g} from "
             f"those of transformers with the same weights, and the limit is {limit}.{advice}"
         )
     return VariantRecord(
         name=variant.name,
         status="by proxy" if variant.by_proxy else "executed",
-        compilation_error=_significant(error),
+        compilation_error=significant(error),
         limit=limit,
     )
-
-
-def _significant(value: float) -> float:
-    return float(f"{value:.4g}")

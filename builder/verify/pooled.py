@@ -38,7 +38,7 @@ _METHODS: dict[str, Callable[[Tensor], Tensor]] = {
 
 @dataclass(frozen=True)
 class PooledTrial:
-    """Its result has a row for each prompt, from before the activation, which could hide a fault."""
+    """Its result has a row for each prompt, before the activation, which could hide a fault."""
 
     prompts: list[Prompt]
     pooling: Pooling
@@ -77,7 +77,8 @@ def pooled_trial(
     prompts = []
     for index, count in enumerate(_WORD_COUNTS):
         is_pair = pooling.task == "classify" and index % 2
-        texts = [_QUESTION][:is_pair] + [" ".join(words[7 * index :][:count])]
+        passage = " ".join(words[7 * index :][:count])
+        texts = [_QUESTION, passage] if is_pair else [passage]
         ours = tokenizer.encode(*texts)
         theirs: Any = checkpoint.tokenizer(
             *(text.lower() if pooling.lower_case else text for text in texts),

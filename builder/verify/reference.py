@@ -1,15 +1,16 @@
 """Runs unmodified transformers in float32."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 from transformers import GenerationConfig
 
 from aotpack.builder.source.checkpoint import Checkpoint
-from aotpack.builder.source.skeleton import empty_parameters, make_skeleton
+from aotpack.builder.source.skeleton import empty_parameters, make_skeleton, model_options
 from aotpack.runtime.host import usable_memory
 
 # Takes a parameter's name and values, and gives the values to use.
@@ -18,7 +19,22 @@ Rounding = Callable[[str, Tensor], Tensor]
 _SHARE_OF_MEMORY = 0.5
 
 
-class WholeReference:
+class Reference(ABC):
+    description: ClassVar[str]
+    model: Any
+
+    @abstractmethod
+    def round_weights(self, rounding: Rounding) -> None: ...
+
+    def logits(self, inputs: Mapping[str, Tensor]) -> Tensor:
+        """Of one text: a row for each token, or a classifier's scores."""
+        return _first(self.model, inputs, "logits")
+
+    def hidden_rows(self, inputs: Mapping[str, Tensor]) -> Tensor:
+        return _first(self.model.base_model, inputs, "last_hidden_state")
+
+
+class WholeReference(Reference):
     """Loaded by transformers itself, so that it checks the builder's reading of the files too."""
 
     description = "transformers, float32"
@@ -31,6 +47,7 @@ class WholeReference:
             attn_implementation="eager",  # the others leave out soft capping
             use_safetensors=True,
             generation_config=GenerationConfig(),  # logits need none, and a file may be invalid
+            **model_options(checkpoint.model_class),
         )
 
     def round_weights(self, rounding: Rounding) -> None:
@@ -38,11 +55,8 @@ class WholeReference:
         for name, parameter in self.model.named_parameters(remove_duplicate=False):
             parameter.data = rounding(name, parameter.data)
 
-    def logits(self, inputs: Mapping[str, Tensor]) -> Tensor:
-        return _logits(self.model, inputs)
 
-
-class LayerwiseReference:
+class LayerwiseReference(Reference):
     """Holds a layer's weights only while that layer runs."""
 
     description = "transformers, float32, a layer at a time"
@@ -61,16 +75,10 @@ class LayerwiseReference:
     def round_weights(self, rounding: Rounding) -> None:
         self._rounding = rounding
 
-    def logits(self, inputs: Mapping[str, Tensor]) -> Tensor:
-        return _logits(self.model, inputs)
-
     def _load(self, path: str, module: nn.Module, _: Any) -> None:
         for name, parameter in module.named_parameters(prefix=path, recurse=False):
             values = self._tensors.read(name).float()
             parameter.data = self._rounding(self._tensors.original(name), values)
-
-
-Reference = WholeReference | LayerwiseReference
 
 
 def load_reference(checkpoint: Checkpoint) -> Reference:
@@ -79,7 +87,7 @@ def load_reference(checkpoint: Checkpoint) -> Reference:
     return WholeReference(checkpoint) if fits else LayerwiseReference(checkpoint)
 
 
-def _logits(model: Any, inputs: Mapping[str, Tensor]) -> Tensor:
+def _first(model: Any, inputs: Mapping[str, Tensor], output: str) -> Tensor:
     with torch.no_grad():
-        logits: Tensor = model(**inputs, use_cache=False).logits[0]
-    return logits
+        result: Tensor = model(**inputs, use_cache=False, return_dict=True)[output][0]
+    return result

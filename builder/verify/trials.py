@@ -1,6 +1,8 @@
 """The prompts that a package is verified on, and how it is run on them."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
 from importlib.resources import files
 from queue import SimpleQueue
 from typing import Any
@@ -10,22 +12,44 @@ from torch import Tensor
 
 from aotpack.builder.source.checkpoint import Checkpoint
 from aotpack.builder.verify.picture import CAPTION, draw_picture
+from aotpack.builder.verify.pooled import PooledTrial, pooled_trial
+from aotpack.builder.verify.reference import Reference
 from aotpack.runtime.engine.request import Prompt
 from aotpack.runtime.errors import AotpackError
 from aotpack.runtime.frontend import Frontend
 from aotpack.runtime.options import EngineOptions
 from aotpack.runtime.package import Package
 from aotpack.runtime.prompts import PromptMaker
+from aotpack.runtime.replay import relative_error
 from aotpack.runtime.text.messages import ImageSource
 
 _TOKENS = 256
+_SHORT_TOKENS = 34  # for the record, and for variants that this host would not choose
 _CHUNKS = 3
 
 
 @dataclass(frozen=True)
-class Trial:
+class RowsTrial:
+    """Its result has a row for each token: logits, or a pooling model's hidden rows."""
+
     prompt: Prompt
     reference_inputs: dict[str, Tensor]
+    is_hidden: bool = False
+
+    def expected(self, reference: Reference) -> Tensor:
+        return (reference.hidden_rows if self.is_hidden else reference.logits)(
+            self.reference_inputs
+        )
+
+    def error(self, result: Tensor, expected: Tensor, with_experts: bool) -> float:
+        """The result may be for the start of the prompt only."""
+        return relative_error(result.numpy(), expected[: len(result)].numpy(), with_experts)
+
+    def shortened(self, package: Package) -> "RowsTrial":
+        ids, threshold = self.prompt.token_ids, package.manifest["model"]["long_context_after"]
+        # LongRoPE makes a token's logits depend on the length of the whole.
+        is_long = threshold is not None and len(ids) > threshold
+        return self if is_long else replace(self, prompt=Prompt(ids[:_SHORT_TOKENS]))
 
     @property
     def first_text(self) -> int:
@@ -33,13 +57,21 @@ class Trial:
         return self.prompt.images[-1].end if self.prompt.images else 0
 
 
-def make_trials(package: Package, checkpoint: Checkpoint) -> list[Trial]:
-    """One of prose, and for a vision model one with an image."""
+Trial = RowsTrial | PooledTrial
+
+
+def make_trials(package: Package, checkpoint: Checkpoint) -> tuple[RowsTrial, list[Trial]]:
+    """One of prose, and then one with an image or one of pooled texts, if the model takes such."""
     model, prompts = package.manifest["model"], PromptMaker(package, EngineOptions())
     text = (files(__package__) / "sample.txt").read_text(encoding="utf-8")
     ids = [i for i in prompts.encode(text, add_special_tokens=True) if i < model["vocab_size"]]
-    ids = ids[: min(_TOKENS, model["max_model_len"])]
-    trials = [Trial(Prompt(ids), {"input_ids": torch.tensor([ids])})]
+    length = min(_TOKENS, model["max_model_len"])
+    # In an encoder every row depends on the whole text, which can then not be shortened later.
+    ids = ids[: min(length, _SHORT_TOKENS) if checkpoint.is_encoder else length]
+    prose = RowsTrial(Prompt(ids), {"input_ids": torch.tensor([ids])}, "pooling" in model)
+    trials: list[Trial] = []
+    if checkpoint.pooling:
+        trials.append(pooled_trial(checkpoint, prompts.tokenizer, text, length))
     if vision := checkpoint.vision:
         picture = draw_picture()
         message = {
@@ -55,28 +87,41 @@ def make_trials(package: Package, checkpoint: Checkpoint) -> list[Trial]:
         prompt = prompts.from_rendered(text, [ImageSource(picture, "the sample")], pixels)
         input_ids = torch.tensor([prompt.token_ids])
         trials.append(
-            Trial(prompt, {"input_ids": input_ids, **vision.reference_inputs(picture, input_ids)})
+            RowsTrial(
+                prompt, {"input_ids": input_ids, **vision.reference_inputs(picture, input_ids)}
+            )
         )
-    return trials
+    return prose, trials
 
 
-def run_package(package: Package, device: str | None, prompts: list[Prompt]) -> list[Tensor]:
+def run_package(package: Package, device: str | None, trials: Sequence[Trial]) -> list[Tensor]:
     """In chunks, and the first prompt's last token alone, so that the cache and the decode path
     both count."""
+    prompts = [p for t in trials for p in (t.prompts if isinstance(t, PooledTrial) else [t.prompt])]
     lengths = [len(prompt.token_ids) for prompt in prompts]
+    is_encoder = "encoder" in package.manifest["programs"]  # which packs whole texts instead
     options = EngineOptions(
         device=device,
         max_model_len=max(lengths),
-        max_num_seqs=1,
-        max_num_batched_tokens=max(1, (lengths[0] - 1) // _CHUNKS),
+        max_num_seqs=len(prompts) if is_encoder else 1,
+        max_num_batched_tokens=sum(lengths) if is_encoder else max(1, (lengths[0] - 1) // _CHUNKS),
     )
-    frontend, results = Frontend(package, options), SimpleQueue[Any]()
-    try:
-        frontend.thread.submit([frontend.evaluation(prompt, results.put) for prompt in prompts])
-        outputs = [results.get() for _ in prompts]
-    finally:
-        frontend.close()
-    for output in outputs:
-        if isinstance(output, AotpackError):
-            raise output
-    return [torch.from_numpy(output) for output in outputs]
+    with closing(Frontend(package, options)) as frontend:
+        return [_run(frontend, trial) for trial in trials]
+
+
+def _run(frontend: Frontend, trial: Trial) -> Tensor:
+    reports = SimpleQueue[Any]()
+
+    def next_report() -> Any:
+        if isinstance(report := reports.get(), AotpackError):
+            raise report
+        return report
+
+    if isinstance(trial, RowsTrial):
+        frontend.thread.submit([frontend.evaluation(trial.prompt, reports.put)])
+        return torch.from_numpy(next_report())
+    requests = frontend.poolings(trial.prompts, reports.put, use_activation=False)
+    frontend.thread.submit(requests)
+    vectors = dict(next_report() for _ in requests)
+    return torch.stack([torch.from_numpy(vectors[request]) for request in requests])

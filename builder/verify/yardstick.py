@@ -13,7 +13,6 @@ from torch.nn import functional
 from aotpack.builder.compiler import Arithmetic
 from aotpack.builder.verify.reference import Reference
 from aotpack.builder.verify.trials import Trial
-from aotpack.runtime.replay import relative_error
 
 # On `relative_error`. Each is a few times what that rounding causes in a typical model.
 ERROR_LIMITS: dict[Arithmetic, float] = {
@@ -49,10 +48,10 @@ class Yardstick:
         self._rounding_errors: dict[Arithmetic, float] = {}
 
     def error(self, results: Sequence[Tensor]) -> float:
-        """That of the worst trial. A result may be for the start of its trial only."""
+        """That of the worst trial."""
         errors = [
-            relative_error(logits.numpy(), wanted[: len(logits)].numpy(), self._with_experts)
-            for logits, wanted in zip(results, self._expected, strict=True)
+            trial.error(result, wanted, self._with_experts)
+            for trial, result, wanted in zip(self._trials, results, self._expected, strict=True)
         ]
         return float(np.max(errors))  # unlike max(), it keeps a NaN
 
@@ -63,11 +62,11 @@ class Yardstick:
         if arithmetic == "float32" or (error is not None and error <= usual / 2):
             return usual
         if arithmetic not in self._rounding_errors:
-            self._rounding_errors[arithmetic] = self.error(self._logits_in(arithmetic))
+            self._rounding_errors[arithmetic] = self.error(self._results_in(arithmetic))
         earned = _TIMES_ROUNDING_ALONE * self._rounding_errors[arithmetic]
         return min(earned, _HIGHEST_LIMIT) if earned > usual else usual
 
-    def _logits_in(self, arithmetic: Arithmetic) -> list[Tensor]:
+    def _results_in(self, arithmetic: Arithmetic) -> list[Tensor]:
         with ExitStack() as hooks:
             for module in self._reference.model.modules():
                 if isinstance(module, nn.Linear) or hasattr(module, "is_concatenated"):  # experts
@@ -75,7 +74,7 @@ class Yardstick:
                         module.register_forward_pre_hook(partial(_input, arithmetic))
                     )
                     hooks.enter_context(module.register_forward_hook(partial(_output, arithmetic)))
-            return [self._reference.logits(trial.reference_inputs) for trial in self._trials]
+            return [trial.expected(self._reference) for trial in self._trials]
 
 
 def _input(arithmetic: Arithmetic, _: nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -138,9 +138,7 @@ def test_end_tokens_and_defaults_come_from_the_tokenizer_and_the_generation_conf
 def test_a_tokenizer_that_was_saved_truncating_does_not_cut_prompts(folder):
     truncation = {"direction": "Right", "max_length": 4, "strategy": "LongestFirst", "stride": 0}
     edit_json(folder / "tokenizer.json", truncation=truncation)
-    assert (
-        len(read_text_settings(Checkpoint(folder)).tokenizer.encode("x" * 50)) > 50
-    )
+    assert len(read_text_settings(Checkpoint(folder)).tokenizer.encode("x" * 50)) > 50
 
 
 def test_a_broken_template_or_end_token_stops_the_build(folder):

@@ -9,7 +9,7 @@ import torch
 
 from aotpack.builder import BuildError, Progress, VerificationError, build
 from aotpack.builder.quantize import encode
-from aotpack.builder.verify import check, reference
+from aotpack.builder.verify import loss, reference
 from aotpack.runtime import OptionError
 from aotpack.runtime.package import Package
 from aotpack.targets.cpu.build.lowerings import LOWERINGS
@@ -78,7 +78,7 @@ def test_no_verify_is_recorded(checkpoint, tmp_path):
 def test_a_layer_at_a_time_gives_the_same_verdict(name, checkpoint, package, tmp_path, monkeypatch):
     whole = Package.open(package(name, "int8")).manifest["verification"]
     monkeypatch.setattr(reference, "usable_memory", lambda: 0)
-    monkeypatch.setattr(check, "HIGH_KL_DIVERGENCE", 0)
+    monkeypatch.setattr(loss, "HIGH_KL_DIVERGENCE", 0)
     progress, warnings = Progress(), []
     progress.warn = warnings.append
     path = build(checkpoint(name), output=tmp_path / "out.pkg", progress=progress)

@@ -53,7 +53,11 @@ def test_the_current_saved_form_of_a_cross_encoder_keeps_its_activation(checkpoi
         ("bert_reranker", {}, "sigmoid"),
         ("bert_reranker", {"problem_type": "regression"}, "none"),
         ("bert_reranker", {"sbert_ce_default_activation_function": "torch.nn.Identity"}, "none"),
-        ("bert_reranker", {"sentence_transformers": {"activation_fn": "torch.nn.Identity"}}, "none"),
+        (
+            "bert_reranker",
+            {"sentence_transformers": {"activation_fn": "torch.nn.Identity"}},
+            "none",
+        ),
         ("roberta_classifier", {}, "softmax"),
         ("roberta_classifier", {"problem_type": "multi_label_classification"}, "sigmoid"),
     ],

@@ -37,6 +37,33 @@ def byte_level():
     return tokenizer
 
 
+def word_piece():
+    """Like BERT's: marks around each text, type ids for a pair, and capitals kept."""
+    letters = string.ascii_letters + string.digits + string.punctuation
+    tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *letters]
+    tokens += [f"##{letter}" for letter in letters] + [f"##{a}{b}" for a, b in _PAIRS]
+    vocab = {token: index for index, token in enumerate(tokens)}
+    return transformers.BertTokenizer(vocab, do_lower_case=False)
+
+
+def marked_byte_level():
+    """Like RoBERTa's: marks around each text, and no type ids."""
+    tokens = ["<s>", "<pad>", "</s>", "<unk>", "<mask>"]
+    tokens += sorted(pre_tokenizers.ByteLevel.alphabet()) + [a + b for a, b in _PAIRS]
+    vocab = {token: index for index, token in enumerate(tokens)}
+    return transformers.RobertaTokenizer(vocab, _PAIRS)
+
+
+def ending_byte_level():
+    """Like Qwen3-Embedding's, which ends each text with the token that is pooled."""
+    tokenizer = byte_level()
+    end = ("<|endoftext|>", tokenizer.convert_tokens_to_ids("<|endoftext|>"))
+    tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing(
+        "$A <|endoftext|>", "$A $B <|endoftext|>", special_tokens=[end]
+    )
+    return tokenizer
+
+
 def byte_fallback():
     """Like Mistral's and Phi-3's: a start token, a marker for spaces, and bytes for the rest."""
     tokens = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), "▁"]
