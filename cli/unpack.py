@@ -9,7 +9,8 @@ from pathlib import Path
 
 import click
 
-from aotpack.runtime.errors import PackageError
+from aotpack.runtime import targets
+from aotpack.runtime.errors import OptionError, PackageError
 from aotpack.runtime.manifest import MANIFEST
 from aotpack.runtime.package import Package
 
@@ -20,18 +21,23 @@ _PLAIN_PART = re.compile(r"(?!\.+$)[^\\:\x00-\x1f\x7f]+")
 @click.command()
 @click.argument("file")
 @click.argument("folder", metavar="DIR", type=click.Path(path_type=Path))
-def unpack(file: str, folder: Path) -> None:
-    """Write a package's members and manifest into DIR, a new or empty folder.
+@click.option(
+    "--platform",
+    metavar="NAME",
+    help="Whose code to write, if the package has several platforms.  [default: this host's]",
+)
+def unpack(file: str, folder: Path, platform: str | None) -> None:
+    """Write a package's files into DIR, a new or empty folder.
 
-    This runs none of the package's code.
+    Among them is the C library that runs the model, if its target has one. This runs none of the
+    package's code.
     """
     package = Package.open(file)
-    names = package.manifest["members"]
-    for name in names:
+    for name in package.manifest["members"]:
         if name == MANIFEST or not all(map(_PLAIN_PART.fullmatch, name.split("/"))):
             raise PackageError(f"cannot unpack {file}: {name!r} is not a safe name for a member")
     package.check_members()
-    contents: dict[str, bytes | memoryview] = {name: package.view(name) for name in names}
+    contents = _contents(package, platform)
     # Last, so that a folder with a manifest is a whole one.
     contents[MANIFEST] = json.dumps(package.manifest).encode()
     try:
@@ -41,6 +47,15 @@ def unpack(file: str, folder: Path) -> None:
     except (OSError, UnicodeError) as error:
         raise click.ClickException(f"cannot unpack into {folder}: {error}") from None
     click.echo(folder)
+
+
+def _contents(package: Package, platform: str | None) -> dict[str, bytes | memoryview]:
+    name = package.manifest["target"]
+    if name in targets.target_names() and (unpacker := targets.find_target(name).unpacker):
+        return dict(targets.resolve(unpacker, name)(package, platform))
+    if platform:
+        raise OptionError(f"--platform is not an option for a package of the {name} target")
+    return {member: package.view(member) for member in package.manifest["members"]}
 
 
 def _write_all_or_none(root: Path, contents: Mapping[str, bytes | memoryview]) -> None:

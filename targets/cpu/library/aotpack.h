@@ -1,0 +1,134 @@
+// libaotpack runs a model from the folder that `aotpack unpack` wrote.
+//
+// It has no global state, and never prints or exits. Each handle keeps one conversation, and takes
+// one call at a time, from any thread. Handles are independent of each other.
+//
+// A struct that you fill in begins with its size, and a field left at zero has its default:
+//
+//   aotpack_prompt prompt = {.size = sizeof prompt, .text = "Once upon a time"};
+//
+// Structs grow only at the end, so a program keeps working with a later library.
+#ifndef AOTPACK_H
+#define AOTPACK_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define AOTPACK_API __attribute__((visibility("default")))
+
+typedef enum {
+  AOTPACK_OK = 0,
+  AOTPACK_CANCELLED = 1,         // the callback asked to stop
+  AOTPACK_INVALID_ARGUMENT = 2,  // the message names it
+  AOTPACK_TOO_LONG = 3,          // the prompt does not fit in the context
+  AOTPACK_UNSUPPORTED = 4,       // by this model, this CPU or this version of the library
+  AOTPACK_UNREADABLE = 5,        // a file is missing, or cannot be loaded
+  AOTPACK_DAMAGED = 6,           // a file is not as it was written
+  AOTPACK_OUT_OF_MEMORY = 7,
+  AOTPACK_BUSY = 8,    // another call on this handle has not returned
+  AOTPACK_FAILED = 9,  // the model could not run, or gave NaN
+} aotpack_status;
+
+// Says why, whenever a call does not return AOTPACK_OK. Any call takes NULL in its place.
+typedef struct {
+  char message[512];
+} aotpack_error;
+
+typedef struct aotpack_model aotpack_model;
+
+typedef struct {
+  uint32_t size;
+  uint32_t threads;           // by default, one for each core that the process may use
+  uint32_t max_model_len;     // in tokens, which bounds the cache; by default, the model's own
+  uint32_t verify_checksums;  // not 0: read all weights and code, to find any damage
+  const char *variant;        // such as "avx2"; by default, the fastest that this CPU runs
+} aotpack_options;
+
+typedef struct {
+  uint32_t size;
+  uint32_t takes_text;  // 0 if prompts and answers are token ids only
+  uint32_t vocab_size;
+  uint32_t max_model_len;
+  size_t embedding_width;  // 0 for a model that generates
+  size_t cache_bytes;      // once max_model_len is reached; it is taken as the context grows
+  const char *variant;
+} aotpack_info;
+
+// Either text or token ids.
+typedef struct {
+  uint32_t size;
+  uint32_t verbatim;  // not 0: put no start or end token around the text
+  const char *text;   // UTF-8, ending in NUL
+  const int32_t *token_ids;
+  size_t token_count;
+} aotpack_prompt;
+
+typedef struct {
+  uint32_t size;
+  uint32_t max_tokens;  // by default, as many as the context has room for
+  uint32_t ignore_eos;  // not 0: go on past the model's end tokens
+  float temperature;    // 0 takes the likeliest token, and the fields below do not matter
+  uint32_t top_k;       // 0 for no limit
+  float top_p;          // 0 or 1 for no limit
+  uint64_t seed;        // the same seed gives the same answer
+} aotpack_sampling;
+
+typedef enum {
+  AOTPACK_FINISH_NONE = 0,
+  AOTPACK_FINISH_STOP = 1,    // this is one of the model's end tokens
+  AOTPACK_FINISH_LENGTH = 2,  // max_tokens or max_model_len is reached
+} aotpack_finish;
+
+// One generated token. It and its text last until the callback returns.
+typedef struct {
+  uint32_t size;
+  int32_t id;
+  // The whole UTF-8 characters that it completes, perhaps none, and then a NUL. Special tokens
+  // have no text, and bytes that make no character become U+FFFD.
+  const char *text;
+  size_t text_bytes;
+  aotpack_finish finish;
+  uint32_t cached_tokens;  // how much of the prompt was in the cache already
+} aotpack_token;
+
+// Runs on the thread that called aotpack_generate. Returns 0 to go on, and anything else to cancel.
+typedef int aotpack_callback(const aotpack_token *token, void *context);
+
+// `options` may be NULL. On failure, *model is NULL.
+AOTPACK_API aotpack_status aotpack_open(const char *folder, const aotpack_options *options,
+                                        aotpack_model **model, aotpack_error *error);
+
+// The result lasts until aotpack_close.
+AOTPACK_API const aotpack_info *aotpack_describe(const aotpack_model *model);
+
+// Sets *count to the prompt's length in tokens, and writes as many of them as `capacity` allows.
+AOTPACK_API aotpack_status aotpack_tokenize(const aotpack_model *model,
+                                            const aotpack_prompt *prompt, int32_t *token_ids,
+                                            size_t capacity, size_t *count, aotpack_error *error);
+
+// Continues the prompt, which is the whole conversation so far. What it shares with the last
+// prompt and answer is not computed again. `sampling` may be NULL.
+AOTPACK_API aotpack_status aotpack_generate(aotpack_model *model, const aotpack_prompt *prompt,
+                                            const aotpack_sampling *sampling,
+                                            aotpack_callback *callback, void *context,
+                                            aotpack_error *error);
+
+// Writes embedding_width floats. `capacity` is how many there is room for.
+AOTPACK_API aotpack_status aotpack_embed(aotpack_model *model, const aotpack_prompt *prompt,
+                                         float *embedding, size_t capacity, aotpack_error *error);
+
+// Forgets the conversation, and gives its memory back.
+AOTPACK_API aotpack_status aotpack_reset(aotpack_model *model, aotpack_error *error);
+
+// Ends the handle's threads and frees all that it holds. No call on it may be running.
+AOTPACK_API void aotpack_close(aotpack_model *model);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

@@ -1,0 +1,170 @@
+#include "description.h"
+
+#include <errno.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "checksum.h"
+
+// Far above any model's, and low enough that no product of sizes overflows.
+enum { MAX_WIDTH = 1 << 22, MAX_AXES = 16 };
+static const uint64_t MAX_BLOCK_BYTES = 1ull << 32;
+
+static const char *const INPUT_NAMES[INPUT_KINDS] = {
+    [TOKEN_IDS] = "token_ids",
+    [POSITIONS] = "positions",
+    [TOKEN_TYPES] = "token_types",
+    [OUTPUT_ROWS] = "output_rows",
+    [QUERY_STARTS] = "query_starts",
+    [CU_SEQLENS] = "cu_seqlens",
+    [CONTEXT_LENGTHS] = "context_lengths",
+    [BLOCK_TABLE] = "block_table",
+    [CACHE] = "cache",
+    [STATE_SLOTS] = "state_slots",
+    [STATE] = "state",
+    [IMAGE_FEATURES] = "image_features",
+    [IMAGE_ROWS] = "image_rows",
+    [POOLED] = "pooled",
+};
+
+static const char *const POOLING_NAMES[POOLINGS] = {
+    [CLS] = "cls",
+    [LAST] = "last",
+    [MEAN] = "mean",
+    [MEAN_SQRT_LENGTH] = "mean_sqrt_length",
+    [WEIGHTED_MEAN] = "weighted_mean",
+    [MAXIMUM] = "max",
+};
+
+typedef struct {
+  uint32_t number, output_width;
+} ProgramRecord;
+
+typedef struct {
+  char name[28];
+  uint32_t width;
+} InputRecord;
+
+typedef struct {
+  char task[24], method[24], activation[24];
+} PoolingRecord;
+
+Path path_of(const Description *description, const char *name) {
+  Path path;
+  snprintf(path.text, sizeof path.text, "%s/%s", description->folder, name);
+  return path;
+}
+
+static aotpack_status malformed(const Description *d, const char *reason, aotpack_error *error) {
+  return damaged(path_of(d, "model.bin").text, reason, error);
+}
+
+// `count` if it is not among them.
+static size_t index_of(const char *name, const char *const *names, size_t count) {
+  size_t index = 0;
+  while (index < count && strcmp(name, names[index])) index++;
+  return index;
+}
+
+static aotpack_status read_program(const Description *d, const char *name, Program *program,
+                                   aotpack_error *error) {
+  const ProgramRecord *record = find_record(d->sections, name, sizeof *record);
+  if (!record) return AOTPACK_OK;
+  char section[24];
+  snprintf(section, sizeof section, "%s.inputs", name);
+  ARRAY(InputRecord) inputs;
+  READ_SECTION(d->sections, section, inputs);
+  if (!record->output_width || record->output_width > MAX_WIDTH || inputs.count > INPUT_KINDS)
+    return malformed(d, "a program's sizes are out of range", error);
+  *program = (Program){record->number, record->output_width, .input_count = inputs.count};
+  for (size_t i = 0; i < inputs.count; i++) {
+    const InputRecord *input = &inputs.items[i];
+    if (!IS_TERMINATED(input->name) || input->width > MAX_WIDTH)
+      return malformed(d, "an input is out of range", error);
+    Input kind = index_of(input->name, INPUT_NAMES, INPUT_KINDS);
+    if (kind == INPUT_KINDS)
+      return fail(error, AOTPACK_UNSUPPORTED, "this library cannot make the model's input %s",
+                  input->name);
+    program->inputs[i] = kind;
+    program->widths[kind] = input->width;
+  }
+  return AOTPACK_OK;
+}
+
+static aotpack_status read_pooling(Description *d, aotpack_error *error) {
+  const PoolingRecord *record = find_record(d->sections, "pooling", sizeof *record);
+  if (!record) return AOTPACK_OK;
+  if (!IS_TERMINATED(record->task) || !IS_TERMINATED(record->method) ||
+      !IS_TERMINATED(record->activation))
+    return malformed(d, "the pooling's names have no end", error);
+  if (strcmp(record->task, "embed"))
+    return fail(error, AOTPACK_UNSUPPORTED,
+                "this model's task is to %s, and the C library only generates and embeds",
+                record->task);
+  d->embeds = true;
+  d->pooling = index_of(record->method, POOLING_NAMES, POOLINGS);
+  d->normalizes = !strcmp(record->activation, "normalize");
+  if (d->pooling == POOLINGS || (!d->normalizes && strcmp(record->activation, "none")))
+    return fail(error, AOTPACK_UNSUPPORTED, "this library cannot pool by %s and then %s",
+                record->method, record->activation);
+  return AOTPACK_OK;
+}
+
+static aotpack_status read_model(Description *d, aotpack_error *error) {
+  const ModelRecord *model = d->model = find_record(d->sections, "model", sizeof *model);
+  if (!model || !IS_TERMINATED(model->platform) || !model->block_size || !model->max_model_len ||
+      model->max_model_len > INT32_MAX || model->vocab_size > MAX_WIDTH ||
+      model->block_bytes > MAX_BLOCK_BYTES || model->state_bytes > INT64_MAX / 2)
+    return malformed(d, "the model's sizes are out of range", error);
+  READ_SECTION(d->sections, "end_tokens", d->end_tokens);
+  TRY(read_pooling(d, error));
+  TRY(read_program(d, "encoder", &d->body, error));
+  d->is_encoder = d->body.output_width;
+  if (!d->is_encoder) TRY(read_program(d, "decoder", &d->body, error));
+  TRY(read_program(d, "head", &d->head, error));
+  bool gives_logits = !d->is_encoder && d->body.output_width == model->vocab_size;
+  if (!d->body.output_width || !(d->embeds || gives_logits) || d->body.widths[POSITIONS] > MAX_AXES)
+    return malformed(d, "its programs do not fit the model", error);
+  return AOTPACK_OK;
+}
+
+static aotpack_status check_file(const Description *d, const FileRecord *record, bool verify,
+                                 aotpack_error *error) {
+  if (!record || !IS_TERMINATED(record->path)) return malformed(d, "a file has no name", error);
+  Path path = path_of(d, record->path);
+  Mapping file;
+  TRY(map_file(path.text, &file, error));
+  const char *fault = NULL;
+  if (file.size != record->size)
+    fault = "its size is wrong";
+  else if (verify && checksum(file.data, file.size) != record->checksum)
+    fault = "its checksum is wrong";
+  unmap(&file);
+  return fault ? damaged(path.text, fault, error) : AOTPACK_OK;
+}
+
+static aotpack_status read_files(Description *d, bool verify, aotpack_error *error) {
+  d->weights = find_record(d->sections, "weights", sizeof(FileRecord));
+  d->tokenizer = find_record(d->sections, "tokenizer", sizeof(FileRecord));
+  TRY(check_file(d, d->weights, verify, error));
+  TRY(check_file(d, d->tokenizer, true, error));
+  READ_SECTION(d->sections, "variants", d->variants);
+  if (!d->variants.count) return malformed(d, "it lists no code", error);
+  for (size_t i = 0; i < d->variants.count; i++) {
+    const VariantRecord *variant = &d->variants.items[i];
+    if (!IS_TERMINATED(variant->name) || !IS_TERMINATED(variant->features))
+      return malformed(d, "a variant's names have no end", error);
+    TRY(check_file(d, &variant->file, verify, error));
+  }
+  return AOTPACK_OK;
+}
+
+aotpack_status load_description(Description *d, const char *folder, bool verify,
+                                aotpack_error *error) {
+  // dlopen knows a library by its path, and a relative one could later mean another model's.
+  if (!realpath(folder, d->folder))
+    return fail(error, AOTPACK_UNREADABLE, "cannot read %s: %s", folder, strerror(errno));
+  TRY(load_sections(path_of(d, "model.bin").text, &d->sections, error));
+  TRY(read_model(d, error));
+  return read_files(d, verify, error);
+}

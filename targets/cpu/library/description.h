@@ -1,0 +1,77 @@
+// model.bin, which run/unpack.py writes from the package's manifest.
+#pragma once
+
+#include <limits.h>
+
+#include "mapping.h"
+#include "sections.h"
+
+typedef struct {
+  char platform[32];
+  uint32_t vocab_size, max_model_len;
+  uint32_t long_context_after;  // 0 if the rotary frequencies never change
+  uint32_t block_size;
+  uint64_t block_bytes, state_bytes;
+} ModelRecord;
+
+typedef struct {
+  char path[96];
+  uint64_t size, checksum;
+} FileRecord;
+
+typedef struct {
+  char name[32];
+  char features[256];  // with spaces between
+  FileRecord file;
+} VariantRecord;
+
+// The inputs that this library can make. docs/package-format.md gives their meanings.
+typedef enum {
+  TOKEN_IDS,
+  POSITIONS,
+  TOKEN_TYPES,
+  OUTPUT_ROWS,
+  QUERY_STARTS,
+  CU_SEQLENS,
+  CONTEXT_LENGTHS,
+  BLOCK_TABLE,
+  CACHE,
+  STATE_SLOTS,
+  STATE,
+  IMAGE_FEATURES,
+  IMAGE_ROWS,
+  POOLED,
+  INPUT_KINDS,
+} Input;
+
+typedef struct {
+  uint32_t number;
+  uint32_t output_width;  // 0 if the model has no such program
+  size_t input_count;
+  Input inputs[INPUT_KINDS];
+  uint32_t widths[INPUT_KINDS];  // by kind; 0 for one that it does not take, or of no fixed width
+} Program;
+
+typedef enum { CLS, LAST, MEAN, MEAN_SQRT_LENGTH, WEIGHTED_MEAN, MAXIMUM, POOLINGS } Pooling;
+
+typedef struct {
+  char folder[PATH_MAX];
+  Sections *sections;
+  const ModelRecord *model;
+  const FileRecord *weights, *tokenizer;
+  ARRAY(VariantRecord) variants;  // fastest first
+  ARRAY(int32_t) end_tokens;
+  Program body, head;
+  bool is_encoder, embeds, normalizes;
+  Pooling pooling;
+} Description;
+
+// Checks every file's size too, and if asked its checksum. The caller frees `sections`.
+aotpack_status load_description(Description *description, const char *folder, bool verify,
+                                aotpack_error *error);
+
+typedef struct {
+  char text[PATH_MAX + sizeof(FileRecord)];
+} Path;
+
+Path path_of(const Description *description, const char *name);

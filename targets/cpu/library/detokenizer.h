@@ -1,0 +1,14 @@
+// Decodes tokens as they arrive, and never gives out part of a character.
+#pragma once
+
+#include "tokenizer.h"
+
+typedef struct {
+  Bytes pending;  // the start of a character
+  Bytes text;     // what the last token completed, and a NUL
+} Detokenizer;
+
+// With `is_last`, nothing is held back. A token of -1 adds no bytes. False if memory ran out.
+bool detokenize(Detokenizer *detokenizer, const Tokenizer *tokenizer, int32_t token, bool is_last);
+
+void free_detokenizer(Detokenizer *detokenizer);

@@ -1,0 +1,93 @@
+// Pools a text's hidden rows, and passes the result through the model's head.
+#include <math.h>
+
+#include "model.h"
+
+static void accumulate(Pooling pooling, double *sums, const float *row, size_t width,
+                       size_t position) {
+  double weight = pooling == WEIGHTED_MEAN ? position + 1 : 1;
+  for (size_t i = 0; i < width; i++)
+    if (pooling != MAXIMUM)
+      sums[i] += weight * row[i];
+    else if (!position || row[i] > sums[i] || isnan(row[i]))
+      sums[i] = row[i];
+}
+
+static double divisor(Pooling pooling, double length) {
+  switch (pooling) {
+    case MEAN:
+      return length;
+    case MEAN_SQRT_LENGTH:
+      return sqrt(length);
+    case WEIGHTED_MEAN:
+      return length * (length + 1) / 2;
+    default:
+      return 1;
+  }
+}
+
+static aotpack_status pool(aotpack_model *model, const Tokens *tokens, double *sums, float *pooled,
+                           aotpack_error *error) {
+  const Description *d = &model->description;
+  size_t length = tokens->count, width = d->body.output_width;
+  size_t first_wanted = d->pooling == LAST ? length - 1 : 0;
+  size_t wanted_end = d->pooling == CLS ? 1 : length;
+  model->cached.count = 0;
+  model->is_long = is_long(model, length);
+  for (size_t start = 0, end; start < wanted_end; start = end) {
+    end = d->is_encoder ? length : min_size(length, start + CHUNK);
+    size_t first = min_size(end, start > first_wanted ? start : first_wanted);
+    size_t rows = min_size(end, wanted_end) - first;
+    TRY(step(model, tokens, end, first, rows, error));
+    for (size_t row = 0; row < rows; row++)
+      accumulate(d->pooling, sums, (float *)model->output.data + row * width, width, first + row);
+  }
+  for (size_t i = 0; i < width; i++) pooled[i] = sums[i] / divisor(d->pooling, length);
+  return AOTPACK_OK;
+}
+
+static aotpack_status finish(aotpack_model *model, float *pooled, float *embedding,
+                             aotpack_error *error) {
+  const Description *d = &model->description;
+  size_t width = model->info.embedding_width;
+  if (d->head.output_width) {
+    aot_tensor inputs[INPUT_KINDS] = {[POOLED] = {pooled, 1, d->body.output_width}};
+    TRY(native_run(&model->native, &d->head, inputs, (aot_tensor){embedding, 1, width}, 1, error));
+  } else {
+    memcpy(embedding, pooled, width * sizeof *pooled);
+  }
+  double squares = 0;
+  for (size_t i = 0; i < width; i++) squares += (double)embedding[i] * embedding[i];
+  if (!isfinite(squares))
+    return fail(error, AOTPACK_FAILED, "the model's output is not finite (NaN or infinity)");
+  for (size_t i = 0; d->normalizes && i < width; i++) embedding[i] /= fmax(sqrt(squares), 1e-12);
+  return AOTPACK_OK;
+}
+
+static aotpack_status embed(aotpack_model *model, const aotpack_prompt *prompt, float *embedding,
+                            size_t capacity, aotpack_error *error) {
+  if (!model->description.embeds)
+    return fail(error, AOTPACK_UNSUPPORTED, "this model generates, and does not embed");
+  if (!embedding || capacity < model->info.embedding_width)
+    return fail(error, AOTPACK_INVALID_ARGUMENT, "embedding must have room for %zu floats",
+                model->info.embedding_width);
+  Tokens tokens = {};
+  double *sums = calloc(model->description.body.output_width, sizeof *sums);
+  float *pooled = calloc(model->description.body.output_width, sizeof *pooled);
+  aotpack_status status = sums && pooled ? AOTPACK_OK : out_of_memory(error);
+  if (status == AOTPACK_OK) status = read_fitting_prompt(model, prompt, 0, &tokens, error);
+  if (status == AOTPACK_OK) status = pool(model, &tokens, sums, pooled, error);
+  if (status == AOTPACK_OK) status = finish(model, pooled, embedding, error);
+  free(tokens.items);
+  free(sums);
+  free(pooled);
+  return status;
+}
+
+aotpack_status aotpack_embed(aotpack_model *model, const aotpack_prompt *prompt, float *embedding,
+                             size_t capacity, aotpack_error *error) {
+  TRY(enter(model, error));
+  aotpack_status status = embed(model, prompt, embedding, capacity, error);
+  model->busy = false;
+  return status;
+}

@@ -1,0 +1,86 @@
+// Samples tokens until something stops it.
+#include "detokenizer.h"
+#include "model.h"
+#include "sampler.h"
+
+typedef struct {
+  aotpack_model *model;
+  Tokens tokens;  // the prompt, and the answer so far
+  Sampler sampler;
+  Detokenizer detokenizer;
+} Generation;
+
+static bool is_end_token(const Description *d, int32_t token) {
+  for (size_t i = 0; i < d->end_tokens.count; i++)
+    if (d->end_tokens.items[i] == token) return true;
+  return false;
+}
+
+static aotpack_status append_token(Generation *g, aotpack_error *error) {
+  aotpack_model *model = g->model;
+  size_t length = g->tokens.count;
+  if (model->is_long != is_long(model, length)) reuse_cache(model, &g->tokens);
+  while (model->cached.count < length) {
+    size_t end = min_size(length, model->cached.count + CHUNK);
+    TRY(step(model, &g->tokens, end, end - 1, end == length, error));
+  }
+  int32_t token;
+  TRY(sample(&g->sampler, (float *)model->output.data, model->info.vocab_size, &token, error));
+  APPEND(&g->tokens, token);
+  return g->tokens.failed ? out_of_memory(error) : AOTPACK_OK;
+}
+
+static aotpack_status stream(Generation *g, aotpack_callback *callback, void *context,
+                             aotpack_error *error) {
+  aotpack_model *model = g->model;
+  const aotpack_sampling *settings = &g->sampler.settings;
+  size_t limit = model->info.max_model_len;
+  if (settings->max_tokens) limit = min_size(limit, g->tokens.count + settings->max_tokens);
+  reuse_cache(model, &g->tokens);
+  uint32_t cached_tokens = model->cached.count;
+  for (;;) {
+    TRY(append_token(g, error));
+    int32_t id = g->tokens.items[g->tokens.count - 1];
+    bool stops = !settings->ignore_eos && is_end_token(&model->description, id);
+    aotpack_finish finish = stops                      ? AOTPACK_FINISH_STOP
+                            : g->tokens.count == limit ? AOTPACK_FINISH_LENGTH
+                                                       : AOTPACK_FINISH_NONE;
+    if (!detokenize(&g->detokenizer, &model->tokenizer, stops ? -1 : id, finish))
+      return out_of_memory(error);
+    const Bytes *text = &g->detokenizer.text;
+    aotpack_token token = {.size = sizeof token,
+                           .id = id,
+                           .text = (const char *)text->items,
+                           .text_bytes = text->count - 1,
+                           .finish = finish,
+                           .cached_tokens = cached_tokens};
+    if (callback(&token, context)) return fail(error, AOTPACK_CANCELLED, "the callback cancelled");
+    if (finish) return AOTPACK_OK;
+  }
+}
+
+static aotpack_status generate(Generation *g, const aotpack_prompt *prompt,
+                               const aotpack_sampling *sampling, aotpack_callback *callback,
+                               void *context, aotpack_error *error) {
+  if (g->model->description.embeds)
+    return fail(error, AOTPACK_UNSUPPORTED, "this model embeds, and does not generate");
+  if (!callback) return fail(error, AOTPACK_INVALID_ARGUMENT, "callback must not be NULL");
+  TRY(start_sampler(&g->sampler, sampling, error));
+  TRY(read_fitting_prompt(g->model, prompt, 1, &g->tokens, error));
+  aotpack_status status = stream(g, callback, context, error);
+  if (status == AOTPACK_FAILED) g->model->cached.count = 0;  // the cause may be in the cache
+  return status;
+}
+
+aotpack_status aotpack_generate(aotpack_model *model, const aotpack_prompt *prompt,
+                                const aotpack_sampling *sampling, aotpack_callback *callback,
+                                void *context, aotpack_error *error) {
+  TRY(enter(model, error));
+  Generation generation = {.model = model};
+  aotpack_status status = generate(&generation, prompt, sampling, callback, context, error);
+  free(generation.tokens.items);
+  free_sampler(&generation.sampler);
+  free_detokenizer(&generation.detokenizer);
+  model->busy = false;
+  return status;
+}

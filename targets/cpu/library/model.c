@@ -1,0 +1,98 @@
+// A handle's life.
+#include "model.h"
+
+#include <sched.h>
+#include <unistd.h>
+
+enum { MAX_THREADS = 1024 };
+
+static uint32_t usable_cores(void) {
+#ifdef __linux__
+  cpu_set_t cores;
+  if (!sched_getaffinity(0, sizeof cores, &cores)) return CPU_COUNT(&cores);
+#endif
+  long online = sysconf(_SC_NPROCESSORS_ONLN);
+  return online < 1 ? 1 : min_size(online, MAX_THREADS);
+}
+
+static aotpack_status load(aotpack_model *model, const char *folder, aotpack_options options,
+                           aotpack_error *error) {
+  Description *d = &model->description;
+  TRY(load_description(d, folder, options.verify_checksums, error));
+  if (options.max_model_len > d->model->max_model_len)
+    return fail(error, AOTPACK_INVALID_ARGUMENT, "max_model_len is %u, and the model's own is %u",
+                options.max_model_len, d->model->max_model_len);
+  TRY(load_tokenizer(&model->tokenizer, path_of(d, d->tokenizer->path).text, error));
+  uint32_t threads = options.threads ? options.threads : usable_cores();
+  TRY(native_open(&model->native, d, options.variant, threads, error));
+
+  uint32_t length = options.max_model_len ? options.max_model_len : d->model->max_model_len;
+  size_t blocks = d->is_encoder ? 0 : blocks_for(model, length);
+  const Program *last = d->head.output_width ? &d->head : &d->body;
+  model->info = (aotpack_info){
+      .size = sizeof model->info,
+      .takes_text = !model->tokenizer.refusal,
+      .vocab_size = d->model->vocab_size,
+      .max_model_len = length,
+      .embedding_width = d->embeds ? last->output_width : 0,
+      .cache_bytes = blocks * d->model->block_bytes + d->model->state_bytes,
+      .variant = model->native.variant->name,
+  };
+  return AOTPACK_OK;
+}
+
+aotpack_status aotpack_open(const char *folder, const aotpack_options *given, aotpack_model **model,
+                            aotpack_error *error) {
+  if (model) *model = NULL;
+  if (!folder || !model)
+    return fail(error, AOTPACK_INVALID_ARGUMENT, "folder and model must not be NULL");
+  aotpack_options options;
+  TRY(read_struct(given, &options, sizeof options, "options", error));
+  if (options.threads > MAX_THREADS)
+    return fail(error, AOTPACK_INVALID_ARGUMENT, "threads must be at most %d", MAX_THREADS);
+  aotpack_model *opened = calloc(1, sizeof *opened);
+  if (!opened) return out_of_memory(error);
+  aotpack_status status = load(opened, folder, options, error);
+  if (status == AOTPACK_OK)
+    *model = opened;
+  else
+    aotpack_close(opened);
+  return status;
+}
+
+const aotpack_info *aotpack_describe(const aotpack_model *model) {
+  return model ? &model->info : NULL;
+}
+
+aotpack_status enter(aotpack_model *model, aotpack_error *error) {
+  if (!model) return fail(error, AOTPACK_INVALID_ARGUMENT, "model must not be NULL");
+  if (atomic_exchange(&model->busy, true))
+    return fail(error, AOTPACK_BUSY, "another call on this handle has not returned");
+  return AOTPACK_OK;
+}
+
+static void forget(aotpack_model *model) {
+  free(model->cached.items);
+  model->cached = (Tokens){};
+  unmap(&model->cache);
+  unmap(&model->state);
+  unmap(&model->inputs);
+  unmap(&model->output);
+  unmap(&model->native.workspace);
+}
+
+aotpack_status aotpack_reset(aotpack_model *model, aotpack_error *error) {
+  TRY(enter(model, error));
+  forget(model);
+  model->busy = false;
+  return AOTPACK_OK;
+}
+
+void aotpack_close(aotpack_model *model) {
+  if (!model) return;
+  forget(model);
+  native_close(&model->native);
+  free(model->tokenizer.sections);
+  free(model->description.sections);
+  free(model);
+}

@@ -1,0 +1,91 @@
+#include "native.h"
+
+#include <dlfcn.h>
+
+static aotpack_status load(Native *native, const Description *d, const VariantRecord *variant,
+                           aotpack_error *error) {
+  if (native->library) dlclose(native->library);
+  Path path = path_of(d, variant->file.path);
+  void *library = native->library = dlopen(path.text, RTLD_NOW | RTLD_LOCAL);
+  if (!library)
+    return fail(error, AOTPACK_UNREADABLE, "cannot load the model's code, which is for %s: %s",
+                d->model->platform, dlerror());
+  __typeof__(aot_describe) *describe = dlsym(library, "aot_describe");
+  if (!describe || !(native->host_has = dlsym(library, "aot_host_has")) ||
+      !(native->open = dlsym(library, "aot_open")) ||
+      !(native->workspace_bytes = dlsym(library, "aot_workspace_bytes")) ||
+      !(native->run = dlsym(library, "aot_run")) || !(native->close = dlsym(library, "aot_close")))
+    return damaged(path.text, "it lacks a function", error);
+  if (describe()->abi_version > AOT_ABI_VERSION)
+    return fail(error, AOTPACK_UNSUPPORTED,
+                "%s has ABI version %u, and this library calls up to version %d. Use the library "
+                "that was unpacked with it.",
+                path.text, describe()->abi_version, AOT_ABI_VERSION);
+  native->variant = variant;
+  return AOTPACK_OK;
+}
+
+static aotpack_status check_features(const Native *native, VariantRecord variant,
+                                     aotpack_error *error) {
+  char *rest;
+  for (char *feature = strtok_r(variant.features, " ", &rest); feature;
+       feature = strtok_r(NULL, " ", &rest))
+    if (!native->host_has(feature))
+      return fail(error, AOTPACK_UNSUPPORTED, "the %s variant needs %s, which this CPU lacks",
+                  variant.name, feature);
+  return AOTPACK_OK;
+}
+
+static aotpack_status load_best(Native *native, const Description *d, const char *name,
+                                aotpack_error *error) {
+  // The last runs on any CPU of the platform, so it is the one to ask about the others.
+  const VariantRecord *last = &d->variants.items[d->variants.count - 1];
+  TRY(load(native, d, last, error));
+  for (const VariantRecord *variant = d->variants.items; variant <= last; variant++) {
+    if (name ? strcmp(name, variant->name) : check_features(native, *variant, NULL) != AOTPACK_OK)
+      continue;
+    TRY(check_features(native, *variant, error));
+    return variant == last ? AOTPACK_OK : load(native, d, variant, error);
+  }
+  if (!name) return check_features(native, *last, error);
+  return fail(error, AOTPACK_INVALID_ARGUMENT, "this model has no variant %s for %s", name,
+              d->model->platform);
+}
+
+aotpack_status native_open(Native *native, const Description *d, const char *variant,
+                           uint32_t threads, aotpack_error *error) {
+  TRY(load_best(native, d, variant, error));
+  TRY(map_file(path_of(d, d->weights->path).text, &native->weights, error));
+  aot_options options = {.size = sizeof options,
+                         .threads = threads,
+                         .weights = native->weights.data,
+                         .weights_bytes = native->weights.size};
+  const char *fault = native->open(&options, &native->session);
+  return fault ? fail(error, AOTPACK_FAILED, "cannot open %s: %s", d->folder, fault) : AOTPACK_OK;
+}
+
+aotpack_status native_run(Native *native, const Program *program,
+                          const aot_tensor inputs[INPUT_KINDS], aot_tensor output, size_t tallest,
+                          aotpack_error *error) {
+  aot_tensor tensors[INPUT_KINDS + 1];
+  for (size_t i = 0; i < program->input_count; i++) tensors[i] = inputs[program->inputs[i]];
+  tensors[program->input_count] = output;
+  if (!reserve(&native->workspace, native->workspace_bytes(program->number, tallest)))
+    return out_of_memory(error);
+  aot_call call = {.size = sizeof call,
+                   .program = program->number,
+                   .tensors = tensors,
+                   .tensor_count = program->input_count + 1,
+                   .workspace = native->workspace.data,
+                   .workspace_bytes = native->workspace.size};
+  const char *fault = native->run(native->session, &call);
+  if (fault) return fail(error, AOTPACK_FAILED, "the model refused its inputs: %s", fault);
+  return AOTPACK_OK;
+}
+
+void native_close(Native *native) {
+  if (native->session) native->close(native->session);
+  if (native->library) dlclose(native->library);
+  unmap(&native->weights);
+  unmap(&native->workspace);
+}

@@ -1,0 +1,23 @@
+// Functions that can fail return a status, and leave the message in `error`.
+#pragma once
+
+#include "aotpack.h"
+
+#define TRY(call)                              \
+  do {                                         \
+    aotpack_status status_ = (call);           \
+    if (status_ != AOTPACK_OK) return status_; \
+  } while (0)
+
+// Returns `status`.
+__attribute__((format(printf, 3, 4))) aotpack_status fail(aotpack_error *error,
+                                                          aotpack_status status, const char *format,
+                                                          ...);
+
+static inline aotpack_status out_of_memory(aotpack_error *error) {
+  return fail(error, AOTPACK_OUT_OF_MEMORY, "out of memory");
+}
+
+// Copies a caller's struct, which may be NULL, or longer if it comes from a later aotpack.h.
+aotpack_status read_struct(const void *given, void *copy, size_t size, const char *name,
+                           aotpack_error *error);

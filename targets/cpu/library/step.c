@@ -1,0 +1,88 @@
+// Makes a program's inputs for a batch of one sequence, whose blocks lie in order in the cache.
+#include "model.h"
+
+bool is_long(const aotpack_model *model, size_t length) {
+  size_t threshold = model->description.model->long_context_after;
+  return threshold && length > threshold;
+}
+
+void reuse_cache(aotpack_model *model, const Tokens *tokens) {
+  Tokens *cached = &model->cached;
+  size_t shared = 0, most = min_size(cached->count, tokens->count - 1);
+  while (shared < most && cached->items[shared] == tokens->items[shared]) shared++;
+  bool cannot_rewind = model->description.model->state_bytes && shared < cached->count;
+  bool was_long = model->is_long;
+  model->is_long = is_long(model, tokens->count);
+  cached->count = cannot_rewind || was_long != model->is_long ? 0 : shared;
+}
+
+// Takes a matrix from the space for inputs.
+static aot_tensor take(int32_t **space, size_t rows, size_t columns) {
+  aot_tensor tensor = {*space, rows, columns};
+  *space += rows * columns;
+  return tensor;
+}
+
+static aot_tensor counting(aot_tensor tensor, size_t first) {
+  for (int64_t i = 0; i < tensor.rows * tensor.columns; i++)
+    ((int32_t *)tensor.data)[i] = first + i;
+  return tensor;
+}
+
+// LongRoPE has a short and a long axis, and leaves one at 0. An image's axes are all alike in text.
+static aot_tensor positions(const aotpack_model *model, aot_tensor tensor, size_t first) {
+  bool switches = model->description.model->long_context_after;
+  for (int64_t row = 0; row < tensor.rows; row++)
+    for (int64_t axis = 0; axis < tensor.columns; axis++)
+      if (!switches || axis == model->is_long)
+        ((int32_t *)tensor.data)[row * tensor.columns + axis] = first + row;
+  return tensor;
+}
+
+static aotpack_status reserve_context(aotpack_model *model, size_t tokens, aotpack_error *error) {
+  size_t state_bytes = model->description.model->state_bytes;
+  if (!reserve(&model->cache, model->info.cache_bytes - state_bytes) ||
+      !reserve(&model->state, state_bytes))
+    return fail(error, AOTPACK_OUT_OF_MEMORY,
+                "there is no room for a cache of %zu bytes; lower max_model_len",
+                model->info.cache_bytes);
+  return MAKE_ROOM(&model->cached, tokens) ? AOTPACK_OK : out_of_memory(error);
+}
+
+aotpack_status step(aotpack_model *model, const Tokens *tokens, size_t end, size_t first_wanted,
+                    size_t rows, aotpack_error *error) {
+  const ModelRecord *sizes = model->description.model;
+  const Program *program = &model->description.body;
+  size_t start = model->cached.count, count = end - start, blocks = blocks_for(model, end);
+  size_t axes = program->widths[POSITIONS], features = program->widths[IMAGE_FEATURES];
+  size_t input_bytes = (count + features + count * axes + rows + blocks + 3) * sizeof(int32_t);
+  TRY(reserve_context(model, end, error));
+  if (!reserve(&model->inputs, input_bytes) ||
+      !reserve(&model->output, rows * program->output_width * sizeof(float)))
+    return out_of_memory(error);
+
+  int32_t *space = memset(model->inputs.data, 0, input_bytes);
+  aot_tensor zeros = take(&space, count, 1), bounds = take(&space, 2, 1);
+  ((int32_t *)bounds.data)[1] = count;
+  aot_tensor inputs[INPUT_KINDS] = {
+      [TOKEN_IDS] = {tokens->items + start, count, 1},
+      [TOKEN_TYPES] = zeros,
+      [QUERY_STARTS] = bounds,
+      [CU_SEQLENS] = bounds,
+      [CACHE] = {model->cache.data, blocks, sizes->block_bytes},
+      [STATE_SLOTS] = {zeros.data, 1, 1},
+      [STATE] = {model->state.data, 1, sizes->state_bytes},
+      [IMAGE_ROWS] = zeros,
+  };
+  inputs[POSITIONS] = positions(model, take(&space, count, axes), start);
+  inputs[OUTPUT_ROWS] = counting(take(&space, rows, 1), first_wanted - start);
+  inputs[CONTEXT_LENGTHS] = counting(take(&space, 1, 1), end);
+  inputs[BLOCK_TABLE] = counting(take(&space, 1, blocks), 0);
+  inputs[IMAGE_FEATURES] = take(&space, 1, features);
+  aot_tensor output = {model->output.data, rows, program->output_width};
+  TRY(native_run(&model->native, program, inputs, output, count, error));
+
+  memcpy(model->cached.items + start, tokens->items + start, count * sizeof(int32_t));
+  model->cached.count = end;
+  return AOTPACK_OK;
+}

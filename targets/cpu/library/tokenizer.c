@@ -1,0 +1,158 @@
+// Added tokens are cut out, and the rest is normalized, split into words and merged.
+#include "tokenizer.h"
+
+#include "lower_bound.h"
+#include "utf8.h"
+#include "words.h"
+
+enum { MAX_TEXT_BYTES = 1 << 27 };  // so that positions fit 32 bits, even after normalizing
+
+typedef struct {
+  const Tokenizer *tokenizer;
+  Tokens *tokens;
+  CodePoints text, normalized;
+  Bytes word;
+  Merging merging;
+} Encoder;
+
+typedef void Stage(Encoder *encoder, Text text);
+
+static bool are_within(AddedTokens tokens, size_t characters) {
+  for (const AddedToken *token = tokens.items; token < tokens.items + tokens.count; token++)
+    if (!token->length || (size_t)token->start + token->length > characters) return false;
+  return true;
+}
+
+aotpack_status load_tokenizer(Tokenizer *t, const char *path, aotpack_error *error) {
+  TRY(load_sections(path, &t->sections, error));
+  ARRAY(char) refusal;
+  READ_SECTION(t->sections, "refusal", refusal);
+  if (refusal.count && !refusal.items[refusal.count - 1]) {
+    t->refusal = refusal.items;
+    return AOTPACK_OK;
+  }
+  t->settings = find_record(t->sections, "settings", sizeof *t->settings);
+  READ_SECTION(t->sections, "classes", t->unicode.classes);
+  READ_SECTION(t->sections, "decompositions", t->unicode.decompositions);
+  READ_SECTION(t->sections, "compositions", t->unicode.compositions);
+  READ_SECTION(t->sections, "pieces", t->vocabulary.pieces);
+  READ_SECTION(t->sections, "piece_starts", t->vocabulary.piece_starts);
+  READ_SECTION(t->sections, "byte_tokens", t->vocabulary.byte_tokens);
+  READ_SECTION(t->sections, "merges", t->vocabulary.merges);
+  READ_SECTION(t->sections, "merged", t->vocabulary.merged);
+  READ_SECTION(t->sections, "whole_words", t->vocabulary.whole_words);
+  READ_SECTION(t->sections, "added", t->added);
+  READ_SECTION(t->sections, "added_normalized", t->added_normalized);
+  READ_SECTION(t->sections, "added_text", t->added_text);
+  READ_SECTION(t->sections, "specials", t->specials);
+  READ_SECTION(t->sections, "opening", t->opening);
+  READ_SECTION(t->sections, "closing", t->closing);
+  if (!t->settings || !is_sound(&t->vocabulary) || !are_within(t->added, t->added_text.count) ||
+      !are_within(t->added_normalized, t->added_text.count))
+    return damaged(path, "its tables disagree", error);
+  return AOTPACK_OK;
+}
+
+static void encode_words(Encoder *encoder, Text text) {
+  const Tokenizer *t = encoder->tokenizer;
+  size_t longest_number = t->settings->longest_number;
+  while (text.count) {
+    size_t length = longest_number ? line_aware_word(&t->unicode, text, longest_number)
+                                   : byte_level_word(&t->unicode, text);
+    Bytes *word = &encoder->word;
+    word->count = 0;
+    for (size_t i = 0; i < length; i++) utf8_append(word, text.items[i]);
+    if (word->failed) return;
+    encode_word(&t->vocabulary, (Piece){word->items, word->count}, &encoder->merging,
+                encoder->tokens);
+    text = slice(text, length, text.count);
+  }
+}
+
+static void split_digits(Encoder *encoder, Text text) {
+  const Tokenizer *t = encoder->tokenizer;
+  size_t start = 0;
+  for (size_t at = 0; t->settings->digits_apart && at < text.count; at++) {
+    if (!is_digit(&t->unicode, text.items[at])) continue;
+    encode_words(encoder, slice(text, start, at));
+    encode_words(encoder, slice(text, at, at + 1));
+    start = at + 1;
+  }
+  encode_words(encoder, slice(text, start, text.count));
+}
+
+// The longest that the text starts with, or NULL.
+static const AddedToken *added_token_at(const Tokenizer *t, AddedTokens added, Text text) {
+  const uint32_t *spelling = t->added_text.items;
+  size_t at = LOWER_BOUND(i, added.count, spelling[added.items[i].start] < text.items[0]);
+  for (; at < added.count && spelling[added.items[at].start] == text.items[0]; at++) {
+    const AddedToken *token = &added.items[at];
+    if (token->length <= text.count &&
+        !memcmp(text.items, spelling + token->start, token->length * sizeof *spelling))
+      return token;
+  }
+  return NULL;
+}
+
+static void split_added(Encoder *encoder, AddedTokens added, Text text, Stage *between) {
+  const Tokenizer *t = encoder->tokenizer;
+  size_t start = 0;
+  for (size_t at = 0; at < text.count;) {
+    const AddedToken *token = added_token_at(t, added, slice(text, at, text.count));
+    if (!token) {
+      at++;
+      continue;
+    }
+    size_t end = at;
+    while (token->takes_spaces && end > start && kind_of(&t->unicode, text.items[end - 1]) == SPACE)
+      end--;
+    if (end > start) between(encoder, slice(text, start, end));
+    APPEND(encoder->tokens, token->id);
+    start = at += token->length;
+  }
+  if (text.count > start) between(encoder, slice(text, start, text.count));
+}
+
+static void normalize(Encoder *encoder, Text text) {
+  const Tokenizer *t = encoder->tokenizer;
+  if (t->settings->normalizes) {
+    normalize_nfc(&t->unicode, text, &encoder->normalized);
+    text = (Text){encoder->normalized.items, encoder->normalized.count};
+  }
+  split_added(encoder, t->added_normalized, text, split_digits);
+}
+
+static aotpack_status encode(Encoder *encoder, const char *text, aotpack_error *error) {
+  size_t size = strlen(text);
+  if (size > MAX_TEXT_BYTES)
+    return fail(error, AOTPACK_TOO_LONG, "the text has %zu bytes, and the limit is %d", size,
+                MAX_TEXT_BYTES);
+  for (size_t at = 0, used; at < size; at += used) {
+    int32_t character = utf8_decode((const uint8_t *)text + at, size - at, &used);
+    if (character < 0)
+      return fail(error, AOTPACK_INVALID_ARGUMENT, "the text is not UTF-8 at byte %zu", at);
+    APPEND(&encoder->text, character);
+  }
+  Text whole = {encoder->text.items, encoder->text.count};
+  split_added(encoder, encoder->tokenizer->added, whole, normalize);
+  bool failed = encoder->text.failed || encoder->normalized.failed || encoder->word.failed ||
+                encoder->merging.symbols.failed || encoder->merging.candidates.failed;
+  return failed ? out_of_memory(error) : AOTPACK_OK;
+}
+
+aotpack_status encode_text(const Tokenizer *t, const char *text, bool framed, Tokens *tokens,
+                           aotpack_error *error) {
+  if (t->refusal)
+    return fail(error, AOTPACK_UNSUPPORTED,
+                "this model takes token ids and no text, because its tokenizer %s", t->refusal);
+  Encoder encoder = {.tokenizer = t, .tokens = tokens};
+  for (size_t i = 0; framed && i < t->opening.count; i++) APPEND(tokens, t->opening.items[i]);
+  aotpack_status status = encode(&encoder, text, error);
+  for (size_t i = 0; framed && i < t->closing.count; i++) APPEND(tokens, t->closing.items[i]);
+  free(encoder.text.items);
+  free(encoder.normalized.items);
+  free(encoder.word.items);
+  free(encoder.merging.symbols.items);
+  free(encoder.merging.candidates.items);
+  return status == AOTPACK_OK && tokens->failed ? out_of_memory(error) : status;
+}

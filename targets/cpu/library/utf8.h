@@ -1,0 +1,11 @@
+#pragma once
+
+#include "list.h"
+
+enum { UTF8_INVALID = -1, UTF8_INCOMPLETE = -2 };
+
+// The first code point of `size` bytes, which is at least 1, or one of the two values above.
+// `used` counts its bytes, or those that were right so far and at least 1.
+int32_t utf8_decode(const uint8_t *bytes, size_t size, size_t *used);
+
+void utf8_append(Bytes *bytes, uint32_t code_point);
