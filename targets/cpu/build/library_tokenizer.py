@@ -172,8 +172,10 @@ def _added_tokens(tokens: list[Json], tokenizer: Tokenizer) -> dict[str, bytes]:
 
 
 def _framing(tokenizer: Tokenizer) -> dict[str, bytes]:
-    """What the post-processor puts around a text."""
-    plain, framed = (tokenizer.encode("a b", add_special_tokens=flag) for flag in (False, True))
+    """What the post-processor puts around a text. The tokenizer is left without one."""
+    framed = tokenizer.encode("a b")
+    tokenizer.post_processor = None
+    plain = tokenizer.encode("a b")
     own = [index for index, added in enumerate(framed.special_tokens_mask) if not added]
     is_framing = own and framed.ids[own[0] : own[-1] + 1] == plain.ids
     _require(is_framing, "has a post-processor that alters the text")

@@ -1,0 +1,33 @@
+import functools
+from pathlib import Path
+
+import pytest
+
+from aotpack.targets.cpu.build.library import LANGUAGE_FLAGS, SOURCES
+from support.c_library import run_tool, unpack
+
+SANITIZERS = ("-fsanitize=address,undefined", "-fno-sanitize-recover=all")
+
+
+@pytest.fixture(scope="session")
+def unpacked(tmp_path_factory):
+    """unpacked(path, *flags) is that package's folder, which tests must leave as it is."""
+    return functools.cache(
+        lambda path, *flags: unpack(path, tmp_path_factory.mktemp("unpacked"), *flags)
+    )
+
+
+@pytest.fixture(scope="session")
+def sanitized(tmp_path_factory):
+    """sanitized(name) is the program NAME.c with the library's sources, under the sanitizers."""
+    folder = tmp_path_factory.mktemp("sanitized")
+    flags = (*LANGUAGE_FLAGS, *SANITIZERS, f"-I{SOURCES}", "-g1", "-Wall", "-Wextra", "-Werror")
+    run_tool("gcc", *flags, "-c", *SOURCES.glob("*.c"), cwd=folder)
+
+    @functools.cache
+    def link(name, *more):
+        source, objects = Path(__file__).with_name(f"{name}.c"), folder.glob("*.o")
+        run_tool("gcc", *flags, *more, source, *objects, "-lm", "-ldl", "-o", folder / name)
+        return folder / name
+
+    return link

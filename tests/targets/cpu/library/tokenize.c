@@ -1,0 +1,44 @@
+// tokenize TABLES encode: for each text of the input, which ends in NUL, prints a line of ids.
+// tokenize TABLES decode: for each line of ids, prints each token's text in hex on one line.
+#include <stdio.h>
+
+#include "detokenizer.h"
+
+static void check(aotpack_status status, const aotpack_error *error) {
+  if (status == AOTPACK_OK) return;
+  fprintf(stderr, "%s\n", error->message);
+  exit(1);
+}
+
+static void encode(const Tokenizer *tokenizer, const char *text) {
+  Tokens tokens = {};
+  aotpack_error error;
+  check(encode_text(tokenizer, text, true, &tokens, &error), &error);
+  for (size_t i = 0; i < tokens.count; i++) printf("%d ", tokens.items[i]);
+  free(tokens.items);
+}
+
+static void decode(const Tokenizer *tokenizer, char *line) {
+  Detokenizer detokenizer = {};
+  while (*line != '\n') {
+    int32_t token = strtol(line, &line, 10);
+    if (!detokenize(&detokenizer, tokenizer, token, *line == '\n')) exit(1);
+    for (size_t i = 0; i + 1 < detokenizer.text.count; i++)
+      printf("%02x", detokenizer.text.items[i]);
+    putchar(' ');
+  }
+  free_detokenizer(&detokenizer);
+}
+
+int main(int argc, char **argv) {
+  if (argc != 3) return 2;
+  Tokenizer tokenizer = {};
+  aotpack_error error;
+  check(load_tokenizer(&tokenizer, argv[1], &error), &error);
+  bool encodes = !strcmp(argv[2], "encode");
+  char *item = NULL;
+  for (size_t capacity = 0; getdelim(&item, &capacity, encodes ? 0 : '\n', stdin) > 0; puts(""))
+    encodes ? encode(&tokenizer, item) : decode(&tokenizer, item);
+  free(item);
+  free(tokenizer.sections);
+}
