@@ -1,5 +1,6 @@
 """Options that several commands share."""
 
+import json
 from collections.abc import Callable
 from dataclasses import fields
 from typing import Any, TypeVar
@@ -10,6 +11,7 @@ from aotpack.runtime.errors import OptionError, RequestError
 from aotpack.runtime.options import EngineOptions
 from aotpack.runtime.sampling_params import SamplingParams
 from aotpack.runtime.sizes import parse_size
+from aotpack.runtime.speculation import parse_speculation
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
@@ -21,6 +23,15 @@ def size_in_bytes(context: click.Context, option: click.Parameter, text: str | N
         return None if text is None else parse_size(text, "it")
     except OptionError as error:
         raise click.BadParameter(str(error)) from None
+
+
+def _speculative_config(context: click.Context, option: click.Parameter, text: str | None) -> Any:
+    try:
+        config = None if text is None else json.loads(text)
+        parse_speculation(config)
+    except ValueError as error:
+        raise click.BadParameter(str(error)) from None
+    return config
 
 
 def _together(*options: Callable[[Any], Any]) -> Callable[[Command], Command]:
@@ -57,6 +68,12 @@ engine_options = _together(
         "--kv-cache-memory", metavar="SIZE", callback=size_in_bytes, help="Such as 512M or 2G."
     ),
     click.option("--enable-prefix-caching/--no-enable-prefix-caching", default=True),
+    click.option(
+        "--speculative-config",
+        metavar="JSON",
+        callback=_speculative_config,
+        help='{"method": "ngram"} guesses tokens from earlier text, and checks several a step.',
+    ),
     pixel_options,
 )
 

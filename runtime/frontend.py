@@ -75,6 +75,7 @@ class Frontend:
                 end_ids=self.model["end_token_ids"],
                 max_model_len=self.engine.max_model_len,
                 grammar=grammar,
+                speculation=self.engine.speculation,
             )
             for index in range(params.n)
         ]

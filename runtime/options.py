@@ -1,12 +1,13 @@
 """The options of `aotpack run`, which `LLM` takes too."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypedDict
+from typing import Any, TypedDict
 
 from aotpack.runtime.errors import OptionError
 from aotpack.runtime.host import usable_threads
+from aotpack.runtime.speculation import parse_speculation
 from aotpack.runtime.targets import ExecutorOptions
 
 
@@ -18,6 +19,7 @@ class EngineKeywords(TypedDict, total=False):
     max_num_batched_tokens: int
     kv_cache_memory: int | str | None
     enable_prefix_caching: bool
+    speculative_config: Mapping[str, Any] | None
     min_pixels: int | None
     max_pixels: int | None
     allowed_media_domains: Sequence[str]
@@ -33,6 +35,7 @@ class EngineOptions:
     max_num_batched_tokens: int = 512
     kv_cache_memory: int | str | None = None
     enable_prefix_caching: bool = True
+    speculative_config: Mapping[str, Any] | None = None
     min_pixels: int | None = None
     max_pixels: int | None = None
     allowed_media_domains: Sequence[str] = ()
@@ -44,6 +47,7 @@ class EngineOptions:
             if value is not None and (not isinstance(value, int) or value < 1):
                 flag = "--" + name.replace("_", "-")
                 raise OptionError(f"{flag} must be a positive integer, not {value!r}")
+        parse_speculation(self.speculative_config)
 
     def for_executor(self, longest_chunk: int = 0) -> ExecutorOptions:
         """`longest_chunk` is of a text that cannot be split, and may exceed the budget."""

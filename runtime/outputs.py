@@ -61,3 +61,10 @@ class Stats:
     prefix_cache_queries: int  # tokens
     prefix_cache_hits: int
     encoded_images: int = 0
+    drafts: int = 0
+    draft_tokens: int = 0
+    accepted_tokens_per_pos: tuple[int, ...] = ()  # empty unless speculation is on
+
+    @property
+    def accepted_tokens(self) -> int:
+        return sum(self.accepted_tokens_per_pos)

@@ -1,11 +1,11 @@
 """The registry of targets, and what the engine needs from a target's run half."""
 
 import pkgutil
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from importlib.metadata import EntryPoint, entry_points
 from importlib.util import find_spec
-from typing import Any, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from numpy.typing import NDArray
 
@@ -15,6 +15,7 @@ from aotpack.runtime.package import Package
 PROTOCOL_VERSION = 1
 TARGETS_GROUP = "aotpack.targets"
 OVERRIDES_GROUP = "aotpack.ops"
+NOT_FINITE = -1  # in place of the token of a row whose logits hold a NaN, or have no finite peak
 
 Array = NDArray[Any]
 Plugin = TypeVar("Plugin", "Target", "OpOverrides")
@@ -100,6 +101,27 @@ class RecurrentExecutor(Executor, Protocol):
     state_bytes: int  # of one slot
 
     def allocate_state(self, slots: int) -> None: ...
+
+
+class Draw(NamedTuple):
+    """How to draw one token. `engine/drawing.py` gives the meaning."""
+
+    seed: int  # of 64 bits
+    position: int  # in the answer
+    row: int
+    top_k: int  # 0 for no limit
+    temperature: float  # 0 for the likeliest token
+    top_p: float
+    min_p: float
+
+
+class SamplingExecutor(Executor, Protocol):
+    """What an executor may add, to draw tokens faster than numpy does."""
+
+    can_sample: bool
+
+    def sample(self, logits: Array, draws: Sequence[Draw]) -> list[int]:
+        """A token for each draw, from logits that `run` gave."""
 
 
 def target_names() -> list[str]:

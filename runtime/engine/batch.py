@@ -20,6 +20,8 @@ def decoder_inputs(chunks: Sequence[Chunk], model: ModelSpec) -> dict[str, Array
     for index, (request, start, end, wanted) in enumerate(chunks):
         shift = len(token_ids) - start
         token_ids += request.token_ids[start:end]
+        if end > len(request.token_ids):
+            token_ids += request.drafts[: end - len(request.token_ids)]
         positions += range(start, end)
         output_rows += range(wanted.start + shift, wanted.stop + shift)
         query_starts.append(len(token_ids))

@@ -2,21 +2,26 @@
 
 import logging
 from collections.abc import Iterable, Sequence
+from typing import cast
 
 import numpy as np
 
 from aotpack.runtime.engine.batch import decoder_inputs, encoder_inputs, image_inputs, state_inputs
 from aotpack.runtime.engine.block_pool import BlockPool
 from aotpack.runtime.engine.cache_size import allocate_cache
+from aotpack.runtime.engine.delivery import DrawTokens, deliver
+from aotpack.runtime.engine.drawing import draw_tokens
 from aotpack.runtime.engine.encoder_cache import EncoderCache
-from aotpack.runtime.engine.pooling import Pooling, finish_poolings
+from aotpack.runtime.engine.generation import Generation
+from aotpack.runtime.engine.pooling import finish_poolings
 from aotpack.runtime.engine.request import Request
 from aotpack.runtime.engine.scheduler import Chunk, Scheduler
 from aotpack.runtime.errors import AotpackError, EngineError
 from aotpack.runtime.manifest import Manifest
 from aotpack.runtime.options import EngineOptions
 from aotpack.runtime.outputs import Stats
-from aotpack.runtime.targets import Array, Executor
+from aotpack.runtime.speculation import parse_speculation
+from aotpack.runtime.targets import Array, Executor, SamplingExecutor
 from aotpack.runtime.tasks import is_recurrent, main_program, step_inputs
 
 ENCODER_CACHE_BYTES = 256 << 20
@@ -43,6 +48,15 @@ class Engine:
             max_running=cache.slots,
             prefix_caching=options.enable_prefix_caching and not is_recurrent(manifest),
         )
+        self._draw_tokens: DrawTokens = draw_tokens
+        if getattr(executor, "can_sample", False):
+            self._draw_tokens = cast(SamplingExecutor, executor).sample
+        self.speculation = parse_speculation(options.speculative_config)
+        if self.speculation and is_recurrent(manifest):
+            logger.info("Speculation is off, as recurrent state cannot go back to before a draft.")
+            self.speculation = None
+        self._accepted = [0] * (self.speculation.num_speculative_tokens if self.speculation else 0)
+        self._drafts = self._draft_tokens = 0
         self.requests: set[Request] = set()
         self._steps = self._prompt_tokens = self._generation_tokens = self._encoded_images = 0
 
@@ -74,6 +88,9 @@ class Engine:
             prefix_cache_queries=scheduler.cache_queries,
             prefix_cache_hits=scheduler.cache_hits,
             encoded_images=self._encoded_images,
+            drafts=self._drafts,
+            draft_tokens=self._draft_tokens,
+            accepted_tokens_per_pos=tuple(self._accepted),
         )
 
     def _encode_images(self, chunk: Chunk) -> bool:
@@ -103,33 +120,29 @@ class Engine:
         return self.executor.run(self._program, inputs)[0]
 
     def _update(self, chunks: Sequence[Chunk], output: Array) -> None:
-        row, served = 0, []
-        for chunk in chunks:
-            self.scheduler.advance(chunk)
-            if count := len(chunk.wanted):
-                if self._deliver(chunk.request, output[row : row + count]):
-                    served.append(chunk.request)
-                row += count
-        if pooled := [each for each in served if each.finished and isinstance(each, Pooling)]:
-            for request in finish_poolings(pooled, self.model["pooling"], self._head):
-                self._fail(request, EngineError("the model's output for this input is not finite"))
-                served.remove(request)
-        for request in served:
-            self._settle(request)
+        lengths = [len(chunk.request.token_ids) for chunk in chunks]
+        failures = deliver(chunks, output, self._draw_tokens)
+        if pooling := self.model.get("pooling"):
+            ended = [c.request for c in chunks if c.request.finished]
+            failures |= finish_poolings(ended, pooling, self._head)
+        for chunk, length in zip(chunks, lengths, strict=True):
+            if chunk.request in failures:
+                self._fail(chunk.request, failures[chunk.request])
+            else:
+                self._settle(chunk, length)
 
-    def _deliver(self, request: Request, rows: Array) -> bool:
-        length = len(request.token_ids)
-        try:
-            request.consume(rows)
-        except Exception as error:
-            self._fail(request, error)
-            return False
-        self._generation_tokens += len(request.token_ids) - length
-        if request.computed == length == len(request.prompt.token_ids):
+    def _settle(self, chunk: Chunk, length: int) -> None:
+        """`length` is the request's, before the step."""
+        request = chunk.request
+        new = len(request.token_ids) - length
+        drafted, accepted = max(chunk.end - length, 0), max(new - 1, 0)
+        self.scheduler.advance(chunk, rejected=drafted - accepted)
+        self._generation_tokens += new
+        if (new or request.finished) and length == len(request.prompt.token_ids):
             self._prompt_tokens += length
-        return True
+        if new and self.speculation and isinstance(request, Generation):
+            self._speculate(request, drafted, accepted)
 
-    def _settle(self, request: Request) -> None:
         if request.finished:
             self._retire(request)
         elif request.is_long != self._is_long(request):
@@ -138,12 +151,20 @@ class Engine:
             self.scheduler.requeue(request)
         request.report()
 
+    def _speculate(self, request: Generation, drafted: int, accepted: int) -> None:
+        self._drafts += drafted > 0
+        self._draft_tokens += drafted
+        for position in range(accepted):
+            self._accepted[position] += 1
+        request.redraft(drafted, accepted)
+        if (threshold := self.model["long_context_after"]) and len(request.token_ids) <= threshold:
+            del request.drafts[threshold - len(request.token_ids) :]
+
     def _is_long(self, request: Request) -> bool:
         threshold = self.model["long_context_after"]
         return threshold is not None and len(request.token_ids) > threshold
 
     def _fail(self, request: Request, error: Exception) -> None:
-        """Whatever goes wrong in one request's own work ends that request alone."""
         for block in request.blocks:  # the cause may be in them, so nobody may reuse them
             self.scheduler.pool.forget(block)
         self._retire(request)

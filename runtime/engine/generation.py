@@ -4,12 +4,15 @@ from collections.abc import Collection
 
 from tokenizers import Tokenizer
 
+from aotpack.runtime.engine.drafter import Drafter
 from aotpack.runtime.engine.request import Listener, Prompt, Request
-from aotpack.runtime.engine.sampler import Sampler, logprobs_of, require_finite
+from aotpack.runtime.engine.sampler import NOT_FINITE_MESSAGE, Sampler, logprobs_of, require_finite
+from aotpack.runtime.errors import EngineError
 from aotpack.runtime.outputs import CompletionOutput, FinishReason, RequestOutput
 from aotpack.runtime.sampling_params import SamplingParams
+from aotpack.runtime.speculation import Speculation
 from aotpack.runtime.structured.constraint import Constraint, Grammar
-from aotpack.runtime.targets import Array
+from aotpack.runtime.targets import NOT_FINITE, Array, Draw
 from aotpack.runtime.text.detokenizer import Detokenizer
 from aotpack.runtime.text.stop_strings import StopStrings
 
@@ -29,6 +32,7 @@ class Generation(Request):
         end_ids: Collection[int],
         max_model_len: int,
         grammar: Grammar | None = None,
+        speculation: Speculation | None = None,
     ) -> None:
         super().__init__(prompt, listener)
         self.params = params
@@ -44,19 +48,67 @@ class Generation(Request):
             self._max_length = min(max_model_len, len(self.token_ids) + params.max_tokens)
         self._sampler = Sampler(params, index, self.token_ids, self._stop_ids)
         self._constraint = Constraint(grammar) if grammar else None
+        self._drafter = Drafter(speculation) if speculation else None
+        self._raw_logits: Array | None = None  # while a draw is under way, for its logprobs
         self._detokenizer = Detokenizer(tokenizer, self.token_ids, params.skip_special_tokens)
         self._stop_strings = StopStrings(params.stop, params.include_stop_str_in_output)
         self._unreported = CompletionOutput(index=index)
+
+    @property
+    def has_room(self) -> bool:
+        return len(self.token_ids) < self._max_length
 
     def consume(self, rows: Array) -> None:
         for logits in rows:
             self.first_wanted += 1
             if self.first_wanted < len(self.token_ids):
                 self._score_prompt_token(logits)
-            elif len(self.token_ids) < self._max_length:
-                self._append(logits)
             else:
                 self._finish("length")
+
+    def prepare_draw(self, output: Array, row: int) -> Draw:
+        """Makes that row ready for the next token to be drawn from it."""
+        adjusts = self._constraint or self._sampler.adjusts
+        if self.params.logprobs is not None:
+            self._raw_logits = output[row].copy() if adjusts else output[row]
+        if self._constraint:
+            require_finite(output[row].max())  # the mask could hide a NaN
+            self._constraint.mask(output[row])
+        if adjusts:
+            self._sampler.adjust(output[row])
+        return self._sampler.next_draw(row)
+
+    def append(self, token: int) -> None:
+        if token == NOT_FINITE:
+            raise EngineError(NOT_FINITE_MESSAGE)
+        self._sampler.record(token)
+        if self._constraint:
+            self._constraint.advance(token)
+        self.token_ids.append(token)
+        self.first_wanted += 1
+        self._unreported.token_ids.append(token)
+        if self._raw_logits is not None:
+            logprob, top = logprobs_of(self._raw_logits, token, self.params.logprobs or 0)
+            self._unreported.logprobs.append(logprob)
+            self._unreported.top_logprobs.append(top)
+            self._raw_logits = None
+
+        if token in self._stop_ids:
+            self._finish("stop", token if token in self.params.stop_token_ids else None)
+            return
+        self._write(self._detokenizer.push(token))
+        if self._stop_strings.found or (self._constraint and self._constraint.is_complete):
+            self._finish("stop")
+        elif len(self.token_ids) == self._max_length:
+            self._finish("length")
+
+    def redraft(self, drafted: int, accepted: int) -> None:
+        """Ends a step that checked so many drafts, and kept so many."""
+        if self._drafter and not self.finished:
+            if drafted:
+                self._drafter.learn(drafted, accepted)
+            room = self._max_length - len(self.token_ids) - 1
+            self.drafts = self._drafter.propose(self.token_ids, room)
 
     def report(self) -> None:
         if self.finished or (self._stream and self._unreported.token_ids):
@@ -77,32 +129,6 @@ class Generation(Request):
         logprob, top = logprobs_of(logits, token, self.params.prompt_logprobs or 0)
         self.prompt_logprobs.append(logprob)
         self.prompt_top_logprobs.append(top)
-
-    def _append(self, logits: Array) -> None:
-        token = self._sample(logits)
-        self.token_ids.append(token)
-        self._unreported.token_ids.append(token)
-        if self.params.logprobs is not None:
-            logprob, top = logprobs_of(logits, token, self.params.logprobs)
-            self._unreported.logprobs.append(logprob)
-            self._unreported.top_logprobs.append(top)
-
-        if token in self._stop_ids:
-            self._finish("stop", token if token in self.params.stop_token_ids else None)
-            return
-        self._write(self._detokenizer.push(token))
-        if self._stop_strings.found or (self._constraint and self._constraint.is_complete):
-            self._finish("stop")
-        elif len(self.token_ids) == self._max_length:
-            self._finish("length")
-
-    def _sample(self, logits: Array) -> int:
-        if not self._constraint:
-            return self._sampler.sample(logits)
-        require_finite(logits.max())  # the mask could hide a NaN
-        token = self._sampler.sample(self._constraint.mask(logits))
-        self._constraint.advance(token)
-        return token
 
     def _write(self, text: str) -> None:
         may_stop = len(self.token_ids) - len(self.prompt.token_ids) >= self.params.min_tokens

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from aotpack.runtime.engine.request import Listener, Prompt, Request
+from aotpack.runtime.errors import EngineError
 from aotpack.runtime.manifest import PoolingSpec
 from aotpack.runtime.targets import Array, Executor
 
@@ -45,9 +46,11 @@ class Pooling(Request):
 
 
 def finish_poolings(
-    requests: Sequence[Pooling], spec: PoolingSpec, head: Executor | None
-) -> list[Pooling]:
-    """Takes pooled vectors through the head and the activation. Returns any that are not finite."""
+    ended: Sequence[Request], spec: PoolingSpec, head: Executor | None
+) -> dict[Request, Exception]:
+    """Takes pooled vectors through the head and the activation. Returns the failures."""
+    if not (requests := [request for request in ended if isinstance(request, Pooling)]):
+        return {}
     raw = np.array([request.vector for request in requests])
     finite = np.isfinite(raw).all(axis=1)
     if head:
@@ -57,7 +60,8 @@ def finish_poolings(
         activated = _ACTIVATIONS[spec["activation"]](raw)
     for row, request in enumerate(requests):
         request.vector = activated[row] if request.use_activation else raw[row]
-    return [requests[row] for row in np.flatnonzero(~finite)]
+    message = "the model's output for this input is not finite (NaN or infinity)"
+    return {requests[row]: EngineError(message) for row in np.flatnonzero(~finite)}
 
 
 def normalized(vectors: Array) -> Array:

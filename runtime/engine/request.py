@@ -47,6 +47,7 @@ class Request(ABC):
         self.token_ids = list(prompt.token_ids)
         # The first position whose output is still needed. A cache hit stops short of it.
         self.first_wanted = len(self.token_ids) - 1
+        self.drafts: list[int] = []  # guesses at the next tokens, for the next step to check
         self.is_long = False  # past the length at which the model changes its rotary frequencies
         self.finished = False
 
@@ -68,7 +69,10 @@ class Request(ABC):
 
     @abstractmethod
     def consume(self, rows: Array) -> None:
-        """Takes the output from `first_wanted` on. It must append a token or finish at the end."""
+        """Takes the output from `first_wanted` on. The last row must finish the request.
+
+        The rows that a `Generation` draws tokens from do not come here.
+        """
 
     @abstractmethod
     def report(self) -> None:

@@ -14,7 +14,10 @@ _URGENCY = attrgetter("urgency")
 
 
 class Chunk(NamedTuple):
-    """The positions of one request that a step computes, and those whose output it wants."""
+    """The positions of one request that a step computes, and those whose output it wants.
+
+    Positions past the request's tokens hold its drafts.
+    """
 
     request: Request
     start: int
@@ -86,8 +89,9 @@ class Scheduler:
 
         index, preemptions_before = 0, self.preemptions
         while budget and index < len(self.running):
-            if self._grow(self.running[index]):
-                run(self.running[index])
+            request = self.running[index]
+            if self._grow(request, len(request.token_ids)):
+                run(request)
                 index += 1
             else:
                 self.requeue(self.running[-1])
@@ -101,27 +105,43 @@ class Scheduler:
             if must_wait or not self._admit(request):
                 break
             run(request)
-        return chunks
+        return self._with_drafts(chunks, budget)
 
-    def advance(self, chunk: Chunk) -> None:
-        """Records that a chunk was computed, and offers the blocks that it filled for reuse."""
+    def advance(self, chunk: Chunk, rejected: int = 0) -> None:
+        """Records that a chunk was computed, and offers the blocks that it filled for reuse.
+
+        The request has taken its output, and `rejected` positions held drafts that it did not keep.
+        """
         request = chunk.request
-        request.computed = chunk.end
-        self.encodings.release(request, chunk.end)
+        request.computed = chunk.end - rejected
+        if request.prompt.images:
+            self.encodings.release(request, chunk.end)
         if not (self.prefix_caching and self.block_size):
             return
-        first, end = chunk.start // self.block_size, chunk.end // self.block_size
+        first, end = chunk.start // self.block_size, request.computed // self.block_size
         if first < end:
             hashes = hash_blocks(request, end, self.block_size)
             for index in range(first, end):
                 self.pool.remember(request.blocks[index], hashes[index])
 
-    def _blocks_needed(self, request: Request) -> int:
-        return -(-len(request.token_ids) // self.block_size) if self.block_size else 0
+    def _with_drafts(self, chunks: list[Chunk], budget: int) -> list[Chunk]:
+        """Drafts get only the tokens and the blocks that nobody needs."""
+        for index, (request, start, end, _) in enumerate(chunks):
+            if request.drafts and end == len(request.token_ids) and self.block_size:
+                wish = end + min(len(request.drafts), budget)
+                self._grow(request, wish)
+                reach = min(wish, len(request.blocks) * self.block_size)
+                chunks[index] = Chunk(request, start, reach, request.wanted(reach))
+                budget -= reach - end
+        return chunks
 
-    def _grow(self, request: Request) -> bool:
-        missing = self._blocks_needed(request) - len(request.blocks)
-        blocks = self.pool.acquire(missing) if missing > 0 else []
+    def _blocks_for(self, tokens: int) -> int:
+        return -(-tokens // self.block_size) if self.block_size else 0
+
+    def _grow(self, request: Request, tokens: int) -> bool:
+        if (missing := self._blocks_for(tokens) - len(request.blocks)) <= 0:
+            return True
+        blocks = self.pool.acquire(missing)
         request.blocks += blocks or []
         return blocks is not None
 
@@ -136,7 +156,7 @@ class Scheduler:
         """Takes blocks for all of the request's tokens, so that no prefill is thrown away."""
         reusable = request.first_wanted // block_size if self.prefix_caching else 0
         cached = self.pool.find(hash_blocks(request, reusable, block_size))
-        blocks = self.pool.acquire(self._blocks_needed(request) - len(cached), cached)
+        blocks = self.pool.acquire(self._blocks_for(len(request.token_ids)) - len(cached), cached)
         if blocks is None:
             return False
         request.blocks, request.computed = blocks, len(cached) * block_size

@@ -62,6 +62,23 @@ class Metrics(Collector):
             family = kind(f"vllm:{name}", meaning, labels=_LABELS)
             family.add_metric(self._labels, value)
             yield family
+        if stats.accepted_tokens_per_pos:
+            yield from self._speculation(stats)
+
+    def _speculation(self, stats: Stats) -> Iterator[Metric]:
+        for name, meaning, value in (
+            ("drafts", "Drafts checked.", stats.drafts),
+            ("draft_tokens", "Tokens in them.", stats.draft_tokens),
+            ("accepted_tokens", "Those that were right.", stats.accepted_tokens),
+        ):
+            family = CounterMetricFamily(f"vllm:spec_decode_num_{name}", meaning, labels=_LABELS)
+            family.add_metric(self._labels, value)
+            yield family
+        name, labels = "vllm:spec_decode_num_accepted_tokens_per_pos", (*_LABELS, "position")
+        family = CounterMetricFamily(name, "The same, by place in the draft.", labels=labels)
+        for position, value in enumerate(stats.accepted_tokens_per_pos):
+            family.add_metric((*self._labels, str(position)), value)
+        yield family
 
     async def log_throughput(self, interval: float) -> None:
         """Says nothing while the engine is idle."""

@@ -51,8 +51,8 @@ class Constraint:
             self._stage = _Stage.THINKING if grammar.thinking.is_open else _Stage.UNDECIDED
         self.is_complete = False  # nothing more may follow
 
-    def mask(self, logits: Array) -> Array:
-        """A copy in which every token that may not come next is at minus infinity."""
+    def mask(self, logits: Array) -> None:
+        """Puts every token that may not come next at minus infinity."""
         if self._stage is _Stage.THINKING:
             allowed = np.ones(len(logits), np.bool_)
             allowed[list(self._grammar.end_ids)] = False
@@ -65,7 +65,7 @@ class Constraint:
                 allowed[bypass] = True
             if not allowed.any():
                 self._fail("no token of the model's can come next")
-        return np.where(allowed, logits, np.float32(-np.inf))
+        logits[:] = np.where(allowed, logits, np.float32(-np.inf))
 
     def advance(self, token: int) -> None:
         if self._stage is _Stage.THINKING:

@@ -13,6 +13,8 @@ class StopStrings:
         self._held = ""
 
     def push(self, text: str, may_stop: bool = True) -> str:
+        if not self._stops:
+            return text
         if self.found:
             return ""
         old, text = len(self._held), self._held + text

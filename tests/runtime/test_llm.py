@@ -148,7 +148,7 @@ def test_numpys_numbers_are_numbers_and_wrong_types_are_refused(llm):
 
 def test_a_fault_in_one_requests_own_work_spares_the_engine(llm, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr("aotpack.runtime.engine.sampler.Sampler.sample", lambda *_: 1 / 0)
+        patch.setattr("aotpack.runtime.engine.sampler.Sampler.record", lambda *_: 1 / 0)
         with pytest.raises(EngineError, match="the request failed"):
             llm.generate("a", GREEDY)
     assert llm.generate("a", GREEDY)[0].finish_reason == "length"

@@ -62,7 +62,7 @@ def _take_directions():
     from aotpack.runtime.engine.core import Engine
     from aotpack.runtime.engine.generation import Generation
 
-    start, consume, execute = Generation.__init__, Generation.consume, Engine._execute
+    start, prepare, execute = Generation.__init__, Generation.prepare_draw, Engine._execute
 
     def start_with_script(self, prompt, listener, **given):
         start(self, prompt, listener, **given)
@@ -71,22 +71,22 @@ def _take_directions():
         if order == "say":
             self.script = [*given["tokenizer"].encode(line).ids, given["end_ids"][0]]
 
-    def consume_as_directed(self, rows):
-        order, rows = self.prompt.cache_salt, rows.copy()
+    def prepare_as_directed(self, output, row):
+        order = self.prompt.cache_salt
         if order == "slow":
             time.sleep(0.02)
         elif order == "nan":
-            rows[-1, 3] = float("nan")
+            output[row, 3] = float("nan")
         elif self.script:
-            rows[-1, self.script.pop(0)] += 1000
-        consume(self, rows)
+            output[row, self.script.pop(0)] += 1000
+        return prepare(self, output, row)
 
     def execute_or_die(self, chunks):
         if any(chunk.request.prompt.cache_salt == "die" for chunk in chunks):
             raise MemoryError("directed")
         return execute(self, chunks)
 
-    Generation.__init__, Generation.consume = start_with_script, consume_as_directed
+    Generation.__init__, Generation.prepare_draw = start_with_script, prepare_as_directed
     Engine._execute = execute_or_die
 
 

@@ -1,6 +1,5 @@
 """How a completion ends, with a scripted model."""
 
-import numpy as np
 import pytest
 from tokenizers import Tokenizer, decoders, models
 
@@ -28,7 +27,7 @@ def complete(words, end_words=(), max_model_len=99, **params):
     )
     for word in words:
         if not request.finished:
-            request.consume(np.eye(len(WORDS), dtype=np.float32)[[WORDS.index(word)]])
+            request.append(WORDS.index(word))
             request.report()
     return [output.text for _, output in events], events[-1][1]
 

@@ -3,14 +3,25 @@ import pytest
 import torch
 import transformers
 
-from aotpack.runtime import EngineError, RequestError, SamplingParams
-from aotpack.runtime.engine.sampler import Sampler, logprobs_of, top_tokens
+from aotpack.runtime import RequestError, SamplingParams
+from aotpack.runtime.engine.drawing import draw_tokens, top_tokens
+from aotpack.runtime.engine.sampler import Sampler, logprobs_of
+from aotpack.runtime.targets import NOT_FINITE, Draw
 
 LOGITS = np.random.default_rng(0).normal(0, 3, 700).astype(np.float32)
 
 
 def sampler(prompt=(), index=0, stop_ids=(), **params):
     return Sampler(SamplingParams(**params)._with_defaults({}), index, prompt, stop_ids)
+
+
+def sample(drawing, logits):
+    rows = logits[None].copy()
+    if drawing.adjusts:
+        drawing.adjust(rows[0])
+    (token,) = draw_tokens(rows, [drawing.next_draw(0)])
+    drawing.record(token)
+    return token
 
 
 @pytest.mark.parametrize(
@@ -36,19 +47,19 @@ def test_draws_follow_the_distribution_of_transformers(params):
         scores = warpers[name](value)(None, scores)
     expected, draws = scores.softmax(-1)[0].numpy(), 4000
     drawing = sampler(seed=1, **params)
-    counts = np.bincount([drawing.sample(LOGITS) for _ in range(draws)], minlength=len(LOGITS))
+    counts = np.bincount([sample(drawing, LOGITS) for _ in range(draws)], minlength=len(LOGITS))
     assert not counts[expected == 0].any()
     assert (abs(counts - draws * expected) <= 4 * np.sqrt(draws * expected) + 2).all()
 
 
 def test_a_top_p_of_zero_keeps_the_best_token():
-    assert sampler(temperature=5, top_p=0).sample(LOGITS) == LOGITS.argmax()
+    assert sample(sampler(temperature=5, top_p=0), LOGITS) == LOGITS.argmax()
 
 
 def test_a_seed_repeats_and_each_completion_draws_its_own():
     def draws(**options):
         drawing = sampler(**options)
-        return [drawing.sample(LOGITS) for _ in range(20)]
+        return [sample(drawing, LOGITS) for _ in range(20)]
 
     assert draws(seed=-7) == draws(seed=-7)
     assert len({tuple(d) for d in (draws(seed=7), draws(seed=8), draws(seed=7, index=1))}) == 3
@@ -70,22 +81,26 @@ def test_a_seed_repeats_and_each_completion_draws_its_own():
 def test_penalties_and_biases(options, expected):
     logits = np.array([4, 3, -1], np.float32)
     greedy = sampler(temperature=0, **options)
-    assert [greedy.sample(logits) for _ in range(4)] == expected
-    assert logits.tolist() == [4, 3, -1]
+    assert [sample(greedy, logits) for _ in range(4)] == expected
 
 
 def test_the_repetition_penalty_pushes_a_negative_logit_down():
     logits = np.array([-1, -1.5], np.float32)
-    assert sampler(temperature=0, repetition_penalty=2.0, prompt=[0]).sample(logits) == 1
+    assert sample(sampler(temperature=0, repetition_penalty=2.0, prompt=[0]), logits) == 1
 
 
 @pytest.mark.parametrize("bad", [np.nan, np.inf])
 @pytest.mark.parametrize("temperature", [0, 1])
-def test_a_logit_that_is_not_finite_is_an_error(bad, temperature):
+def test_a_logit_that_is_not_finite_gives_no_token(bad, temperature):
     logits = LOGITS.copy()
     logits[333] = bad
-    with pytest.raises(EngineError, match="not finite"):
-        sampler(temperature=temperature).sample(logits)
+    assert sample(sampler(temperature=temperature), logits) == NOT_FINITE
+
+
+def test_top_k_keeps_ties_as_transformers_does():
+    logits = np.array([[1, 2, 0, 1, 1]], np.float32)
+    draws = [Draw(1, position, 0, 2, 9, 1, 0) for position in range(99)]
+    assert set(draw_tokens(logits, draws)) == {0, 1, 3, 4}
 
 
 @pytest.mark.parametrize("count", [1, 2, 3, 50, 700, 900])
