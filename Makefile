@@ -6,6 +6,7 @@ WEBGPU_TESTS := tests/targets/cuda/test_webgpu.py
 MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 PACKAGE := artifacts/SmolLM2-135M-Instruct-cpu.pkg
 C_SOURCES := $(wildcard targets/cpu/native/*.[ch] targets/cpu/native/*/*.[ch] tests/targets/cpu/*.h \
+	targets/cpu/library/*.[ch] tests/targets/cpu/*.c tests/targets/cpu/library/*.c examples/c/*.c \
 	examples/plugins/*/*/*.c)
 
 .PHONY: demo test test-all test-webgpu lint format peers

@@ -1,15 +1,27 @@
 """C generated from the graph, over the kernels in native/."""
 
-from aotpack.runtime.targets import Target
+from aotpack.runtime.targets import Target, TargetOption
 
 TARGET = Target(
     protocol=1,
     name="cpu",
-    summary="native code for AVX-512 VNNI, AVX2 and any other CPU",
-    weight_formats=("f32", "bf16", "int8"),
+    summary="native code for x86-64 and 64-bit Arm",
+    weight_formats=("f32", "bf16", "int8", "int4"),
     lowerings="aotpack.targets.cpu.build.lowerings:LOWERINGS",
     compiler="aotpack.targets.cpu.build.compiler:CpuCompiler",
     executor="aotpack.targets.cpu.run.executor:CpuExecutor",
+    unpacker="aotpack.targets.cpu.run.unpack:unpacked_files",
     build_needs=("ziglang",),
-    hardware="AVX2 and portable have run on hardware; AVX-512 has run with emulated instructions",
+    options=(
+        TargetOption(
+            name="platform",
+            help="linux-x86_64, linux-aarch64 or macos-arm64. Repeat it for several.",
+            default="host",
+            repeatable=True,
+        ),
+        TargetOption(
+            name="kv_cache_dtype", help="auto, or int8 for half of the memory.", default="auto"
+        ),
+    ),
+    hardware="x86-64 has run on hardware, Linux on Arm under qemu, and macOS not at all",
 )

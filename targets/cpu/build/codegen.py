@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from torch import fx
 
 from aotpack.builder.compiler import Lowering
-from aotpack.builder.graph import Graph, Rows, op_name, value_of, width_of
+from aotpack.builder.graph import Graph, Rows, arguments_of, op_name, value_of, weight_of, width_of
 from aotpack.targets.cpu.build.emitter import Emitter
-from aotpack.targets.cpu.build.fusion import fuse_into_linears
+from aotpack.targets.cpu.build.fusion import fuse
 from aotpack.targets.cpu.build.lowerings import LOWERINGS
 from aotpack.targets.cpu.build.packing import WeightFile
 
@@ -20,22 +20,24 @@ class Generated:
     source: str
     weights: WeightFile
     block_bytes: int
+    state_bytes: int
+    labels: dict[str, list[str]]  # of each program's ops
 
 
 def generate(
-    graphs: Mapping[str, Graph], lowerings: Mapping[str, Lowering], cache_element_bytes: int
+    graphs: Mapping[str, Graph], lowerings: Mapping[str, Lowering], cache_bits: int
 ) -> Generated:
     weights = WeightFile()
     programs = {
-        name: _lower(graph, lowerings, weights, cache_element_bytes)
-        for name, graph in graphs.items()
+        name: _lower(graph, lowerings, weights, cache_bits) for name, graph in graphs.items()
     }
     # An odd number of pages, or one head's keys in every block would share a few cache sets.
     block_bytes = (-(-max(c.block_bytes for c in programs.values()) // _PAGE) | 1) * _PAGE
+    state_bytes = max(c.state_bytes for c in programs.values())
     lines = ['#include "program.h"', ""]
     lines += dict.fromkeys(source for c in programs.values() for source in c.definitions)
     for name, c in programs.items():
-        lines += _functions(name, c, block_bytes)
+        lines += _functions(name, c, {"cache": block_bytes, "state": state_bytes})
     lines.append("const Program PROGRAMS[] = {")
     for name, c in programs.items():
         sizes = f"{len(c.inputs) + len(c.outputs)}, {c.workspace.size}"
@@ -44,31 +46,41 @@ def generate(
         "};",
         f"const size_t PROGRAM_COUNT = {len(programs)}, WEIGHTS_BYTES = {weights.size};",
     ]
-    return Generated("\n".join(lines) + "\n", weights, block_bytes)
+    labels = {name: c.labels for name, c in programs.items()}
+    return Generated("\n".join(lines) + "\n", weights, block_bytes, state_bytes, labels)
 
 
 def _lower(
-    graph: Graph, lowerings: Mapping[str, Lowering], weights: WeightFile, cache_element_bytes: int
+    graph: Graph, lowerings: Mapping[str, Lowering], weights: WeightFile, cache_bits: int
 ) -> Emitter:
     graph = graph.clone()
     # Fusing must not take an op away from a plugin that overrides it.
-    fuse_into_linears(graph, {name for name in LOWERINGS if lowerings[name] is LOWERINGS[name]})
-    c = Emitter(graph, weights, cache_element_bytes)
+    fuse(graph, {name for name in LOWERINGS if lowerings[name] is LOWERINGS[name]})
+    c = Emitter(graph, weights, cache_bits)
     done: set[fx.Node] = set()
     for node in graph.calls():
         lowerings[str(op_name(node))](c, node, **node.kwargs)
+        c.labels += [_label(node)] * (len(c.statements) - len(c.labels))
         done.add(node)
         c.release(done)
     for index, node in enumerate(c.outputs):
         if c.view(node) != c.output(index):
             size = {"rows": c.rows(node), "width": width_of(node)}
             c.call("pointwise", "Pointwise", **size, out=c.output(index), left=c.view(node))
+            c.labels.append("copy")
     return c
 
 
-def _functions(name: str, c: Emitter, block_bytes: int) -> list[str]:
+def _label(node: fx.Node) -> str:
+    if op_name(node) != "linear":
+        return str(op_name(node))
+    matrix = weight_of(arguments_of(node)["weight"])
+    return f"linear {matrix.shape[0]}x{matrix.shape[1]} {matrix.format}"
+
+
+def _functions(name: str, c: Emitter, opaque_widths: Mapping[str, int]) -> list[str]:
     tallest = [f"rows = max_size(rows, {c.count(Rows(size))});" for size in c.sizes_in_workspace]
-    checks = ["const char *fault = NULL;", *_shape_checks(c, block_bytes), *c.checks]
+    checks = ["const char *fault = NULL;", *_shape_checks(c, opaque_widths), *c.checks]
     bodies = {
         f"size_t tallest_in_{name}(const aot_tensor *t)": [
             "size_t rows = 0;",
@@ -76,7 +88,11 @@ def _functions(name: str, c: Emitter, block_bytes: int) -> list[str]:
             "return rows;",
         ],
         f"const char *check_{name}(const aot_tensor *t)": [*checks, "return fault;"],
-        f"void run_{name}(const Frame *f)": ["const aot_tensor *t = f->tensors;", *c.statements],
+        f"void run_{name}(const Frame *f)": [
+            "const aot_tensor *t = f->tensors;",
+            "uint64_t time = now_ns();",
+            *(f"{call} time = lap(f, {n}, time);" for n, call in enumerate(c.statements)),
+        ],
     }
     return [
         line
@@ -85,12 +101,12 @@ def _functions(name: str, c: Emitter, block_bytes: int) -> list[str]:
     ]
 
 
-def _shape_checks(c: Emitter, block_bytes: int) -> list[str]:
+def _shape_checks(c: Emitter, opaque_widths: Mapping[str, int]) -> list[str]:
     checks = []
     for index, node in enumerate([*c.inputs, *c.outputs]):
         value, tensor = value_of(node), f"t[{index}]"
         name = node.name if index < len(c.inputs) else "an output"
-        width = block_bytes if value.dtype == "cache" else value.width
+        width = opaque_widths.get(value.dtype, value.width)
         faults = [
             f"{tensor}.columns < 0" if width is None else f"{tensor}.columns != {width}",
             f"{tensor}.rows % {value.rows.multiple}" if value.rows.multiple > 1 else "",

@@ -1,20 +1,27 @@
 """The cpu target's `Compiler`."""
 
+import os
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from aotpack.builder.compiler import Arithmetic, Lowering, Variant
-from aotpack.builder.errors import BuildError
 from aotpack.builder.graph import Graph
 from aotpack.builder.package_writer import PackageWriter
 from aotpack.builder.progress import Progress
+from aotpack.runtime.errors import OptionError
 from aotpack.runtime.package import Package
+from aotpack.targets.cpu.build.attention import BLOCK_SIZE
 from aotpack.targets.cpu.build.codegen import generate
-from aotpack.targets.cpu.build.lowerings import BLOCK_SIZE
-from aotpack.targets.cpu.build.toolchain import PLATFORMS, compile_library, compiler_flags
-from aotpack.targets.cpu.run.executor import WEIGHTS
-from aotpack.targets.cpu.run.libraries import Library, host_platform, missing_features
+from aotpack.targets.cpu.build.library import add_c_library
+from aotpack.targets.cpu.build.toolchain import (
+    PLATFORMS,
+    InstructionSet,
+    compile_library,
+    compiler_flags,
+)
+from aotpack.targets.cpu.run.executor import OP_LABELS, WEIGHTS
+from aotpack.targets.cpu.run.libraries import TWIN, Library, host_platform, missing_features
 from aotpack.targets.cpu.run.native import ABI_VERSION
 
 
@@ -24,69 +31,85 @@ class CpuCompiler:
     ) -> None:
         self._lowerings = lowerings
         self._weights = weights
-        self._cache_type, self._cache_element_bytes = ("F32", 4) if weights == "f32" else ("F16", 2)
-        self._platform = host_platform()
-        if self._platform not in PLATFORMS:
-            raise BuildError(
-                f"the cpu target builds on {', '.join(PLATFORMS)}, not {self._platform}"
-            )
+        self._platforms = _platforms(str(options["platform"]))
+        self._cache_bits = _cache_bits(options["kv_cache_dtype"], weights)
 
     def check(self, graphs: Mapping[str, Graph]) -> None:
-        generate(graphs, self._lowerings, self._cache_element_bytes)
+        generate(graphs, self._lowerings, self._cache_bits)
 
     def compile(
         self, graphs: Mapping[str, Graph], package: PackageWriter, progress: Progress
     ) -> dict[str, Any]:
-        generated = generate(graphs, self._lowerings, self._cache_element_bytes)
-        platform = PLATFORMS[self._platform]
-        libraries = []
-        with ThreadPoolExecutor() as compilers:
-            compiling = {
-                isa: compilers.submit(
-                    compile_library,
-                    generated.source,
-                    compiler_flags(platform, isa, self._cache_type),
-                )
-                for isa in platform.instruction_sets
-            }
-            progress.stage(f"Packing {self._weights} weights", total=generated.weights.size)
-            package.add(WEIGHTS, generated.weights.chunks(progress))
-            package.add_json("cpu/weights.json", generated.weights.index)
-            progress.stage("Compiling", total=len(compiling))
-            for isa, library in compiling.items():
-                member = f"cpu/{self._platform}/{isa.name}.so"
-                package.add(member, library.result())
-                libraries.append(
-                    Library(
-                        platform=self._platform,
-                        variant=isa.name,
-                        member=member,
-                        features=list(isa.features),
-                    )
-                )
-                progress.advance()
-        return {
+        generated = generate(graphs, self._lowerings, self._cache_bits)
+        builds = [(p, isa) for p in self._platforms for isa in PLATFORMS[p].instruction_sets]
+        settings = {
             "abi_version": ABI_VERSION,
             "programs": list(graphs),
             "block_size": BLOCK_SIZE,
             "block_bytes": generated.block_bytes,
-            "libraries": libraries,
+            "state_bytes": generated.state_bytes,
+            "libraries": [_library(*build) for build in builds],
         }
+        if (host := host_platform()) in PLATFORMS and host not in self._platforms:
+            builds.append((host, PLATFORMS[host].instruction_sets[-1]))
+            settings["twin"] = _library(*builds[-1]) | {"variant": TWIN}
+
+        with ThreadPoolExecutor(os.cpu_count()) as compilers:
+            flags = (compiler_flags(PLATFORMS[p], isa, self._cache_bits) for p, isa in builds)
+            compiling = [compilers.submit(compile_library, generated.source, f) for f in flags]
+            progress.stage(f"Packing {self._weights} weights", total=generated.weights.size)
+            package.add(WEIGHTS, generated.weights.chunks(progress))
+            package.add_json("cpu/weights.json", generated.weights.index)
+            package.add_json(OP_LABELS, generated.labels)
+            progress.stage("Compiling", total=len(compiling))
+            for build, library in zip(builds, compiling, strict=True):
+                package.add(_library(*build)["member"], library.result())
+                progress.advance()
+        add_c_library(package, self._platforms)
+        return settings
 
     def variants(self, package: Package) -> list[Variant]:
-        missing = missing_features(package)
-        return [
-            Variant(
-                name=library["variant"],
-                arithmetic=self._arithmetic(library),
-                device=library["variant"] if missing.get(library["variant"]) == [] else None,
-            )
-            for library in package.manifest["target_settings"]["libraries"]
+        """This host's come first. Another platform's has for its proxy the one most like it."""
+        settings, missing = package.manifest["target_settings"], missing_features(package)
+        arithmetic = {each["variant"]: self._arithmetic(each) for each in settings["libraries"]}
+        runnable = [name for name, lacking in missing.items() if not lacking]
+        variants = [
+            Variant(name=name, arithmetic=arithmetic[name], device=None if lacking else name)
+            for name, lacking in missing.items()
         ]
+        has_twin = "twin" in settings and settings["twin"]["platform"] == host_platform()
+        fallback = runnable[-1] if runnable else TWIN if has_twin else None
+        for name in (name for name in arithmetic if name not in missing):
+            proxy = next((n for n in runnable if arithmetic[n] == arithmetic[name]), fallback)
+            variants.append(
+                Variant(name=name, arithmetic=arithmetic[name], device=proxy, by_proxy=True)
+            )
+        return variants
 
     def _arithmetic(self, library: Library) -> Arithmetic:
-        if self._weights == "f32":
-            return "float32"
         instruction_sets = PLATFORMS[library["platform"]].instruction_sets
         isa = next(isa for isa in instruction_sets if isa.name == library["variant"])
-        return "int8" if self._weights == "int8" and isa.byte_activations else "float16"
+        in_bytes = self._weights == "int4" or (self._weights == "int8" and isa.byte_activations)
+        if in_bytes or self._cache_bits == 8:
+            return "int8"
+        return "float32" if self._weights == "f32" else "float16"
+
+
+def _platforms(option: str) -> list[str]:
+    names = [host_platform() if name == "host" else name for name in option.split(",")]
+    if unknown := [name for name in names if name not in PLATFORMS]:
+        raise OptionError(f"--platform {unknown[0]} is not among: {', '.join(PLATFORMS)}")
+    return [name for name in PLATFORMS if name in names]
+
+
+def _cache_bits(option: str, weights: str) -> int:
+    if option not in ("auto", "int8"):
+        raise OptionError(f"--kv-cache-dtype {option} is not among: auto, int8")
+    if option == "int8" and weights == "f32":
+        raise OptionError("--kv-cache-dtype int8 does not go with --weights f32, the exact mode")
+    return 8 if option == "int8" else 32 if weights == "f32" else 16
+
+
+def _library(platform: str, isa: InstructionSet) -> Library:
+    member = f"cpu/{platform}/{isa.name}.so"
+    return Library(platform=platform, variant=isa.name, member=member, features=list(isa.features))

@@ -7,8 +7,11 @@ from torch import fx
 
 from aotpack.builder.graph import Graph, Rows, value_of, weight_of, width_of
 from aotpack.builder.weights import Matrix
-from aotpack.targets.cpu.build.packing import FORMATS, WeightFile
+from aotpack.targets.cpu.build.packing import ALIGNMENT, FORMATS, WeightFile
 from aotpack.targets.cpu.build.workspace import Workspace
+
+# A column of rows this wide falls into a few sets of a cache, and evicts itself.
+_ALIASING_WIDTH = 128
 
 
 @dataclass(frozen=True)
@@ -31,14 +34,15 @@ class Place:
 class Emitter:
     """What a lowering writes its kernel call with."""
 
-    def __init__(self, graph: Graph, weights: WeightFile, cache_element_bytes: int) -> None:
+    def __init__(self, graph: Graph, weights: WeightFile, cache_bits: int) -> None:
         self.weights = weights
-        self.cache_element_bytes = cache_element_bytes
+        self.cache_bits = cache_bits
         self.workspace = Workspace()
         self.definitions: list[str] = []  # C that goes before the programs: a plugin's kernels
         self.statements: list[str] = []
+        self.labels: list[str] = []  # one for each statement, for a profile
         self.checks: dict[str, None] = {}
-        self.block_bytes = 0
+        self.block_bytes = self.state_bytes = 0
         self.sizes_in_workspace: dict[str, None] = {}
         self.inputs, self.outputs = graph.inputs, graph.outputs
         self._places: dict[fx.Node, Place] = {}
@@ -74,15 +78,24 @@ class Emitter:
             return Place(f"{self.tensor(node)}.data", width_of(node))
         return self._places[node]
 
-    def result(self, node: fx.Node) -> Place:
-        """Finds room for what a kernel is about to write."""
+    def result(self, node: fx.Node, dense: bool = False) -> Place:
+        """Finds room for what a kernel is about to write. Unless `dense`, rows may have gaps."""
         if node in self.outputs:
             self._places[node] = self.output(self.outputs.index(node))
         else:
-            region = self._allocate(value_of(node).rows, width_of(node) * 4)
-            self._regions.add(region)
-            self._places[node] = Place(f"planned(f, {region})", width_of(node), region=region)
+            stride = width_of(node)
+            if not dense and stride % _ALIASING_WIDTH == 0:
+                stride += ALIGNMENT // 4
+            self.private_result(node, stride * 4)
+            self._places[node] = replace(self._places[node], stride=stride)
         return self._places[node]
+
+    def private_result(self, node: fx.Node, row_bytes: int) -> str:
+        """Room for a result in a layout that only its readers know."""
+        region = self._allocate(value_of(node).rows, row_bytes)
+        self._regions.add(region)
+        self._places[node] = Place(f"planned(f, {region})", stride=0, region=region)
+        return self._places[node].base
 
     def output(self, index: int) -> Place:
         return Place(f"t[{len(self.inputs) + index}].data", width_of(self.outputs[index]))
@@ -114,6 +127,11 @@ class Emitter:
         """The offset, in every block of the cache, of `size` bytes for one layer."""
         self.block_bytes += size
         return self.block_bytes - size
+
+    def reserve_state(self, size: int) -> int:
+        """The offset, in every slot of recurrent state, of `size` bytes for one op."""
+        offset, self.state_bytes = self.state_bytes, self.state_bytes + size + -size % ALIGNMENT
+        return offset
 
     def release(self, done: set[fx.Node]) -> None:
         """Frees the scratch, and every region that only the nodes in `done` read."""

@@ -6,14 +6,11 @@ from functools import partial
 
 from torch.fx import Node
 
-from aotpack.builder.errors import UnsupportedModelError
 from aotpack.builder.graph import weight_of, width_of
+from aotpack.targets.cpu.build import attention
 from aotpack.targets.cpu.build.emitter import Emitter, Place, initializer
-from aotpack.targets.cpu.build.packing import scratch_row_bytes
+from aotpack.targets.cpu.build.packing import FORMATS, scratch_row_bytes
 
-BLOCK_SIZE = 16
-_LANES = 16
-_MAX_HEAD_DIM = 512
 _CHOICE_BYTES = 12
 
 
@@ -55,20 +52,30 @@ def _linear(
     activation: str | None = None,
     gated: bool = False,
     residual: Node | None = None,
+    norm_input: Node | None = None,
+    rounded_for: Node | None = None,
 ) -> None:
     matrix = weight_of(weight)
+    if rounded_for:
+        reader = weight_of(rounded_for)
+        rounded = c.private_result(node, scratch_row_bytes(reader))
+        out = {"rounded_out": f"{{&{FORMATS[reader.format].symbol}, {rounded}}}"}
+    else:
+        out = {"out": str(c.result(node))}
+    is_rounded = "rounded_for" in x.kwargs
     c.call(
         "linear",
         "Linear",
         rows=c.rows(node),
-        out=c.result(node),
-        x=c.view(x),
+        **out,
+        x=None if is_rounded else c.view(x),
+        norm=norm_input and x.meta["deferred_call"],
         residual=residual and c.view(residual),
         bias=bias and c.constant(c.weights.bias(weight_of(bias), gated)),
         weight=c.matrix(matrix, gated),
         activation=activation and activation.upper(),
         gated=gated,
-        scratch=c.scratch(node, scratch_row_bytes(matrix)),
+        scratch=c.view(x).base if is_rounded else c.scratch(node, scratch_row_bytes(matrix)),
     )
 
 
@@ -80,20 +87,23 @@ def _norm(
     epsilon: float,
     centered: bool,
     bias: Node | None = None,
+    deferred: bool = False,
 ) -> None:
-    c.call(
-        "norm",
-        "Norm",
-        rows=c.rows(node),
-        width=width_of(node),
-        span=weight_of(weight).shape[0],
-        out=c.result(node),
-        x=c.view(x),
-        weight=c.floats(weight),
-        bias=c.floats(bias),
-        epsilon=float(epsilon),
-        centered=centered,
-    )
+    fields = {
+        "rows": c.rows(node),
+        "width": width_of(node),
+        "span": weight_of(weight).shape[0],
+        "out": c.result(node),
+        "x": c.view(x),
+        "weight": c.floats(weight),
+        "bias": c.floats(bias),
+        "epsilon": float(epsilon),
+        "centered": centered,
+    }
+    if deferred:
+        node.meta["deferred_call"] = f"&(Norm){initializer(**fields)}"
+    else:
+        c.call("norm", "Norm", **fields)
 
 
 def _pointwise(c: Emitter, node: Node, **fields: object) -> None:
@@ -123,7 +133,7 @@ def _regroup(c: Emitter, node: Node, x: Node, width: int) -> None:
     if place.stride == width_of(x):
         c.alias(node, replace(place, stride=width))
     else:
-        out = replace(c.result(node), stride=width_of(x))
+        out = replace(c.result(node, dense=True), stride=width_of(x))
         c.call("pointwise", "Pointwise", rows=c.rows(x), width=width_of(x), out=out, left=place)
 
 
@@ -175,71 +185,6 @@ def _apply_rotary_emb(c: Emitter, node: Node, x: Node, table: Node, head_dim: in
     )
 
 
-def _paged_attention(
-    c: Emitter,
-    node: Node,
-    q: Node,
-    k: Node,
-    v: Node,
-    cache: Node,
-    query_starts: Node,
-    context_lengths: Node,
-    block_table: Node,
-    layer: int,
-    head_dim: int,
-    scale: float,
-    window: int,
-    softcap: float,
-) -> None:
-    tensors = ", ".join(map(c.tensor, (query_starts, context_lengths, block_table, cache)))
-    c.require_no_fault(f"check_paging((Paging){{{tensors}}}, {c.rows(node)})")
-    c.call(
-        "paged_attention",
-        "PagedAttention",
-        attention=_attention(c, node, q, k, v, head_dim, scale, softcap),
-        paging=f"{{{tensors}}}",
-        block_offset=c.reserve_pages(BLOCK_SIZE * _cached_row_bytes(c, k, head_dim)),
-        window=int(window),
-    )
-
-
-def _mm_encoder_attention(
-    c: Emitter, node: Node, q: Node, k: Node, v: Node, cu_seqlens: Node, head_dim: int, scale: float
-) -> None:
-    c.require_no_fault(f"check_bounds({c.tensor(cu_seqlens)}, {c.rows(node)})")
-    c.call(
-        "mm_encoder_attention",
-        "EncoderAttention",
-        attention=_attention(c, node, q, k, v, head_dim, scale),
-        bounds=c.tensor(cu_seqlens),
-        scratch=c.scratch(node, _cached_row_bytes(c, k, head_dim)),
-    )
-
-
-def _attention(
-    c: Emitter, node: Node, q: Node, k: Node, v: Node, head_dim: int, scale: float, cap: float = 0
-) -> str:
-    if head_dim > _MAX_HEAD_DIM:
-        raise UnsupportedModelError(f"the cpu target takes heads up to {_MAX_HEAD_DIM} wide")
-    return initializer(
-        rows=c.rows(node),
-        heads=width_of(q) // head_dim,
-        kv_heads=width_of(k) // head_dim,
-        head_dim=head_dim,
-        out=c.result(node),
-        q=c.view(q),
-        k=c.view(k),
-        v=c.view(v),
-        scale=float(scale),
-        softcap=float(cap),
-    )
-
-
-def _cached_row_bytes(c: Emitter, k: Node, head_dim: int) -> int:
-    key_and_padded_value = 2 * head_dim + -head_dim % _LANES
-    return width_of(k) // head_dim * key_and_padded_value * c.cache_element_bytes
-
-
 def _fused_moe(
     c: Emitter,
     node: Node,
@@ -289,6 +234,6 @@ LOWERINGS: dict[str, Callable[..., None]] = {
     "regroup": _regroup,
     "rotary_table": _rotary_table,
     "apply_rotary_emb": _apply_rotary_emb,
-    "paged_attention": _paged_attention,
-    "mm_encoder_attention": _mm_encoder_attention,
+    "paged_attention": attention.paged_attention,
+    "mm_encoder_attention": attention.mm_encoder_attention,
 }

@@ -10,13 +10,15 @@ from torch import Tensor
 from torch.nn import functional
 
 from aotpack.builder.progress import Progress
-from aotpack.builder.quantize import GROUP, Encoded, row_chunks
+from aotpack.builder.quantize import GROUP, Encoded, in_groups, row_chunks
 from aotpack.builder.weights import Matrix, Weight
 
 PANEL = 32
 ALIGNMENT = 64
 _QUAD = 4
 _ZERO_POINT = 128
+_LOWEST_EXPONENT = 100  # of an int4 scale, with its bias
+_INPUT_GROUP_BYTES = 136
 
 
 @dataclass(frozen=True)
@@ -37,12 +39,20 @@ def _pack_floats(rows: Encoded) -> Tensor:
 
 def _pack_int8(rows: Encoded) -> Tensor:
     assert rows.scales is not None
-    groups = rows.scales.shape[1]
-    levels = functional.pad(rows.values, (0, -rows.values.shape[1] % GROUP))
-    unsigned = levels.view(torch.uint8) ^ _ZERO_POINT
-    quads = unsigned.view(torch.int32).view(-1, PANEL, groups, GROUP // _QUAD).permute(0, 2, 3, 1)
-    scales = rows.scales.view(-1, PANEL, groups).mT
-    return torch.cat([_as_bytes(scales), _as_bytes(quads.flatten(2))], dim=-1)
+    return _pack_groups(rows.scales, in_groups(rows.values).view(torch.uint8) ^ _ZERO_POINT)
+
+
+def _pack_int4(rows: Encoded) -> Tensor:
+    assert rows.scales is not None and rows.zero_points is not None
+    exponents = (rows.scales.view(torch.int16) - (_LOWEST_EXPONENT << 7)).clamp_min(0)
+    low, high = in_groups(rows.values).view(torch.uint8).unflatten(2, (-1, 2, _QUAD)).unbind(3)
+    return _pack_groups(exponents << 4 | rows.zero_points, (low | high << 4).flatten(2))
+
+
+def _pack_groups(headers: Tensor, levels: Tensor) -> Tensor:
+    """`headers` is [outputs, groups] of 16 bits, and `levels` [outputs, groups, bytes]."""
+    quads = levels.view(torch.int32).unflatten(0, (-1, PANEL)).permute(0, 2, 3, 1).flatten(2)
+    return torch.cat([_as_bytes(headers.unflatten(0, (-1, PANEL)).mT), _as_bytes(quads)], dim=-1)
 
 
 def _as_bytes(tensor: Tensor) -> Tensor:
@@ -56,7 +66,13 @@ FORMATS = {
         "FORMAT_INT8",
         lambda inputs: _groups(inputs) * PANEL * (2 + GROUP),
         _pack_int8,
-        scratch_row_bytes=lambda inputs: _groups(inputs) * 136,
+        scratch_row_bytes=lambda inputs: _groups(inputs) * _INPUT_GROUP_BYTES,
+    ),
+    "int4": PackedFormat(
+        "FORMAT_INT4",
+        lambda inputs: _groups(inputs) * PANEL * (2 + GROUP // 2),
+        _pack_int4,
+        scratch_row_bytes=lambda inputs: _groups(inputs) * _INPUT_GROUP_BYTES,
     ),
 }
 
@@ -110,10 +126,9 @@ class WeightFile:
         order, packed = panel_order(outputs, gated, stacked), FORMATS[matrix.format]
 
         def content() -> Iterator[Tensor]:
-            values, scales, *_ = matrix.encoded()
+            fields = [field for field in matrix.encoded() if field is not None]
             for rows in row_chunks(len(order), inputs, PANEL):
-                chosen = None if scales is None else _take(scales, order[rows])
-                yield packed.pack(Encoded(_take(values, order[rows]), chosen))
+                yield packed.pack(Encoded(*(_take(field, order[rows]) for field in fields)))
 
         size = len(order) // PANEL * packed.panel_bytes(inputs)
         return self._place(matrix, "gated panels" if gated else "panels", size, content)

@@ -27,25 +27,29 @@ class Platform:
     instruction_sets: tuple[InstructionSet, ...]  # fastest first; the last runs on any CPU
 
 
-_AVX2 = ("avx2", "fma", "f16c")
+_AVX2 = ("avx2", "fma")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni")
 
+# A variant's name is unique across the platforms.
 PLATFORMS = {
     "linux-x86_64": Platform(
         "x86_64-linux-gnu.2.28",
         (
-            InstructionSet(
-                "avx512vnni", "isa/avx512vnni.h", "x86_64", _AVX512, byte_activations=True
-            ),
+            InstructionSet("avx512vnni", "isa/avx512vnni.h", "x86_64", _AVX512, True),
+            InstructionSet("avxvnni", "isa/avxvnni.h", "x86_64", (*_AVX2, "avxvnni"), True),
             InstructionSet("avx2", "isa/avx2.h", "x86_64", _AVX2),
             InstructionSet("portable", "isa/portable.h", "x86_64"),
         ),
     ),
     "linux-aarch64": Platform(
-        "aarch64-linux-gnu.2.28", (InstructionSet("portable", "isa/portable.h", "generic"),)
+        "aarch64-linux-gnu.2.28",
+        (
+            InstructionSet("dotprod", "isa/dotprod.h", "generic", ("dotprod",), True),
+            InstructionSet("neon", "isa/neon.h", "generic"),
+        ),
     ),
     "macos-arm64": Platform(
-        "aarch64-macos", (InstructionSet("portable", "isa/portable.h", "generic"),)
+        "aarch64-macos", (InstructionSet("apple", "isa/dotprod.h", "apple_m1", (), True),)
     ),
 }
 
@@ -57,11 +61,11 @@ def kernel_sources() -> list[Path]:
     return sorted([*NATIVE.glob("*.c"), *NATIVE.glob("formats/*.c")])
 
 
-def compiler_flags(platform: Platform, isa: InstructionSet, cache_type: str) -> list[str]:
+def compiler_flags(platform: Platform, isa: InstructionSet, cache_bits: int) -> list[str]:
     return [
         *("-target", platform.triple, "-mcpu=" + "+".join([isa.cpu, *isa.features])),
         *_FLAGS,
-        *(f"-I{NATIVE}", f'-DAOT_ISA="{isa.header}"', f"-DAOT_CACHE_TYPE={cache_type}"),
+        *(f"-I{NATIVE}", f'-DAOT_ISA="{isa.header}"', f"-DAOT_CACHE_BITS={cache_bits}"),
     ]
 
 

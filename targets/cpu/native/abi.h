@@ -9,6 +9,8 @@
 
 // The library checks every index and shape that aot_run is given.
 #define AOT_CAN_CHECK_INPUTS (1u << 0)
+// It honours aot_call's `op_nanoseconds`, and has the functions that measure the machine.
+#define AOT_CAN_PROFILE (1u << 1)
 
 typedef struct {
   uint32_t size;
@@ -36,6 +38,7 @@ typedef struct {
   uint64_t tensor_count;
   void *workspace;  // aligned to 64 bytes
   uint64_t workspace_bytes;
+  uint64_t *op_nanoseconds;  // optional: each of the program's ops adds its time to its own entry
 } aot_call;
 
 typedef struct aot_session aot_session;
@@ -53,5 +56,10 @@ AOT_EXPORT uint64_t aot_workspace_bytes(uint32_t program, uint64_t rows);
 
 // Runs one program to its end. A session takes one call at a time.
 AOT_EXPORT const char *aot_run(aot_session *session, const aot_call *call);
+
+// Work for a host to time, as the machine's ceilings. The first reads memory on every thread.
+// The second runs the instruction under int8 products, and returns how many operations it did.
+AOT_EXPORT void aot_read_memory(aot_session *session, const void *memory, uint64_t bytes);
+AOT_EXPORT uint64_t aot_multiply_integers(aot_session *session, uint64_t rounds);
 
 AOT_EXPORT void aot_close(aot_session *session);

@@ -3,7 +3,11 @@
 
 #include "kernels.h"
 
-enum { BLOCK = 16 };  // tokens in a page
+enum {
+  BLOCK = 16,  // tokens in a page
+  MAX_HEAD_DIM = 512,
+  MAX_SEQUENCES = 64,  // in one call
+};
 
 typedef struct {
   uint8_t *base;
@@ -19,10 +23,5 @@ typedef struct {
   size_t window;  // 0 for none
 } Sequence;
 
-typedef Sequence SequenceAt(const void *source, size_t index);
-
-size_t page_bytes(const Attention *op);
-
-// Stores every row's key and value, then attends. The sequences cover the rows, in order.
-void attention(Pool *pool, const Attention *op, SequenceAt *sequence_at, const void *source,
-               size_t sequences);
+// Stores every row's key and value, then attends. Each sequence's rows follow the last one's.
+void attention(Pool *pool, const Attention *op, const Sequence *sequences, size_t count);

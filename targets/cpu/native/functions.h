@@ -4,11 +4,13 @@
 #include "kernels.h"
 #include "simd.h"
 
-// Exactly 1 at 0, and exactly 0 below -87: masked attention relies on both.
+static const float LOG2_E = 1.44269504f;
+
+// Exactly 1 at 0, and exactly 0 below -87.
 INLINE Floats exponential(Floats x) {
-  const float log2_e = 1.44269504f, ln2_high = 0.693359375f, ln2_low = -2.12194440e-4f;
+  const float ln2_high = 0.693359375f, ln2_low = -2.12194440e-4f;
   Floats bounded = x > 88 ? 88 : x < -87 ? -87 : x;
-  Ints exponent = round_to_int(bounded * log2_e);
+  Ints exponent = round_to_int(bounded * LOG2_E);
   Floats whole = CONVERT(Floats, exponent);
   Floats rest = fused_multiply_add(whole, -ln2_low, fused_multiply_add(whole, -ln2_high, bounded));
   Floats series = 1.0f / 720;

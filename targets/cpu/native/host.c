@@ -1,4 +1,4 @@
-// Feature detection. Hosts ask the portable variant, which any CPU can load.
+// Feature detection. Hosts ask a platform's last variant, which any of its CPUs can load.
 #include <string.h>
 
 #include "abi.h"
@@ -6,17 +6,18 @@
 #if defined(__x86_64__)
 #include <cpuid.h>
 
-enum { EBX = 1, ECX = 2 };
+enum { EAX, EBX, ECX };
 enum { YMM_STATE = 0x06, ZMM_STATE = 0xe6 };
 
 static const struct {
   const char *name;
-  unsigned leaf, reg, bit, state;
+  unsigned leaf, subleaf, reg, bit, state;
 } FEATURES[] = {
-    {"fma", 1, ECX, 12, YMM_STATE},      {"f16c", 1, ECX, 29, YMM_STATE},
-    {"avx2", 7, EBX, 5, YMM_STATE},      {"avx512f", 7, EBX, 16, ZMM_STATE},
-    {"avx512dq", 7, EBX, 17, ZMM_STATE}, {"avx512bw", 7, EBX, 30, ZMM_STATE},
-    {"avx512vl", 7, EBX, 31, ZMM_STATE}, {"avx512vnni", 7, ECX, 11, ZMM_STATE},
+    {"fma", 1, 0, ECX, 12, YMM_STATE},      {"f16c", 1, 0, ECX, 29, YMM_STATE},
+    {"avx2", 7, 0, EBX, 5, YMM_STATE},      {"avx512f", 7, 0, EBX, 16, ZMM_STATE},
+    {"avx512dq", 7, 0, EBX, 17, ZMM_STATE}, {"avx512bw", 7, 0, EBX, 30, ZMM_STATE},
+    {"avx512vl", 7, 0, EBX, 31, ZMM_STATE}, {"avx512vnni", 7, 0, ECX, 11, ZMM_STATE},
+    {"avxvnni", 7, 1, EAX, 4, YMM_STATE},
 };
 
 // A wide register is usable only if the operating system saves it.
@@ -31,18 +32,23 @@ int aot_host_has(const char *feature) {
   for (size_t i = 0; i < sizeof FEATURES / sizeof *FEATURES; i++) {
     unsigned r[4];
     if (strcmp(feature, FEATURES[i].name)) continue;
-    return __get_cpuid_count(FEATURES[i].leaf, 0, r, r + 1, r + 2, r + 3) &&
+    return __get_cpuid_count(FEATURES[i].leaf, FEATURES[i].subleaf, r, r + 1, r + 2, r + 3) &&
            (r[FEATURES[i].reg] >> FEATURES[i].bit & 1) &&
            (saved_state() & FEATURES[i].state) == FEATURES[i].state;
   }
   return 0;
 }
 
+#elif defined(__APPLE__)
+
+// Every Mac with an Arm processor has the dot product.
+int aot_host_has(const char *feature) { return !strcmp(feature, "dotprod"); }
+
 #else
+#include <sys/auxv.h>
 
 int aot_host_has(const char *feature) {
-  (void)feature;
-  return 0;
+  return !strcmp(feature, "dotprod") && getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
 }
 
 #endif

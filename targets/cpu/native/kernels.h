@@ -21,7 +21,7 @@ typedef enum { IDENTITY, SILU, GELU, GELU_TANH, QUICK_GELU, RELU, SIGMOID, TANH 
 // linear.c
 
 typedef struct WeightFormat WeightFormat;
-extern const WeightFormat FORMAT_F32, FORMAT_BF16, FORMAT_INT8;
+extern const WeightFormat FORMAT_F32, FORMAT_BF16, FORMAT_INT8, FORMAT_INT4;
 
 typedef struct {
   const WeightFormat *format;
@@ -29,15 +29,23 @@ typedef struct {
   size_t outputs, inputs;
 } Matrix;
 
+// Rows that have been rounded to the integers that a format multiplies its weights by.
+typedef struct {
+  const WeightFormat *format;
+  void *data;
+} Rounded;
+
 // out = activation(x @ weight.T + bias) + residual
 typedef struct {
   size_t rows;
-  View out, x, residual;  // the residual is optional
+  View out, x, residual;    // the residual is optional
+  const struct Norm *norm;  // optional: makes each row of x just before it is needed
+  Rounded rounded_out;      // in place of `out`, for the one linear layer that reads it
   Matrix weight;
   const float *bias;  // optional; padded and ordered like the panels' columns
   Activation activation;
-  bool gated;  // the activated half of each panel multiplies its other half
-  void *scratch;
+  bool gated;     // the activated half of each panel multiplies its other half
+  void *scratch;  // x, rounded. With no x, it is an earlier layer's `rounded_out`.
 } Linear;
 void linear(Pool *pool, const Linear *op);
 
@@ -52,7 +60,7 @@ void embedding(Pool *pool, const Embedding *op);
 // rowwise.c
 
 // Normalizes each run of `span` columns.
-typedef struct {
+typedef struct Norm {
   size_t rows, width, span;
   View out, x;
   const float *weight, *bias;  // the bias is optional
@@ -60,6 +68,7 @@ typedef struct {
   bool centered;
 } Norm;
 void norm(Pool *pool, const Norm *op);
+Task normalize_row;
 
 typedef enum { LEFT_ONLY, PLUS, TIMES } Combination;
 
@@ -102,6 +111,7 @@ typedef struct {
   View out, x, table;
 } Rotary;
 void apply_rotary_emb(Pool *pool, const Rotary *op);
+void rotate_head(float *out, const float *x, const float *table_row, size_t head_dim, size_t pairs);
 
 // experts.c
 
@@ -125,6 +135,10 @@ typedef struct {
   size_t rows, heads, kv_heads, head_dim;
   View out, q, k, v;
   float scale, softcap;
+  View rotary_table;  // optional: turns q and k as they are read
+  size_t rotary_pairs;
+  void *partials;  // optional scratch, which lets threads share a long sequence's keys
+  size_t partials_bytes;
 } Attention;
 
 // Which rows of a step belong to which request, and where each request's cache is.
@@ -146,6 +160,6 @@ const char *check_bounds(aot_tensor bounds, int64_t rows);
 typedef struct {
   Attention attention;
   aot_tensor bounds;
-  uint8_t *scratch;  // pages for all of the rows
+  uint8_t *scratch;  // pages for twice the rows, in whole blocks
 } EncoderAttention;
 void mm_encoder_attention(Pool *pool, const EncoderAttention *op);

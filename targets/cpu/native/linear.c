@@ -6,39 +6,88 @@ static const uint8_t *panel_of(const Matrix *weight, size_t index) {
   return weight->panels + index * weight->format->panel_bytes(weight->inputs);
 }
 
-static size_t panel_count(const Linear *op) { return ceil_div(op->weight.outputs, PANEL); }
+INLINE size_t width_of(const Linear *op) { return op->weight.outputs / (op->gated ? 2 : 1); }
+INLINE size_t panel_width(const Linear *op) { return op->gated ? LANES : PANEL; }
 
-static void finish_row(const Linear *op, size_t panel, size_t row, Floats products[PANEL_VECTORS]) {
-  size_t vectors = op->gated ? 1 : PANEL_VECTORS;
-  size_t width = op->gated ? op->weight.outputs / 2 : op->weight.outputs;
-  if (op->bias)
-    for (size_t v = 0; v < PANEL_VECTORS; v++)
-      products[v] += load(op->bias + panel * PANEL + v * LANES);
-  for (size_t v = 0, column = panel * vectors * LANES; v < vectors && column < width;
-       v++, column += LANES) {
-    Floats y = activate(op->activation, products[v]);
-    if (op->gated) y *= products[1];
-    if (op->residual.data) y += load_up_to(row_of(op->residual, row) + column, width - column);
-    store_up_to(row_of(op->out, row) + column, y, width - column);
+// Rounding needs a whole group's largest value.
+INLINE size_t task_width(const Linear *op) {
+  return op->rounded_out.data ? GROUP : panel_width(op);
+}
+
+INLINE void activate_all(Activation kind, bool gated, size_t rows,
+                         Floats products[][PANEL_VECTORS]) {
+  for (size_t r = 0; r < rows; r++) {
+    Floats first = activate(kind, products[r][0]);
+    products[r][0] = gated ? first * products[r][1] : first;
+    if (!gated) products[r][1] = activate(kind, products[r][1]);
   }
+}
+
+// `out` begins at the panel's first row and column.
+static void finish_panel(const Linear *op, size_t column, size_t first_row, size_t rows,
+                         Floats products[][PANEL_VECTORS], View out) {
+  if (op->bias) {
+    const float *bias = op->bias + column / panel_width(op) * PANEL;
+    for (size_t r = 0; r < rows; r++)
+      UNROLLED for (size_t v = 0; v < PANEL_VECTORS; v++) products[r][v] += load(bias + v * LANES);
+  }
+  // The common kinds get loops of their own, with no choice inside.
+  if (op->activation == SILU && op->gated)
+    activate_all(SILU, true, rows, products);
+  else if (op->activation == GELU && !op->gated)
+    activate_all(GELU, false, rows, products);
+  else if (op->activation != IDENTITY || op->gated)
+    activate_all(op->activation, op->gated, rows, products);
+
+  const size_t columns = min_size(width_of(op) - column, panel_width(op));
+  const View residual = op->residual;
+  for (size_t r = 0; r < rows; r++) UNROLLED for (size_t i = 0; i < PANEL; i += LANES) {
+      if (i >= columns) break;
+      Floats y = products[r][i / LANES];
+      if (residual.data) y += load_up_to(row_of(residual, first_row + r) + column + i, columns - i);
+      store_up_to(row_of(out, r) + i, y, columns - i);
+    }
 }
 
 // Consecutive tasks take consecutive panels, so that a thread reads one forward stream.
 static void multiply_block(const void *job, size_t index) {
   const Linear *op = job;
-  size_t panel = index % panel_count(op), block = index / panel_count(op);
-  size_t tiles = ceil_div(op->rows, TILE_ROWS), blocks = ceil_div(op->rows, BLOCK_ROWS);
-  size_t first = tiles * block / blocks * TILE_ROWS;
-  size_t rows = min_size(tiles * (block + 1) / blocks * TILE_ROWS, op->rows) - first;
-  Floats products[BLOCK_ROWS][PANEL_VECTORS];
-  op->weight.format->multiply(op, panel_of(&op->weight, panel), first, rows, products);
-  for (size_t r = 0; r < rows; r++) finish_row(op, panel, first + r, products[r]);
+  const size_t width = width_of(op), across = ceil_div(width, task_width(op));
+  const size_t tiles = ceil_div(op->rows, TILE_ROWS), blocks = ceil_div(op->rows, BLOCK_ROWS);
+  const size_t block = index / across, first_column = index % across * task_width(op);
+  const size_t first_row = tiles * block / blocks * TILE_ROWS;
+  const size_t rows = min_size(tiles * (block + 1) / blocks * TILE_ROWS, op->rows) - first_row;
+  const size_t columns = min_size(width - first_column, task_width(op));
+
+  Floats products[BLOCK_ROWS][PANEL_VECTORS], unrounded[BLOCK_ROWS][GROUP / LANES];
+  View out = {(float *)unrounded, GROUP};
+  if (!op->rounded_out.data)
+    out = (View){row_of(op->out, first_row) + first_column, op->out.stride};
+  for (size_t i = 0; i < columns; i += panel_width(op)) {
+    const uint8_t *panel = panel_of(&op->weight, (first_column + i) / panel_width(op));
+    op->weight.format->multiply(op, panel, first_row, rows, products);
+    finish_panel(op, first_column + i, first_row, rows, products, (View){out.data + i, out.stride});
+  }
+  if (op->rounded_out.data)
+    op->rounded_out.format->round_inputs(
+        op->rounded_out.data, &(Region){op->rows, width, first_row, rows, first_column, columns},
+        out);
+}
+
+static void prepare_row(const void *job, size_t row) {
+  const Linear *op = job;
+  const size_t inputs = op->weight.inputs;
+  if (op->norm) normalize_row(op->norm, row);
+  if (op->weight.format->round_inputs)
+    op->weight.format->round_inputs(op->scratch, &(Region){op->rows, inputs, row, 1, 0, inputs},
+                                    (View){row_of(op->x, row), 0});
 }
 
 void linear(Pool *pool, const Linear *op) {
-  Task *prepare_row = op->weight.format->prepare_row;
-  if (prepare_row) pool_run_rows(pool, prepare_row, op, op->rows, op->weight.inputs);
-  pool_run(pool, multiply_block, op, ceil_div(op->rows, BLOCK_ROWS) * panel_count(op));
+  if (op->norm || (op->x.data && op->weight.format->round_inputs))
+    pool_run_rows(pool, prepare_row, op, op->rows, op->weight.inputs);
+  size_t tasks = ceil_div(op->rows, BLOCK_ROWS) * ceil_div(width_of(op), task_width(op));
+  pool_run(pool, multiply_block, op, tasks);
 }
 
 static void embed_row(const void *job, size_t row) {

@@ -46,7 +46,7 @@ struct Pool {
   Lane lanes[];
 };
 
-static uint64_t now_ns(void) {
+uint64_t now_ns(void) {
   struct timespec time;
   clock_gettime(CLOCK_MONOTONIC, &time);
   return time.tv_sec * 1000000000ull + time.tv_nsec;
@@ -125,6 +125,8 @@ void pool_run(Pool *pool, Task *task, const void *job, size_t count) {
   for (size_t left; (left = pool->unfinished);)
     await_change(&pool->unfinished, left, &pool->work_done, CALLER_SPIN_NS, CALLER_SPIN_NS);
 }
+
+size_t pool_threads(const Pool *pool) { return pool->threads; }
 
 typedef struct {
   Task *row_task;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <stddef.h>
+#include <stdint.h>
 
 enum { CACHE_LINE = 64 };
 
@@ -10,6 +11,9 @@ typedef void Task(const void *job, size_t index);
 
 Pool *pool_start(size_t threads);  // NULL on failure
 void pool_stop(Pool *pool);
+size_t pool_threads(const Pool *pool);
+
+uint64_t now_ns(void);
 
 // Calls task(job, i) once for every i below count, and returns when all have finished.
 void pool_run(Pool *pool, Task *task, const void *job, size_t count);

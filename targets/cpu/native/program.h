@@ -12,6 +12,7 @@ typedef struct {
   const aot_tensor *tensors;
   uint8_t *workspace;
   size_t rows;  // of the tallest value; the memory plan's offsets are per row
+  uint64_t *op_nanoseconds;
 } Frame;
 
 typedef struct {
@@ -30,6 +31,9 @@ static inline size_t max_size(size_t a, size_t b) { return a > b ? a : b; }
 static inline void *planned(const Frame *frame, size_t offset) {
   return frame->workspace + offset * frame->rows;
 }
+
+// Charges an op with the time since `start`, and returns the time now.
+uint64_t lap(const Frame *frame, size_t op, uint64_t start);
 
 static inline bool all_below(aot_tensor indices, int64_t limit) {
   const int32_t *values = indices.data;

@@ -29,7 +29,7 @@ static void normalize_span(const Norm *op, const float *x, float *out) {
   }
 }
 
-static void normalize_row(const void *job, size_t row) {
+void normalize_row(const void *job, size_t row) {
   const Norm *op = job;
   for (size_t i = 0; i < op->width; i += op->span)
     normalize_span(op, row_of(op->x, row) + i, row_of(op->out, row) + i);
@@ -100,22 +100,24 @@ void rotary_table(Pool *pool, const RotaryTable *op) {
   pool_run_rows(pool, tabulate_row, op, op->rows, op->pairs * LANES);
 }
 
+void rotate_head(float *out, const float *x, const float *table_row, size_t head_dim,
+                 size_t pairs) {
+  const float *cosines = table_row, *sines = cosines + pairs;
+  for (size_t i = 0; i < pairs; i += LANES) {
+    size_t count = pairs - i;
+    Floats cosine = load_up_to(cosines + i, count), sine = load_up_to(sines + i, count);
+    Floats first = load_up_to(x + i, count), second = load_up_to(x + pairs + i, count);
+    store_up_to(out + i, first * cosine - second * sine, count);
+    store_up_to(out + pairs + i, second * cosine + first * sine, count);
+  }
+  for (size_t i = 2 * pairs; i < head_dim; i++) out[i] = x[i];
+}
+
 static void rotate_row(const void *job, size_t row) {
   const Rotary *op = job;
-  size_t pairs = op->pairs;
-  const float *cosines = row_of(op->table, row), *sines = cosines + pairs;
-  for (size_t head = 0; head < op->width; head += op->head_dim) {
-    const float *restrict x = row_of(op->x, row) + head;
-    float *restrict out = row_of(op->out, row) + head;
-    for (size_t i = 0; i < pairs; i += LANES) {
-      size_t count = pairs - i;
-      Floats cosine = load_up_to(cosines + i, count), sine = load_up_to(sines + i, count);
-      Floats first = load_up_to(x + i, count), second = load_up_to(x + pairs + i, count);
-      store_up_to(out + i, first * cosine - second * sine, count);
-      store_up_to(out + pairs + i, second * cosine + first * sine, count);
-    }
-    for (size_t i = 2 * pairs; i < op->head_dim; i++) out[i] = x[i];
-  }
+  for (size_t head = 0; head < op->width; head += op->head_dim)
+    rotate_head(row_of(op->out, row) + head, row_of(op->x, row) + head, row_of(op->table, row),
+                op->head_dim, op->pairs);
 }
 
 void apply_rotary_emb(Pool *pool, const Rotary *op) {

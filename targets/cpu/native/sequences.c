@@ -1,6 +1,5 @@
 // The two kinds of attention differ only in how rows make sequences, and where their pages are.
-#include "attention.h"
-#include "simd.h"
+#include "page.h"
 
 const char *check_bounds(aot_tensor bounds, int64_t rows) {
   const int32_t *starts = bounds.data;
@@ -30,8 +29,7 @@ const char *check_paging(Paging paging, int64_t rows) {
   return NULL;
 }
 
-static Sequence request_at(const void *source, size_t index) {
-  const PagedAttention *op = source;
+static Sequence request_at(const PagedAttention *op, size_t index) {
   const Paging *paging = &op->paging;
   const int32_t *starts = paging->query_starts.data, *lengths = paging->context_lengths.data;
   const int32_t *table = paging->block_table.data;
@@ -42,19 +40,30 @@ static Sequence request_at(const void *source, size_t index) {
 }
 
 void paged_attention(Pool *pool, const PagedAttention *op) {
-  attention(pool, &op->attention, request_at, op, op->paging.context_lengths.rows);
+  const size_t requests = op->paging.context_lengths.rows;
+  for (size_t next = 0; next < requests;) {
+    Sequence sequences[MAX_SEQUENCES];
+    size_t count = 0;
+    while (next < requests && count < MAX_SEQUENCES) sequences[count++] = request_at(op, next++);
+    attention(pool, &op->attention, sequences, count);
+  }
 }
 
-// All segments share one run of pages for each head, in which a row's position is its number.
-static Sequence segment_at(const void *source, size_t index) {
-  const EncoderAttention *op = source;
-  const int32_t *starts = op->bounds.data;
-  size_t page = page_bytes(&op->attention);
-  Pages pages = {op->scratch, page, page * ceil_div(op->attention.rows, BLOCK), NULL};
-  return (Sequence){
-      starts[index], starts[index + 1] - starts[index], starts[index], pages, false, 0};
-}
-
+// Each segment begins a page, so that its result does not depend on those before it. As many go
+// together as fit in the scratch.
 void mm_encoder_attention(Pool *pool, const EncoderAttention *op) {
-  attention(pool, &op->attention, segment_at, op, op->bounds.rows - 1);
+  const int32_t *starts = op->bounds.data;
+  const size_t segments = op->bounds.rows - 1, page = page_bytes(&op->attention);
+  for (size_t next = 0; next < segments;) {
+    Sequence sequences[MAX_SEQUENCES];
+    size_t count = 0, used = 0;
+    for (; next < segments && count < MAX_SEQUENCES; next++) {
+      size_t rows = starts[next + 1] - starts[next], blocks = ceil_div(rows, BLOCK);
+      if (used + blocks > 2 * ceil_div(op->attention.rows, BLOCK)) break;
+      Pages pages = {op->scratch + used * op->attention.kv_heads * page, page, blocks * page, NULL};
+      sequences[count++] = (Sequence){starts[next], rows, 0, pages, false, 0};
+      used += blocks;
+    }
+    attention(pool, &op->attention, sequences, count);
+  }
 }

@@ -3,14 +3,11 @@
 
 #include "attention.h"
 #include "program.h"
-
-struct aot_session {
-  Pool *pool;
-  const uint8_t *weights;
-};
+#include "session.h"
 
 const aot_info *aot_describe(void) {
-  static const aot_info info = {sizeof info, AOT_ABI_VERSION, AOT_CAN_CHECK_INPUTS};
+  static const aot_info info = {sizeof info, AOT_ABI_VERSION,
+                                AOT_CAN_CHECK_INPUTS | AOT_CAN_PROFILE};
   return &info;
 }
 
@@ -38,6 +35,13 @@ uint64_t aot_workspace_bytes(uint32_t program, uint64_t rows) {
                                  : 0;
 }
 
+uint64_t lap(const Frame *frame, size_t op, uint64_t start) {
+  if (!frame->op_nanoseconds) return 0;
+  uint64_t now = now_ns();
+  frame->op_nanoseconds[op] += now - start;
+  return now;
+}
+
 const char *aot_run(aot_session *session, const aot_call *call) {
   if (call->size < sizeof *call) return "the call struct is too small";
   if (call->program >= PROGRAM_COUNT) return "there is no such program";
@@ -52,7 +56,8 @@ const char *aot_run(aot_session *session, const aot_call *call) {
   if ((uintptr_t)call->workspace % CACHE_LINE) return "the workspace is not aligned";
   if (call->workspace_bytes < aot_workspace_bytes(call->program, rows))
     return "the workspace is too small";
-  program->run(&(Frame){session->pool, session->weights, call->tensors, call->workspace, rows});
+  program->run(&(Frame){session->pool, session->weights, call->tensors, call->workspace, rows,
+                        call->op_nanoseconds});
   return NULL;
 }
 

@@ -1,12 +1,20 @@
 // Every kernel is written once, over vectors of 16 lanes that the compiler maps to one, two or
 // four registers. The header that AOT_ISA names supplies what differs between instruction sets:
 //
-//   ACCUMULATORS          how many vectors a tile may keep in registers
-//   DOT_DEPTH             4 if dot() multiplies bytes, 2 if it multiplies 16-bit words
-//   fused_multiply_add    a * b + c
-//   from_f16, to_f16      conversions that round to nearest even
-//   round_to_int          to nearest even
-//   dot(sum, w, x)        adds to each lane the products of its DOT_DEPTH weights with those of x
+//   ACCUMULATORS         how many vectors a tile may keep in registers
+//   fused_multiply_add   a * b + c
+//   round_to_int         to nearest even
+//   dot_words(sum, w, x) adds to each lane the products of its two 16-bit words with those of x
+//
+// and, where one instruction multiplies bytes, both of:
+//
+//   dot_bytes(sum, w, x) the same for four bytes; those of x are signed
+//   UNSIGNED_WEIGHTS     whether those of w are unsigned
+//
+// and otherwise:
+//
+//   dot_nibbles(sum, w, x)  adds to each 16-bit half of a lane the products of its two bytes, which
+//                           are below 16, with those of x
 #pragma once
 
 #include <stdbool.h>
@@ -21,6 +29,8 @@ enum { LANES = 16 };
 
 typedef float Floats __attribute__((ext_vector_type(LANES)));
 typedef int32_t Ints __attribute__((ext_vector_type(LANES)));
+typedef uint32_t Bits __attribute__((ext_vector_type(LANES)));
+typedef int16_t Words __attribute__((ext_vector_type(2 * LANES)));
 typedef uint16_t Halves __attribute__((ext_vector_type(LANES)));
 
 #define BITS_AS(type, value) __builtin_bit_cast(type, value)
@@ -40,24 +50,33 @@ INLINE size_t ceil_div(size_t a, size_t b) { return (a + b - 1) / b; }
 INLINE Floats load(const float *from) { return LOAD(Floats, from); }
 INLINE void store(float *to, Floats x) { memcpy(to, &x, sizeof x); }
 
+static const Ints LANE_NUMBERS = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+typedef bool Mask __attribute__((ext_vector_type(LANES)));
+#define lanes_below(count) CONVERT(Mask, LANE_NUMBERS < (int32_t)(count))
+
 // For the end of a row: lanes past `count` read as zero, and are not written.
 INLINE Floats load_up_to(const float *from, size_t count) {
   if (__builtin_expect(count >= LANES, 1)) return load(from);
-  float lanes[LANES] = {0};
-  memcpy(lanes, from, count * sizeof *from);
-  return load(lanes);
+  return __builtin_masked_load(lanes_below(count), from, (Floats)0);
 }
 
 INLINE void store_up_to(float *to, Floats x, size_t count) {
   if (__builtin_expect(count >= LANES, 1)) return store(to, x);
-  float lanes[LANES];
-  store(lanes, x);
-  memcpy(to, lanes, count * sizeof *to);
+  __builtin_masked_store(lanes_below(count), x, to);
 }
 
 INLINE Floats from_bf16(Halves x) { return BITS_AS(Floats, CONVERT(Ints, x) << 16); }
 
 INLINE Floats larger(Floats a, Floats b) { return a > b ? a : b; }
+
+// Compared as integers, the magnitudes of floats keep their order, and a NaN is the largest.
+INLINE Ints larger_magnitude(Ints largest, Floats x) {
+  return __builtin_elementwise_max(largest, BITS_AS(Ints, x) & INT32_MAX);
+}
+
+INLINE float largest_magnitude(Ints magnitudes) {
+  return BITS_AS(float, __builtin_reduce_max(magnitudes));
+}
 
 INLINE float sum_lanes(Floats x) {
   __auto_type eight = x.lo + x.hi;

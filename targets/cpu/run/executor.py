@@ -1,9 +1,13 @@
 """Runs a package's programs, each in one native call."""
 
 import ctypes
+import json
 import mmap
-from collections.abc import Mapping
-from contextlib import suppress
+import time
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import partial
 
 import numpy as np
 
@@ -15,7 +19,9 @@ from aotpack.targets.cpu.run import native
 from aotpack.targets.cpu.run.libraries import choose_library
 
 WEIGHTS = "cpu/weights.bin"
+OP_LABELS = "cpu/ops.json"
 MAX_THREADS = 1024
+_LARGER_THAN_CACHES = 512 << 20
 _LARGEST_KEPT_WORKSPACE = 256 << 20  # one huge image must not hold memory for good
 _NOTHING = np.empty((0, 0), np.uint8)
 
@@ -31,11 +37,14 @@ class CpuExecutor:
         self.device: str = chosen["variant"]
         self.block_size: int = settings["block_size"]
         self.block_bytes: int = settings["block_bytes"]
+        self.state_bytes: int = settings["state_bytes"]
+        self._package = package
         self._programs = package.manifest["programs"]
         self._program_numbers = {name: n for n, name in enumerate(settings["programs"])}
         self._library = native.load(bytes(package.view(chosen["member"])))
         self._weights = np.frombuffer(package.view(WEIGHTS), np.uint8)
-        self._cache = _NOTHING
+        self._cache = self._state = _NOTHING
+        self._op_nanoseconds: dict[str, Array] = {}
         self._workspace = _allocate(1)  # aligned, even for a program that needs none
         self._session = ctypes.c_void_p()
         opening = native.Options(
@@ -52,18 +61,17 @@ class CpuExecutor:
         return "cpu"
 
     def allocate_cache(self, blocks: int) -> None:
-        try:
-            self._cache = _allocate(blocks * self.block_bytes).reshape(blocks, -1)
-        except (OSError, OverflowError):
-            size = format_size(blocks * self.block_bytes)
-            raise OptionError(f"no memory for a cache of {size}; lower --kv-cache-memory") from None
+        self._cache = _allocate_rows(blocks, self.block_bytes)
+
+    def allocate_state(self, slots: int) -> None:
+        self._state = _allocate_rows(slots, self.state_bytes)
 
     def run(self, program: str, inputs: Mapping[str, Array]) -> list[Array]:
         specs, number = self._programs[program], self._program_numbers[program]
         arrays, sizes = [], {}
         for spec in specs["inputs"]:
-            if spec["dtype"] == "cache":
-                arrays.append(self._cache)
+            if spec["dtype"] in ("cache", "state"):
+                arrays.append(self._cache if spec["dtype"] == "cache" else self._state)
                 continue
             arrays.append(np.ascontiguousarray(inputs[spec["name"]], spec["dtype"]))
             sizes[spec["rows"]] = len(arrays[-1]) // spec["multiple"]
@@ -82,10 +90,37 @@ class CpuExecutor:
             len(described),
             workspace.ctypes.data,
             workspace.size,
+            self._op_nanoseconds[program].ctypes.data if self._op_nanoseconds else None,
         )
         if fault := self._library.aot_run(self._session, call):
             raise EngineError(f"the {program} program refused its inputs: {fault.decode()}")
         return outputs
+
+    @contextmanager
+    def profiling(self) -> Iterator[Counter[str]]:
+        """What it yields gets the nanoseconds spent in each kind of op, when the block ends."""
+        labels = json.loads(bytes(self._package.view(OP_LABELS)))
+        times = {name: np.zeros(len(ops), np.uint64) for name, ops in labels.items()}
+        self._op_nanoseconds, totals = times, Counter[str]()
+        try:
+            yield totals
+        finally:
+            self._op_nanoseconds = {}
+        for name, ops in labels.items():
+            for label, nanoseconds in zip(ops, times[name].tolist(), strict=True):
+                totals[label] += nanoseconds
+
+    def ceilings(self) -> tuple[float, float]:
+        """The most bytes, and the most int8 operations, that these threads manage in a second."""
+        memory = _allocate(_LARGER_THAN_CACHES)
+        memory[:] = 1
+
+        def read() -> int:
+            self._library.aot_read_memory(self._session, memory.ctypes.data, memory.size)
+            return memory.size
+
+        multiply = partial(self._library.aot_multiply_integers, self._session, 1 << 20)
+        return _best_rate(read), _best_rate(multiply)
 
     def _workspace_of(self, size: int) -> Array:
         if size <= self._workspace.size:
@@ -101,7 +136,23 @@ class CpuExecutor:
     def close(self) -> None:
         self._library.aot_close(self._session)
         self._session = ctypes.c_void_p()
-        self._weights = self._cache = self._workspace = _NOTHING
+        self._weights = self._cache = self._state = self._workspace = _NOTHING
+
+
+def _best_rate(work: Callable[[], int]) -> float:
+    def rate() -> float:
+        start = time.perf_counter()
+        return work() / (time.perf_counter() - start)
+
+    return max(rate() for _ in range(10))
+
+
+def _allocate_rows(rows: int, width: int) -> Array:
+    try:
+        return _allocate(rows * width).reshape(rows, width)
+    except (OSError, OverflowError):
+        size = format_size(rows * width)
+        raise OptionError(f"no memory for a cache of {size}; lower --kv-cache-memory") from None
 
 
 def _allocate(size: int) -> Array:

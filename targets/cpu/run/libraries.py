@@ -7,10 +7,13 @@ from aotpack.runtime.errors import OptionError, PackageError
 from aotpack.runtime.package import Package
 from aotpack.targets.cpu.run import native
 
+# The device of a cross-build's check route: the same programs, compiled for the build's host.
+TWIN = "twin"
+
 
 class Library(TypedDict):
-    """An entry of the manifest. Each platform's are listed fastest first, and end with a
-    portable one."""
+    """An entry of the manifest. Each platform's are listed fastest first, and end with
+    one that any of its CPUs can run."""
 
     platform: str
     variant: str
@@ -28,10 +31,10 @@ def missing_features(package: Package) -> dict[str, list[str]]:
     libraries = _for_this_platform(package)
     if not libraries:
         return {}
-    portable = native.load(bytes(package.view(libraries[-1]["member"])))
+    baseline = native.load(bytes(package.view(libraries[-1]["member"])))
     return {
         library["variant"]: [
-            f for f in library["features"] if not portable.aot_host_has(f.encode())
+            f for f in library["features"] if not baseline.aot_host_has(f.encode())
         ]
         for library in libraries
     }
@@ -39,6 +42,9 @@ def missing_features(package: Package) -> dict[str, list[str]]:
 
 def choose_library(package: Package, device: str | None) -> Library:
     """The fastest that this CPU can run, unless `device` names a variant."""
+    twin: Library | None = package.manifest["target_settings"].get("twin")
+    if device == TWIN and twin and twin["platform"] == host_platform():
+        return twin
     missing = missing_features(package)
     if not missing:
         built = {
@@ -46,7 +52,7 @@ def choose_library(package: Package, device: str | None) -> Library:
         }
         raise PackageError(
             f"{package.name} was built for {', '.join(sorted(built))}, and this host is "
-            f"{host_platform()}"
+            f"{host_platform()}. Build it with --platform {host_platform()}."
         )
     if device in (None, "cpu"):
         device = next((name for name, lacking in missing.items() if not lacking), list(missing)[-1])

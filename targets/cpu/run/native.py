@@ -37,6 +37,7 @@ class Call(ctypes.Structure):
         ("tensor_count", c_uint64),
         ("workspace", c_void_p),
         ("workspace_bytes", c_uint64),
+        ("op_nanoseconds", c_void_p),
     )
 
 
@@ -46,6 +47,8 @@ _FUNCTIONS: dict[str, tuple[Any, list[Any]]] = {
     "aot_open": (c_char_p, [POINTER(Options), POINTER(c_void_p)]),
     "aot_workspace_bytes": (c_uint64, [c_uint32, c_uint64]),
     "aot_run": (c_char_p, [c_void_p, POINTER(Call)]),
+    "aot_read_memory": (None, [c_void_p, c_void_p, c_uint64]),
+    "aot_multiply_integers": (c_uint64, [c_void_p, c_uint64]),
     "aot_close": (None, [c_void_p]),
 }
 

@@ -13,7 +13,7 @@ from aotpack.runtime import LLM, EngineError, PackageError
 from aotpack.runtime.options import EngineOptions
 from aotpack.runtime.package import Package
 from aotpack.runtime.targets import open_executor
-from support.instruction_sets import EMULATED_AVX512, is_x86, with_emulated_avx512
+from support.instruction_sets import is_x86, with_emulated_avx512
 from support.packages import altered
 
 STEP = {
@@ -88,7 +88,7 @@ def test_every_variant_verifies_and_gives_identical_logits_in_every_way(checkpoi
         path = build(checkpoint("qwen3_vl_moe"), output=tmp_path / "all.pkg")
     variants = Package.open(path).manifest["verification"]["variants"]
     executed = [variant["name"] for variant in variants if variant["status"] == "executed"]
-    assert {EMULATED_AVX512.name, "avx2", "portable"} <= set(executed)
+    assert executed[0].endswith("avx512vnni") and {"avx2", "portable"} <= set(executed)
     for device in executed:
         results = five_ways(path, prompts_for(path), device)
         assert all(outputs == results["alone"] for outputs in results.values()), device

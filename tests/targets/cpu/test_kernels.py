@@ -16,7 +16,7 @@ from aotpack.targets.cpu.build.compiler import CpuCompiler
 from support.instruction_sets import with_emulated_avx512
 
 
-@pytest.fixture(scope="module", params=["f32", "bf16", "int8"])
+@pytest.fixture(scope="module", params=["f32", "bf16", "int8", "int4"])
 def compiled(request, tmp_path_factory):
     path = tmp_path_factory.mktemp("ops") / "cases.pkg"
     with with_emulated_avx512():

@@ -1,18 +1,32 @@
 // f32 and bf16 weights. A panel is [inputs][PANEL], and arithmetic is float32.
 #include "format.h"
 
+typedef enum { F32, BF16 } Element;
+
+INLINE size_t element_bytes(Element type) { return type == F32 ? 4 : 2; }
+
+INLINE Floats load_elements(Element type, const void *from) {
+  return type == F32 ? load(from) : from_bf16(LOAD(Halves, from));
+}
+
 INLINE void multiply_rows(int rows, Element type, const Linear *op, const uint8_t *panel,
                           size_t first_row, Floats products[][PANEL_VECTORS]) {
   const int vectors = tile_vectors(rows, PANEL_VECTORS);
-  const size_t vector_bytes = LANES * element_bytes(type);
+  const size_t vector_bytes = LANES * element_bytes(type), stride = op->x.stride;
+  const float *x = row_of(op->x, first_row);
   for (int first = 0; first < PANEL_VECTORS; first += vectors) {
-    const uint8_t *columns = panel + first * vector_bytes;
-    Operand weights = {
-        type, {columns, columns + vector_bytes}, PANEL_VECTORS * vector_bytes, PREFETCH_BYTES};
-    Floats sums[TILE_ROWS][TILE_VECTORS];
+    Floats sums[TILE_ROWS][PANEL_VECTORS], weights[PANEL_VECTORS];
     FOR_TILE(r, rows, v, vectors) sums[r][v] = 0;
-    multiply_tile(rows, vectors, sums, row_of(op->x, first_row), op->x.stride, weights,
-                  op->weight.inputs);
+    for (size_t i = 0; i < op->weight.inputs; i++) {
+      UNROLLED for (int v = 0; v < vectors; v++) {
+        const uint8_t *from = panel + (i * PANEL_VECTORS + first + v) * vector_bytes;
+        weights[v] = load_elements(type, from);
+        __builtin_prefetch(from + PREFETCH_BYTES);
+      }
+      FOR_TILE(r, rows, v, vectors) {
+        sums[r][v] = fused_multiply_add(x[r * stride + i], weights[v], sums[r][v]);
+      }
+    }
     FOR_TILE(r, rows, v, vectors) products[r][first + v] = sums[r][v];
   }
 }
