@@ -11,6 +11,8 @@
 #define AOT_CAN_CHECK_INPUTS (1u << 0)
 // It honours aot_call's `op_nanoseconds`, and has the functions that measure the machine.
 #define AOT_CAN_PROFILE (1u << 1)
+// It has aot_sample.
+#define AOT_CAN_SAMPLE (1u << 2)
 
 typedef struct {
   uint32_t size;
@@ -41,6 +43,16 @@ typedef struct {
   uint64_t *op_nanoseconds;  // optional: each of the program's ops adds its time to its own entry
 } aot_call;
 
+// How to draw one token. The filters apply in the order top_k, min_p, top_p.
+typedef struct {
+  uint64_t seed;
+  uint32_t position;  // the random numbers depend on this and the seed alone
+  uint32_t row;
+  uint32_t top_k;     // 0 for no limit
+  float temperature;  // 0 for the likeliest token
+  float top_p, min_p;
+} aot_draw;
+
 typedef struct aot_session aot_session;
 
 AOT_EXPORT const aot_info *aot_describe(void);
@@ -56,6 +68,10 @@ AOT_EXPORT uint64_t aot_workspace_bytes(uint32_t program, uint64_t rows);
 
 // Runs one program to its end. A session takes one call at a time.
 AOT_EXPORT const char *aot_run(aot_session *session, const aot_call *call);
+
+// Gives each draw a token from float32 logits, or -1 if its row has a NaN or no finite peak.
+AOT_EXPORT const char *aot_sample(aot_session *session, const aot_tensor *logits,
+                                  const aot_draw *draws, uint64_t count, int32_t *tokens);
 
 // Work for a host to time, as the machine's ceilings. The first reads memory on every thread.
 // The second runs the instruction under int8 products, and returns how many operations it did.

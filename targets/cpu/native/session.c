@@ -7,7 +7,7 @@
 
 const aot_info *aot_describe(void) {
   static const aot_info info = {sizeof info, AOT_ABI_VERSION,
-                                AOT_CAN_CHECK_INPUTS | AOT_CAN_PROFILE};
+                                AOT_CAN_CHECK_INPUTS | AOT_CAN_PROFILE | AOT_CAN_SAMPLE};
   return &info;
 }
 

@@ -5,7 +5,7 @@ import json
 import mmap
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 
@@ -14,7 +14,7 @@ import numpy as np
 from aotpack.runtime.errors import EngineError, OptionError, PackageError
 from aotpack.runtime.package import Package
 from aotpack.runtime.sizes import format_size
-from aotpack.runtime.targets import Array, ExecutorOptions
+from aotpack.runtime.targets import Array, Draw, ExecutorOptions
 from aotpack.targets.cpu.run import native
 from aotpack.targets.cpu.run.libraries import choose_library
 
@@ -42,6 +42,8 @@ class CpuExecutor:
         self._programs = package.manifest["programs"]
         self._program_numbers = {name: n for n, name in enumerate(settings["programs"])}
         self._library = native.load(bytes(package.view(chosen["member"])))
+        capabilities = self._library.aot_describe().contents.capabilities
+        self.can_sample = bool(capabilities & native.CAN_SAMPLE)
         self._weights = np.frombuffer(package.view(WEIGHTS), np.uint8)
         self._cache = self._state = _NOTHING
         self._op_nanoseconds: dict[str, Array] = {}
@@ -95,6 +97,15 @@ class CpuExecutor:
         if fault := self._library.aot_run(self._session, call):
             raise EngineError(f"the {program} program refused its inputs: {fault.decode()}")
         return outputs
+
+    def sample(self, logits: Array, draws: Sequence[Draw]) -> list[int]:
+        logits = np.ascontiguousarray(logits, np.float32)
+        described = native.Tensor(logits.ctypes.data, *logits.shape)
+        packed = b"".join([native.DRAW.pack(*draw) for draw in draws])
+        tokens = (ctypes.c_int32 * len(draws))()
+        if fault := self._library.aot_sample(self._session, described, packed, len(draws), tokens):
+            raise EngineError(f"sampling refused its inputs: {fault.decode()}")
+        return tokens[:]
 
     @contextmanager
     def profiling(self) -> Iterator[Counter[str]]:

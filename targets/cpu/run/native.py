@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import os
+import struct
 import tempfile
 from ctypes import POINTER, c_char_p, c_int, c_int64, c_uint32, c_uint64, c_void_p
 from typing import Any
@@ -10,6 +11,8 @@ from typing import Any
 from aotpack.runtime.errors import PackageError
 
 ABI_VERSION = 1
+CAN_SAMPLE = 1 << 2
+DRAW = struct.Struct("=QIIIfff")
 
 
 class Info(ctypes.Structure):
@@ -49,6 +52,7 @@ _FUNCTIONS: dict[str, tuple[Any, list[Any]]] = {
     "aot_run": (c_char_p, [c_void_p, POINTER(Call)]),
     "aot_read_memory": (None, [c_void_p, c_void_p, c_uint64]),
     "aot_multiply_integers": (c_uint64, [c_void_p, c_uint64]),
+    "aot_sample": (c_char_p, [c_void_p, POINTER(Tensor), c_char_p, c_uint64, c_void_p]),
     "aot_close": (None, [c_void_p]),
 }
 
@@ -69,8 +73,8 @@ def load(code: bytes) -> ctypes.CDLL:
     except OSError as error:
         raise PackageError(f"cannot load the package's native code: {error}") from None
     for name, (result, arguments) in _FUNCTIONS.items():
-        function = getattr(library, name)
-        function.restype, function.argtypes = result, arguments
+        if function := getattr(library, name, None):  # an older library lacks some
+            function.restype, function.argtypes = result, arguments
     check_abi(library.aot_describe().contents.abi_version)
     return library
 
