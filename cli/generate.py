@@ -1,7 +1,6 @@
 """`generate` and `chat`."""
 
 import json
-import logging
 import sys
 from collections.abc import Iterable, Sequence
 from contextlib import closing, suppress
@@ -10,8 +9,8 @@ from typing import Any
 
 import click
 
-from aotpack.cli.options import engine_options, sampling_options, take_sampling_params
-from aotpack.runtime import LLM, CompletionOutput, RequestError
+from aotpack.cli.options import engine_options, open_package, sampling_options, take_sampling_params
+from aotpack.runtime import CompletionOutput, RequestError
 
 system_option = click.option("--system", metavar="TEXT", help="A system message.")
 
@@ -40,7 +39,7 @@ def generate(
             "--system and --image need the chat template, which --raw leaves out"
         )
     params = take_sampling_params(options, logprobs=0 if as_json else None)
-    with _open(file, options) as llm:
+    with open_package(file, options, "generate") as llm:
         as_chat = bool(system or images) or (llm.has_chat_template and not raw)
         messages = [*_opening(system), _question(prompt, images)]
         if not as_json:
@@ -66,7 +65,7 @@ def chat(file: str, system: str | None, **options: Any) -> None:
     if interactive := sys.stdin.isatty():
         with suppress(ImportError):
             import readline  # noqa: F401 - gives input() editing and history
-    with _open(file, options) as llm:
+    with open_package(file, options, "generate") as llm:
         if not llm.has_chat_template:
             raise click.ClickException(f"{file} has no chat template; use `aotpack generate`")
         messages = _opening(system)
@@ -87,12 +86,6 @@ def chat(file: str, system: str | None, **options: Any) -> None:
                     if not interactive:
                         raise
                     click.echo(f"Error: {error}. /clear starts again.", err=True)
-
-
-def _open(file: str, options: dict[str, Any]) -> LLM:
-    logging.basicConfig(format="Note: %(message)s")
-    logging.getLogger("aotpack").setLevel(logging.INFO)
-    return LLM(file, **options)
 
 
 def _opening(system: str | None) -> list[dict[str, Any]]:

@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-from aotpack.cli import build, describe, generate, run, targets, unpack
+from aotpack.cli import build, describe, embed, generate, run, targets, unpack
 from aotpack.runtime.errors import AotpackError
 
 
@@ -31,6 +31,7 @@ for command in (
     build.verify,
     describe.inspect,
     targets.targets,
+    embed.embed,
     generate.chat,
     generate.generate,
     run.run,

@@ -1,6 +1,7 @@
 """Options that several commands share."""
 
 import json
+import logging
 from collections.abc import Callable
 from dataclasses import fields
 from typing import Any, TypeVar
@@ -8,10 +9,13 @@ from typing import Any, TypeVar
 import click
 
 from aotpack.runtime.errors import OptionError, RequestError
+from aotpack.runtime.llm import LLM
 from aotpack.runtime.options import EngineOptions
+from aotpack.runtime.package import Package
 from aotpack.runtime.sampling_params import SamplingParams
 from aotpack.runtime.sizes import parse_size
 from aotpack.runtime.speculation import parse_speculation
+from aotpack.runtime.tasks import Task, require_task
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
@@ -97,6 +101,15 @@ sampling_options = _together(
     click.option("--seed", type=int),
     click.option("--stop", multiple=True, help="Text that ends the answer. Repeatable."),
 )
+
+
+def open_package(file: str, options: dict[str, Any], task: Task) -> LLM:
+    """The engine's notes go to standard error."""
+    logging.basicConfig(format="Note: %(message)s")
+    logging.getLogger("aotpack").setLevel(logging.INFO)
+    package = Package.open(file)
+    require_task(package.manifest["model"], task)
+    return LLM(package, **options)
 
 
 def take_sampling_params(options: dict[str, Any], **more: Any) -> SamplingParams:

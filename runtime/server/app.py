@@ -11,12 +11,18 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 
-from aotpack.runtime.server import openapi, page, tokenizing
+from aotpack.runtime.server import openapi, page, pooling, tokenizing
 from aotpack.runtime.server.chat import ChatReply
 from aotpack.runtime.server.completions import CompletionReply
 from aotpack.runtime.server.errors import HttpError, as_http_error
 from aotpack.runtime.server.guards import BodyBudget, GuardedRoute, KeyCheck
 from aotpack.runtime.server.options import ServerOptions
+from aotpack.runtime.server.pooling_protocol import (
+    EmbeddingRequest,
+    InputRequest,
+    RerankRequest,
+    ScoreRequest,
+)
 from aotpack.runtime.server.protocol import (
     ChatRequest,
     CompletionRequest,
@@ -40,6 +46,7 @@ def create_app(service: Service, options: ServerOptions) -> FastAPI:
     app.state.max_body_size = options.max_body_size
     app.router.route_class = GuardedRoute
     _add_openai_routes(app.router, service)
+    _add_pooling_routes(app.router, service)
     _add_tokenizer_routes(app.router, service)
     _add_operations_routes(app.router, service)
     page.add_page_routes(app.router, service)
@@ -90,6 +97,27 @@ def _add_openai_routes(router: APIRouter, service: Service) -> None:
     async def retrieve_model(model: str) -> dict[str, Any]:
         service.check_model(model)
         return card(model or service.names[0])
+
+
+def _add_pooling_routes(router: APIRouter, service: Service) -> None:
+    @router.post("/v1/embeddings")
+    async def create_embedding(request: EmbeddingRequest) -> Response:
+        return pooling.EmbeddingReply(service, request)
+
+    @router.post("/classify")
+    async def classify(request: InputRequest) -> Response:
+        return pooling.ClassificationReply(service, request)
+
+    @router.post("/score")
+    @router.post("/v1/score", include_in_schema=False)
+    async def score(request: ScoreRequest) -> Response:
+        return pooling.ScoreReply(service, request)
+
+    @router.post("/v1/rerank")
+    @router.post("/rerank", include_in_schema=False)
+    @router.post("/v2/rerank", include_in_schema=False)
+    async def rerank(request: RerankRequest) -> Response:
+        return pooling.RerankReply(service, request)
 
 
 def _add_tokenizer_routes(router: APIRouter, service: Service) -> None:

@@ -12,6 +12,10 @@ _CHAT = {"messages": [{"role": "user", "content": "Hello"}]}
 _EXAMPLES = {
     "/v1/chat/completions": _CHAT | {"max_tokens": 16},
     "/v1/completions": {"prompt": "Once upon a time"},
+    "/v1/embeddings": {"input": ["Hello", "Goodbye"]},
+    "/classify": {"input": "What a day"},
+    "/score": {"queries": "Is ice cold?", "documents": ["Ice is cold."]},
+    "/v1/rerank": {"query": "Is ice cold?", "documents": ["Fire is hot.", "Ice is cold."]},
     "/tokenize": _CHAT,
     "/detokenize": {"tokens": [40, 41]},
 }

@@ -17,9 +17,10 @@ from aotpack.runtime.engine.request import Listener, Prompt
 from aotpack.runtime.outputs import CompletionOutput
 from aotpack.runtime.sampling_params import SamplingParams
 from aotpack.runtime.server.errors import as_http_error
-from aotpack.runtime.server.jobs import Choice, Job
+from aotpack.runtime.server.jobs import Choice, CompletionJob
 from aotpack.runtime.server.protocol import GenerationRequest
 from aotpack.runtime.server.service import Service
+from aotpack.runtime.tasks import require_task
 
 Json = dict[str, Any]
 RequestBody = TypeVar("RequestBody", bound=GenerationRequest)
@@ -33,9 +34,32 @@ _SAMPLING_FIELDS = {field.name for field in fields(SamplingParams)} - {"structur
 _encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
 
 
-class Reply(Response, ABC, Generic[RequestBody]):
+class WorkingResponse(Response, ABC):
     """A response that does its own work, so that a client's leaving ends it at any stage."""
 
+    @abstractmethod
+    async def work(self, send: Send) -> Response | None:
+        """What to send, unless it has been sent."""
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        answering = asyncio.create_task(self._answer(scope, receive, send))
+        leaving = asyncio.create_task(_until_disconnect(receive))
+        try:
+            await asyncio.wait((answering, leaving), return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            leaving.cancel()
+            answering.cancel()
+
+    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            response = await self.work(send)
+        except Exception as error:
+            response = as_http_error(error).response()
+        if response:
+            await response(scope, receive, send)
+
+
+class Reply(WorkingResponse, Generic[RequestBody]):
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
@@ -43,6 +67,7 @@ class Reply(Response, ABC, Generic[RequestBody]):
     def __init__(self, service: Service, request: RequestBody, prompts: int = 1) -> None:
         super().__init__()
         service.check_model(request.model)
+        require_task(service.frontend.model, "generate")
         self.service = service
         self.request = request
         self._size = prompts * request.n
@@ -78,29 +103,17 @@ class Reply(Response, ABC, Generic[RequestBody]):
     def placed(self, prompt: Prompt) -> Prompt:
         return replace(prompt, priority=self.request.priority, cache_salt=self.request.cache_salt)
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        answering = asyncio.create_task(self._answer(scope, receive, send))
-        leaving = asyncio.create_task(_until_disconnect(receive))
-        try:
-            await asyncio.wait((answering, leaving), return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            leaving.cancel()
-            answering.cancel()
-
-    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
-        try:
-            with self.service.dispatcher.job(self._size, stream=self.request.stream) as job:
-                job.start(await self.prepare(job.listener))
-                choices = list(job.choices.values())
-                if self.request.stream:
-                    await self._stream(job, choices, send)
-                    return
-                outputs = await job.read()
-            body = await self.service.off_loop(self._render_whole, choices, outputs)
-            response = Response(body, media_type="application/json")
-        except Exception as error:
-            response = as_http_error(error).response()
-        await response(scope, receive, send)
+    async def work(self, send: Send) -> Response | None:
+        with self.service.dispatcher.job(CompletionJob, self._size, "n") as job:
+            job.stream = self.request.stream
+            job.start(await self.prepare(job.listener))
+            choices = list(job.choices.values())
+            if self.request.stream:
+                await self._stream(job, choices, send)
+                return None
+            outputs = await job.read()
+        body = await self.service.off_loop(self._render_whole, choices, outputs)
+        return Response(body, media_type="application/json")
 
     def _render_whole(
         self, choices: list[Choice], outputs: list[tuple[Choice, CompletionOutput]]
@@ -113,7 +126,7 @@ class Reply(Response, ABC, Generic[RequestBody]):
         rest = {"choices": entries, "usage": self._usage(choices)}
         return _encode(self._head | rest | self.extras(choices[0]))
 
-    async def _stream(self, job: Job, choices: list[Choice], send: Send) -> None:
+    async def _stream(self, job: CompletionJob, choices: list[Choice], send: Send) -> None:
         async def write(text: str, more: bool = True) -> None:
             await send({"type": "http.response.body", "body": text.encode(), "more_body": more})
 

@@ -16,6 +16,7 @@ from aotpack.runtime.server.logprobs import TokenNames
 from aotpack.runtime.server.metrics import Metrics
 from aotpack.runtime.server.options import ServerOptions
 from aotpack.runtime.structured.constraint import Grammar
+from aotpack.runtime.tasks import require_task
 
 # Text averages about four. Tokenizing is slow, so what is far too long is refused unread.
 MAX_CHARACTERS_PER_TOKEN = 32
@@ -40,6 +41,7 @@ class Service:
         )
         # Loading it holds the interpreter, so it is done before there is a request to stall.
         with suppress(RequestError):
+            require_task(frontend.model, "generate")
             frontend.grammar_compiler  # noqa: B018
         # Slow work has threads of its own, so that plain requests never queue behind it.
         self._prompt_threads = ThreadPoolExecutor(8, "aotpack-prompt")

@@ -62,6 +62,32 @@ def test_chat_remembers_until_it_is_cleared(tiny_package):
     assert result.stdout == f"{first}\n{second}\n{first}\n"
 
 
+def test_embed_prints_a_vector_for_each_argument_or_line(package):
+    path, texts = package("bert_embedder"), ["the cat", "", "a " * 200]
+    with LLM(path) as llm:
+        expected = llm.embed(texts, truncate_prompt_tokens=-1).tolist()
+    cut = ("--truncate-prompt-tokens", -1)
+    for given, stdin in [(texts, None), ((), "\n".join(texts))]:
+        printed = aotpack("embed", path, *cut, *given, stdin=stdin).stdout
+        assert [json.loads(line) for line in printed.splitlines()] == expected
+    assert "it has 202 tokens" in aotpack("embed", path, *texts).stderr
+
+
+def test_the_other_commands_know_a_pooling_package(package):
+    path = package("bert_reranker")
+    assert "classify, score" in aotpack("inspect", path).stdout
+    assert "recorded hidden rows" in aotpack("verify", path).stdout
+    for arguments in (("generate", path, "a"), ("chat", path), ("embed", path, "a")):
+        result = aotpack(*arguments)
+        assert result.exit_code == 1 and "its tasks are: classify, score" in result.stderr
+
+
+def test_speculation_is_a_flag_that_changes_no_answer(tiny_package):
+    command = ("generate", tiny_package, "a a a a", *GREEDY, "--json")
+    flag = ("--speculative-config", '{"method": "ngram", "num_speculative_tokens": 3}')
+    assert aotpack(*command, *flag).stdout == aotpack(*command).stdout != ""
+
+
 def test_inspect_runs_no_native_code(tiny_package, monkeypatch):
     monkeypatch.setattr("aotpack.targets.cpu.run.native.load", None)
     printed = aotpack("inspect", tiny_package).stdout
@@ -89,6 +115,7 @@ def test_verify_holds_a_package_to_its_record_or_to_a_model(tiny_package, checkp
         (["chat", "PACKAGE", "--max-model-len", "500", "--kv-cache-memory", "20K"], 1, "too small"),
         (["generate", "PACKAGE", "a", "--temperature", "-1"], 2, "--temperature"),
         (["generate", "PACKAGE", "a", "--kv-cache-memory", "lots"], 2, "--kv-cache-memory"),
+        (["generate", "PACKAGE", "a", "--speculative-config", "{"], 2, "--speculative-config"),
     ],
 )
 def test_a_failure_is_one_message_and_an_exit_code(arguments, code, named, tiny_package):

@@ -1,9 +1,16 @@
 """Pooling through the engine. The builder's tests hold the hidden rows to transformers."""
 
+import random
+
 import numpy as np
 import pytest
+from tokenizers import Tokenizer
 
 from aotpack.runtime import LLM, EngineError, RequestError
+from aotpack.runtime.options import EngineOptions
+from aotpack.runtime.package import Package
+from aotpack.runtime.pooling_prompts import Pair, pooling_prompts
+from aotpack.runtime.prompts import PromptMaker
 from support.packages import altered
 
 PROMPTS = [[*range(50, 90), *tail] for tail in ([7], [8, 9, 10])] + [[3]]
@@ -125,3 +132,36 @@ def test_a_nan_fails_only_its_own_call(decoder, monkeypatch):
             llm.embed([[4], [6, 5, 7], [4]])
         np.testing.assert_array_equal(llm.embed([[4]]), expected)
         assert llm.stats().running == 0
+
+
+def test_an_encoders_texts_are_packed_whole_and_a_long_one_runs_alone(package, monkeypatch):
+    prompts = [list(range(5, 5 + length)) for length in (3, 9, 8, 50, 1, 20, 2)]
+    with LLM(package("bert_embedder"), threads=1, max_num_batched_tokens=21) as llm:
+        alone = np.concatenate([llm.embed(ids) for ids in prompts])
+        executor, steps = llm._frontend.engine.executor, []
+        run = executor.run
+
+        def record(program, inputs):
+            steps.append(np.diff(inputs["cu_seqlens"][:, 0]).tolist())
+            assert len(inputs["token_ids"]) == sum(steps[-1])
+            return run(program, inputs)
+
+        monkeypatch.setattr(executor, "run", record)
+        np.testing.assert_array_equal(llm.embed(prompts), alone)
+    assert steps == [[3, 9, 8], [50], [1, 20], [2]]
+
+
+@pytest.mark.parametrize("name", ["bert_reranker", "roberta_classifier", "qwen3_embedder"])
+@pytest.mark.parametrize("as_batch", [False, True])
+def test_truncation_equals_that_of_the_tokenizers_library(name, as_batch, package, monkeypatch):
+    monkeypatch.setattr("aotpack.runtime.prompts._LONG_TEXT", 0 if as_batch else 10**9)
+    maker = PromptMaker(Package.open(package(name)), EngineOptions())
+    reference = Tokenizer.from_str(maker.tokenizer.to_str())
+    texts = ["".join(random.Random(n).choices("the cat ", k=n)) for n in (1, 9, 20, 21, 60)]
+    inputs = texts + [Pair(a, b) for a in texts for b in texts]
+    for limit in (7, 8, 30, 31):
+        reference.enable_truncation(limit)
+        expected = [reference.encode(*([x] if isinstance(x, str) else x)) for x in inputs]
+        assert [
+            (p.token_ids, p.token_types) for p in pooling_prompts(maker, inputs, 40, limit)
+        ] == [(encoding.ids, encoding.type_ids) for encoding in expected]

@@ -8,6 +8,7 @@ from fastapi import APIRouter
 from starlette.responses import Response
 
 from aotpack.runtime.server.service import Service
+from aotpack.runtime.tasks import tasks_of
 
 FILES = {
     "/": ("index.html", "text/html"),
@@ -41,6 +42,7 @@ def add_page_routes(router: APIRouter, service: Service) -> None:
             "weights": manifest["weights"],
             "device": frontend.engine.executor.device,
             "max_model_len": frontend.engine.max_model_len,
+            "tasks": tasks_of(frontend.model),
             "can_chat": frontend.prompts.can_chat,
             "takes_images": frontend.prompts.takes_images,
             "verification": {k: v for k, v in manifest["verification"].items() if k != "sample"},

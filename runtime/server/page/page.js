@@ -56,6 +56,13 @@ function showFacts(id, rows) {
   }
 }
 
+function showRoutes() {
+  const routes = { embed: "/v1/embeddings", classify: "/classify", score: "/score, /v1/rerank" };
+  const tasks = facts.tasks.map((task) => `${task} (POST ${routes[task]})`).join(" and ");
+  add($("turns"), "div", "turn assistant", `This package cannot generate. Its tasks are ${tasks}.`);
+  $("composer").hidden = true;
+}
+
 async function loadPackage() {
   facts = await (await request("package")).json();
   const { source, verification } = facts;
@@ -66,6 +73,7 @@ async function loadPackage() {
     ["Source", source.model],
     ["Revision", source.revision?.slice(0, 12)],
     ["Architecture", source.architecture],
+    ["Tasks", facts.tasks.join(", ")],
     ["Weights", facts.weights],
     ["Target", `${facts.target} (${facts.device})`],
     ["Context", `${facts.max_model_len} tokens`],
@@ -76,6 +84,7 @@ async function loadPackage() {
     ["Reference", verification.reference],
     ["Tokens", verification.tokens],
     ["KL divergence", verification.kl_divergence?.toPrecision(3)],
+    ["Lowest cosine", verification.cosine?.toFixed(5)],
     ["Top-1 agreement", agreement == null ? null : `${(100 * agreement).toFixed(1)}%`],
     ...verification.variants.map(({ name, status }) => [name, status]),
   ]);
@@ -84,6 +93,7 @@ async function loadPackage() {
   $("unlock").hidden = true;
   $("send").disabled = false;
   showError(null);
+  if (!facts.tasks.includes("generate")) showRoutes();
 }
 
 function showAttachments() {

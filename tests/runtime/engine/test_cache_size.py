@@ -2,6 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from aotpack.runtime import OptionError
 from aotpack.runtime.engine import cache_size
 from aotpack.runtime.options import EngineOptions
 
@@ -23,3 +24,24 @@ def test_the_cache_and_the_length_bound_each_other(options, max_blocks, expected
     monkeypatch.setattr(cache_size, "usable_memory", lambda: 65536 * MIB)
     executor = SimpleNamespace(block_size=16, block_bytes=MIB, max_blocks=max_blocks)
     assert cache_size.size_cache(EngineOptions(**options), executor, 100000)[:2] == expected
+
+
+@pytest.mark.parametrize(
+    ("options", "block_bytes", "expected"),
+    [
+        ({"kv_cache_memory": "100M"}, MIB, (50, 800, 5)),
+        ({"kv_cache_memory": "100M", "max_num_seqs": 2}, MIB, (80, 1280, 2)),
+        ({"kv_cache_memory": "100M", "max_model_len": 1280}, MIB, (80, 1280, 2)),
+        ({"kv_cache_memory": "100M", "max_model_len": 16}, MIB, (10, 16, 9)),
+        ({"kv_cache_memory": "12M"}, MIB, (2, 32, 1)),
+        ({"kv_cache_memory": "35M", "max_model_len": 32}, 0, (6, 32, 3)),
+        ({"max_model_len": 32}, MIB, (128, 32, 64)),
+    ],
+    ids=str,
+)
+def test_state_slots_share_the_budget_with_the_pages(options, block_bytes, expected, monkeypatch):
+    monkeypatch.setattr(cache_size, "usable_memory", lambda: 65536 * MIB)
+    executor = SimpleNamespace(block_size=16, block_bytes=block_bytes, max_blocks=None)
+    assert cache_size.size_cache(EngineOptions(**options), executor, 100000, 10 * MIB) == expected
+    with pytest.raises(OptionError, match=r"state needs 10\.0 MiB"):
+        cache_size.size_cache(EngineOptions(kv_cache_memory="9M"), executor, 100000, 10 * MIB)

@@ -1,37 +1,68 @@
-"""The scheduler under seeded random load, against a model of what each cache slot holds."""
+"""The scheduler under seeded random load, against a model of what the cache and the state hold."""
 
 import random
 from collections import Counter
 
+import numpy as np
 import pytest
 
 from aotpack.runtime.engine.block_pool import BlockPool
 from aotpack.runtime.engine.encoder_cache import EncoderCache
+from aotpack.runtime.engine.pooling import Pooling
 from aotpack.runtime.engine.request import PlacedImage, Prompt, Request
 from aotpack.runtime.engine.scheduler import Scheduler
 
 IMAGE_TOKEN = 9
+EVENTS = {
+    "decoder": {"batches", "preemptions", "hits", "accepted"},
+    "recurrent": {"batches", "preemptions"},
+    "encoder": {"batches"},
+}
 
 
 class Scripted(Request):
     """Answers with a fixed number of tokens, each of which follows from those before it."""
 
-    def __init__(self, token_ids, answer=1, **prompt):
+    def __init__(self, token_ids, answer=1, guessing=None, **prompt):
         super().__init__(Prompt(list(token_ids), **prompt), listener=None)
         self.length = len(token_ids) + answer
+        self.guessing = guessing  # a source of drafts, most of which are right
 
     def consume(self, rows):
-        self.token_ids.append(sum(self.token_ids) % 3)
-        self.first_wanted += 1
+        """A row is the content at its position. Those after a wrong draft are passed over."""
+        for row in rows:
+            if row == content(self, self.token_ids, len(self.token_ids) - 1):
+                self.token_ids.append(sum(self.token_ids) % 3)
+                self.first_wanted += 1
         self.finished = len(self.token_ids) == self.length
+        self.drafts = []
+        while self.guessing and len(self.token_ids + self.drafts) < self.length - 1:
+            mistake = self.guessing.random() < 0.3
+            self.drafts.append((sum(self.token_ids + self.drafts) + mistake) % 3)
 
     def report(self):
         pass
 
-    def content(self, position):
-        """All that the key and value at a position depend on."""
-        images = tuple((i.start, i.digest) for i in self.prompt.images if i.start <= position)
-        return self.prompt.cache_salt, tuple(self.token_ids[: position + 1]), images
+
+class Pooled(Pooling):
+    """Checks that it gets each row that its method needs, once and in order."""
+
+    def __init__(self, token_ids, method, **prompt):
+        super().__init__(Prompt(token_ids, **prompt), None, method)
+        positions = {"cls": [0], "last": [len(token_ids) - 1], "mean": range(len(token_ids))}
+        self.awaited = [content(self, token_ids, position) for position in positions[method]]
+
+    def consume(self, rows):
+        assert rows == self.awaited[: len(rows)]
+        del self.awaited[: len(rows)]
+        super().consume(np.zeros((len(rows), 1)))
+        assert self.finished == (not self.awaited)
+
+
+def content(request, token_ids, position):
+    """All that the key, the value and the state at a position depend on."""
+    images = tuple((i.start, i.digest) for i in request.prompt.images if i.start <= position)
+    return request.prompt.cache_salt, tuple(token_ids[: position + 1]), images
 
 
 class Simulation:
@@ -44,8 +75,9 @@ class Simulation:
             max_running=running,
             **options,
         )
-        self.slots = {}
-        self.encoded = 0
+        self.max_running, self.recurrent = running, False
+        self.pages, self.states = {}, {}
+        self.encoded = self.accepted = 0
 
     def run(self, *requests):
         for request in requests:
@@ -58,18 +90,23 @@ class Simulation:
         waiting, preemptions = set(scheduler.waiting), scheduler.preemptions
         chunks = scheduler.schedule()
         assert chunks or scheduler.preemptions > preemptions, "the scheduler is stuck"
-        assert sum(chunk.end - chunk.start for chunk in chunks) <= scheduler.token_budget
+        is_one_whole_text = not scheduler.block_size and len(chunks) == 1
+        assert is_one_whole_text or sum(c.end - c.start for c in chunks) <= scheduler.token_budget
         assert len({chunk.request for chunk in chunks}) == len(chunks)
         if scheduler.preemptions > preemptions:
             assert not waiting & set(scheduler.running)
         self._encode(chunks)
-        self._execute(chunks)
-        for chunk in chunks:
-            scheduler.advance(chunk)
-            if chunk.wanted:
-                chunk.request.consume(None)
-            if chunk.request.finished:
-                scheduler.remove(chunk.request)
+        for chunk, rows in zip(chunks, self._execute(chunks), strict=True):
+            request, length = chunk.request, len(chunk.request.token_ids)
+            if rows:
+                request.consume(rows)
+            accepted = max(0, len(request.token_ids) - length - 1)
+            scheduler.advance(chunk, rejected=max(0, chunk.end - length) - accepted)
+            self.accepted += accepted
+            if request.finished:
+                scheduler.remove(request)
+        slots = [request.slot for request in scheduler.running] + scheduler.free_slots
+        assert sorted(slots) == list(range(self.max_running))
         held = {block for request in scheduler.running for block in request.blocks}
         assert scheduler.pool.free == scheduler.pool.size - len(held)
         assert held <= set(range(scheduler.pool.size))
@@ -90,55 +127,73 @@ class Simulation:
         )
 
     def _execute(self, chunks):
+        """Each chunk's wanted rows."""
+        tokens = {chunk.request: chunk.request.token_ids + chunk.request.drafts for chunk in chunks}
+        for request, start, end, wanted in chunks:
+            assert start == request.computed < end <= len(tokens[request])
+            assert not wanted or start <= wanted.start < wanted.stop <= end
+            if not self.scheduler.block_size:
+                assert (start, end) == (0, len(request.token_ids))
+            if self.recurrent:
+                before = content(request, tokens[request], start - 1)
+                assert start == 0 or self.states[request.slot] == before
+                self.states[request.slot] = content(request, tokens[request], end - 1)
+        if self.scheduler.block_size:
+            self._write_and_read_pages(chunks, tokens)
+        return [[content(c.request, tokens[c.request], i) for i in c.wanted] for c in chunks]
+
+    def _write_and_read_pages(self, chunks, tokens):
         size = self.scheduler.block_size
         holders = Counter(block for request in self.scheduler.running for block in request.blocks)
         for request, start, end, _ in chunks:
-            assert start == request.computed < end <= len(request.token_ids)
             for position in range(start, end):
                 block = request.blocks[position // size]
                 assert holders[block] == 1, "a shared block was written"
-                self.slots[block, position % size] = request.content(position)
+                self.pages[block, position % size] = content(request, tokens[request], position)
         for request, _, end, _ in chunks:
             for position in range(end):
-                slot = request.blocks[position // size], position % size
-                assert self.slots[slot] == request.content(position)
+                place = request.blocks[position // size], position % size
+                assert self.pages[place] == content(request, tokens[request], position)
 
 
-def random_request(rng, longest):
+def random_request(rng, longest, kind):
     """Few tokens and few images, so that many prompts share a prefix."""
     length = rng.randint(1, longest - 1)
     ids, images = [], []
     while len(ids) < length:
         size = rng.choice([3, 10])
-        if rng.random() < 0.15 and len(ids) + size < length:
+        if kind != "encoder" and rng.random() < 0.15 and len(ids) + size < length:
             digest = bytes([size, rng.randrange(3)])
             images.append(PlacedImage(len(ids), len(ids) + size, digest, dict))
             ids += [IMAGE_TOKEN] * size
         ids.append(int(rng.random() < 0.05))
-    return Scripted(
-        ids,
-        answer=rng.randint(1, longest - len(ids)),
-        priority=rng.choice([0, 0, 0, -1, 1]),
-        cache_salt=rng.choice(["", "", "", "other"]),
-        images=tuple(images),
-    )
+    prompt = {
+        "priority": rng.choice([0, 0, 0, -1, 1]),
+        "cache_salt": rng.choice(["", "", "", "other"]),
+        "images": tuple(images),
+    }
+    if kind == "encoder" or rng.random() < 0.3:
+        return Pooled(ids, rng.choice(["cls", "last", "mean"]), **prompt)
+    guessing = rng if kind == "decoder" and rng.random() < 0.5 else None
+    return Scripted(ids, rng.randint(1, longest - len(ids)), guessing, **prompt)
 
 
-@pytest.mark.parametrize("seed", range(20))
-def test_invariants_hold_and_every_request_ends(seed):
-    rng, hits, preemptions = random.Random(seed), 0, 0
-    for _ in range(10):
+@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("kind", ["decoder", "recurrent", "encoder"])
+def test_invariants_hold_and_every_request_ends(kind, seed):
+    rng, seen = random.Random(seed), Counter()
+    for _ in range(15):
         blocks, block_size = rng.randint(4, 24), rng.choice([1, 2, 4])
         simulation = Simulation(
-            blocks,
-            block_size,
+            *((0, None) if kind == "encoder" else (blocks, block_size)),
             budget=rng.choice([1, 3, 8, 64]),
             running=rng.choice([1, 3, 16]),
             images=(rng.choice([4, 13, 100]), rng.choice([4, 16])),
-            prefix_caching=rng.random() < 0.8,
+            prefix_caching=kind != "recurrent" and rng.random() < 0.8,
         )
+        simulation.recurrent = kind == "recurrent"
         scheduler = simulation.scheduler
-        requests = [random_request(rng, min(40, blocks * block_size)) for _ in range(20)]
+        requests = [random_request(rng, min(40, blocks * block_size), kind) for _ in range(20)]
         arrivals, aborted = list(requests), set()
         for _ in range(20_000):
             while arrivals and rng.random() < 0.4:
@@ -147,14 +202,15 @@ def test_invariants_hold_and_every_request_ends(seed):
                 aborted.add(victim := rng.choice(present))
                 scheduler.remove(victim)
             elif present:
-                simulation.step()
+                seen["batches"] += len(simulation.step()) > 1
             elif not arrivals:
                 break
         assert all(request.finished or request in aborted for request in requests)
-        assert scheduler.pool.free == blocks
+        assert scheduler.pool.free == scheduler.pool.size
         assert not any(entry.holders for entry in scheduler.encodings.entries.values())
-        hits, preemptions = hits + scheduler.cache_hits, preemptions + scheduler.preemptions
-    assert hits and preemptions, "the load was too light to show anything"
+        seen.update(hits=scheduler.cache_hits, preemptions=scheduler.preemptions)
+        seen.update(accepted=simulation.accepted)
+    assert set(+seen) == EVENTS[kind], "the load was too light to show anything"
 
 
 def test_running_requests_go_first_and_then_the_queue_by_priority_and_arrival():
@@ -185,6 +241,18 @@ def test_a_waiting_request_never_preempts():
     simulation.step()
     simulation.run(Scripted([2], priority=-9))
     assert simulation.scheduler.preemptions == 0
+
+
+def test_drafts_take_only_the_tokens_and_blocks_that_nobody_needs():
+    simulation = Simulation(blocks=3, budget=6)
+    guesser, late = Scripted([1, 1], answer=9, guessing=random.Random(0)), Scripted([2] * 3)
+    simulation.scheduler.add(guesser)
+    simulation.step()
+    simulation.scheduler.add(late)
+    assert [chunk.end - chunk.start for chunk in simulation.scheduler.schedule()] == [3, 3]
+    simulation.scheduler.pool.release([guesser.blocks.pop()])
+    simulation.scheduler.pool.acquire(1)
+    assert [chunk.end - chunk.start for chunk in simulation.scheduler.schedule()] == [2, 3]
 
 
 def test_a_hit_stops_short_of_the_prompts_end_and_needs_the_same_salt():

@@ -51,7 +51,7 @@ def post(server, body):
         (b'{"prompt": [' + b"1," * 1_000_000 + b"1]}", 413, "1000000 JSON values"),
         (b'{"prompt": "%s"}' % (b"a" * 40_000_000), 400, "too long"),
         (b'{"prompt": "a", "structured_outputs": {"regex": "%s"}}' % (b"a" * 2**19), 400, "262144"),
-        (json.dumps({"prompt": ["a"] * 9, "n": 128}).encode(), 400, "prompts times n"),
+        (json.dumps({"prompt": ["a"] * 9, "n": 128}).encode(), 400, "1152 sequences"),
     ],
     ids=lambda value: repr(value)[:30],
 )

@@ -125,3 +125,13 @@ def test_an_image_can_be_attached_when_the_model_takes_one(browser, package, tmp
         assert text == {"type": "text", "text": "What is this?"}
         expect(page.locator(".speed")).to_contain_text("tokens")
         expect(page.locator(".user img")).to_be_visible()
+
+
+def test_a_package_that_cannot_generate_shows_its_routes(browser, package, tmp_path):
+    with (
+        serving(package("bert_embedder")) as server,
+        visit(browser, server, tmp_path / "embedder.png") as page,
+    ):
+        expect(page.locator("#turns")).to_contain_text("embed (POST /v1/embeddings)")
+        expect(page.locator("#verification")).to_contain_text("Lowest cosine")
+        expect(page.locator("#composer")).to_be_hidden()

@@ -1,0 +1,184 @@
+"""/v1/embeddings, /classify, /score and /v1/rerank, in vLLM's forms."""
+
+import base64
+import secrets
+import time
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, ClassVar, Generic, TypeVar
+
+import numpy as np
+from pydantic_core import to_json
+from starlette.responses import Response
+from starlette.types import Send
+
+from aotpack.runtime.engine.pooling import Pooling
+from aotpack.runtime.engine.request import Listener
+from aotpack.runtime.errors import RequestError
+from aotpack.runtime.pooling_prompts import Pair, pooling_prompts
+from aotpack.runtime.scoring import Scoring
+from aotpack.runtime.server.jobs import PoolingJob
+from aotpack.runtime.server.pooling_protocol import (
+    EmbeddingRequest,
+    InputRequest,
+    PoolingRequest,
+    RerankRequest,
+    ScoreRequest,
+)
+from aotpack.runtime.server.reply import Json, WorkingResponse
+from aotpack.runtime.server.service import Service
+from aotpack.runtime.targets import Array
+from aotpack.runtime.tasks import Task, require_task
+
+RequestBody = TypeVar("RequestBody", bound=PoolingRequest)
+
+
+class PoolingReply(WorkingResponse, Generic[RequestBody]):
+    task: ClassVar[Task]
+    input_field: ClassVar[str] = "input"
+
+    def __init__(self, service: Service, request: RequestBody) -> None:
+        super().__init__()
+        service.check_model(request.model)
+        require_task(service.frontend.model, self.task)
+        self.service = service
+        self.request = request
+
+    @abstractmethod
+    def inputs(self) -> Sequence[Any]:
+        """Texts, pairs or lists of token ids."""
+
+    @abstractmethod
+    def results(self, vectors: Array) -> Json:
+        """The reply's own fields, from one vector for each input."""
+
+    async def work(self, send: Send) -> Response:
+        inputs, service = self.inputs(), self.service
+        with service.dispatcher.job(PoolingJob, len(inputs), self.input_field) as job:
+            poolings = await service.off_loop(self._poolings, inputs, job.listener)
+            job.start(poolings)
+            await job.wait()
+        body = await service.off_loop(self._render, poolings)
+        return Response(body, media_type="application/json")
+
+    def _poolings(self, inputs: Sequence[Any], listener: Listener) -> list[Pooling]:
+        request, frontend = self.request, self.service.frontend
+        try:
+            prompts = [
+                replace(prompt, priority=request.priority, cache_salt=request.cache_salt)
+                for prompt in pooling_prompts(
+                    frontend.prompts,
+                    [self._bounded(each) for each in inputs],
+                    frontend.engine.max_model_len,
+                    request.truncate_prompt_tokens,
+                    request.add_special_tokens,
+                )
+            ]
+        except RequestError as error:
+            error.field = self.input_field if error.field == "prompt" else error.field
+            raise
+        return frontend.poolings(prompts, listener, use_activation=request.use_activation)
+
+    def _bounded(self, given: Any) -> Any:
+        """A text that is far too long is never tokenized whole."""
+        if isinstance(given, Pair):
+            return Pair(*map(self._bounded, given))
+        if isinstance(given, str) and self.request.truncate_prompt_tokens is not None:
+            return given[: self.service.max_characters]
+        if isinstance(given, str):
+            self.service.check_text_length(len(given), "prompt")
+        return given
+
+    def _render(self, poolings: list[Pooling]) -> bytes:
+        tokens = sum(len(pooling.token_ids) for pooling in poolings)
+        head = {
+            "id": f"{self.task}-{secrets.token_hex(12)}",
+            "object": "list",
+            "created": int(time.time()),
+            "model": self.request.model or self.service.names[0],
+            "usage": {"prompt_tokens": tokens, "completion_tokens": 0, "total_tokens": tokens},
+        }
+        return to_json(head | self.results(np.array([pooling.vector for pooling in poolings])))
+
+
+class EmbeddingReply(PoolingReply[EmbeddingRequest]):
+    task = "embed"
+
+    def inputs(self) -> Sequence[Any]:
+        width = self.service.frontend.model["pooling"]["width"]
+        if self.request.dimensions not in (None, width):
+            message = f"dimensions is not supported: this model's embeddings have {width}"
+            raise RequestError(message, "dimensions")
+        return self.request.inputs
+
+    def results(self, vectors: Array) -> Json:
+        if self.request.encoding_format == "base64":
+            embeddings = [base64.b64encode(row.tobytes()).decode() for row in vectors.astype("<f4")]
+        else:
+            embeddings = vectors.tolist()
+        return {
+            "data": [
+                {"index": index, "object": "embedding", "embedding": embedding}
+                for index, embedding in enumerate(embeddings)
+            ]
+        }
+
+
+class ClassificationReply(PoolingReply[InputRequest]):
+    task = "classify"
+
+    def inputs(self) -> Sequence[Any]:
+        return self.request.inputs
+
+    def results(self, vectors: Array) -> Json:
+        labels = self.service.frontend.model["pooling"]["labels"]
+        return {
+            "data": [
+                {
+                    "index": index,
+                    "label": labels[row.argmax()] if labels else None,
+                    "probs": row.tolist(),
+                    "num_classes": len(row),
+                }
+                for index, row in enumerate(vectors)
+            ]
+        }
+
+
+class ScoreReply(PoolingReply[ScoreRequest]):
+    task = "score"
+    input_field = "documents"
+
+    def inputs(self) -> Sequence[Any]:
+        request = self.request
+        self._scoring = Scoring(self.service.frontend.model, request.queries, request.documents)
+        return self._scoring.inputs
+
+    def results(self, vectors: Array) -> Json:
+        scores = enumerate(self._scoring.scores(vectors).tolist())
+        return {"data": [{"index": i, "object": "score", "score": score} for i, score in scores]}
+
+
+class RerankReply(PoolingReply[RerankRequest]):
+    task = "score"
+    input_field = "documents"
+
+    def inputs(self) -> Sequence[Any]:
+        request = self.request
+        self._scoring = Scoring(self.service.frontend.model, request.query, request.documents)
+        return self._scoring.inputs
+
+    def results(self, vectors: Array) -> Json:
+        scores, documents = self._scoring.scores(vectors).tolist(), self._scoring.documents
+        best = sorted(range(len(scores)), key=lambda i: -scores[i])[: self.request.top_n or None]
+        return {
+            "results": [
+                {
+                    "index": i,
+                    "document": {"text": documents[i]},
+                    "relevance_score": scores[i],
+                }
+                for i in best
+            ]
+        }
