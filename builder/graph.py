@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
-from aotpack.builder import ops
+from aotpack.builder import ops, recurrent_ops
 from aotpack.builder.weights import Matrix, Weight
 from aotpack.runtime.manifest import ProgramSpec, TensorSpec
 
@@ -29,7 +29,7 @@ class Rows(NamedTuple):
 class Value:
     rows: Rows
     width: int | None  # None where it too is known only at run time
-    dtype: str = "float32"  # or "int32", or "cache" for memory that the target lays out
+    dtype: str = "float32"  # or "int32", or "cache" or "state" for memory that the target lays out
     limit: int | None = None  # what an input's integers must stay below
 
 
@@ -39,6 +39,11 @@ PAGING = {
     "context_lengths": Value(Rows("requests"), 1, "int32"),
     "block_table": Value(Rows("requests"), None, "int32"),
     "cache": Value(Rows("blocks"), None, "cache"),
+}
+# What the recurrent ops take beside the first two of those.
+STATE = {
+    "state_slots": Value(Rows("requests"), 1, "int32"),
+    "state": Value(Rows("slots"), None, "state"),
 }
 
 
@@ -115,6 +120,17 @@ class Graph(fx.Graph):
             "nodes": [_node_to_json(node) for node in self.calls()],
             "outputs": [node.name for node in self.outputs],
         }
+
+    def reference_state(self, slots: int) -> Tensor:
+        """Zeros for the `state` that `evaluate` takes."""
+
+        def floats(node: fx.Node) -> int:
+            arguments = arguments_of(node)
+            rows: int = arguments.get("key_dim") or weight_of(arguments["taps"]).shape[0]
+            return rows * width_of(node)
+
+        layers = self.calls(*recurrent_ops.STATEFUL)
+        return torch.zeros(len(layers), slots, max(map(floats, layers), default=0))
 
     def evaluate(self, inputs: Mapping[str, Tensor]) -> list[Tensor]:
         """Runs each op's reference: what a target's result is held to."""

@@ -1,4 +1,4 @@
-"""The closed set of ops in a graph. Each one's body is its specification.
+"""The closed set of ops in a graph, with recurrent_ops.py. Each one's body is its specification.
 
 Values are matrices of [rows, width], with one row for each token. Indices are [rows, 1].
 """
@@ -44,7 +44,7 @@ def custom_op(
     return define
 
 
-def _like_first(x: Tensor, *_: Any, **__: Any) -> Tensor:
+def like_first(x: Tensor, *_: Any, **__: Any) -> Tensor:
     return x.new_empty(x.shape)
 
 
@@ -70,7 +70,7 @@ def patch_conv(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return functional.linear(x, weight, bias)
 
 
-@custom_op(fake=_like_first)
+@custom_op(fake=like_first)
 def fused_moe(
     x: Tensor,
     router_logits: Tensor,
@@ -97,20 +97,20 @@ def fused_moe(
     return result
 
 
-@custom_op(fake=_like_first)
+@custom_op(fake=like_first)
 def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
     """Normalizes each run of as many columns as there are weights, such as a head's."""
     runs = x.unflatten(-1, (-1, len(weight)))
     return functional.rms_norm(runs, weight.shape, weight, epsilon).flatten(-2)
 
 
-@custom_op(fake=_like_first)
+@custom_op(fake=like_first)
 def layer_norm(x: Tensor, weight: Tensor, bias: Tensor | None, epsilon: float) -> Tensor:
     runs = x.unflatten(-1, (-1, len(weight)))
     return functional.layer_norm(runs, weight.shape, weight, bias, epsilon).flatten(-2)
 
 
-@custom_op(fake=_like_first)
+@custom_op(fake=like_first)
 def activation(x: Tensor, kind: str) -> Tensor:
     return ACTIVATIONS[kind](x)
 
@@ -164,7 +164,7 @@ def rotary_table(positions: Tensor, frequencies: Tensor, scale: float) -> Tensor
     return torch.cat([angles.cos(), angles.sin()], dim=-1) * scale
 
 
-@custom_op(fake=_like_first)
+@custom_op(fake=like_first)
 def apply_rotary_emb(x: Tensor, table: Tensor, head_dim: int) -> Tensor:
     """Turns columns i and i + pairs of each head. Columns past 2 * pairs stay as they are."""
     cos, sin = table[:, None].chunk(2, dim=-1)
@@ -175,7 +175,7 @@ def apply_rotary_emb(x: Tensor, table: Tensor, head_dim: int) -> Tensor:
     return torch.cat(turned, dim=-1).flatten(1)
 
 
-@custom_op(rows_from="q", mutates=("cache",), fake=_like_first)
+@custom_op(rows_from="q", mutates=("cache",), fake=like_first)
 def paged_attention(
     q: Tensor,
     k: Tensor,
@@ -215,7 +215,7 @@ def paged_attention(
     return torch.cat(results)
 
 
-@custom_op(rows_from="q", fake=_like_first)
+@custom_op(rows_from="q", fake=like_first)
 def mm_encoder_attention(
     q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor, head_dim: int, scale: float
 ) -> Tensor:

@@ -33,7 +33,8 @@ def merge_sibling_linears(graph: Graph) -> None:
     """Makes one product of those that share an input, such as q, k and v."""
     groups: dict[fx.Node, list[fx.Node]] = {}
     for node in graph.calls("linear"):
-        if not is_router(node):
+        # A lone output, such as a shared expert's gate, would come between a gate and its half.
+        if not is_router(node) and width_of(node) > 1:
             groups.setdefault(arguments_of(node)["x"], []).append(node)
     for siblings in groups.values():
         if len(siblings) == 1:

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import transformers
 
-from aotpack.builder.conformance.model_checks import NEW_TOKENS, check_model, five_ways, prompts_for
+from aotpack.builder.conformance.model_checks import check_model, five_ways, prompts_for
 from aotpack.runtime import LLM, SamplingParams
 from aotpack.runtime.package import Package
 from support import reference
@@ -16,12 +16,7 @@ FAMILIES = ["llama", "qwen2", "qwen3", "mistral", "phi3", "gemma3", "qwen3_moe"]
 
 @pytest.mark.parametrize("name", [*TEXT_MODELS, SMOLLM])
 def test_f32_equals_transformers_in_every_way(name, checkpoint, package):
-    prompts = prompts_for(package(name))
-    expected = [reference.greedy(checkpoint(name), prompt, NEW_TOKENS) for prompt in prompts]
-    for way, outputs in five_ways(package(name), prompts).items():
-        for output, (tokens, logprobs) in zip(outputs, expected, strict=True):
-            assert output.token_ids == tokens, way
-            np.testing.assert_allclose(output.logprobs, logprobs, atol=2e-4, err_msg=way)
+    reference.assert_every_way_equals_transformers(package(name), checkpoint(name))
 
 
 @pytest.mark.parametrize(

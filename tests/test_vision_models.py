@@ -10,24 +10,16 @@ import pytest
 from PIL import Image, ImageDraw, ImageFont
 
 from aotpack.builder import build
-from aotpack.runtime import LLM, EngineError, SamplingParams
+from aotpack.runtime import LLM, EngineError
 from aotpack.runtime.package import Package
-from support import reference
 from support.pictures import asking_about, data_url, noise, user
-from support.reference import SMOLVLM
+from support.reference import SMOLVLM, assert_chat_equals_transformers
+from support.reference import VISION_PARAMS as PARAMS
 from support.server import serving
 from support.vision_checkpoints import QWEN_VL, VISION_MODELS
 
-PARAMS = SamplingParams(temperature=0, max_tokens=8, ignore_eos=True, logprobs=0)
 PUBLISHED = Path(__file__).parents[2] / "shared" / "checkpoints"
 RED, BLUE = (Image.new("RGB", (112, 56), colour) for colour in ("red", "blue"))
-
-
-def assert_equals_transformers(result, source, messages, **options):
-    ids, inputs = reference.processed(source, messages, **options)
-    tokens, logprobs = reference.greedy(source, ids, PARAMS.max_tokens, **inputs)
-    assert (result.prompt_token_ids, result.token_ids) == (ids, tokens)
-    np.testing.assert_allclose(result.logprobs, logprobs, atol=2e-4)
 
 
 @pytest.mark.parametrize("name", VISION_MODELS)
@@ -42,7 +34,7 @@ def test_f32_equals_transformers_with_no_image_one_and_several(name, checkpoint,
     with LLM(package(name)) as llm:
         results = llm.chat(conversations, PARAMS)
     for result, messages in zip(results, conversations, strict=True):
-        assert_equals_transformers(result, checkpoint(name), messages)
+        assert_chat_equals_transformers(result, checkpoint(name), messages)
 
 
 @pytest.mark.parametrize("name", VISION_MODELS)
@@ -53,7 +45,7 @@ def test_an_image_between_texts_may_be_cut_anywhere(name, checkpoint, package):
         with LLM(package(name), max_num_batched_tokens=budget) as llm:
             results += llm.chat(messages, PARAMS)
     assert results[0] == results[1] == results[2]
-    assert_equals_transformers(results[0], checkpoint(name), messages)
+    assert_chat_equals_transformers(results[0], checkpoint(name), messages)
 
 
 @pytest.mark.parametrize(
@@ -142,7 +134,7 @@ def test_pixel_limits_come_from_the_request_or_the_run_or_the_build(checkpoint, 
         with LLM(path, **run) as llm:
             (result,) = llm.chat(messages, PARAMS, mm_processor_kwargs=request)
         size = {"shortest_edge": least, "longest_edge": most}
-        assert_equals_transformers(result, source, messages, size=size)
+        assert_chat_equals_transformers(result, source, messages, size=size)
 
 
 def test_smolvlm_reads_text_and_names_a_colour_through_the_openai_client(package):
@@ -168,12 +160,12 @@ def test_smolvlm_reads_text_and_names_a_colour_through_the_openai_client(package
 def test_smolvlm_equals_transformers_in_f32(package):
     messages = user(noise(64, 14).resize((900, 200)), "What is this?")
     with LLM(package(SMOLVLM)) as llm:
-        assert_equals_transformers(llm.chat(messages, PARAMS)[0], SMOLVLM, messages)
+        assert_chat_equals_transformers(llm.chat(messages, PARAMS)[0], SMOLVLM, messages)
 
 
 @pytest.mark.slow
 @pytest.mark.skipif(not PUBLISHED.is_dir(), reason="it needs copies of Qwen's published configs")
-@pytest.mark.parametrize("family", ["qwen2", "qwen3", *QWEN_VL])
+@pytest.mark.parametrize("family", ["qwen2", "qwen3", *QWEN_VL, "qwen3_5"])
 def test_checkpoints_in_qwens_published_form(family, tmp_path):
     def script(name, *arguments):
         command = [sys.executable, PUBLISHED / name, *arguments]
@@ -184,7 +176,7 @@ def test_checkpoints_in_qwens_published_form(family, tmp_path):
     noise(170, 100).save(files[0])
     noise(90, 260).save(files[1])
     with LLM(build(tmp_path / "model", weights="f32", output=tmp_path / "a.pkg")) as llm:
-        for count in range(3 if family in QWEN_VL else 1):
+        for count in range(1 if family in ("qwen2", "qwen3") else 3):
             flags = [word for file in files[:count] for word in ("--image", file)]
             printed = script(
                 "reference.py", tmp_path / "model", "--prompt=Hello", "--tokens=8", *flags

@@ -9,9 +9,11 @@ from aotpack.builder import ops
 from aotpack.builder.capture import rotary
 from aotpack.builder.capture.export import capture
 from aotpack.builder.errors import UnsupportedModelError
-from aotpack.builder.graph import PAGING, Graph, Rows, Value
+from aotpack.builder.graph import PAGING, STATE, Graph, Rows, Value
 from aotpack.builder.source.checkpoint import Checkpoint
 from aotpack.builder.source.skeleton import SUPPORTED
+
+_LENGTH_WITHOUT_POSITIONS = 1 << 17  # such a model has no limit, and the engine needs one
 
 
 def capture_decoder(checkpoint: Checkpoint, feature_width: int | None = None) -> Graph:
@@ -24,12 +26,18 @@ def capture_decoder(checkpoint: Checkpoint, feature_width: int | None = None) ->
         ),
         "output_rows": Value(Rows("outputs"), 1, "int32"),
         **PAGING,
+        **STATE,
     }
-    if feature_width is None:
-        return capture(checkpoint, _hidden_step if checkpoint.pooling else _step, inputs)
-    inputs["image_features"] = Value(Rows("features"), feature_width)
-    inputs["image_rows"] = Value(tokens, 1, "int32")
-    return capture(checkpoint, _step_with_images, inputs)
+    step = _hidden_step if checkpoint.pooling else _step
+    if feature_width is not None:
+        inputs["image_features"] = Value(Rows("features"), feature_width)
+        inputs["image_rows"] = Value(tokens, 1, "int32")
+        step = _step_with_images
+    graph = capture(checkpoint, step, inputs)
+    for node in graph.inputs:
+        if node.name in STATE and not node.users:
+            graph.erase_node(node)
+    return graph
 
 
 def _step(model: Any, inputs: Mapping[str, Tensor]) -> list[Tensor]:
@@ -68,6 +76,8 @@ def _step_with_images(model: Any, inputs: Mapping[str, Tensor]) -> list[Tensor]:
 def max_model_len(config: Any) -> int:
     """Dynamic RoPE changes its frequencies only past this length, so it is exact up to it."""
     length = getattr(config, "max_position_embeddings", None)
+    if not length and set(getattr(config, "layer_types", None) or ()) == {"linear_attention"}:
+        return _LENGTH_WITHOUT_POSITIONS
     if not length:
         raise UnsupportedModelError(
             f"cannot compile model_type {config.model_type!r}: it has no "

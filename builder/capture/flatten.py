@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from aotpack.builder import ops
 from aotpack.builder.capture import constants, rules
-from aotpack.builder.capture.layout import Layout, as_matrix
+from aotpack.builder.capture.layout import Layout, as_matrix, joined
 from aotpack.builder.errors import UnsupportedModelError
 from aotpack.builder.graph import Graph, Value
 from aotpack.builder.weights import Weight
@@ -24,7 +24,7 @@ _LAYOUT_OPS = {
     for name in (
         *("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "expand"),
         *("transpose", "permute", "select", "slice", "split", "split_with_sizes", "chunk"),
-        "unbind",
+        *("unbind", "tensor_split"),
     )
 }
 # Dropout is off, and `to` is checked to keep the type.
@@ -102,6 +102,9 @@ def _translate(graph: Graph, node: fx.Node, args: Any, kwargs: Any) -> Any:
     if packet in _LAYOUT_OPS and isinstance(x := args[0], Layout):
         places = op(x.places.contiguous(), *args[1:], **kwargs)
         return tree_map_only(Tensor, lambda part: x._replace(places=part), places)
+
+    if packet is aten.cat and all(isinstance(part, Layout) for part in args[0]):
+        return joined(*args, **kwargs)
 
     is_custom = getattr(op, "namespace", None) == ops.NAMESPACE
     if not (op in rules.RULES or is_custom) or any(isinstance(x, _Size) for x in operands):

@@ -5,14 +5,16 @@ at the example's sizes, where each element lies in that value. A layout op acts 
 alone. An op that computes then checks that the arrangement is one that it can take.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, fx
 
 from aotpack.builder.errors import UnsupportedModelError
-from aotpack.builder.graph import Graph, value_of, width_of
-from aotpack.builder.weights import Weight
+from aotpack.builder.graph import Graph, arguments_of, op_name, value_of, weight_of, width_of
+from aotpack.builder.picked_rows import pick_rows
+from aotpack.builder.weights import Matrix, Weight
 
 
 class Layout(NamedTuple):
@@ -34,24 +36,61 @@ def narrowed(graph: Graph, layout: Layout) -> Layout:
     width = width_of(layout.node)
     if layout.places.numel() == layout.rows * width and layout.is_in_order:
         return layout
+    if width == 1 and (copies := _copies_in_a_row(layout)) > 1:
+        return _broadcast(graph, layout, copies)
     rows, columns = layout.places // width, layout.places % width
-    start, end = int(columns.min()), int(columns.max()) + 1
-    places = rows * (end - start) + columns - start
-    if not places.flatten().sort().values.equal(torch.arange(layout.rows * (end - start))):
-        raise UnsupportedModelError("it picks or repeats elements in a way that no op expresses")
-    return Layout(graph.add_columns(layout.node, start, end), layout.rows, places)
+    used = list(dict.fromkeys(columns[rows == 0].tolist()))
+    is_a_run = bool(used) and max(used) - min(used) + 1 == len(used)
+    new_columns = torch.full((width,), -layout.places.numel())
+    new_columns[sorted(used) if is_a_run else used] = torch.arange(len(used))
+    places = rows * len(used) + new_columns[columns]
+    is_whole = places.flatten().sort().values.equal(torch.arange(layout.rows * len(used)))
+    if is_whole and is_a_run:
+        return Layout(graph.add_columns(layout.node, min(used), max(used) + 1), layout.rows, places)
+    if is_whole and op_name(layout.node) == "linear":
+        return Layout(_linear_of_outputs(graph, layout.node, used), layout.rows, places)
+    raise UnsupportedModelError("it picks or repeats elements in a way that no op expresses")
+
+
+def _linear_of_outputs(graph: Graph, linear: fx.Node, outputs: list[int]) -> fx.Node:
+    """A shuffle of a layer's outputs costs nothing as one of its weight's rows."""
+    x, weight, bias = (arguments_of(linear)[name] for name in ("x", "weight", "bias"))
+    (part,) = weight_of(weight).parts
+    matrix = Matrix((pick_rows(part, outputs),))
+    bias = bias and pick_rows(weight_of(bias), outputs)
+    return graph.add_op("linear", len(outputs), x=x, weight=matrix, bias=bias)
+
+
+def _copies_in_a_row(layout: Layout) -> int:
+    """How often each row's one element comes, if that is all that the tensor holds, and else 0."""
+    copies = layout.places.numel() // layout.rows
+    is_plain = layout.places.flatten().equal(torch.arange(layout.rows).repeat_interleave(copies))
+    return copies if is_plain and value_of(layout.node).dtype == "float32" else 0
+
+
+def _broadcast(graph: Graph, layout: Layout, width: int) -> Layout:
+    """As a product with ones, which needs no op of its own."""
+    ones = Matrix((Weight.of(f"ones[{width}, 1]", torch.ones(width, 1)),))
+    node = graph.add_op("linear", width, x=layout.node, weight=ones, bias=None)
+    return Layout(node, layout.rows, torch.arange(layout.rows * width).view(layout.places.shape))
+
+
+def joined(parts: Sequence[Layout], dim: int = 0) -> Layout:
+    if any(part.node is not parts[0].node for part in parts):
+        raise UnsupportedModelError("it joins the results of several ops (aten.cat)")
+    return parts[0]._replace(places=torch.cat([part.places for part in parts], dim))
 
 
 def as_matrix(graph: Graph, layout: Layout) -> Layout:
     """The same tensor over a node whose rows are its last axis."""
     layout = narrowed(graph, layout)
     width, wanted = width_of(layout.node), layout.places.shape[-1]
-    joined = wanted // width
-    if not layout.is_in_order or wanted % width or value_of(layout.node).rows.multiple % joined:
+    run = wanted // width
+    if not layout.is_in_order or wanted % width or value_of(layout.node).rows.multiple % run:
         raise UnsupportedModelError("it mixes tokens, or splits one, in a way that no op expresses")
-    if joined == 1:
+    if run == 1:
         return layout
-    return Layout(graph.add_regroup(layout.node, wanted), layout.rows // joined, layout.places)
+    return Layout(graph.add_regroup(layout.node, wanted), layout.rows // run, layout.places)
 
 
 def in_runs(graph: Graph, layout: Layout) -> Layout:

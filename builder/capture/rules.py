@@ -109,6 +109,14 @@ def _gelu(graph: Graph, shape: Shape, x: Layout, approximate: str = "none") -> L
     return _activation(graph, shape, x, "gelu_tanh" if approximate == "tanh" else "gelu")
 
 
+def _softplus(
+    graph: Graph, shape: Shape, x: Layout, beta: float = 1, threshold: float = 20
+) -> Layout:
+    if (beta, threshold) != (1, 20):
+        raise UnsupportedModelError("its softplus has a beta or a threshold of its own")
+    return _in_place_of(graph, narrowed(graph, x), "softplus")
+
+
 def _binary(name: str, graph: Graph, shape: Shape, left: Operand, right: Operand) -> Layout:
     x, other = (left, right) if isinstance(left, Layout) else (right, left)
     assert isinstance(x, Layout)
@@ -145,6 +153,7 @@ RULES: dict[Any, Rule] = {
     aten.relu.default: partial(_activation, kind="relu"),
     aten.sigmoid.default: partial(_activation, kind="sigmoid"),
     aten.tanh.default: partial(_activation, kind="tanh"),
+    aten.softplus.default: _softplus,
     aten.add.Tensor: partial(_binary, "add"),
     aten.mul.Tensor: partial(_binary, "mul"),
     aten.div.Tensor: _divide,

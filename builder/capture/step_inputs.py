@@ -12,6 +12,7 @@ from torch import Tensor
 class StepInputs:
     tensors: Mapping[str, Tensor]
     attention_layers: int = 0  # so far
+    recurrent_layers: int = 0
 
 
 _current: ContextVar[StepInputs] = ContextVar("step_inputs")

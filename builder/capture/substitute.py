@@ -16,7 +16,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from aotpack.builder import ops
-from aotpack.builder.capture import attention, experts, rotary
+from aotpack.builder.capture import attention, experts, recurrent, rotary
 from aotpack.builder.capture.probing import agrees, attempt
 
 Forward = Callable[..., Any]
@@ -54,6 +54,9 @@ _FUNCTIONS: dict[str, Callable[[Forward], Forward]] = {
     "create_bidirectional_sliding_window_mask": lambda _: partial(
         attention.bidirectional_mask, sliding=True
     ),
+    "causal_conv1d_forward": lambda _: recurrent.convolve,
+    "mamba2_scan_forward": lambda _: recurrent.scan,
+    "torch_chunk_gated_delta_rule": lambda _: recurrent.delta_rule,
 }
 
 
@@ -95,6 +98,7 @@ def _patch_conv(module: nn.Module) -> Forward | None:
 
 
 _RECOGNIZERS: tuple[Callable[[nn.Module], Forward | None], ...] = (
+    recurrent.recognize_gated_norm,  # first, since it may pass for a plain one
     _rms_norm,
     _activation,
     _patch_conv,

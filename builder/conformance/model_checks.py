@@ -4,6 +4,8 @@ import random
 from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
+from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
@@ -12,11 +14,14 @@ from aotpack.builder.pipeline import quantized_graphs, source_of
 from aotpack.builder.source.checkpoint import Checkpoint
 from aotpack.builder.verify.check import rounding_of
 from aotpack.builder.verify.reference import Reference, load_reference
-from aotpack.runtime import LLM, CompletionOutput, SamplingParams
+from aotpack.runtime import LLM, CompletionOutput, RequestOutput, SamplingParams
+from aotpack.runtime.engine.request import Request
+from aotpack.runtime.engine.scheduler import Chunk
 from aotpack.runtime.options import EngineOptions
 from aotpack.runtime.package import Package
 from aotpack.runtime.replay import has_experts, over_tokens
 from aotpack.runtime.targets import open_executor
+from aotpack.runtime.tasks import is_recurrent
 
 NEW_TOKENS = 20
 _PARAMS = SamplingParams(temperature=0, max_tokens=NEW_TOKENS, ignore_eos=True, logprobs=5)
@@ -79,32 +84,59 @@ def five_ways(
     path: Path, prompts: Sequence[list[int]], device: str | None = None
 ) -> dict[str, list[CompletionOutput]]:
     """The greedy outputs for `prompts`, by the name of the way. Each way is shown to happen."""
-    block_size, block_bytes = _block_sizes(path, device)
     length = max(map(len, prompts)) + NEW_TOKENS
-    # Room for the prompts, but not for all of their answers.
-    tight = sum(-(-len(prompt) // block_size) for prompt in prompts) * block_bytes
+    options: dict[str, Any] = {"device": device, "max_model_len": length}
+    has_state = is_recurrent(Package.open(path).manifest)
     results = {}
-    with LLM(path, device=device, max_model_len=length, enable_prefix_caching=False) as llm:
+    with LLM(path, enable_prefix_caching=False, **options) as llm:
         results["alone"] = [llm.generate(prompt, _PARAMS)[0] for prompt in prompts]
-    with LLM(path, device=device, max_model_len=length) as llm:
+    with LLM(path, **options) as llm:
         results["batched"] = llm.generate(prompts, _PARAMS)
         assert llm.stats().steps < 2 * NEW_TOKENS
-        results["cached"] = llm.generate(prompts, _PARAMS)
-        assert any(result.num_cached_tokens for result in results["cached"])
-    with LLM(path, device=device, max_model_len=length, max_num_batched_tokens=7, threads=3) as llm:
+        again = llm.generate(prompts[::-1], _PARAMS)[::-1]
+        results["in used slots" if has_state else "cached"] = again
+        assert any(result.num_cached_tokens for result in again) != has_state
+    with LLM(path, max_num_batched_tokens=7, threads=3, **options) as llm:
         results["chunked"] = llm.generate(prompts, _PARAMS)
-    with LLM(
-        path,
-        device=device,
-        max_model_len=length,
-        max_num_batched_tokens=sum(map(len, prompts)),  # or the last would only queue
-        kv_cache_memory=tight,
-        threads=1,
-    ) as llm:
-        results["preempted"] = llm.generate(prompts, _PARAMS)
-        stats = llm.stats()
-        assert stats.preemptions and stats.free_blocks == stats.total_blocks
+    # All start at once, or the last would only queue.
+    options |= {"max_num_batched_tokens": sum(map(len, prompts)), "threads": 1}
+    results["preempted"] = (_put_back if has_state else _short_of_blocks)(path, prompts, options)
     return {way: [result.outputs[0] for result in outputs] for way, outputs in results.items()}
+
+
+def _short_of_blocks(
+    path: Path, prompts: Sequence[list[int]], options: dict[str, Any]
+) -> list[RequestOutput]:
+    block_size, block_bytes = _block_sizes(path, options["device"])
+    # Room for the prompts, but not for all of their answers.
+    tight = sum(-(-len(prompt) // block_size) for prompt in prompts) * block_bytes
+    with LLM(path, kv_cache_memory=tight, **options) as llm:
+        results = llm.generate(prompts, _PARAMS)
+        stats = llm.stats()
+    assert stats.preemptions and stats.free_blocks == stats.total_blocks
+    return results
+
+
+def _put_back(
+    path: Path, prompts: Sequence[list[int]], options: dict[str, Any]
+) -> list[RequestOutput]:
+    """State does not grow, so a shortage may never come. Two requests are preempted by hand, and
+    come back in each other's slots."""
+    with LLM(path, **options) as llm:
+        scheduler, preempted = llm._frontend.engine.scheduler, list[Request]()
+        schedule = scheduler.schedule
+
+        def preempt_and_schedule() -> list[Chunk]:
+            if llm.stats().steps == NEW_TOKENS // 2:
+                preempted.extend(scheduler.running[-2:])
+                for request in preempted:
+                    scheduler.requeue(request)
+            return schedule()
+
+        with mock.patch.object(scheduler, "schedule", preempt_and_schedule):
+            results = llm.generate(prompts, _PARAMS)
+    assert preempted
+    return results
 
 
 def _block_sizes(path: Path, device: str | None) -> tuple[int, int]:

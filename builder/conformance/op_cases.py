@@ -1,66 +1,18 @@
 """A small graph for each op, with odd sizes, and the inputs to run it on."""
 
-import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from itertools import accumulate
 
 import torch
-from torch import Tensor
 from torch.fx import Node
 
-from aotpack.builder.graph import PAGING, Graph, Rows, Value
+from aotpack.builder.conformance.op_case import Inputs, OpCase, column
+from aotpack.builder.conformance.recurrent_cases import RECURRENT_CASES
+from aotpack.builder.graph import PAGING, Rows, Value
 from aotpack.builder.ops import ACTIVATIONS
-from aotpack.builder.weights import Matrix, Weight
+from aotpack.builder.weights import Weight
 
-Inputs = dict[str, Tensor]
-ROW_COUNTS = (1, 2, 5, 13, 103)
 CACHE_TOKENS = 4096
-
-
-class OpCase:
-    """`steps(block_size)` gives the inputs of each call. Calls share the cache."""
-
-    def __init__(self, name: str, weights: str) -> None:
-        self.name = name
-        self.graph = Graph()
-        self._format = weights
-        self._random = torch.Generator().manual_seed(zlib.crc32(name.encode()))
-        self._makers: dict[str, Callable[[int], Tensor]] = {}
-        self.steps: Callable[[int], list[Inputs]] = lambda _: list(map(self.draw, ROW_COUNTS))
-
-    def draw(self, rows: int) -> Inputs:
-        return {name: make(rows) for name, make in self._makers.items()}
-
-    def normal(self, *shape: int) -> Tensor:
-        return torch.randn(shape, generator=self._random)
-
-    def floats(self, name: str, width: int, multiple: int = 1, spread: float = 1) -> Node:
-        self._makers[name] = lambda rows: self.normal(rows * multiple, width) * spread
-        return self.graph.add_input(name, Value(Rows("tokens", multiple), width))
-
-    def integers(self, name: str, width: int, limit: int | None, size: str = "tokens") -> Node:
-        """Below `limit`, or below the number of tokens."""
-
-        def make(rows: int) -> Tensor:
-            shape = (rows if size == "tokens" else (rows + 1) // 2, width)
-            return torch.randint(limit or rows, shape, generator=self._random, dtype=torch.int32)
-
-        self._makers[name] = make
-        return self.graph.add_input(name, Value(Rows(size), width, "int32"))
-
-    def weight(self, *shape: int) -> Weight:
-        return Weight.of(f"{self.name}.{len(self.graph.nodes)}.{shape}", self.normal(*shape))
-
-    def matrix(self, outputs: int, inputs: int) -> Matrix:
-        name = f"{self.name}.{len(self.graph.nodes)}.{outputs}x{inputs}"
-        return Matrix((Weight.of(name, self.normal(outputs, inputs) / inputs**0.5),), self._format)
-
-    def linear(self, x: Node, outputs: int, inputs: int, bias: bool, op: str = "linear") -> Node:
-        weights = {
-            "weight": self.matrix(outputs, inputs),
-            "bias": self.weight(outputs) if bias else None,
-        }
-        return self.graph.add_op(op, outputs, x=x, **weights)
 
 
 def _products(case: OpCase) -> list[Node]:
@@ -156,7 +108,7 @@ def _encoder_attention(case: OpCase) -> list[Node]:
     q, k, v = (case.floats(name, 72) for name in "qkv")
     bounds = case.graph.add_input("cu_seqlens", Value(Rows("bounds"), 1, "int32"))
     case.steps = lambda _: [
-        case.draw(sum(lengths)) | {"cu_seqlens": _column([0, *accumulate(lengths)])}
+        case.draw(sum(lengths)) | {"cu_seqlens": column([0, *accumulate(lengths)])}
         for lengths in ([1], [4, 1, 17], [150, 64, 3])
     ]
     return [
@@ -206,16 +158,12 @@ def _paged_steps(case: OpCase, block_size: int) -> list[Inputs]:
         for request, count in step.items():
             lengths[request] += count
         paging = {
-            "query_starts": _column([0, *accumulate(step.values())]),
-            "context_lengths": _column([lengths[request] for request in step]),
+            "query_starts": column([0, *accumulate(step.values())]),
+            "context_lengths": column([lengths[request] for request in step]),
             "block_table": tables[list(step), : -(-max(lengths) // block_size)],
         }
         steps.append(case.draw(sum(step.values())) | paging)
     return steps
-
-
-def _column(values: Sequence[int]) -> Tensor:
-    return torch.tensor(values, dtype=torch.int32)[:, None]
 
 
 CASES: dict[str, Callable[[OpCase], list[Node]]] = {
@@ -234,5 +182,5 @@ CASES: dict[str, Callable[[OpCase], list[Node]]] = {
 
 def make_case(name: str, weights: str) -> OpCase:
     case = OpCase(name, weights)
-    case.graph.output(CASES[name](case))
+    case.graph.output((CASES | RECURRENT_CASES)[name](case))
     return case

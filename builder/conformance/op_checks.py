@@ -9,14 +9,16 @@ import torch
 
 from aotpack.builder.backend import Backend
 from aotpack.builder.compiler import Arithmetic, Variant
-from aotpack.builder.conformance.op_cases import CACHE_TOKENS, OpCase, make_case
+from aotpack.builder.conformance.op_case import OpCase
+from aotpack.builder.conformance.op_cases import CACHE_TOKENS, make_case
+from aotpack.builder.conformance.recurrent_cases import RECURRENT_CASES, STATE_SLOTS
 from aotpack.builder.graph import op_name, width_of
 from aotpack.builder.package_writer import writing
 from aotpack.builder.progress import Progress
 from aotpack.runtime.manifest import FORMAT_VERSION, Manifest
 from aotpack.runtime.options import EngineOptions
 from aotpack.runtime.package import Package
-from aotpack.runtime.targets import Array, open_executor
+from aotpack.runtime.targets import Array, RecurrentExecutor, open_executor
 
 # On any element's error, as a share of its size plus the result's typical size.
 TOLERANCES: dict[Arithmetic, float] = {
@@ -63,6 +65,8 @@ class CompiledCases:
         executor = open_executor(self.package, EngineOptions(device=variant.device).for_executor())
         try:
             executor.allocate_cache(CACHE_TOKENS // executor.block_size)
+            if name in RECURRENT_CASES:
+                cast(RecurrentExecutor, executor).allocate_state(STATE_SLOTS)
             for inputs, expected in reference_steps(case, executor.block_size):
                 results = executor.run(name, inputs)
                 for node, result, wanted in zip(case.graph.outputs, results, expected, strict=True):
@@ -85,6 +89,7 @@ def reference_steps(
     layers = case.graph.calls("paged_attention")
     width = max((width_of(cast(Any, node.kwargs["k"])) for node in layers), default=0)
     cache = torch.zeros(len(layers), 2, CACHE_TOKENS // block_size, block_size, width)
+    state = case.graph.reference_state(STATE_SLOTS)
     for inputs in case.steps(block_size):
-        expected = case.graph.evaluate(inputs | {"cache": cache})
+        expected = case.graph.evaluate(inputs | {"cache": cache, "state": state})
         yield {name: x.numpy() for name, x in inputs.items()}, [x.numpy() for x in expected]

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from aotpack.builder.picked_rows import picked_rows
 from aotpack.builder.source.files import CheckpointFiles
 from aotpack.builder.source.pooling import Convert, find_pooling, is_encoder
 from aotpack.builder.source.skeleton import make_skeleton, model_class, read_config
@@ -28,7 +29,7 @@ class Checkpoint:
         self.skeleton = make_skeleton(self.model_class, self.config)
         adapter = adapter_class(self.config)
         self.vision = adapter(self.files.folder, self.skeleton) if adapter else None
-        self._originals: dict[tuple[str, tuple[int, ...]], Weight] = {}
+        self._originals: dict[tuple[object, ...], Weight] = {}
 
     @cached_property
     def tensors(self) -> TensorStore:
@@ -49,8 +50,8 @@ class Checkpoint:
         """One and the same object for all the weights that are tied together."""
         assert weight.parameter
         name = self.tensors.original(weight.parameter)
-        renamed = replace(weight, name=name, parameter=name)
-        return self._originals.setdefault((name, weight.shape), renamed)
+        renamed = replace(weight, name=weight.name.replace(weight.parameter, name), parameter=name)
+        return self._originals.setdefault((name, weight.shape, picked_rows(weight)), renamed)
 
     def _read(self, name: str) -> Tensor:
         return self.tensors.read(name) if name in self.tensors else self.skeleton.get_buffer(name)

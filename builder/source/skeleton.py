@@ -16,9 +16,9 @@ from aotpack.builder.source.task import Pooling
 from aotpack.builder.vision import adapter_class
 
 SUPPORTED = (
-    "Supported: Llama, Qwen2, Qwen3, Qwen3-MoE, Mistral, Phi-3, Gemma 3 text, BERT, RoBERTa, "
-    "XLM-RoBERTa and other models made of the same layers, and Qwen2-VL, Qwen2.5-VL, Qwen3-VL, "
-    "Qwen3-VL-MoE and SmolVLM."
+    "Supported: Llama, Qwen2, Qwen3, Qwen3-MoE, Mistral, Phi-3, Gemma 3 text, Qwen3-Next, Mamba2, "
+    "BERT, RoBERTa, XLM-RoBERTa and other models made of the same layers, and Qwen2-VL, "
+    "Qwen2.5-VL, Qwen3-VL, Qwen3.5 and SmolVLM."
 )
 
 

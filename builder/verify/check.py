@@ -4,6 +4,7 @@ Compilation error is against the source model given the same rounded weights, an
 Quantization loss is against the original, and is reported.
 """
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 import torch
@@ -12,13 +13,14 @@ from torch import Tensor
 from aotpack.builder.compiler import Variant
 from aotpack.builder.errors import VerificationError
 from aotpack.builder.graph import Graph, weight_of
+from aotpack.builder.picked_rows import picked_rows
 from aotpack.builder.progress import Progress
 from aotpack.builder.source.checkpoint import Checkpoint
 from aotpack.builder.verify.loss import record_loss, significant
 from aotpack.builder.verify.reference import Rounding, load_reference
 from aotpack.builder.verify.trials import make_trials, run_package
 from aotpack.builder.verify.yardstick import Yardstick, usual_limit
-from aotpack.builder.weights import Matrix
+from aotpack.builder.weights import Matrix, Weight
 from aotpack.runtime.manifest import Sample, VariantRecord, Verification
 from aotpack.runtime.package import Package
 from aotpack.runtime.replay import has_experts
@@ -88,15 +90,20 @@ def _excerpt(ids: list[int], logits: Tensor) -> Sample:
 
 def rounding_of(graphs: Mapping[str, Graph]) -> Rounding:
     matrices = (weight_of(node) for graph in graphs.values() for node in graph.weights())
-    rounded = {
-        part.parameter: Matrix((part,), matrix.format)
-        for matrix in matrices
-        if isinstance(matrix, Matrix)
-        for part in matrix.parts
-    }
-    return lambda name, values: (
-        rounded[name].values().view_as(values) if name in rounded else values
-    )
+    parts_of: defaultdict[str | None, dict[Weight, Matrix]] = defaultdict(dict)
+    for matrix in (matrix for matrix in matrices if isinstance(matrix, Matrix)):
+        for part in matrix.parts:
+            parts_of[part.parameter][part] = Matrix((part,), matrix.format)
+
+    def rounded(name: str, values: Tensor) -> Tensor:
+        for part, matrix in parts_of[name].items():
+            if rows := picked_rows(part):
+                values = values.index_copy(0, torch.tensor(rows), matrix.values())
+            else:
+                values = matrix.values().view_as(values)
+        return values
+
+    return rounded
 
 
 def _judge(variant: Variant, results: Sequence[Tensor], yardstick: Yardstick) -> VariantRecord:

@@ -69,13 +69,17 @@ class LayerwiseReference(Reference):
             if name in self._tensors:
                 buffer.copy_(self._tensors.read(name))
         for path, module in self.model.named_modules():
-            module.register_forward_pre_hook(partial(self._load, path))
-            module.register_forward_hook(lambda module, *_: empty_parameters(module))
+            # A recurrent layer uses its convolution's weights without calling it.
+            parts = module.named_children()
+            owners = {f"{path}.{n}": part for n, part in parts if isinstance(part, nn.Conv1d)}
+            for name, owner in (owners | {path: module}).items():
+                module.register_forward_pre_hook(partial(self._load, name, owner))
+                module.register_forward_hook(lambda *_, owner=owner: empty_parameters(owner))
 
     def round_weights(self, rounding: Rounding) -> None:
         self._rounding = rounding
 
-    def _load(self, path: str, module: nn.Module, _: Any) -> None:
+    def _load(self, path: str, module: nn.Module, *_: Any) -> None:
         for name, parameter in module.named_parameters(prefix=path, recurse=False):
             values = self._tensors.read(name).float()
             parameter.data = self._rounding(self._tensors.original(name), values)

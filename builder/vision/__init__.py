@@ -11,6 +11,8 @@ ADAPTERS: dict[str, type[Adapter]] = {
     "qwen2_5_vl": Qwen25VL,
     "qwen3_vl": Qwen3VL,
     "qwen3_vl_moe": Qwen3VL,
+    "qwen3_5": Qwen3VL,
+    "qwen3_5_moe": Qwen3VL,
     "idefics3": Idefics3,
 }
 

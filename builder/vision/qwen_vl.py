@@ -1,4 +1,4 @@
-"""Qwen2-VL, Qwen2.5-VL, Qwen3-VL and Qwen3-VL-MoE."""
+"""Qwen2-VL, Qwen2.5-VL, Qwen3-VL and Qwen3.5."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -85,7 +85,7 @@ class Qwen25VL(Qwen2VL):
 
 
 class Qwen3VL(Qwen2VL):
-    """It interpolates learned positions, and feeds several of its layers to the decoder."""
+    """It interpolates learned positions, and may feed several of its layers to the decoder."""
 
     def settings(self) -> dict[str, Any]:
         return super().settings() | {"position_grid": self.model.model.visual.num_grid_per_side}
@@ -100,7 +100,7 @@ class Qwen3VL(Qwen2VL):
         table = tower.pos_embed.weight
         with mock.patch.object(tower.pos_embed, "forward", lambda ids: _Taps(ids, table)):
             output = self._call(tower, inputs, **taps)
-        return [output.pooler_output, *output.deepstack_features]
+        return [output.pooler_output, *output.get("deepstack_features", ())]
 
 
 @dataclass(frozen=True)

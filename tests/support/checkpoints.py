@@ -21,6 +21,21 @@ SIZES = {
     "eos_token_id": None,
 }
 _ALTERNATING = {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 9}
+GATED_DELTA = {
+    "head_dim": 32,
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 20,
+    "linear_value_head_dim": 36,
+}
+SHARED_EXPERT = {
+    "num_experts": 5,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 24,
+    "shared_expert_intermediate_size": 40,
+}
 
 # Name: the model type, and what it sets beside SIZES.
 TEXT_MODELS = {
@@ -96,11 +111,21 @@ TEXT_MODELS = {
     "olmo2": ("olmo2", {}),
     "starcoder2": ("starcoder2", {}),
 }
+# Apart, since only some targets take them.
+RECURRENT_MODELS = {
+    "mamba2": (
+        "mamba2",
+        {"num_heads": 4, "head_dim": 36, "state_size": 18, "n_groups": 2, "chunk_size": 16},
+    ),
+    "qwen3_next": ("qwen3_next", GATED_DELTA | SHARED_EXPERT | {"mlp_only_layers": [2]}),
+}
 
 
 def write_text_model(name, folder, **changes):
-    model_type, settings = TEXT_MODELS.get(name, (name, {}))
+    model_type, settings = (TEXT_MODELS | RECURRENT_MODELS).get(name, (name, {}))
     config = transformers.AutoConfig.for_model(model_type, **(SIZES | settings | changes))
+    if model_type == "mamba2":
+        del config.max_position_embeddings  # as published
     model = randomized(transformers.AutoModelForCausalLM.from_config(config))
     # Some in shards, as published ones are.
     model.save_pretrained(folder, max_shard_size="60KB" if name.startswith("qwen") else "1GB")
@@ -114,7 +139,9 @@ def randomized(model):
     random = torch.Generator().manual_seed(0)
     for name, parameter in model.named_parameters():
         noise = torch.randn(parameter.shape, generator=random)
-        if parameter.ndim == 1:
+        if name.endswith(("A_log", "dt_bias")):
+            parameter.data = noise - 1.5  # slow decay, so that a fault in the state lasts
+        elif parameter.ndim == 1:
             parameter.data += 0.2 * noise
             if name.endswith("model.norm.weight"):
                 parameter.data[::2] -= 2  # or a tied head would echo the last token

@@ -3,13 +3,17 @@
 import functools
 import json
 
+import numpy as np
 import torch
 import transformers
 
+from aotpack.builder.conformance.model_checks import NEW_TOKENS, five_ways, prompts_for
 from aotpack.builder.source.files import CheckpointFiles
+from aotpack.runtime import SamplingParams
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+VISION_PARAMS = SamplingParams(temperature=0, max_tokens=8, ignore_eos=True, logprobs=0)
 
 
 @functools.lru_cache(maxsize=2)
@@ -65,3 +69,22 @@ def processed(source, messages, **options):
     text = processor.apply_chat_template(messages, add_generation_prompt=True)
     inputs = dict(processor(text=[text], images=images or None, return_tensors="pt", **options))
     return inputs.pop("input_ids")[0].tolist(), inputs
+
+
+def assert_every_way_equals_transformers(path, source):
+    """Returns the names of the ways."""
+    prompts = prompts_for(path)
+    expected = [greedy(source, prompt, NEW_TOKENS) for prompt in prompts]
+    results = five_ways(path, prompts)
+    for way, outputs in results.items():
+        for output, (tokens, logprobs) in zip(outputs, expected, strict=True):
+            assert output.token_ids == tokens, way
+            np.testing.assert_allclose(output.logprobs, logprobs, atol=2e-4, err_msg=way)
+    return list(results)
+
+
+def assert_chat_equals_transformers(result, source, messages, **options):
+    ids, inputs = processed(source, messages, **options)
+    tokens, logprobs = greedy(source, ids, VISION_PARAMS.max_tokens, **inputs)
+    assert (result.prompt_token_ids, result.token_ids) == (ids, tokens)
+    np.testing.assert_allclose(result.logprobs, logprobs, atol=2e-4)

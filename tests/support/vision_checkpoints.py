@@ -6,7 +6,7 @@ import transformers
 from safetensors.torch import save_file
 
 from support import tokenizers
-from support.checkpoints import SIZES, randomized
+from support.checkpoints import GATED_DELTA, SHARED_EXPERT, SIZES, randomized
 
 _TEXT = SIZES | {"hidden_size": 96, "num_attention_heads": 4, "max_position_embeddings": 1024}
 _SECTIONS = {"rope_type": "default", "rope_theta": 1e3, "mrope_section": [2, 5, 5]}
@@ -23,6 +23,9 @@ _QWEN3_TOWER = _TOWER | {
     "num_position_embeddings": 36,
     "deepstack_visual_indexes": [0, 1],
 }
+_QWEN3_5_ROPE = {"mrope_section": [2, 1, 1], "partial_rotary_factor": 0.25}
+_QWEN3_5_TEXT = _TEXT | GATED_DELTA | {"rope_parameters": _SECTIONS | _QWEN3_5_ROPE}
+_QWEN3_5_TOWER = _QWEN3_TOWER | {"deepstack_visual_indexes": []}
 _WINDOWS = {"out_hidden_size": 96, "window_size": 56, "fullatt_block_indexes": [1]}
 
 # As some published templates do, it would drop content that is a plain string.
@@ -56,13 +59,17 @@ VISION_MODELS = {
         },
     ),
 }
+RECURRENT_VISION_MODELS = {
+    "qwen3_5": ("qwen3_5", _QWEN3_5_TEXT, _QWEN3_5_TOWER),
+    "qwen3_5_moe": ("qwen3_5_moe", _QWEN3_5_TEXT | SHARED_EXPERT, _QWEN3_5_TOWER),
+}
 QWEN_VL = [name for name in VISION_MODELS if name.startswith("qwen")]
 
 
 def write_vision_model(name, folder):
-    model_type, text, vision = VISION_MODELS[name]
+    model_type, text, vision = (VISION_MODELS | RECURRENT_VISION_MODELS)[name]
     tokenizer = tokenizers.byte_level()
-    describe = _describe_qwen if name in QWEN_VL else _describe_smolvlm
+    describe = _describe_qwen if name.startswith("qwen") else _describe_smolvlm
     settings, preprocessor, template = describe(name, tokenizer)
     config = transformers.AutoConfig.for_model(
         model_type, text_config=dict(text), vision_config=dict(vision), **settings
@@ -114,7 +121,8 @@ def _as_published(name, model):
     for key, tensor in model.named_parameters():  # which leaves out a tied head
         if name.startswith("qwen2"):
             key = key.replace("model.visual.", "visual.").replace("model.language_model.", "model.")
-        yield key, (tensor.mT if ".experts." in key else tensor).detach().contiguous()
+        is_transposed = name == "qwen3_vl_moe" and ".experts." in key
+        yield key, (tensor.mT if is_transposed else tensor).detach().contiguous()
 
 
 def _write(path, content):
