@@ -15,6 +15,7 @@ GROUP = 64
 INT4_TOP = 15
 # So that a kernel may keep a scale in 12 bits, and its zero point in the other 4.
 INT4_SCALE_RANGE = (2.0**-27, 16.0)
+_INT4_SPANS = torch.linspace(0.83, 1.01, 10)  # shares of a group's range that a grid may cover
 _INT8_TOP = 127
 _CHUNK_ELEMENTS = 1 << 20
 
@@ -69,13 +70,37 @@ def _round_to_int8(matrix: Tensor) -> Encoded:
 
 def _round_to_int4(matrix: Tensor) -> Encoded:
     groups = in_groups(matrix)
-    low, high = groups.amin(dim=-1).clamp_max(0), groups.amax(dim=-1).clamp_min(0)
-    scales = ((high - low) / INT4_TOP).clamp(*INT4_SCALE_RANGE).bfloat16()
-    zero_points = (-low / scales).round().clamp(0, INT4_TOP)
-    levels = (groups / scales[..., None]).round_().add_(zero_points[..., None]).clamp_(0, INT4_TOP)
+    grids = int4_grids(groups.flatten(0, 1).T.contiguous(), torch.ones(GROUP))
+    scales, zero_points = (x.view(*groups.shape[:2], 1) for x in grids)
+    levels = (groups / scales).round_().add_(zero_points).clamp_(0, INT4_TOP)
     return Encoded(
-        levels.flatten(1)[:, : matrix.shape[1]].to(torch.int8), scales, zero_points.to(torch.uint8)
+        levels.flatten(1)[:, : matrix.shape[1]].to(torch.int8),
+        scales[..., 0].bfloat16(),
+        zero_points[..., 0].to(torch.uint8),
     )
+
+
+def int4_grids(groups: Tensor, importance: Tensor) -> tuple[Tensor, Tensor]:
+    """The scale and zero point for each column of `groups`, as floats.
+
+    A grid that clips the extremes is finer for the rest. Of several, this takes the one with the
+    least squared error, where each row counts by its `importance`.
+    """
+    low, high = groups.amin(dim=0).clamp_max(0), groups.amax(dim=0).clamp_min(0)
+    scales = int4_scales((high - low) / INT4_TOP * _INT4_SPANS[:, None]).float()
+    zero_points = (INT4_TOP / 2 - (high + low) / 2 / scales).round_().clamp_(0, INT4_TOP)
+    errors, steps, rounded = torch.empty_like(scales), *torch.empty(2, *groups.shape)
+    for scale, zero_point, error in zip(scales, zero_points, errors, strict=True):
+        torch.mul(groups, 1 / scale, out=steps)
+        torch.round(steps, out=rounded).clamp_(-zero_point, INT4_TOP - zero_point)
+        torch.mv(rounded.sub_(steps).square_().T, importance, out=error)
+    best = (errors * scales.square()).min(dim=0, keepdim=True).indices
+    return scales.gather(0, best)[0], zero_points.gather(0, best)[0]
+
+
+def int4_scales(wanted: Tensor) -> Tensor:
+    """The nearest that the format has."""
+    return wanted.clamp(*INT4_SCALE_RANGE).bfloat16()
 
 
 def in_groups(matrix: Tensor) -> Tensor:

@@ -1,10 +1,15 @@
 """Gives each matrix of a model its format."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
-from aotpack.builder.graph import Graph, weight_of
+from torch import fx
+
+from aotpack.builder.calibration.calibrate import calibrate
+from aotpack.builder.graph import Graph, arguments_of, weight_of
 from aotpack.builder.passes import is_router
 from aotpack.builder.progress import Progress
+from aotpack.builder.quantize import INT4_SCALE_RANGE, INT4_TOP
 from aotpack.builder.source.checkpoint import Checkpoint
 from aotpack.builder.weights import Matrix
 
@@ -16,11 +21,40 @@ def quantize_graphs(
     hand the source model its rounded form. So does a router's, which is small, and where a little
     error picks another expert.
     """
-    for graph in graphs.values():
-        for node in graph.weights():
-            matrix = weight_of(node)
-            if not isinstance(matrix, Matrix) or any(map(is_router, node.users)):
-                continue
-            if all(part.parameter for part in matrix.parts):
-                parts = tuple(map(checkpoint.original, matrix.parts))
-                node.meta["weight"] = Matrix(parts, weight_format)
+    nodes = [node for graph in graphs.values() for node in graph.weights() if _is_rounded(node)]
+    for node in nodes:
+        parts = tuple(map(checkpoint.original, weight_of(node).parts))
+        node.meta["weight"] = Matrix(parts, weight_format)
+    if weight_format != "int4":
+        return
+    wide = _unfit_for_int4(graphs, checkpoint) | set(filter(_overflows, map(weight_of, nodes)))
+    for node in nodes:
+        if weight_of(node) in wide:
+            node.meta["weight"] = replace(weight_of(node), format="int8")
+    if is_calibrated(checkpoint, weight_format):
+        calibrate(graphs["decoder"], checkpoint, progress)
+
+
+def is_calibrated(checkpoint: Checkpoint, weight_format: str) -> bool:
+    """Only a model that writes text can be."""
+    return weight_format == "int4" and not checkpoint.pooling
+
+
+def _is_rounded(node: fx.Node) -> bool:
+    matrix = weight_of(node)
+    if not isinstance(matrix, Matrix) or any(map(is_router, node.users)):
+        return False
+    return all(part.parameter for part in matrix.parts)
+
+
+def _unfit_for_int4(graphs: Mapping[str, Graph], checkpoint: Checkpoint) -> set[object]:
+    """A vision tower, which text cannot calibrate, and the last layer, which no other can mend."""
+    nodes = list(graphs["vision"].weights()) if "vision" in graphs else []
+    if not checkpoint.pooling:
+        nodes.append(arguments_of(graphs["decoder"].calls("linear")[-1])["weight"])
+    return set(map(weight_of, nodes))
+
+
+def _overflows(matrix: Matrix) -> bool:
+    limit = INT4_SCALE_RANGE[1] * INT4_TOP / 2
+    return any(abs(end) > limit for part in matrix.parts for end in part.read().aminmax())

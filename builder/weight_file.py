@@ -75,10 +75,20 @@ def round_up(size: int, multiple: int) -> int:
     return size + -size % multiple
 
 
-def in_whole_groups(encoded: Encoded) -> tuple[Tensor, Tensor]:
-    """The int8 levels, with zeros to fill each row's last group, and their scales."""
-    levels, scales, _ = encoded
+def in_whole_groups(encoded: Encoded) -> list[Tensor]:
+    """Levels, with zero weights to fill each row's last group, scales, and any zero points."""
+    levels, scales, zero_points = encoded
     assert scales is not None
     if missing := -levels.shape[1] % GROUP:
         levels = functional.pad(levels, (0, missing))
-    return levels, scales
+        if zero_points is not None:
+            levels[:, -missing:] = zero_points[:, -1:]
+    return [levels, scales] if zero_points is None else [levels, scales, zero_points]
+
+
+def nibbles(numbers: Tensor) -> Tensor:
+    """Two to a byte along the last axis, the first in the low half."""
+    if numbers.shape[-1] % 2:
+        numbers = functional.pad(numbers, (0, 1))
+    unsigned = numbers.view(torch.uint8)
+    return unsigned[..., 0::2] | unsigned[..., 1::2] << 4

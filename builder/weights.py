@@ -25,12 +25,25 @@ class Weight:
         return self.read().float()
 
 
+@dataclass(frozen=True, eq=False)
+class Calibrated:
+    """A matrix as calibration rounded it, with its rows and columns multiplied by these factors.
+
+    The neighbouring weights in the graph hold the factors' inverses.
+    """
+
+    encoded: Encoded
+    output_factors: Tensor
+    input_factors: Tensor
+
+
 @dataclass(frozen=True)
 class Matrix:
     """The weight of a linear layer or an embedding: the rows of its parts, one after another."""
 
     parts: tuple[Weight, ...]
     format: str = "f32"
+    calibrated: Calibrated | None = None
 
     @property
     def name(self) -> str:
@@ -42,6 +55,8 @@ class Matrix:
         return rows, self.parts[0].shape[-1]
 
     def encoded(self) -> Encoded:
+        if self.calibrated:
+            return self.calibrated.encoded
         inputs = self.shape[1]
         return stacked(
             [encode(part.read().reshape(-1, inputs), self.format) for part in self.parts]
@@ -49,3 +64,15 @@ class Matrix:
 
     def values(self) -> Tensor:
         return self.encoded().decode()
+
+    def rounded_part(self, index: int) -> Tensor:
+        """What the source model must hold in that part's place, to compute as the graph does."""
+        part = Matrix((self.parts[index],), self.format)
+        if not self.calibrated:
+            return part.values()
+        start = Matrix(self.parts[:index]).shape[0] if index else 0
+        rows = slice(start, start + part.shape[0])
+        values = self.calibrated.encoded.rows(rows).decode()
+        return values.div_(self.calibrated.output_factors[rows, None]).div_(
+            self.calibrated.input_factors
+        )

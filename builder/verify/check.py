@@ -5,7 +5,8 @@ Quantization loss is against the original, and is reported.
 """
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -90,17 +91,17 @@ def _excerpt(ids: list[int], logits: Tensor) -> Sample:
 
 def rounding_of(graphs: Mapping[str, Graph]) -> Rounding:
     matrices = (weight_of(node) for graph in graphs.values() for node in graph.weights())
-    parts_of: defaultdict[str | None, dict[Weight, Matrix]] = defaultdict(dict)
+    parts_of: defaultdict[str | None, dict[Weight, Callable[[], Tensor]]] = defaultdict(dict)
     for matrix in (matrix for matrix in matrices if isinstance(matrix, Matrix)):
-        for part in matrix.parts:
-            parts_of[part.parameter][part] = Matrix((part,), matrix.format)
+        for index, part in enumerate(matrix.parts):
+            parts_of[part.parameter][part] = partial(matrix.rounded_part, index)
 
     def rounded(name: str, values: Tensor) -> Tensor:
-        for part, matrix in parts_of[name].items():
+        for part, read in parts_of[name].items():
             if rows := picked_rows(part):
-                values = values.index_copy(0, torch.tensor(rows), matrix.values())
+                values = values.index_copy(0, torch.tensor(rows), read())
             else:
-                values = matrix.values().view_as(values)
+                values = read().view_as(values)
         return values
 
     return rounded

@@ -1,0 +1,83 @@
+"""Verifies a calibrated package again, without its rounded weights.
+
+Calibration sums in an order that depends on the machine, and one level that falls otherwise changes
+all that follow. So what the build recorded stands in for the source model with rounded weights.
+"""
+
+import copy
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from aotpack.builder.compiler import Variant
+from aotpack.builder.errors import VerificationError
+from aotpack.builder.progress import Progress
+from aotpack.builder.source.checkpoint import Checkpoint
+from aotpack.builder.verify.loss import record_loss, significant
+from aotpack.builder.verify.reference import load_reference
+from aotpack.builder.verify.trials import make_trials, run_package
+from aotpack.runtime.engine.request import Prompt
+from aotpack.runtime.manifest import Verification
+from aotpack.runtime.package import Package
+from aotpack.runtime.replay import has_experts, relative_error
+
+# How far another variant's arithmetic may raise the recorded KL divergence.
+_LOSS_FACTOR, _LOSS_MARGIN = 1.25, 0.01
+
+
+def verify_calibrated(
+    package: Package, variants: Sequence[Variant], checkpoint: Checkpoint, progress: Progress
+) -> Verification:
+    recorded = package.manifest["verification"]
+    if not (sample := recorded.get("sample")):
+        raise VerificationError(
+            f"{package.name} was built with --no-verify, and calibrated weights can be held to "
+            "transformers only while they are built. Build it again."
+        )
+    runnable = [variant for variant in variants if variant.device]
+    if not runnable:
+        raise VerificationError("nothing in the package can run on this host")
+    progress.stage("Verifying against transformers", total=1 + len(runnable))
+    record = copy.deepcopy(recorded)
+    prose, others = make_trials(package, checkpoint)
+    trials, reference = [prose, *others], load_reference(checkpoint)
+    originals = [trial.expected(reference) for trial in trials]
+    if originals[0].shape[1] != package.manifest["model"]["vocab_size"]:
+        raise VerificationError("the package and the checkpoint have different vocabularies")
+    record["reference"], record["measured_on"] = reference.description, runnable[0].name
+    record_loss(
+        record, trials, originals, run_package(package, runnable[0].device, trials), progress
+    )
+    for now, then in ((record, recorded), (record.get("image"), recorded.get("image"))):
+        if now and then:
+            _hold_loss(now["kl_divergence"], then["kl_divergence"])
+    progress.advance()
+
+    excerpt = replace(prose, prompt=Prompt(sample["token_ids"]))
+    for variant, entry in zip(variants, record["variants"], strict=True):
+        entry.pop("compilation_error", None)
+        entry["status"] = "compiled only"
+        if not variant.device:
+            continue
+        (logits,) = run_package(package, variant.device, [excerpt])
+        error = relative_error(
+            logits.numpy()[:, sample["columns"]], np.array(sample["logits"]), has_experts(package)
+        )
+        if not error <= entry["limit"]:
+            raise VerificationError(
+                f"verification failed: the logits of variant {variant.name} are {error:.3g} from "
+                f"those that the build recorded of transformers, and the limit is {entry['limit']}."
+            )
+        entry["status"] = "by proxy" if variant.by_proxy else "executed"
+        entry["compilation_error"] = significant(error)
+        progress.advance()
+    return record
+
+
+def _hold_loss(measured: float, recorded: float) -> None:
+    if not measured <= recorded * _LOSS_FACTOR + _LOSS_MARGIN:
+        raise VerificationError(
+            f"verification failed: the KL divergence from this checkpoint is {measured}, and the "
+            f"build recorded {recorded}. Was the package built from it?"
+        )
