@@ -9,8 +9,8 @@ from torch.nn import functional
 
 from aotpack.builder.errors import UnsupportedModelError
 from aotpack.builder.graph import weight_of, width_of
-from aotpack.builder.quantize import FLOAT_FORMATS, GROUP
-from aotpack.builder.weight_file import Slot, in_whole_groups, round_up
+from aotpack.builder.quantize import FLOAT_FORMATS, FORMAT_BITS, GROUP
+from aotpack.builder.weight_file import Slot, in_whole_groups, nibbles, round_up
 from aotpack.builder.weights import Matrix
 from aotpack.targets.cuda.build.emitter import FUSED, Emitter, Value
 
@@ -30,11 +30,11 @@ def linear(g: Emitter, node: Node, x: Node, weight: Node, bias: Node | None) -> 
         "MatMulNBits",
         g.resized(g.value(x), inputs, whole),
         values,
-        scales[0],
+        *scales,
         domain=FUSED,
         K=whole,
         N=outputs,
-        bits=8,
+        bits=FORMAT_BITS[weight_of(weight).format],
         block_size=GROUP,
     )
     # Only some of MatMulNBits' CUDA kernels take a bias.
@@ -45,32 +45,51 @@ def embedding(g: Emitter, node: Node, ids: Node, weight: Node) -> Value:
     rows, *scales = (g.rows(part, ids) for part in _parts(g, weight_of(weight)))
     if not scales:
         return rows
-    levels = g.op("Sub", g.cast(rows, torch.float32), g.constant(_ZERO_LEVEL, torch.float32))
-    groups = g.op("Mul", g.cast(levels, g.dtype), g.reshape(scales[0], 0, -1, 1))
     whole = round_up(width_of(node), GROUP)
+    if len(scales) == 1:
+        levels = g.op("Sub", g.cast(rows, torch.float32), g.constant(_ZERO_LEVEL, torch.float32))
+    else:
+        zero_points = g.columns(_unpacked(g, scales[1]), 0, whole // GROUP)
+        levels = g.reshape(_unpacked(g, rows), 0, -1, GROUP)
+        levels = g.op("Sub", levels, g.reshape(zero_points, 0, -1, 1))
+    groups = g.op("Mul", g.cast(levels, g.dtype), g.reshape(scales[0], 0, -1, 1))
     return g.resized(g.reshape(groups, 0, whole), whole, width_of(node))
 
 
+def _unpacked(g: Emitter, rows: Value) -> Value:
+    """Each byte's low half and then its high one, as floats."""
+    both, sixteen = g.reshape(g.cast(rows, torch.float32), 0, -1, 1), g.constant(16, torch.float32)
+    high = g.op("Floor", g.op("Div", both, sixteen))
+    low = g.op("Sub", both, g.op("Mul", high, sixteen))
+    return g.reshape(g.op("Concat", low, high, axis=2), 0, -1)
+
+
 def _parts(g: Emitter, matrix: Matrix) -> list[Value]:
-    """Floats, or else levels and scales. An embedding shares them with a tied linear layer."""
+    """Floats, or else levels, scales and any zero points. A tied matrix is stored once."""
     if matrix.format in FLOAT_FORMATS:
         slot = Slot(matrix.name, FLOAT_FORMATS[matrix.format], matrix.shape)
         return g.stored(matrix, [slot], lambda: [matrix.encoded().values])
     outputs, groups = matrix.shape[0], -(-matrix.shape[1] // GROUP)
+    levels, *others = _level_slots(g, matrix, (outputs,), groups)
+    slots = [levels._replace(shape=(outputs, groups, levels.shape[1] // groups)), *others]
+    return g.stored(matrix, slots, lambda: _as_bytes(*in_whole_groups(matrix.encoded())))
 
-    def read() -> Sequence[Tensor]:
-        levels, scales = in_whole_groups(matrix.encoded())
-        return _unsigned(levels), scales
 
+def _level_slots(g: Emitter, matrix: Matrix, leading: tuple[int, ...], groups: int) -> list[Slot]:
+    row_bytes = groups * GROUP * FORMAT_BITS[matrix.format] // 8
     slots = [
-        Slot(matrix.name, torch.uint8, (outputs, groups, GROUP)),
-        Slot(f"{matrix.name}.scales", g.dtype, (outputs, groups)),
+        Slot(matrix.name, torch.uint8, (*leading, row_bytes)),
+        Slot(f"{matrix.name}.scales", g.dtype, (*leading, groups)),
     ]
-    return g.stored(matrix, slots, read)
+    if matrix.format == "int4":
+        slots.append(Slot(f"{matrix.name}.zero_points", torch.uint8, (*leading, -(-groups // 2))))
+    return slots
 
 
-def _unsigned(levels: Tensor) -> Tensor:
-    return levels.contiguous().view(torch.uint8) ^ _ZERO_LEVEL
+def _as_bytes(levels: Tensor, scales: Tensor, zero_points: Tensor | None = None) -> list[Tensor]:
+    if zero_points is None:
+        return [levels.contiguous().view(torch.uint8) ^ _ZERO_LEVEL, scales]
+    return [nibbles(levels), scales, nibbles(zero_points)]
 
 
 def fused_moe(
@@ -90,16 +109,20 @@ def fused_moe(
         )
     experts, width = width_of(router_logits), width_of(node)
     inner = weight_of(down).shape[1]
-    is_int8 = weight_of(gate_up).format == weight_of(down).format == "int8"
-    first = _experts(g, weight_of(gate_up), (experts, 2, inner, width), is_int8)
-    second = _experts(g, weight_of(down), (experts, 1, width, inner), is_int8)
+    formats = {weight_of(gate_up).format, weight_of(down).format}
+    is_quantized = formats in ({"int8"}, {"int4"})
+    first = _experts(g, weight_of(gate_up), (experts, 2, inner, width), is_quantized)
+    second = _experts(g, weight_of(down), (experts, 1, width, inner), is_quantized)
     logits = g.value(router_logits, torch.float32)
-    quantization = {"expert_weight_bits": 8, "block_size": GROUP, "weights_prepacked": 0}
+    bits = FORMAT_BITS[weight_of(down).format]
+    quantization = {"expert_weight_bits": bits, "block_size": GROUP, "weights_prepacked": 0}
     blended = g.op(
-        "QMoE" if is_int8 else "MoE",
+        "QMoE" if is_quantized else "MoE",
         g.resized(g.value(x), width, round_up(width, GROUP)),
         g.cast(_only_chosen(g, logits, top_k), g.dtype),
-        *(*first, None, *second),
+        *(*first[:2], None, *second[:2]),
+        *[None] * 4,  # the second bias, and a third matrix
+        *(*first[2:], *second[2:]),
         domain=FUSED,
         dtype=g.dtype,
         k=top_k,
@@ -108,7 +131,7 @@ def fused_moe(
         activation_alpha=1.0,
         activation_beta=0.0,
         swiglu_fusion=1,
-        **(quantization if is_int8 else {}),
+        **(quantization if is_quantized else {}),
     )
     blended = g.resized(blended, round_up(width, GROUP), width)
     if normalize:
@@ -130,27 +153,25 @@ def _largest(g: Emitter, x: Value, count: int) -> Value:
 
 
 def _experts(
-    g: Emitter, matrix: Matrix, shape: tuple[int, int, int, int], is_int8: bool
+    g: Emitter, matrix: Matrix, shape: tuple[int, int, int, int], is_quantized: bool
 ) -> list[Value]:
     """Pads both sizes to whole groups, and puts each gate's row beside its up's."""
     experts, halves, outputs, inputs = shape
     rows, columns = round_up(outputs, GROUP), round_up(inputs, GROUP)
 
-    def arranged(x: Tensor, width: int) -> Tensor:
-        stacked = x.view(experts, halves, outputs, -1)
-        return functional.pad(stacked, (0, width - x.shape[1], 0, rows - outputs)).transpose(1, 2)
+    def arranged(x: Tensor) -> Tensor:
+        stacked = x.reshape(experts, halves, outputs, -1)
+        return functional.pad(stacked, (0, 0, 0, rows - outputs)).transpose(1, 2)
 
     def read() -> Sequence[Tensor]:
         encoded = matrix.encoded()
-        if not is_int8:
-            return [
-                arranged(encoded.values if encoded.scales is None else encoded.decode(), columns)
-            ]
-        levels, scales = in_whole_groups(encoded)
-        return _unsigned(arranged(levels, columns)), arranged(scales, columns // GROUP)
+        if is_quantized:
+            return _as_bytes(*map(arranged, in_whole_groups(encoded)))
+        values = encoded.values if encoded.scales is None else encoded.decode()
+        return [arranged(functional.pad(values, (0, columns - inputs)))]
 
     leading = (experts, rows * halves)
-    slots = [Slot(matrix.name, torch.uint8 if is_int8 else g.dtype, (*leading, columns))]
-    if is_int8:
-        slots.append(Slot(f"{matrix.name}.scales", g.dtype, (*leading, columns // GROUP)))
+    slots = [Slot(matrix.name, g.dtype, (*leading, columns))]
+    if is_quantized:
+        slots = _level_slots(g, matrix, leading, columns // GROUP)
     return g.stored((matrix, shape), slots, read)

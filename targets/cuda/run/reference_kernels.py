@@ -109,15 +109,15 @@ def experts(
     weights_prepacked: int = 0,
 ) -> Array:
     """MoE and QMoE. On a CPU, QMoE rounds activations to 8 bits, and neither has GEGLU."""
-    _require(
-        (swiglu_fusion, expert_weight_bits, weights_prepacked) == (1, 8, 0), "its layout is new"
-    )
-    first, second = weights[: len(weights) // 2], weights[len(weights) // 2 + 1 :]
+    _require((swiglu_fusion, weights_prepacked) == (1, 0), "its layout is new")
+    if block_size:  # levels and scales, and for 4 bits the zero points
+        first, second = (*weights[0:2], *weights[9:10]), (*weights[3:5], *weights[10:11])
+        _require(expert_weight_bits == (8 if len(first) == 2 else 4), "its zero points are new")
+    else:
+        first, second = weights[0:1], weights[2:3]
 
     def product(rows: Array, parts: tuple[Array, ...], expert: int) -> Array:
-        matrix, *scales = (part[expert].astype(np.float32) for part in parts)
-        if scales:
-            matrix = (matrix - 128) * scales[0].repeat(block_size, axis=1)
+        matrix = _expanded(block_size, *(part[expert] for part in parts))
         return np.asarray(rows.astype(x.dtype).astype(np.float32) @ matrix.T)
 
     shares = _softmax(logits.astype(np.float32))
@@ -137,6 +137,23 @@ def experts(
             inner = gate / (1 + np.exp(-activation_alpha * gate)) * (up + activation_beta)
         result[rows] += product(inner, second, expert) * shares[rows, expert, None]
     return result
+
+
+def _expanded(
+    block_size: int, values: Array, scales: Array | None = None, zero_points: Array | None = None
+) -> Array:
+    if scales is None:
+        return values.astype(np.float32)
+    if zero_points is None:
+        levels = values.astype(np.float32) - 128
+    else:
+        zeros = _unpacked(zero_points)[:, : scales.shape[1]]
+        levels = _unpacked(values) - zeros.repeat(block_size, axis=1)
+    return np.asarray(levels * scales.astype(np.float32).repeat(block_size, axis=1))
+
+
+def _unpacked(rows: Array) -> Array:
+    return np.stack([rows & 15, rows >> 4], axis=-1).reshape(len(rows), -1).astype(np.float32)
 
 
 def _softmax(x: Array) -> Array:

@@ -1,5 +1,6 @@
 """What a lowering builds its part of the OpenVINO model with."""
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -12,7 +13,7 @@ from torch.fx import Node
 from aotpack.builder.compiler import Lowering
 from aotpack.builder.graph import Graph, op_name, value_of, weight_of
 from aotpack.builder.quantize import FLOAT_FORMATS, GROUP
-from aotpack.builder.weight_file import Slot, WeightFile, in_whole_groups, round_up
+from aotpack.builder.weight_file import Slot, WeightFile, in_whole_groups, nibbles, round_up
 from aotpack.builder.weights import Matrix
 from aotpack.targets.xpu.run.ir import ZERO_BYTES, Layer
 
@@ -24,6 +25,7 @@ TYPES = {
     torch.float32: ov.Type.f32,
     torch.float16: ov.Type.f16,
     torch.int8: ov.Type.i8,
+    torch.uint8: ov.Type.u4,
 }
 
 
@@ -76,7 +78,7 @@ class Emitter:
         return self._shared[key]
 
     def matrix(self, node: Node, experts: int | None = None) -> tuple[Output, int]:
-        """[outputs, inputs], or that for each expert, and its inputs: int8 pads them with zeros.
+        """[outputs, inputs], or that for each expert, and its inputs: levels pad them with zeros.
 
         OpenVINO knows this pattern as a compressed weight, and expands it inside its kernels.
         """
@@ -87,13 +89,18 @@ class Emitter:
         if not scales:
             return _widened(values), inputs
         whole = round_up(inputs, GROUP)
-        groups = ops.multiply(ops.convert(values, "f16"), scales[0])
+        levels = ops.convert(values, "f16")
+        if zero_points := scales[1:]:
+            levels = ops.subtract(levels, ops.convert(zero_points[0], "f16"))
+        groups = ops.multiply(levels, scales[0])
         return ops.convert(ops.reshape(groups, [*leading, whole], False), "f32"), whole
 
     def matrix_rows(self, node: Node, indices: Output) -> Output:
         """Expands only these rows of a matrix."""
         matrix: Matrix = weight_of(node)
         rows, inputs = matrix.shape
+        if matrix.format == "int4":  # nibbles cannot be gathered, but OpenVINO fuses this
+            return resized(ops.gather(self.matrix(node)[0], indices, 0), inputs)
         parts = self._matrix_parts(matrix, (rows,))
         if len(parts) == 1:
             return ops.gather(_widened(parts[0]), indices, 0)
@@ -101,25 +108,34 @@ class Emitter:
         return resized(ops.reshape(groups, [0, round_up(inputs, GROUP)], True), inputs)
 
     def _matrix_parts(self, matrix: Matrix, leading: tuple[int, ...]) -> list[Output]:
-        inputs = matrix.shape[1]
+        """Floats, or else levels, scales and any zero points."""
+        key, inputs = (matrix, leading), matrix.shape[1]
         if matrix.format in FLOAT_FORMATS:
             slot = Slot(matrix.name, FLOAT_FORMATS[matrix.format], (*leading, inputs))
-            slots = self.weights.add((matrix, leading), [slot], lambda: [matrix.encoded().values])
-        else:
-            groups = (*leading, -(-inputs // GROUP))
-            slots = self.weights.add(
-                (matrix, leading),
-                [
-                    Slot(matrix.name, torch.int8, (*groups, GROUP)),
-                    Slot(f"{matrix.name}.scales", torch.float16, (*groups, 1)),
-                ],
-                lambda: in_whole_groups(matrix.encoded()),
-            )
-        return [self._weight(slot) for slot in slots]
+            return [self._weight(*self.weights.add(key, [slot], lambda: [matrix.encoded().values]))]
+        groups = (*leading, -(-inputs // GROUP))
+        scales = Slot(f"{matrix.name}.scales", torch.float16, (*groups, 1))
+        if matrix.format == "int8":
+            slots = [Slot(matrix.name, torch.int8, (*groups, GROUP)), scales]
+            placed = self.weights.add(key, slots, lambda: in_whole_groups(matrix.encoded()))
+            return list(map(self._weight, placed))
 
-    def _weight(self, slot: Slot) -> Output:
+        def read() -> list[torch.Tensor]:
+            levels, scales, zero_points = in_whole_groups(matrix.encoded())
+            return [nibbles(levels), scales, nibbles(zero_points.flatten())]
+
+        slots = [
+            Slot(matrix.name, torch.uint8, (*groups, GROUP // 2)),
+            scales,
+            Slot(f"{matrix.name}.zero_points", torch.uint8, (-(-math.prod(groups) // 2),)),
+        ]
+        shapes = [(*groups, GROUP), scales.shape, scales.shape]
+        return list(map(self._weight, self.weights.add(key, slots, read), shapes))
+
+    def _weight(self, slot: Slot, shape: tuple[int, ...] | None = None) -> Output:
+        """`shape` is for a slot whose bytes hold two numbers each."""
         self.stored[slot.name] = slot
-        return self.input(slot.name, list(slot.shape), TYPES[slot.dtype])
+        return self.input(slot.name, list(shape or slot.shape), TYPES[slot.dtype])
 
 
 def _widened(weight: Output) -> Output:

@@ -26,7 +26,8 @@ def test_op_equals_its_reference(name, weights, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("op", "weights", "arithmetic"), [("MoE", "f16", "float16"), ("QMoE", "int8", "int8")]
+    ("op", "weights", "arithmetic"),
+    [("MoE", "f16", "float16"), ("QMoE", "int8", "int8"), ("QMoE", "int4", "int8")],
 )
 def test_onnx_runtimes_own_kernel_reads_the_experts_as_we_do(
     op, weights, arithmetic, tmp_path, monkeypatch

@@ -45,10 +45,23 @@ def test_weights_stay_compressed_in_the_kernels(weights, stored, package):
     assert [node.get_input_element_type(1).to_string() for node in products] == [stored] * 9
 
 
-def test_int8_experts_stay_compressed_in_the_kernels(tmp_path):
-    cases = CompiledCases(["experts"], tmp_path / "case.pkg", target="xpu", weights="int8")
+@pytest.mark.parametrize(("weights", "stored"), [("int8", "i8"), ("int4", "u4")])
+def test_experts_stay_compressed_in_the_kernels(weights, stored, tmp_path):
+    cases = CompiledCases(["experts"], tmp_path / "case.pkg", target="xpu", weights=weights)
     products = [node for kind, node in kernels(cases.package, "experts") if "Matmul" in kind]
-    assert [node.get_input_element_type(1).to_string() for node in products] == ["i8"] * 4
+    assert [node.get_input_element_type(1).to_string() for node in products] == [stored] * 4
+
+
+def test_an_int4_embedding_stays_compressed_in_the_kernels(tmp_path):
+    cases = CompiledCases(["lookups"], tmp_path / "case.pkg", target="xpu", weights="int4")
+    gathers = [node for kind, node in kernels(cases.package, "lookups") if kind == "Gather"]
+    assert "u4" in [node.get_input_element_type(0).to_string() for node in gathers]
+
+
+def test_int4_and_int8_weights_stay_compressed_side_by_side(package):
+    nodes = kernels(Package.open(package("qwen3", "int4", "xpu")), "decoder")
+    products = [node for kind, node in nodes if kind == "FullyConnected"]
+    assert {node.get_input_element_type(1).to_string() for node in products} == {"u4", "i8"}
 
 
 def test_angles_are_marked_to_stay_in_float32(path):
