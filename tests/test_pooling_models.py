@@ -51,7 +51,11 @@ def test_f32_equals_transformers_in_every_way(name, checkpoint, package):
 
 
 @pytest.mark.parametrize(
-    ("name", "ways"), [("qwen3_embedder", {"alone", "batched", "cached", "chunked"})]
+    ("name", "ways"),
+    [
+        ("bert_embedder", {"alone", "batched"}),
+        ("qwen3_embedder", {"alone", "batched", "cached", "chunked"}),
+    ],
 )
 def test_int8_gives_identical_results_in_every_way(name, ways, package):
     results = pooled_ways(package(name, "int8"), texts_for(package(name, "int8")))

@@ -139,3 +139,13 @@ def test_a_dense_module_with_pickled_weights_is_refused(copy_of):
     (folder / "2_Dense/model.safetensors").rename(folder / "2_Dense/pytorch_model.bin")
     with pytest.raises(BuildError, match=r"2_Dense/model\.safetensors.*Pickled"):
         Checkpoint(folder).pooling.dense_layers[0].weight.values()
+
+
+def test_a_decoder_that_would_classify_by_another_token_than_the_last_is_refused(copy_of, tmp_path):
+    folder = copy_of("qwen3_embedder")
+    (folder / "modules.json").unlink()
+    end = Checkpoint(folder, convert="embed").tokenizer("a")["input_ids"][-1]
+    changes = {"architectures": ["Qwen3ForSequenceClassification"], "pad_token_id": end}
+    edit_json(folder / "config.json", **changes)
+    with pytest.raises(UnsupportedModelError, match="ends each text with the pad_token_id"):
+        build(folder, output=tmp_path / "out.pkg")
