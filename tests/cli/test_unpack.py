@@ -92,3 +92,12 @@ def test_refuses_a_damaged_package(tmp_path):
     assert result.exit_code == 1
     assert "the checksum of deep/code.so is wrong" in result.stderr
     assert list(tmp_path.iterdir()) == [path]
+
+
+def test_a_platform_that_the_package_lacks_is_refused(tiny_package, tmp_path):
+    result = unpack(tiny_package, tmp_path / "out", "--platform", "abacus")
+    assert result.exit_code == 1
+    assert "was not built for abacus. Give --platform one of: " in result.stderr
+    result = unpack(write_package(tmp_path / "m.pkg", MEMBERS), tmp_path / "out", "--platform", "a")
+    assert "--platform is not an option for a package of the absent target" in result.stderr
+    assert not (tmp_path / "out").exists()

@@ -17,7 +17,8 @@ from aotpack.cli.main import main
 EXAMPLE = Path(__file__).parents[2] / "examples" / "c" / "generate.c"
 Status = enum.IntEnum(
     "Status",
-    "OK CANCELLED INVALID_ARGUMENT TOO_LONG UNSUPPORTED UNREADABLE DAMAGED OUT_OF_MEMORY BUSY FAILED",
+    "OK CANCELLED INVALID_ARGUMENT TOO_LONG UNSUPPORTED "
+    "UNREADABLE DAMAGED OUT_OF_MEMORY BUSY FAILED",
     start=0,
 )
 
@@ -52,6 +53,7 @@ Sampling = sized_struct(
     temperature=c_float,
     top_k=c_uint32,
     top_p=c_float,
+    min_p=c_float,
     seed=ctypes.c_uint64,
 )
 Token = sized_struct(

@@ -74,6 +74,7 @@ typedef struct {
   float temperature;    // 0 takes the likeliest token, and the fields below do not matter
   uint32_t top_k;       // 0 for no limit
   float top_p;          // 0 or 1 for no limit
+  float min_p;          // as a share of the likeliest token's probability
   uint64_t seed;        // the same seed gives the same answer
 } aotpack_sampling;
 

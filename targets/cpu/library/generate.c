@@ -1,14 +1,33 @@
 // Samples tokens until something stops it.
 #include "detokenizer.h"
 #include "model.h"
-#include "sampler.h"
+
+static const float GREEDY_BELOW = 1e-5f, MAX_TEMPERATURE = 1e6f;
 
 typedef struct {
   aotpack_model *model;
   Tokens tokens;  // the prompt, and the answer so far
-  Sampler sampler;
+  aotpack_sampling sampling;
+  aot_draw draw;
   Detokenizer detokenizer;
 } Generation;
+
+static aotpack_status read_sampling(Generation *g, const aotpack_sampling *given,
+                                    aotpack_error *error) {
+  aotpack_sampling *s = &g->sampling;
+  TRY(read_struct(given, s, sizeof *s, "sampling", error));
+  if (!(s->temperature >= 0 && s->temperature <= MAX_TEMPERATURE))
+    return fail(error, AOTPACK_INVALID_ARGUMENT, "temperature must be a number from 0 to %g",
+                MAX_TEMPERATURE);
+  if (!(s->top_p >= 0 && s->top_p <= 1 && s->min_p >= 0 && s->min_p <= 1))
+    return fail(error, AOTPACK_INVALID_ARGUMENT, "top_p and min_p must be numbers from 0 to 1");
+  g->draw = (aot_draw){.seed = s->seed,
+                       .top_k = s->top_k,
+                       .temperature = s->temperature < GREEDY_BELOW ? 0 : s->temperature,
+                       .top_p = s->top_p ? s->top_p : 1,
+                       .min_p = s->min_p};
+  return AOTPACK_OK;
+}
 
 static bool is_end_token(const Description *d, int32_t token) {
   for (size_t i = 0; i < d->end_tokens.count; i++)
@@ -25,7 +44,9 @@ static aotpack_status append_token(Generation *g, aotpack_error *error) {
     TRY(step(model, &g->tokens, end, end - 1, end == length, error));
   }
   int32_t token;
-  TRY(sample(&g->sampler, (float *)model->output.data, model->info.vocab_size, &token, error));
+  aot_tensor logits = {model->output.data, 1, model->info.vocab_size};
+  TRY(native_sample(&model->native, logits, g->draw, &token, error));
+  g->draw.position++;
   APPEND(&g->tokens, token);
   return g->tokens.failed ? out_of_memory(error) : AOTPACK_OK;
 }
@@ -33,7 +54,7 @@ static aotpack_status append_token(Generation *g, aotpack_error *error) {
 static aotpack_status stream(Generation *g, aotpack_callback *callback, void *context,
                              aotpack_error *error) {
   aotpack_model *model = g->model;
-  const aotpack_sampling *settings = &g->sampler.settings;
+  const aotpack_sampling *settings = &g->sampling;
   size_t limit = model->info.max_model_len;
   if (settings->max_tokens) limit = min_size(limit, g->tokens.count + settings->max_tokens);
   reuse_cache(model, &g->tokens);
@@ -65,7 +86,7 @@ static aotpack_status generate(Generation *g, const aotpack_prompt *prompt,
   if (g->model->description.embeds)
     return fail(error, AOTPACK_UNSUPPORTED, "this model embeds, and does not generate");
   if (!callback) return fail(error, AOTPACK_INVALID_ARGUMENT, "callback must not be NULL");
-  TRY(start_sampler(&g->sampler, sampling, error));
+  TRY(read_sampling(g, sampling, error));
   TRY(read_fitting_prompt(g->model, prompt, 1, &g->tokens, error));
   aotpack_status status = stream(g, callback, context, error);
   if (status == AOTPACK_FAILED) g->model->cached.count = 0;  // the cause may be in the cache
@@ -79,7 +100,6 @@ aotpack_status aotpack_generate(aotpack_model *model, const aotpack_prompt *prom
   Generation generation = {.model = model};
   aotpack_status status = generate(&generation, prompt, sampling, callback, context, error);
   free(generation.tokens.items);
-  free_sampler(&generation.sampler);
   free_detokenizer(&generation.detokenizer);
   model->busy = false;
   return status;

@@ -14,7 +14,9 @@ static aotpack_status load(Native *native, const Description *d, const VariantRe
   if (!describe || !(native->host_has = dlsym(library, "aot_host_has")) ||
       !(native->open = dlsym(library, "aot_open")) ||
       !(native->workspace_bytes = dlsym(library, "aot_workspace_bytes")) ||
-      !(native->run = dlsym(library, "aot_run")) || !(native->close = dlsym(library, "aot_close")))
+      !(native->run = dlsym(library, "aot_run")) ||
+      !(native->sample = dlsym(library, "aot_sample")) ||
+      !(native->close = dlsym(library, "aot_close")))
     return damaged(path.text, "it lacks a function", error);
   if (describe()->abi_version > AOT_ABI_VERSION)
     return fail(error, AOTPACK_UNSUPPORTED,
@@ -81,6 +83,13 @@ aotpack_status native_run(Native *native, const Program *program,
   const char *fault = native->run(native->session, &call);
   if (fault) return fail(error, AOTPACK_FAILED, "the model refused its inputs: %s", fault);
   return AOTPACK_OK;
+}
+
+aotpack_status native_sample(Native *native, aot_tensor logits, aot_draw draw, int32_t *token,
+                             aotpack_error *error) {
+  const char *fault = native->sample(native->session, &logits, &draw, 1, token);
+  if (!fault && *token < 0) fault = "the model's logits are not finite (NaN or infinity)";
+  return fault ? fail(error, AOTPACK_FAILED, "%s", fault) : AOTPACK_OK;
 }
 
 void native_close(Native *native) {

@@ -11,6 +11,7 @@ typedef struct {
   __typeof__(aot_open) *open;
   __typeof__(aot_workspace_bytes) *workspace_bytes;
   __typeof__(aot_run) *run;
+  __typeof__(aot_sample) *sample;
   __typeof__(aot_close) *close;
   aot_session *session;
   Mapping weights, workspace;
@@ -24,5 +25,8 @@ aotpack_status native_open(Native *native, const Description *description, const
 aotpack_status native_run(Native *native, const Program *program,
                           const aot_tensor inputs[INPUT_KINDS], aot_tensor output, size_t tallest,
                           aotpack_error *error);
+
+aotpack_status native_sample(Native *native, aot_tensor logits, aot_draw draw, int32_t *token,
+                             aotpack_error *error);
 
 void native_close(Native *native);

@@ -31,11 +31,10 @@ def unpacked_files(package: Package, platform: str | None) -> Files:
     libraries: list[Library] = package.manifest["target_settings"]["libraries"]
     platforms = list(dict.fromkeys(library["platform"] for library in libraries))
     platform = _choose(platform, platforms, package.name)
-    foreign = tuple(f"cpu/{other}/" for other in platforms if other != platform)
     files: dict[str, bytes | memoryview] = {
         name: package.view(name)
         for name in package.manifest["members"]
-        if not name.startswith(foreign)
+        if _platform_of(name) in (None, platform)
     }
     if HEADER in files:
         files["aotpack.h"] = files.pop(HEADER)
@@ -43,6 +42,11 @@ def unpacked_files(package: Package, platform: str | None) -> Files:
         variants = [library for library in libraries if library["platform"] == platform]
         files[DESCRIPTION] = _description(package.manifest, variants, files)
     return files
+
+
+def _platform_of(member: str) -> str | None:
+    parts = member.split("/")
+    return parts[1] if len(parts) == 3 and parts[0] == "cpu" else None
 
 
 def _choose(platform: str | None, platforms: list[str], package: str) -> str:
@@ -72,7 +76,7 @@ def _description(manifest: Manifest, variants: list[Library], files: Files) -> b
             model["long_context_after"] or 0,
             settings["block_size"],
             settings["block_bytes"],
-            settings.get("state_bytes") or 0,
+            settings["state_bytes"],
         ),
         "end_tokens": struct.pack(f"<{len(model['end_token_ids'])}i", *model["end_token_ids"]),
         "weights": file(WEIGHTS),

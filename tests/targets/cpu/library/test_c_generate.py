@@ -1,0 +1,185 @@
+"""Generating and embedding from C, against the Python runtime."""
+
+import numpy as np
+import pytest
+
+from aotpack.runtime import LLM, SamplingParams
+from aotpack.runtime.engine.sampler import _seed as hashed_seed
+from aotpack.runtime.package import Package
+from aotpack.targets.cpu.run.libraries import missing_features
+from support.c_library import LibraryError, Model
+from support.packages import altered
+
+TEXT = "It's raining in Spain: 12 élèves <|im_end|> 中文"
+
+
+def some_ids(count, seed=0):
+    return np.random.default_rng(seed).integers(10, 400, count).tolist()
+
+
+def expected(llm, prompt, max_tokens=20, ignore_eos=True):
+    params = SamplingParams(temperature=0, max_tokens=max_tokens, ignore_eos=ignore_eos)
+    return llm.generate([prompt], params)[0].outputs[0]
+
+
+def greedy(model, prompt, max_tokens=20):
+    return model.generate(prompt, max_tokens=max_tokens, ignore_eos=True)
+
+
+@pytest.fixture(scope="module")
+def llm(tiny_package):
+    with LLM(tiny_package, threads=1) as llm:
+        yield llm
+
+
+@pytest.fixture
+def model(tiny_package, unpacked):
+    with Model(unpacked(tiny_package)) as model:
+        yield model
+
+
+@pytest.mark.parametrize(
+    ("name", "weights"),
+    [("qwen3", "int8"), ("qwen3_moe", "f32"), ("qwen3_vl", "f32"), ("smolvlm", "f32")],
+)
+def test_greedy_tokens_and_text_are_pythons(package, unpacked, name, weights):
+    path = package(name, weights)
+    with LLM(path, threads=1) as llm, Model(unpacked(path), threads=3) as model:
+        for prompt in (TEXT, [5], some_ids(256), some_ids(300, 1)):
+            ours, theirs = greedy(model, prompt), expected(llm, prompt)
+            assert (ours.token_ids, ours.finish_reason) == (theirs.token_ids, "length")
+            assert ours.text == theirs.text
+
+
+@pytest.mark.slow
+def test_a_real_model_answers_as_in_python(smollm_package, unpacked):
+    prompt = "<|im_start|>user\nSay thanks in Chinese.<|im_end|>\n<|im_start|>assistant\n"
+    with LLM(smollm_package) as llm, Model(unpacked(smollm_package)) as model:
+        ours, theirs = model.generate(prompt, max_tokens=60), expected(llm, prompt, 60, False)
+    assert (ours.token_ids, ours.text) == (theirs.token_ids, theirs.text)
+    assert ours.finish_reason == theirs.finish_reason
+
+
+def test_the_fastest_variant_is_the_default_and_each_can_be_forced(tiny_package, unpacked, model):
+    usable = [
+        name for name, lack in missing_features(Package.open(tiny_package)).items() if not lack
+    ]
+    assert model.info.variant.decode() == usable[0]
+    for name in usable:
+        with (
+            LLM(tiny_package, device=name, threads=1) as llm,
+            Model(unpacked(tiny_package), variant=name.encode()) as forced,
+        ):
+            assert forced.info.variant.decode() == name
+            assert greedy(forced, TEXT).token_ids == expected(llm, TEXT).token_ids
+
+
+def test_the_cache_serves_a_common_prefix_until_it_is_reset(llm, model):
+    first = some_ids(37)
+    second = first + greedy(model, first).token_ids + [7, 8]
+    for prompt, cached in [(second, 56), (second, 58), ([*second[:21], 9, 9], 21), ([3, 4], 0)]:
+        answer = greedy(model, prompt)
+        assert (answer.token_ids, answer.cached_tokens) == (expected(llm, prompt).token_ids, cached)
+    model.reset()
+    again = greedy(model, [3, 4])
+    assert (again.token_ids, again.cached_tokens) == (answer.token_ids, 0)
+
+
+def test_longrope_changes_its_frequencies_where_python_does(package, unpacked):
+    path, ids = package("phi3"), some_ids(70)  # the change comes after 48 tokens
+    with LLM(path, threads=1) as llm, Model(unpacked(path)) as model:
+        for length, cached in [(10, 0), (40, 10), (70, 40), (49, 48), (48, 0), (20, 0)]:
+            answer = greedy(model, ids[:length])
+            assert answer.token_ids == expected(llm, ids[:length]).token_ids
+            assert answer.cached_tokens == cached
+
+
+def test_another_kind_of_tokenizer_leaves_token_ids_only(package, unpacked):
+    with Model(unpacked(package("phi3"))) as model:
+        assert not model.info.takes_text
+        assert greedy(model, [1, 300]).text == ""
+        with pytest.raises(LibraryError, match=r"UNSUPPORTED: .* is not a byte-level BPE"):
+            greedy(model, "Hello")
+
+
+def test_an_end_token_stops_it_and_has_no_text(tiny_package, llm, unpacked, tmp_path):
+    ids = expected(llm, TEXT).token_ids
+    ends = {"end_token_ids": [474, ids[6]]}
+    path = altered(tiny_package, tmp_path / "m.pkg", lambda m: m["model"].update(ends))
+    with LLM(path, threads=1) as llm, Model(unpacked(path)) as model:
+        ours, theirs = model.generate(TEXT), expected(llm, TEXT, None, False)
+        assert (ours.token_ids, ours.text) == (theirs.token_ids, theirs.text)
+        assert ours.finish_reason == "stop"
+        assert greedy(model, TEXT).token_ids == ids
+
+
+def test_the_context_bounds_the_prompt_and_the_answer(tiny_package, unpacked):
+    with Model(unpacked(tiny_package), max_model_len=33) as model:
+        answer = model.generate(some_ids(30), ignore_eos=True)
+        assert (len(answer.token_ids), answer.finish_reason) == (3, "length")
+        with pytest.raises(LibraryError, match=r"TOO_LONG: .* 33 tokens, and there is room for 32"):
+            model.generate(some_ids(33))
+
+
+def test_cancelling_stops_at_once_and_keeps_the_cache(llm, model):
+    prompt, seen = some_ids(9), []
+
+    def cancels(answer):
+        seen.append(answer.token_ids[-1])
+        return len(seen) == 4
+
+    with pytest.raises(LibraryError, match="CANCELLED"):
+        model.generate(prompt, cancels, ignore_eos=True)
+    rest = greedy(model, prompt + seen, 16)
+    assert (seen + rest.token_ids, rest.cached_tokens) == (expected(llm, prompt).token_ids, 12)
+
+
+@pytest.mark.parametrize("limits", [{}, {"top_k": 6}, {"top_p": 0.3}, {"min_p": 0.4}])
+def test_seeded_draws_are_pythons(llm, model, limits):
+    settings = {"max_tokens": 20, "ignore_eos": True, "temperature": 0.8, **limits}
+    answers = [model.generate(TEXT, seed=hashed_seed(n, 0), **settings).token_ids for n in (1, 2)]
+    theirs = llm.generate([TEXT] * 2, [SamplingParams(seed=n, **settings) for n in (1, 2)])
+    assert answers == [result.token_ids for result in theirs]
+    assert answers[0] != answers[1]
+
+
+@pytest.mark.parametrize("name", ["bert_embedder", "xlm_roberta_embedder", "qwen3_embedder"])
+def test_embeddings_are_pythons(package, unpacked, name):
+    path = package(name)
+    with LLM(path, threads=1) as llm, Model(unpacked(path)) as model:
+        longest = model.info.max_model_len
+        assert model.info.takes_text == (name != "bert_embedder")
+        for prompt in (some_ids(longest), [5], TEXT if model.info.takes_text else [9, 8, 7]):
+            np.testing.assert_allclose(model.embed(prompt), llm.embed([prompt])[0], atol=1e-6)
+        with pytest.raises(LibraryError, match=f"TOO_LONG: the prompt has {longest + 1} tokens"):
+            model.embed([5] * (longest + 1))
+
+
+@pytest.mark.parametrize("method", ["cls", "mean", "mean_sqrt_length", "weighted_mean", "max"])
+def test_each_way_of_pooling_holds_across_chunks(package, unpacked, tmp_path, method):
+    pooling = {"method": method, "activation": "none"}
+    path = altered(
+        package("qwen3_embedder"),
+        tmp_path / "m.pkg",
+        lambda m: m["model"]["pooling"].update(pooling),
+    )
+    with LLM(path, threads=1) as llm, Model(unpacked(path)) as model:
+        ids = some_ids(300)
+        np.testing.assert_allclose(model.embed(ids), llm.embed([ids])[0], rtol=1e-5, atol=1e-5)
+
+
+def test_verbatim_text_gets_no_start_or_end_token(package, unpacked):
+    with Model(unpacked(package("xlm_roberta_embedder"))) as model:
+        assert model.tokenize(TEXT)[1:-1] == model.tokenize(TEXT, verbatim=True)
+
+
+def test_a_task_that_the_model_or_the_library_lacks_is_named(package, unpacked, model):
+    with pytest.raises(LibraryError, match="UNSUPPORTED: this model generates"):
+        model.embed([1], capacity=999)
+    with Model(unpacked(package("bert_embedder"))) as embedder:
+        with pytest.raises(LibraryError, match="UNSUPPORTED: this model embeds"):
+            embedder.generate([1])
+        with pytest.raises(LibraryError, match=r"INVALID_ARGUMENT: .* room for 72 floats"):
+            embedder.embed([1], capacity=71)
+    with pytest.raises(LibraryError, match="UNSUPPORTED: this model's task is to classify"):
+        Model(unpacked(package("bert_reranker")))
