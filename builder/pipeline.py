@@ -11,10 +11,11 @@ from aotpack.builder.graph import Graph
 from aotpack.builder.model_spec import model_spec
 from aotpack.builder.package_writer import writing
 from aotpack.builder.progress import Progress
-from aotpack.builder.quantize_graphs import quantize_graphs
+from aotpack.builder.quantize_graphs import is_calibrated, quantize_graphs
 from aotpack.builder.source.checkpoint import Checkpoint
 from aotpack.builder.source.pooling import Convert
 from aotpack.builder.source.text_settings import read_text_settings
+from aotpack.builder.verify.calibrated import verify_calibrated
 from aotpack.builder.verify.check import unverified, verify_package
 from aotpack.runtime.images.family import PixelRange
 from aotpack.runtime.manifest import FORMAT_VERSION, Manifest, Verification
@@ -104,6 +105,8 @@ def verify_against(package: Package, model: str, progress: Progress) -> Verifica
     compiler = Backend(manifest["target"], weights, manifest["target_options"], progress).compiler
     progress.stage("Reading the checkpoint")
     checkpoint = source_of(package, model)
+    if is_calibrated(checkpoint, weights):
+        return verify_calibrated(package, compiler.variants(package), checkpoint, progress)
     progress.stage("Exporting the model")
     graphs = quantized_graphs(checkpoint, weights)
     return verify_package(package, compiler.variants(package), checkpoint, graphs, progress)

@@ -140,5 +140,5 @@ def _requests(
 
 def _for_each_head(x: Tensor, width: int, heads: int) -> Tensor:
     """[rows, heads, 1, width], of an x that has `width` columns for each run of heads."""
-    groups = x.unflatten(1, (-1, 1, width))
+    groups: Tensor = x.unflatten(1, (-1, 1, width))
     return groups.repeat_interleave(heads // groups.shape[1], dim=1)

@@ -42,7 +42,7 @@ def _classify(model: Any, inputs: Mapping[str, Tensor]) -> list[Tensor]:
     pooled = body.pooler(hidden) if getattr(body, "pooler", None) else None
     if pooled is not None and pooled.ndim != 2:
         raise UnsupportedModelError("its pooler is not one that picks a token")
-    output = BaseModelOutputWithPoolingAndCrossAttentions(hidden, pooled)  # type: ignore[arg-type]
+    output = BaseModelOutputWithPoolingAndCrossAttentions(hidden, pooled)
     with mock.patch.object(body, "forward", lambda *_, **__: output):
         return [model().logits]
 

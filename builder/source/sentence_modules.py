@@ -160,7 +160,8 @@ def _with_text_settings(files: CheckpointFiles, pooling: Pooling, output: str) -
         raise _unsupported("models that cut their embeddings short (truncate_dim)")
 
     # Early releases named this file after the family.
-    settings = next(map(read_json, sorted(files.folder.glob("sentence_*_config.json"))), {})
+    found = sorted(files.folder.glob("sentence_*_config.json"))
+    settings = read_json(found[0]) if found else {}
     for key in _OVERRIDES:
         value = settings.get(key)
         if value.keys() - _HARMLESS_OVERRIDES if isinstance(value, dict) else value:

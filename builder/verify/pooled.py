@@ -78,7 +78,7 @@ def pooled_trial(
     for index, count in enumerate(_WORD_COUNTS):
         is_pair = pooling.task == "classify" and index % 2
         passage = " ".join(words[7 * index :][:count])
-        texts = [_QUESTION, passage] if is_pair else [passage]
+        texts: Any = [_QUESTION, passage] if is_pair else [passage]
         ours = tokenizer.encode(*texts)
         theirs: Any = checkpoint.tokenizer(
             *(text.lower() if pooling.lower_case else text for text in texts),
