@@ -1,5 +1,6 @@
 """Gathers the commands. Each imports what is slow only when it runs."""
 
+import logging
 from typing import Any
 
 import click
@@ -24,6 +25,7 @@ class _Commands(click.Group):
 @click.version_option(package_name="aotpack")
 def main() -> None:
     """Compile a Hugging Face model into one file, and run it without PyTorch."""
+    logging.getLogger("aotpack").handlers.clear()  # unlike the library, a command shows warnings
 
 
 for command in (

@@ -1,5 +1,8 @@
 """Runs packages, with no PyTorch. The names below are the public interface."""
 
+import logging
+from typing import TYPE_CHECKING, Any
+
 from aotpack.runtime.errors import (
     AotpackError,
     EngineError,
@@ -13,9 +16,13 @@ from aotpack.runtime.outputs import CompletionOutput, RequestOutput, Stats
 from aotpack.runtime.sampling_params import SamplingParams
 from aotpack.runtime.structured.params import StructuredOutputsParams
 
+if TYPE_CHECKING:
+    from aotpack.runtime.async_llm import AsyncLLM
+
 __all__ = [
     "LLM",
     "AotpackError",
+    "AsyncLLM",
     "CompletionOutput",
     "EngineError",
     "OptionError",
@@ -27,3 +34,14 @@ __all__ = [
     "Stats",
     "StructuredOutputsParams",
 ]
+
+# Or logging's last resort would print warnings in an app that has set up no log.
+logging.getLogger("aotpack").addHandler(logging.NullHandler())
+
+
+def __getattr__(name: str) -> Any:
+    if name != "AsyncLLM":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from aotpack.runtime.async_llm import AsyncLLM  # asyncio is slow to import
+
+    return AsyncLLM

@@ -62,7 +62,7 @@ class Gathering:
 
 @dataclass(frozen=True)
 class Call(Generic[Result]):
-    """Submit `requests`, wait for `gathering.ended`, and take the `result`."""
+    """Requests to submit, and the way to their result."""
 
     requests: Sequence[Request]
     gathering: Gathering
@@ -74,6 +74,7 @@ class Call(Generic[Result]):
             self.gathering.ended.set_result(None)
 
     def result(self) -> Result:
+        self.gathering.ended.result()  # it waits, or raises the first failure
         # The events refer back to their listener, and the collector may be long in coming.
         events, self.gathering.events = self.gathering.events, []
         return self.combine(events)

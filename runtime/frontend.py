@@ -28,7 +28,10 @@ if TYPE_CHECKING:
 class Frontend:
     """Checks each request on its caller's thread, so that none can hurt the engine's."""
 
-    def __init__(self, package: Package, options: EngineOptions) -> None:
+    def __init__(
+        self, package: Package, options: EngineOptions, *, untrusted: bool = False
+    ) -> None:
+        self._untrusted = untrusted  # its callers are strangers, whose grammars need a trial
         package.check_members()
         self.manifest = package.manifest
         self.model = package.manifest["model"]
@@ -90,7 +93,9 @@ class Frontend:
         from aotpack.runtime.structured.compiler import GrammarCompiler  # few requests need it
 
         model = self.model
-        return GrammarCompiler(self.prompts.tokenizer, model["vocab_size"], model["end_token_ids"])
+        return GrammarCompiler(
+            self.prompts.tokenizer, model["vocab_size"], model["end_token_ids"], self._untrusted
+        )
 
     def evaluation(self, prompt: Prompt, listener: Listener) -> Evaluation:
         self._check_length(prompt, room=0)

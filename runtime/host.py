@@ -3,9 +3,11 @@
 import math
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 _ROOT = Path("/")
+_ASSUMED_MEMORY = 8 << 30  # where the system does not say
 
 
 def usable_threads(root: Path = _ROOT) -> int:
@@ -22,10 +24,17 @@ def usable_threads(root: Path = _ROOT) -> int:
 
 def usable_memory(root: Path = _ROOT) -> int:
     """Bytes of physical memory, or fewer under a cgroup's limit."""
-    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    limits = [_physical_memory()]
     for group in _cgroups(root, "memory"):
         limits += _numbers(group / "memory.max") + _numbers(group / "memory.limit_in_bytes")
     return min(limits)
+
+
+def _physical_memory() -> int:
+    with suppress(AttributeError, ValueError, OSError):
+        if (pages := os.sysconf("SC_PHYS_PAGES")) > 0:
+            return pages * os.sysconf("SC_PAGE_SIZE")
+    return _ASSUMED_MEMORY
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:

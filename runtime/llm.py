@@ -19,7 +19,7 @@ from aotpack.runtime.calls import (
     TextOrIds,
 )
 from aotpack.runtime.engine.request import Request
-from aotpack.runtime.errors import AotpackError
+from aotpack.runtime.errors import AotpackError, EngineError
 from aotpack.runtime.frontend import Frontend
 from aotpack.runtime.options import EngineKeywords, EngineOptions
 from aotpack.runtime.outputs import CompletionOutput, RequestOutput, Stats
@@ -37,30 +37,27 @@ class RunningPackage:
         self, path: str | os.PathLike[str] | Package, **options: Unpack[EngineKeywords]
     ) -> None:
         package = path if isinstance(path, Package) else Package.open(path)
-        self._frontend = Frontend(package, EngineOptions(**options))
-        self._close = weakref.finalize(self, self._frontend.close)
+        frontend = Frontend(package, EngineOptions(**options))
+        self._open: Frontend | None = frontend
+        self._finalizer = weakref.finalize(self, frontend.close)
+        self.device = frontend.engine.executor.device
+        self.has_chat_template = frontend.prompts.can_chat
+        self.max_model_len = frontend.engine.max_model_len
+        self.tasks: tuple[str, ...] = tasks_of(frontend.model)
+        pooling = frontend.model.get("pooling")
+        self.labels = tuple(pooling["labels"]) if pooling else ()  # of the columns of `classify`
 
     @property
-    def device(self) -> str:
-        return self._frontend.engine.executor.device
+    def _frontend(self) -> Frontend:
+        if (frontend := self._open) is None:
+            raise EngineError("the engine is closed")
+        return frontend
 
-    @property
-    def has_chat_template(self) -> bool:
-        return self._frontend.prompts.can_chat
-
-    @property
-    def max_model_len(self) -> int:
-        return self._frontend.engine.max_model_len
-
-    @property
-    def tasks(self) -> tuple[str, ...]:
-        return tasks_of(self._frontend.model)
-
-    @property
-    def labels(self) -> tuple[str, ...]:
-        """The names of the columns that `classify` gives."""
-        pooling = self._frontend.model.get("pooling")
-        return tuple(pooling["labels"]) if pooling else ()
+    def _close(self) -> None:
+        self._finalizer.detach()
+        if frontend := self._open:
+            frontend.close()
+        self._open = None  # and with it the tokenizer and the package's mapping
 
     def _stats(self) -> Stats:
         self._frontend.thread.wait_for_posts()
@@ -128,18 +125,13 @@ class LLM(RunningPackage):
         return self._stats()
 
     def _run(self, call: Call[Result]) -> Result:
-        try:
-            self._frontend.thread.submit(call.requests)
-            call.gathering.ended.result()
-        finally:
-            self._frontend.thread.abort(call.requests)
-        return call.result()
+        with self._frontend.thread.running(call.requests):
+            return call.result()
 
     def _stream(
         self, requests: Sequence[Request], events: SimpleQueue[Any]
     ) -> Generator[CompletionOutput, None, None]:
-        try:
-            self._frontend.thread.submit(requests)
+        with self._frontend.thread.running(requests):
             unfinished = len(requests)
             while unfinished:
                 if isinstance(event := events.get(), AotpackError):
@@ -147,5 +139,3 @@ class LLM(RunningPackage):
                 _, output = event
                 unfinished -= output.finish_reason is not None
                 yield output
-        finally:
-            self._frontend.thread.abort(requests)

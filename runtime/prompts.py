@@ -89,14 +89,14 @@ class PromptMaker:
     def encodings(
         self, texts: Sequence[str | tuple[str, str]], *, add_special_tokens: bool
     ) -> list[Encoding]:
-        parts = [(text,) if isinstance(text, str) else text for text in texts]
+        pairs = [(text, None) if isinstance(text, str) else text for text in texts]
         try:
-            size = sum(len(part.encode()) for each in parts for part in each)
+            size = sum(len(part.encode()) for pair in pairs for part in pair if part)
         except UnicodeEncodeError:
             raise RequestError("the prompt is not valid Unicode text", "prompt") from None
         tokenizer, special = self.tokenizer, add_special_tokens
         if size < _LONG_TEXT:
-            return [tokenizer.encode(*each, add_special_tokens=special) for each in parts]
+            return [tokenizer.encode(a, b, add_special_tokens=special) for a, b in pairs]
         # This form releases the GIL, but starts the library's pool of threads.
         return list(tokenizer.encode_batch_fast(list(texts), add_special_tokens=special))
 

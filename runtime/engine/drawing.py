@@ -49,11 +49,11 @@ def _draw(logits: Array, draw: Draw) -> int:
     np.exp(used, out=used)
     if draw.min_p:
         weights *= weights >= draw.min_p
-    choice = _draw_from_nucleus(weights, draw)
+    choice = _draw_from_nucleus(logits, peak, weights, draw)
     return choice if candidates is None else int(candidates[choice])
 
 
-def _draw_from_nucleus(weights: Array, draw: Draw) -> int:
+def _draw_from_nucleus(logits: Array, peak: float, weights: Array, draw: Draw) -> int:
     """Top-p with no sort: a draw stands if the heavier tokens hold less than `top_p`.
 
     Otherwise all of the nucleus is among those, and the next draw is from them alone.
@@ -65,9 +65,9 @@ def _draw_from_nucleus(weights: Array, draw: Draw) -> int:
     while True:
         bucket, share = _pick(sums, _uniform(draw, attempt))
         choice = bucket * _BUCKET + _pick(buckets[bucket], share)[0]
-        if draw.top_p >= 1 or weights[choice] == 1:
+        if draw.top_p >= 1 or logits[choice] == peak:
             return choice
-        weights *= weights > weights[choice]
+        weights[: len(logits)] *= logits > logits[choice]  # weights can tie where logits do not
         sums = _sums(buckets)
         if sums.sum() < limit:
             return choice

@@ -56,8 +56,7 @@ def finish_poolings(
     if head:
         (raw,) = head.run("head", {"pooled": raw})
         finite &= np.isfinite(raw).all(axis=1)
-    with np.errstate(all="ignore"):
-        activated = _ACTIVATIONS[spec["activation"]](raw)
+    activated = _ACTIVATIONS[spec["activation"]](raw)
     for row, request in enumerate(requests):
         request.vector = activated[row] if request.use_activation else raw[row]
     message = "the model's output for this input is not finite (NaN or infinity)"

@@ -3,8 +3,11 @@
 import logging
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from queue import SimpleQueue
+
+import numpy as np
 
 from aotpack.runtime.engine.core import Engine
 from aotpack.runtime.engine.request import Request
@@ -34,6 +37,15 @@ class EngineThread:
         if not all(request.finished for request in requests):
             self._post(lambda: self.engine.abort(requests))
 
+    @contextmanager
+    def running(self, requests: Sequence[Request]) -> Iterator[None]:
+        """However the block is left, the engine drops them."""
+        try:
+            self.submit(requests)
+            yield
+        finally:
+            self.abort(requests)
+
     def wait_for_posts(self) -> None:
         """Returns once everything submitted or aborted so far has reached the engine."""
         reached = threading.Event()
@@ -56,7 +68,8 @@ class EngineThread:
     def _run(self) -> None:
         failure = EngineError("the engine is closed")
         try:
-            self._serve()
+            with np.errstate(all="ignore"):  # what is not finite fails its request, unprinted
+                self._serve()
         except BaseException as error:
             logger.exception("The engine stopped.")
             failure = EngineError(f"the engine stopped: {type(error).__name__}: {error}")
@@ -79,4 +92,5 @@ class EngineThread:
                 command()
         for request in list(self.engine.requests):
             request.fail(failure)
+        self.engine.requests.clear()
         self.engine.executor.close()

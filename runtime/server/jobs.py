@@ -107,7 +107,8 @@ class Job(ABC):
         if isinstance(event, AotpackError):
             self.fail(event)
         elif self._unfinished:
-            self._take(*event, when)
+            request, output = event
+            self._take(request, output, when)
 
     def fail(self, error: Exception) -> None:
         if self._unfinished:

@@ -32,7 +32,10 @@ def serve(path: str, engine_options: EngineOptions, options: ServerOptions) -> N
     _set_up_log()
     package = Package.open(path)
     # The port first: learning that it is taken should not wait for a large model to load.
-    with _bind(options) as listener, closing(Frontend(package, engine_options)) as frontend:
+    with (
+        _bind(options) as listener,
+        closing(Frontend(package, engine_options, untrusted=True)) as frontend,
+    ):
         asyncio.run(_serve(frontend, listener, options, engine_options.max_num_seqs))
 
 

@@ -1,26 +1,28 @@
-"""Compiles grammars for one model's vocabulary, on the caller's thread."""
+"""Compiles grammars for one model's vocabulary, while the engine runs on."""
 
-import json
-import subprocess
-import sys
 import threading
 from collections import OrderedDict
 from collections.abc import Sequence
+from functools import partial
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from tokenizers import Tokenizer
 
-from aotpack.runtime.errors import EngineError, RequestError
-from aotpack.runtime.structured import trial
+from aotpack.runtime.errors import RequestError
+from aotpack.runtime.structured.containment import on_deep_stack, problem_in_subprocess
 from aotpack.runtime.structured.sources import Source
+from aotpack.runtime.structured.trial import translate
 
 MAX_GRAMMAR_SIZE = 256 << 10  # characters
 _KEPT_GRAMMARS = 32
-_TRIAL_WAIT = 60  # seconds, however busy the machine
 
 
 class GrammarCompiler:
-    def __init__(self, tokenizer: Tokenizer, vocab_size: int, end_ids: Sequence[int]) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, vocab_size: int, end_ids: Sequence[int], untrusted: bool
+    ) -> None:
+        """An `untrusted` grammar is first tried in a subprocess, under limits."""
+        self._untrusted = untrusted
         size = max(vocab_size, tokenizer.get_vocab_size())
         added = [token.content for token in tokenizer.get_added_tokens_decoder().values()]
         self._outline = (size, added)
@@ -54,32 +56,18 @@ class GrammarCompiler:
         return result
 
     def _compile(self, sources: tuple[Source, ...]) -> LLMatcher | str:
-        answer = self._try(sources)
-        if "error" in answer:
-            return _summary(answer["error"])
+        if self._untrusted and (problem := problem_in_subprocess(sources, self._outline)):
+            return _summary(problem)
+        return on_deep_stack(partial(self._matcher, sources), _size(sources))
+
+    def _matcher(self, sources: tuple[Source, ...]) -> LLMatcher | str:
         limits = LLParserLimits(verbose_errors=False)
-        matcher = LLMatcher(self._vocabulary, answer["grammar"], log_level=0, limits=limits)
+        try:
+            matcher = LLMatcher(self._vocabulary, translate(sources), log_level=0, limits=limits)
+        except Exception as error:  # each translator fails in ways of its own
+            return _summary(str(error) or type(error).__name__)
         matcher.compute_bitmask()  # the first mask is often the slowest
         return _summary(matcher.get_error()) if matcher.is_error() else matcher
-
-    def _try(self, sources: tuple[Source, ...]) -> dict[str, str]:
-        try:
-            ended = subprocess.run(
-                [sys.executable, "-P", trial.__file__],
-                input=json.dumps({"sources": sources, "vocabulary": self._outline}).encode(),
-                capture_output=True,
-                timeout=_TRIAL_WAIT,
-                start_new_session=True,  # so that Ctrl-C is not taken for the grammar's fault
-            )
-        except (OSError, subprocess.TimeoutExpired) as error:
-            raise EngineError(f"cannot check the grammar: {error}") from None
-        if ended.returncode > 0:
-            raise EngineError(f"cannot check the grammar: {ended.stderr.decode()[-200:]}")
-        if ended.returncode or not ended.stdout:
-            limits = f"{trial.CPU_SECONDS} seconds and {trial.MEMORY_BYTES >> 20} MB"
-            return {"error": f"it is too deep, or too complex to compile in {limits}"}
-        answer: dict[str, str] = json.loads(ended.stdout)
-        return answer
 
 
 def _size(sources: Sequence[Source]) -> int:

@@ -1,14 +1,13 @@
 """Tries a grammar in a process of its own, where it can crash or hang and hurt nobody.
 
-llguidance overflows its stack on a chain of a few thousand rules, and takes minutes over some
-short regexes. This script reads a request on standard input, and prints llguidance's form of the
-grammar or an error. It imports nothing of aotpack, so that it starts quickly.
+This script reads a request on standard input, and prints llguidance's complaint or null. It imports
+nothing of aotpack, so that it starts quickly.
 """
 
 import json
-import resource
 import sys
 import threading
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -41,6 +40,11 @@ class _Bytes:
         return list(text)
 
 
+def translate(sources: Sequence[Any]) -> str:
+    """llguidance's form of the grammar."""
+    return json.dumps({"grammars": [_translated(*each) for each in sources]})
+
+
 def _translated(name: str, kind: str, text: str, whitespace: str | None) -> dict[str, Any]:
     if kind == "json":
         schema = json.loads(text)
@@ -57,18 +61,20 @@ def _translated(name: str, kind: str, text: str, whitespace: str | None) -> dict
 
 def _try(request: dict[str, Any]) -> None:
     try:
-        grammar = json.dumps({"grammars": [_translated(*each) for each in request["sources"]]})
+        grammar = translate(request["sources"])
         tokenizer = LLTokenizer(TokenizerWrapper(_Bytes(*request["vocabulary"])), slices=[])
         limits = LLParserLimits(verbose_errors=False)
         matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=limits)
         matcher.compute_bitmask()
-        answer = {"error": matcher.get_error()} if matcher.is_error() else {"grammar": grammar}
+        problem = matcher.get_error() if matcher.is_error() else None
     except Exception as error:
-        answer = {"error": str(error) or type(error).__name__}
-    json.dump(answer, sys.stdout)
+        problem = str(error) or type(error).__name__
+    json.dump(problem, sys.stdout)
 
 
-def _main() -> None:
+def _limit_resources() -> None:
+    import resource
+
     for limit, value in (
         (resource.RLIMIT_CPU, CPU_SECONDS),
         (resource.RLIMIT_DATA, MEMORY_BYTES),
@@ -76,6 +82,11 @@ def _main() -> None:
     ):
         with suppress(ValueError, OSError):  # it is lower already
             resource.setrlimit(limit, (value, value))
+
+
+def _main() -> None:
+    with suppress(ImportError):  # not every system has them
+        _limit_resources()
     threading.stack_size(STACK_BYTES)
     thread = threading.Thread(target=_try, args=[json.load(sys.stdin)])
     thread.start()

@@ -1,5 +1,6 @@
 """Speculation changes no answer. The tiny model repeats itself, so drafts both hit and miss."""
 
+import json
 from collections import Counter
 
 import numpy as np
@@ -7,7 +8,9 @@ import pytest
 
 from aotpack.runtime import LLM, OptionError, SamplingParams, StructuredOutputsParams
 from aotpack.runtime.engine.drafter import Drafter
+from aotpack.runtime.package import Package
 from aotpack.runtime.speculation import Speculation, parse_speculation
+from support.server import serving
 
 NGRAM = {"method": "ngram", "prompt_lookup_min": 1}
 PROMPTS = [[40, 41, 42] * 7, [*range(50, 70), 50], [9]]
@@ -92,6 +95,30 @@ def test_sampling_keeps_the_models_distribution(plain, tiny_package):
     assert counts.keys() <= expected.keys()
     misfit = sum((counts[key] - draws * p) ** 2 / (draws * p) for key, p in expected.items())
     assert misfit < 37.7  # the 99.9th percentile, with 15 degrees of freedom
+
+
+def test_no_draft_crosses_the_length_at_which_longrope_switches(package):
+    path, params = package("phi3"), {"seed": 0, "n": 4, "logit_bias": {40: 30, 41: 27}}
+    threshold = Package.open(path).manifest["model"]["long_context_after"]
+    prompts = [[40] * (threshold - short) for short in range(1, 12)]
+    with LLM(path, threads=1) as llm, LLM(path, threads=1, speculative_config=NGRAM) as guessing:
+        expected = answers(llm, prompts, logprobs=0, **params)
+        assert answers(guessing, prompts, logprobs=0, **params) == expected
+        assert guessing.stats().accepted_tokens
+
+
+@pytest.mark.filterwarnings("ignore:deprecated$:DeprecationWarning")
+def test_the_server_streams_accepted_drafts_and_counts_them(plain, tiny_package):
+    fields = {"seed": 0, "max_tokens": 50, "logit_bias": FEW_TOKENS}
+    with serving(tiny_package, "--threads", 1, "--speculative-config", json.dumps(NGRAM)) as server:
+        chunks = list(server.client.completions.create(model="", prompt="a", stream=True, **fields))
+        drafts, tokens, accepted, by_position = (
+            server.metric(f"vllm:spec_decode_num_{name}_total")
+            for name in ("drafts", "draft_tokens", "accepted_tokens", "accepted_tokens_per_pos")
+        )
+    (expected,) = plain.generate("a", SamplingParams(**fields))
+    assert "".join(chunk.choices[0].text for chunk in chunks) == expected.text
+    assert 0 < drafts < tokens and 0 < accepted == by_position == 50 - len(chunks)
 
 
 def test_the_longest_match_wins_and_then_the_latest():

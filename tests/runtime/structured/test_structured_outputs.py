@@ -2,6 +2,7 @@
 
 import json
 import re
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import jsonschema
@@ -20,7 +21,6 @@ SCHEMA = {
     "additionalProperties": False,
     "$defs": {"tag": {"type": "integer", "minimum": -5, "maximum": 40}},
 }
-CHAIN = "start: r0\n" + "".join(f"r{i}: r{i + 1}\n" for i in range(9000)) + 'r9000: "a"'
 
 
 @pytest.fixture(scope="module")
@@ -106,7 +106,6 @@ def test_the_likeliest_allowed_token_is_chosen_and_logprobs_stay_raw(llm):
         ({"regex": "\ud800"}, "surrogate"),
         ({"regex": "a" * 300_000}, "limit is 262144"),
         ({"grammar": "root ::= missing"}, "missing"),
-        ({"grammar": CHAIN}, "too deep"),  # llguidance overflows its stack
     ],
     ids=lambda value: ascii(value)[:30],
 )
@@ -115,6 +114,29 @@ def test_a_bad_grammar_fails_only_its_own_request(llm, wanted, words):
         texts(llm, wanted)
     assert raised.value.field.startswith("structured_outputs")
     assert texts(llm, {"choice": ["well"]}, n=1) == ["well"]
+
+
+def chain(length, body="{}", name="r"):
+    rules = [f"{name}{i}:{body.format(f'{name}{i + 1}')}" for i in range(length)]
+    return {"grammar": "\n".join([f"start: {name}0", *rules, f'{name}{length}: "a"'])}
+
+
+LINKS = {str(i): {"$ref": f"#/$defs/{i + 1}"} for i in range(6000)} | {"6000": {"const": "a"}}
+
+
+@pytest.mark.parametrize(
+    "wanted",
+    [
+        chain(18_000),
+        chain(18_000, name="R"),
+        chain(3700, "(" * 28 + "{}" + ")" * 28),
+        {"json": {"$ref": "#/$defs/0", "$defs": LINKS}},
+    ],
+    ids=["rules", "terminals", "brackets", "references"],
+)
+def test_a_chain_that_would_overflow_a_usual_stack_works(llm, wanted):
+    assert texts(llm, wanted, n=1)[0].strip('" \t\r\n') == "a"
+    assert threading.stack_size() == 0
 
 
 def test_a_grammar_that_fails_midway_leaves_its_batch_alone(llm, monkeypatch):
