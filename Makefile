@@ -48,6 +48,8 @@ peers: $(VENV)/.installed
 	$(PYTHON) -m venv .venv-peers
 	.venv-peers/bin/pip install -r benchmarks/requirements.txt
 	.venv-peers/bin/pip uninstall -y torchvision  # unused, and it breaks beside a CPU torch
+	$(PYTHON) -m venv .venv-embed-peers
+	.venv-embed-peers/bin/pip install -r benchmarks/embed_requirements.txt
 
 .venv-clients/.installed: tests/runtime/server/clients.txt
 	$(PYTHON) -m venv .venv-clients

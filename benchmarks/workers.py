@@ -23,9 +23,12 @@ QUIET = {
 class Worker:
     """Stopped between its turns, so that no thread of its spins through another's."""
 
-    def __init__(self, name: str, script: str, *arguments: object) -> None:
+    def __init__(
+        self, name: str, script: str, *arguments: object, python: Path | None = None
+    ) -> None:
         self.name = name
-        python = sys.executable if name.startswith(("aotpack", "transformers")) else PEERS_PYTHON
+        is_ours = name.startswith(("aotpack", "transformers"))
+        python = python or (Path(sys.executable) if is_ours else PEERS_PYTHON)
         with (CACHE / "engines.log").open("a") as log:
             self._process = subprocess.Popen(
                 [python, HERE / script, *map(str, arguments)],

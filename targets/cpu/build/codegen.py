@@ -32,7 +32,8 @@ def generate(
         name: _lower(graph, lowerings, weights, cache_bits) for name, graph in graphs.items()
     }
     # An odd number of pages, or one head's keys in every block would share a few cache sets.
-    block_bytes = (-(-max(c.block_bytes for c in programs.values()) // _PAGE) | 1) * _PAGE
+    pages = -(-max(c.block_bytes for c in programs.values()) // _PAGE)
+    block_bytes = pages and (pages | 1) * _PAGE
     state_bytes = max(c.state_bytes for c in programs.values())
     lines = ['#include "program.h"', ""]
     lines += dict.fromkeys(source for c in programs.values() for source in c.definitions)

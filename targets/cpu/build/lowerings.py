@@ -7,7 +7,7 @@ from functools import partial
 from torch.fx import Node
 
 from aotpack.builder.graph import weight_of, width_of
-from aotpack.targets.cpu.build import attention
+from aotpack.targets.cpu.build import attention, recurrent
 from aotpack.targets.cpu.build.emitter import Emitter, Place, initializer
 from aotpack.targets.cpu.build.packing import FORMATS, scratch_row_bytes
 
@@ -236,4 +236,5 @@ LOWERINGS: dict[str, Callable[..., None]] = {
     "apply_rotary_emb": _apply_rotary_emb,
     "paged_attention": attention.paged_attention,
     "mm_encoder_attention": attention.mm_encoder_attention,
+    **recurrent.LOWERINGS,
 }

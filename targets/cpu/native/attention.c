@@ -62,6 +62,13 @@ INLINE Cursor after(Cursor at, size_t group) {
 static void read_queries(const Attention *op, Batch batch, Query *queries, Level *levels) {
   const Sequence *sequence = batch.sequence;
   const size_t group = group_of(op), dim = op->head_dim;
+  // The rows are far apart, so the processor would otherwise wait for each in turn.
+  for (size_t token = batch.first / group; token * group < batch.first + batch.count; token++)
+    for (size_t i = batch.kv_head * group * dim; i < (batch.kv_head + 1) * group * dim;
+         i += LANES) {
+      __builtin_prefetch(row_of(op->q, sequence->first_row + token) + i);
+      __builtin_prefetch(row_of(op->out, sequence->first_row + token) + i);
+    }
   Cursor at = first_of(op, batch);
   for (size_t r = 0; r < batch.count; r++, at = after(at, group), levels += padded_dim(op)) {
     size_t end = sequence->causal ? sequence->first_position + at.token + 1 : sequence->rows;

@@ -2,7 +2,7 @@
 #include "session.h"
 #include "tile.h"
 
-enum { READ_TASK_BYTES = 4 << 20, STREAMS = 4 };
+enum { READ_TASK_BYTES = 4 << 20, STREAMS = 2, AHEAD_BYTES = 4096 };
 
 INLINE void keep(Ints x) {
   volatile int32_t sink = __builtin_reduce_add(x);
@@ -14,7 +14,9 @@ static void read_task(const void *memory, size_t index) {
   Ints sum = 0;
   for (size_t i = 0; i < READ_TASK_BYTES / STREAMS; i += sizeof sum)
     UNROLLED for (size_t s = 0; s < STREAMS; s++) {
-      sum += LOAD(Ints, start + s * READ_TASK_BYTES / STREAMS + i);
+      const uint8_t *from = start + s * READ_TASK_BYTES / STREAMS + i;
+      __builtin_prefetch(from + AHEAD_BYTES);
+      sum += LOAD(Ints, from);
     }
   keep(sum);
 }

@@ -23,9 +23,9 @@ INLINE void activate_all(Activation kind, bool gated, size_t rows,
   }
 }
 
-// `out` begins at the panel's first row and column.
-static void finish_panel(const Linear *op, size_t column, size_t first_row, size_t rows,
-                         Floats products[][PANEL_VECTORS], View out) {
+static void finish_block(const Linear *op, size_t column, Block *block) {
+  const size_t rows = block->rows;
+  Floats(*products)[PANEL_VECTORS] = block->products;
   if (op->bias) {
     const float *bias = op->bias + column / panel_width(op) * PANEL;
     for (size_t r = 0; r < rows; r++)
@@ -40,13 +40,17 @@ static void finish_panel(const Linear *op, size_t column, size_t first_row, size
     activate_all(op->activation, op->gated, rows, products);
 
   const size_t columns = min_size(width_of(op) - column, panel_width(op));
-  const View residual = op->residual;
+  const View out = block->out, residual = block->residual;
   for (size_t r = 0; r < rows; r++) UNROLLED for (size_t i = 0; i < PANEL; i += LANES) {
       if (i >= columns) break;
       Floats y = products[r][i / LANES];
-      if (residual.data) y += load_up_to(row_of(residual, first_row + r) + column + i, columns - i);
+      if (residual.data) y += load_up_to(row_of(residual, r) + i, columns - i);
       store_up_to(row_of(out, r) + i, y, columns - i);
     }
+}
+
+INLINE View corner(View view, size_t row, size_t column) {
+  return (View){view.data ? row_of(view, row) + column : NULL, view.stride};
 }
 
 // Consecutive tasks take consecutive panels, so that a thread reads one forward stream.
@@ -54,19 +58,22 @@ static void multiply_block(const void *job, size_t index) {
   const Linear *op = job;
   const size_t width = width_of(op), across = ceil_div(width, task_width(op));
   const size_t tiles = ceil_div(op->rows, TILE_ROWS), blocks = ceil_div(op->rows, BLOCK_ROWS);
-  const size_t block = index / across, first_column = index % across * task_width(op);
-  const size_t first_row = tiles * block / blocks * TILE_ROWS;
-  const size_t rows = min_size(tiles * (block + 1) / blocks * TILE_ROWS, op->rows) - first_row;
+  const size_t down = index / across, first_column = index % across * task_width(op);
+  const size_t first_row = tiles * down / blocks * TILE_ROWS;
+  const size_t rows = min_size(tiles * (down + 1) / blocks * TILE_ROWS, op->rows) - first_row;
   const size_t columns = min_size(width - first_column, task_width(op));
 
-  Floats products[BLOCK_ROWS][PANEL_VECTORS], unrounded[BLOCK_ROWS][GROUP / LANES];
-  View out = {(float *)unrounded, GROUP};
-  if (!op->rounded_out.data)
-    out = (View){row_of(op->out, first_row) + first_column, op->out.stride};
+  Floats unrounded[BLOCK_ROWS][GROUP / LANES];
+  const View out = op->rounded_out.data ? (View){(float *)unrounded, GROUP}
+                                        : corner(op->out, first_row, first_column);
+  Block block;
+  block.first_row = first_row, block.rows = rows;
   for (size_t i = 0; i < columns; i += panel_width(op)) {
-    const uint8_t *panel = panel_of(&op->weight, (first_column + i) / panel_width(op));
-    op->weight.format->multiply(op, panel, first_row, rows, products);
-    finish_panel(op, first_column + i, first_row, rows, products, (View){out.data + i, out.stride});
+    block.panel = panel_of(&op->weight, (first_column + i) / panel_width(op));
+    block.out = corner(out, 0, i);
+    block.residual = corner(op->residual, first_row, first_column + i);
+    op->weight.format->multiply(op, &block);
+    finish_block(op, first_column + i, &block);
   }
   if (op->rounded_out.data)
     op->rounded_out.format->round_inputs(

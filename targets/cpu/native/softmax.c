@@ -48,8 +48,7 @@ INLINE void score_blocks(int rows, int vectors, size_t block, const Attention *o
   const size_t dim = padded_dim(op);
   Sums sums[TILE_ROWS][TILE_VECTORS], keys[TILE_VECTORS];
   FOR_TILE(r, rows, v, vectors) sums[r][v] = 0;
-#pragma clang loop unroll(disable)
-  for (size_t i = 0; i < op->head_dim; i += PACK) {
+  ROLLED for (size_t i = 0; i < op->head_dim; i += PACK) {
     UNROLLED for (int v = 0; v < vectors; v++) {
       keys[v] = load_stored(keys_of(span->pages[block + v]) + i * BLOCK);
       __builtin_prefetch(values_of(span->pages[block + v], dim) + i * BLOCK);
@@ -122,8 +121,7 @@ INLINE void mix_values(int rows, int vectors, size_t column, const Attention *op
     size_t offset = key % BLOCK * dim + column * LANES * PACK;
     const Stored *from = values_of(span->pages[block], dim);
     const Stored *next_keys = keys_of(span->pages[SPAN_BLOCKS + block]);
-#pragma clang loop unroll(disable)
-    for (; key < end; key += PACK, offset += PACK * dim) {
+    ROLLED for (; key < end; key += PACK, offset += PACK * dim) {
       UNROLLED for (int v = 0; v < vectors; v++) {
         values[v] = load_stored(from + offset + v * LANES * PACK);
         __builtin_prefetch(next_keys + offset + v * LANES * PACK);
@@ -160,8 +158,13 @@ void gather(const Attention *op, const Pages *pages, size_t kv_head, const Query
   const int32_t end_key = queries[count - 1].end_key, last_block = (end_key - 1) / BLOCK;
   Span span;
   for (span.start = start; span.start < end && span.start < end_key; span.start += SPAN) {
-    for (int b = 0; b < 2 * SPAN_BLOCKS; b++)
+    // After a head's last span, a thread most likely takes the next head's first.
+    bool is_last = span.start + SPAN >= end_key && kv_head + 1 < op->kv_heads && count <= TILE_ROWS;
+    for (int b = 0; b < SPAN_BLOCKS; b++) {
+      size_t next = (is_last ? 0 : span.start / BLOCK + SPAN_BLOCKS) + b;
       span.pages[b] = page_of(pages, min_size(span.start / BLOCK + b, last_block), kv_head);
+      span.pages[SPAN_BLOCKS + b] = page_of(pages, min_size(next, last_block), kv_head + is_last);
+    }
     for (size_t r = 0; r < count; r += TILE_ROWS) {
       size_t rows = min_size(count - r, TILE_ROWS);
       span.first = __builtin_elementwise_max(queries[r].first_key - span.start, 0);

@@ -160,7 +160,7 @@ def _best_rate(work: Callable[[], int]) -> float:
 
 def _allocate_rows(rows: int, width: int) -> Array:
     try:
-        return _allocate(rows * width).reshape(rows, width)
+        return _allocate(rows * width or 1)[: rows * width].reshape(rows, width)
     except (OSError, OverflowError):
         size = format_size(rows * width)
         raise OptionError(f"no memory for a cache of {size}; lower --kv-cache-memory") from None

@@ -31,14 +31,18 @@ INLINE void multiply_rows(int rows, Element type, const Linear *op, const uint8_
   }
 }
 
+INLINE void multiply(Element type, const Linear *op, Block *block) {
+  for (size_t r = 0; r < block->rows; r += TILE_ROWS) {
+    size_t rows = min_size(block->rows - r, TILE_ROWS);
+    fetch_results(block, r, rows);
+    WITH_CONSTANT_ROWS(rows, multiply_rows, type, op, block->panel, block->first_row + r,
+                       block->products + r);
+  }
+}
+
 #define FLOAT_FORMAT(type)                                                                         \
   static size_t panel_bytes_##type(size_t inputs) { return inputs * PANEL * element_bytes(type); } \
-  static void multiply_##type(const Linear *op, const uint8_t *panel, size_t first_row,            \
-                              size_t rows, Floats products[][PANEL_VECTORS]) {                     \
-    for (size_t r = 0; r < rows; r += TILE_ROWS)                                                   \
-      WITH_CONSTANT_ROWS(min_size(rows - r, TILE_ROWS), multiply_rows, type, op, panel,            \
-                         first_row + r, products + r);                                             \
-  }                                                                                                \
+  static void multiply_##type(const Linear *op, Block *block) { multiply(type, op, block); }       \
   static void read_column_##type(const uint8_t *panel, size_t inputs, size_t column, float *out) { \
     for (size_t i = 0; i < inputs; i++) {                                                          \
       size_t vector = i * PANEL_VECTORS + column / LANES;                                          \

@@ -67,22 +67,47 @@ static void round_inputs(void *rounded, const Region *region, View x) {
 
 typedef Ints Unpacked[STEPS][PANEL_VECTORS];
 
+// Each tile fetches its share of the weights to come, so that reading never pauses.
+typedef struct {
+  uintptr_t address;
+  size_t stride;
+} Ahead;
+
 // Some groups of a panel, which every tile meets in turn.
 typedef struct {
   const WeightGroup *weights;
   size_t first_group, groups;
-  // Each tile fetches its share of the weights to come, so that reading never pauses.
-  uintptr_t ahead;
-  size_t ahead_stride;
+  Ahead ahead;
   Unpacked unpacked[FEW_REGISTERS ? CHUNK_GROUPS : 1];
 } Chunk;
 
-enum {
-  GROUP_LINES = sizeof(WeightGroup) / CACHE_LINE,
-  FETCHES = GROUP_LINES / (STEPS / 4) + 1,  // the most in four steps
-};
+// A tile asks for an address for each line of a group's levels: so many at every second step.
+enum { GROUP_FETCHES = sizeof(WeightGroup) / CACHE_LINE - 1, FETCHES = 2 * GROUP_FETCHES / STEPS };
 
-INLINE void multiply_tile(int rows, bool is_unpacked, Chunk *chunk, const InputGroup *x,
+INLINE void multiply_run(int rows, int vectors, int first, int run, const WeightGroup *group,
+                         const Unpacked unpacked, const InputGroup *x, Ahead *ahead,
+                         Floats totals[][PANEL_VECTORS]) {
+  Ints sums[TILE_ROWS][PANEL_VECTORS];
+  FOR_TILE(r, rows, v, vectors) sums[r][v] = first_sum(group, first + v, x[r].offsets[run]);
+  UNROLLED for (int step = run * RUN_STEPS; step < (run + 1) * RUN_STEPS; step++) {
+    if (step % 2 == 0) UNROLLED for (int i = 0; i < FETCHES * vectors / PANEL_VECTORS; i++) {
+        __builtin_prefetch((const void *)ahead->address);
+        ahead->address += ahead->stride;
+      }
+    FOR_TILE(r, rows, v, vectors) {
+      Ints w = FEW_REGISTERS && rows > 1 ? unpacked[step][first + v]
+                                         : step_weights(group, step, first + v);
+      sums[r][v] = accumulate(sums[r][v], w, x[r].levels[step]);
+    }
+  }
+  FOR_TILE(r, rows, v, vectors) {
+    Floats sum = CONVERT(Floats, last_sum(sums[r][v], group, first + v, x[r].offsets[run]));
+    Floats scale = scales_of(group, first + v) * x[r].scales[run];
+    totals[r][first + v] = fused_multiply_add(sum, scale, totals[r][first + v]);
+  }
+}
+
+INLINE void multiply_tile(int rows, Chunk *chunk, const InputGroup *x,
                           Floats products[][PANEL_VECTORS]) {
   const int vectors = tile_vectors(rows, PANEL_VECTORS);
   Floats in_registers[TILE_ROWS][PANEL_VECTORS];
@@ -92,58 +117,40 @@ INLINE void multiply_tile(int rows, bool is_unpacked, Chunk *chunk, const InputG
   } else {
     FOR_TILE(r, rows, v, PANEL_VECTORS) totals[r][v] = 0;
   }
-  uintptr_t ahead = chunk->ahead;
-  const size_t ahead_stride = chunk->ahead_stride;
+  Ahead ahead = chunk->ahead;
   x += chunk->first_group * rows;
   for (size_t g = 0; g < chunk->groups; g++, x += rows) {
-    const WeightGroup *group = chunk->weights + g;
-    const uintptr_t fetched = ahead + ahead_stride;
-    for (int first = 0; first < PANEL_VECTORS; first += vectors) {
-      for (int run = 0; run < RUNS; run++) {
-        Ints sums[TILE_ROWS][PANEL_VECTORS];
-        FOR_TILE(r, rows, v, vectors) sums[r][v] = first_sum(group, first + v, x[r].offsets[run]);
-#pragma clang loop unroll(disable)
-        for (int steps = run * RUN_STEPS; steps < (run + 1) * RUN_STEPS; steps += 4) {
-          for (int i = 0; i < FETCHES && ahead < fetched; i++, ahead += CACHE_LINE)
-            __builtin_prefetch((const void *)ahead);
-          UNROLLED for (int i = 0; i < 4; i++) FOR_TILE(r, rows, v, vectors) {
-            Ints w = is_unpacked ? chunk->unpacked[g][steps + i][first + v]
-                                 : step_weights(group, steps + i, first + v);
-            sums[r][v] = accumulate(sums[r][v], w, x[r].levels[steps + i]);
-          }
-        }
-        FOR_TILE(r, rows, v, vectors) {
-          Floats sum = CONVERT(Floats, last_sum(sums[r][v], group, first + v, x[r].offsets[run]));
-          Floats scale = scales_of(group, first + v) * x[r].scales[run];
-          totals[r][first + v] = fused_multiply_add(sum, scale, totals[r][first + v]);
-        }
-      }
-    }
+    const Ints(*unpacked)[PANEL_VECTORS] = chunk->unpacked[FEW_REGISTERS && rows > 1 ? g : 0];
+    ROLLED for (int first = 0; first < PANEL_VECTORS;
+                first += vectors) UNROLLED for (int run = 0; run < RUNS; run++)
+        multiply_run(rows, vectors, first, run, chunk->weights + g, unpacked, x, &ahead, totals);
   }
   chunk->ahead = ahead;
   FOR_TILE(r, rows, v, PANEL_VECTORS) products[r][v] = totals[r][v];
 }
 
-static void multiply(const Linear *op, const uint8_t *panel, size_t first_row, size_t rows,
-                     Floats products[][PANEL_VECTORS]) {
-  const size_t groups = ceil_div(op->weight.inputs, GROUP), tiles = ceil_div(rows, TILE_ROWS);
-  const InputGroup *x = (const InputGroup *)op->scratch + first_row * groups;
-  const size_t chunk_groups = rows == 1 ? groups : ceil_div(groups, ceil_div(groups, CHUNK_GROUPS));
+static void multiply(const Linear *op, Block *block) {
+  const size_t rows = block->rows, groups = ceil_div(op->weight.inputs, GROUP),
+               tiles = ceil_div(rows, TILE_ROWS);
+  const InputGroup *x = (const InputGroup *)op->scratch + block->first_row * groups;
+  const bool streams = rows == 1 || (tiles == 1 && !FEW_REGISTERS);
+  const size_t chunk_groups = streams ? groups : ceil_div(groups, ceil_div(groups, CHUNK_GROUPS));
   Chunk chunk;
-  chunk.ahead_stride = ceil_div(GROUP_LINES, tiles) * CACHE_LINE;
+  chunk.ahead.stride = ceil_div(sizeof(WeightGroup) / GROUP_FETCHES, tiles);
   for (chunk.first_group = 0; chunk.first_group < groups; chunk.first_group += chunk_groups) {
-    chunk.weights = (const WeightGroup *)panel + chunk.first_group;
+    chunk.weights = (const WeightGroup *)block->panel + chunk.first_group;
     chunk.groups = min_size(groups - chunk.first_group, chunk_groups);
-    chunk.ahead = (uintptr_t)chunk.weights + PREFETCH_BYTES;
-    if (rows == 1) return multiply_tile(1, false, &chunk, x, products);
-    if (tiles > 1 || FEW_REGISTERS) chunk.ahead = (uintptr_t)(chunk.weights + chunk.groups);
-    for (size_t g = 0; FEW_REGISTERS && g < chunk.groups; g++)
+    chunk.ahead.address =
+        (uintptr_t)chunk.weights + (streams ? PREFETCH_BYTES : chunk.groups * sizeof(WeightGroup));
+    for (size_t g = 0; FEW_REGISTERS && !streams && g < chunk.groups; g++)
       FOR_TILE(step, STEPS, v, PANEL_VECTORS) {
         chunk.unpacked[g][step][v] = step_weights(chunk.weights + g, step, v);
       }
-    for (size_t r = 0; r < rows; r += TILE_ROWS)
-      WITH_CONSTANT_ROWS(min_size(rows - r, TILE_ROWS), multiply_tile, FEW_REGISTERS, &chunk,
-                         x + r * groups, products + r);
+    for (size_t r = 0; r < rows; r += TILE_ROWS) {
+      size_t height = min_size(rows - r, TILE_ROWS);
+      if (chunk.first_group + chunk.groups == groups) fetch_results(block, r, height);
+      WITH_CONSTANT_ROWS(height, multiply_tile, &chunk, x + r * groups, block->products + r);
+    }
   }
 }
 
