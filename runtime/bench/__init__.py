@@ -1,0 +1,1 @@
+"""What `aotpack bench` measures."""

@@ -1,0 +1,37 @@
+"""The least work that a model's linear layers need, read from its graph."""
+
+import json
+import math
+from typing import Any, NamedTuple
+
+from aotpack.runtime.package import Package
+from aotpack.runtime.tasks import main_program
+
+_BITS = {"f32": 32, "bf16": 16, "f16": 16, "int8": 8.25, "int4": 4.25}  # with their scales
+
+
+class Cost(NamedTuple):
+    step_bytes: float  # of weights that a step of one token reads
+    token_operations: float  # multiplies and adds for every token
+    output_operations: float  # and more, for a token whose output is wanted
+
+
+def cost_of(package: Package) -> Cost:
+    graph = json.loads(bytes(package.view(f"graphs/{main_program(package.manifest)}.json")))
+    widths = {node["name"]: node["width"] for node in graph["nodes"]}
+    step_bytes, operations = 0.0, {"tokens": 0.0, "outputs": 0.0}
+    for node in graph["nodes"]:
+        for matrix, share in _matrices(node, widths):
+            weights = share * math.prod(matrix["shape"])
+            step_bytes += weights * _BITS[matrix["format"]] / 8
+            operations["outputs" if node["rows"] == "outputs" else "tokens"] += 2 * weights
+    return Cost(step_bytes, operations["tokens"], operations["outputs"])
+
+
+def _matrices(node: dict[str, Any], widths: dict[str, int]) -> list[tuple[Any, float]]:
+    """Each with the share of it that one token meets."""
+    arguments = node["arguments"]
+    if node["op"] == "fused_moe":
+        share = arguments["top_k"] / widths[arguments["router_logits"]["value"]]
+        return [(arguments["gate_up"], share), (arguments["down"], share)]
+    return [(arguments["weight"], 1)] if node["op"] == "linear" else []
