@@ -121,19 +121,18 @@ def test_convert_makes_an_embedder_of_a_generator(checkpoint, tmp_path):
     ("name", "op", "fault"),
     [
         ("bert_embedder", "mm_encoder_attention", {"scale": 0.1}),
-        pytest.param("bert_reranker", "activation", {"kind": "sigmoid"}, marks=slow),
+        pytest.param("bert_reranker", "linear", {"bias": None}, marks=slow),
     ],
 )
 def test_a_wrong_lowering_fails_the_build(name, op, fault, checkpoint, tmp_path, monkeypatch):
     def wrong(*args, **kwargs):
-        is_sound = kwargs.get("kind") == "gelu"  # so that the fault is in the head alone
+        is_sound = op == "linear" and kwargs["x"].name != "pooled"  # all but the head
         right(*args, **(kwargs if is_sound else kwargs | fault))
 
     right = LOWERINGS[op]
     monkeypatch.setitem(LOWERINGS, op, wrong)
-    monkeypatch.setattr("aotpack.targets.cpu.build.codegen.fuse_into_linears", lambda *_: None)
     with pytest.raises(VerificationError, match="verification failed"):
-        build(checkpoint(name), output=tmp_path / "out.pkg")
+        build(checkpoint(name), weights="f32", output=tmp_path / "out.pkg")
 
 
 @pytest.mark.parametrize(

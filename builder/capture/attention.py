@@ -34,7 +34,7 @@ def causal_mask(config: Any, *_: Any, sliding: bool, **options: Any) -> CausalMa
 
 def bidirectional_mask(*_: Any, sliding: bool, **options: Any) -> None:
     if sliding:
-        raise UnsupportedModelError("its attention sees a window on both sides of a token")
+        raise UnsupportedModelError("its attention is not causal, and has a sliding window")
     _refuse_overlays(options, "bidirectional")
 
 
