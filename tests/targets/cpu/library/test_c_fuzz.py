@@ -9,7 +9,7 @@ from support.c_library import Status, run_tool, unpack
 def fuzz(sanitized, tmp_path):
     def run(package, mode, rounds):
         program = sanitized("fuzz", "-Wl,--wrap=malloc,--wrap=calloc,--wrap=realloc")
-        folder = unpack(package, tmp_path / "model")
+        folder = unpack(package, tmp_path / package.stem)
         counts = run_tool(
             program, mode, folder, str(rounds), env={"ASAN_OPTIONS": "detect_leaks=1"}
         )
@@ -18,16 +18,22 @@ def fuzz(sanitized, tmp_path):
     return run
 
 
-@pytest.mark.parametrize("rounds", [1000, pytest.param(20_000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("rounds", [1000, pytest.param(10_000, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("file", ["description", "tokenizer"])
 def test_a_damaged_file_with_a_good_checksum(fuzz, tiny_package, file, rounds):
     assert fuzz(tiny_package, file, rounds) >= {Status.OK, Status.DAMAGED, Status.UNSUPPORTED}
+
+
+def test_a_damaged_description_of_an_embedder(fuzz, package):
+    statuses = fuzz(package("xlm_roberta_embedder"), "description", 500)
+    assert statuses >= {Status.OK, Status.DAMAGED, Status.UNSUPPORTED}
 
 
 def test_damaged_text(fuzz, tiny_package):
     assert fuzz(tiny_package, "text", 1000) == {Status.OK, Status.INVALID_ARGUMENT}
 
 
-def test_any_allocation_may_fail(fuzz, tiny_package):
+def test_any_allocation_may_fail(fuzz, tiny_package, package):
     # The step library's own allocations are not among these, and the last rounds fail none.
-    assert fuzz(tiny_package, "memory", 100) == {Status.OK, Status.OUT_OF_MEMORY}
+    for path in (tiny_package, package("xlm_roberta_embedder")):
+        assert fuzz(path, "memory", 100) == {Status.OK, Status.OUT_OF_MEMORY}

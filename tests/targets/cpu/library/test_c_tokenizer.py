@@ -149,6 +149,7 @@ def test_random_text_and_random_tokens(ours, style):
     "model",
     [
         "HuggingFaceTB/SmolLM2-135M-Instruct",
+        pytest.param("openai-community/gpt2", marks=pytest.mark.slow),
         pytest.param("FacebookAI/roberta-base", marks=pytest.mark.slow),
     ],
 )
