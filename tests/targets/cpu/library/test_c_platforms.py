@@ -85,7 +85,7 @@ def test_another_platforms_folder_is_refused_by_name(everywhere, example, unpack
 @pytest.mark.slow
 def test_the_example_links_for_macos(everywhere, tmp_path):
     folder = unpack(everywhere, tmp_path, "--platform", "macos-arm64")
-    linking = (f"-L{folder}", "-laotpack", "-o", "generate")
+    linking = ("-O2", "-s", f"-L{folder}", "-laotpack", "-o", "generate")
     run_zig(["cc", "-target", "aarch64-macos", f"-I{folder}", str(EXAMPLE), *linking], folder)
     program = (folder / "generate").read_bytes()
     assert struct.unpack_from("<II", program) == (0xFEEDFACF, 0x0100000C)  # Mach-O, for arm64
