@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from aotpack.cli import build, describe, embed, generate, run, targets, unpack
+from aotpack.cli import bench, build, describe, embed, generate, run, targets, unpack
 from aotpack.runtime.errors import AotpackError
 
 
@@ -29,6 +29,7 @@ def main() -> None:
 
 
 for command in (
+    bench.bench,
     build.build,
     build.verify,
     describe.inspect,

@@ -5,7 +5,7 @@
 #include "functions.h"
 #include "session.h"
 
-enum { BUCKET = 256, MAX_VOCABULARY = 1 << 22 };
+enum { BUCKET = 256, MAX_VOCABULARY = 1 << 22, NO_TOKEN = -1 };
 
 static const float INFINITE = __builtin_inff();
 
@@ -24,23 +24,53 @@ INLINE const float *bucket_of(const Row *row, size_t bucket) {
   return bucket + 1 < row->buckets ? row->logits + bucket * BUCKET : row->last_bucket;
 }
 
-// False if there is a NaN, or the highest logit is infinite.
-static bool find_peaks(Row *row) {
+// The weight of the peak is exactly 1, and of minus infinity exactly 0. The error is 3e-6 of a
+// weight, which no draw can show, and this takes half the time of exponential().
+INLINE Floats weights_of(const Row *row, Floats logits, float peak) {
+  const float to_exponent = 0x1.8p23f + 127;  // rounds to an integer, biased, in the lowest bits
+  const float terms[] = {0.0559064267f, 0.240240986f, 0.693124193f, 1};
+  Floats power = larger((logits - peak) * row->coldness, -127);
+  Floats whole = power + to_exponent, rest = power - (whole - to_exponent), series = 0.00958285314f;
+  UNROLLED for (int i = 0; i < 4; i++) series = fused_multiply_add(series, rest, terms[i]);
+  return series * BITS_AS(Floats, BITS_AS(Bits, whole) << 23);
+}
+
+// False if there is a NaN, or the highest logit is infinite. `weights`, if given, gets the weight
+// of each bucket beside its own peak: the arithmetic is then done while memory is awaited.
+INLINE bool find_peaks(Row *row, float *restrict weights) {
   Ints has_nan = 0;
   float highest = -INFINITE;
   for (size_t bucket = 0; bucket < row->buckets; bucket++) {
     const float *logits = bucket_of(row, bucket);
-    Floats peak = -INFINITE;
+    Floats peaks = -INFINITE, sum = 0;
     for (size_t i = 0; i < BUCKET; i += 2 * LANES) {
+      __builtin_prefetch(logits + i + 4 * BUCKET);
+      __builtin_prefetch(logits + i + 4 * BUCKET + LANES);
       Floats a = load(logits + i), b = load(logits + i + LANES);
       has_nan |= (a != a) | (b != b);
-      peak = larger(larger(a, b), peak);
+      peaks = larger(larger(a, b), peaks);
     }
-    row->peaks[bucket] = max_lane(peak);
-    if (row->peaks[bucket] > highest) highest = row->peaks[bucket];
+    float peak = row->peaks[bucket] = max_lane(peaks);
+    if (peak > highest) highest = peak;
+    if (!weights) continue;
+    for (size_t i = 0; i < BUCKET; i += LANES) sum += weights_of(row, load(logits + i), peak);
+    weights[bucket] = sum_lanes(sum);
   }
   row->peak = highest;
   return !__builtin_reduce_or(has_nan) && __builtin_isfinite(highest);
+}
+
+// Makes the weights from find_peaks relative to the row's peak, and returns their sum.
+static double rebase(const Row *row, float *weights) {
+  double total = 0;
+  for (size_t i = 0; i < row->buckets; i += LANES) {
+    size_t left = row->buckets - i;
+    Floats scales = weights_of(row, load_up_to(row->peaks + i, left), row->peak);
+    Floats rebased = LANE_NUMBERS < (int32_t)left ? load_up_to(weights + i, left) * scales : 0;
+    store_up_to(weights + i, rebased, left);
+    total += sum_lanes(rebased);
+  }
+  return total;
 }
 
 static int32_t likeliest(const Row *row) {
@@ -79,35 +109,20 @@ static float floor_of_top(const Row *row, size_t k) {
   return BITS_AS(float, in_order(low));
 }
 
-// The weight of the peak is exactly 1, and of minus infinity exactly 0. The error is 3e-6 of a
-// weight, which no draw can show, and this takes half the time of exponential().
-INLINE Floats weights_of(const Row *row, Floats logits) {
-  const float to_exponent = 0x1.8p23f + 127;  // rounds to an integer, biased, in the lowest bits
-  const float terms[] = {0.0559064267f, 0.240240986f, 0.693124193f, 1};
-  Floats power = larger((logits - row->peak) * row->coldness, -127);
-  Floats whole = power + to_exponent, rest = power - (whole - to_exponent), series = 0.00958285314f;
-  UNROLLED for (int i = 0; i < 4; i++) series = fused_multiply_add(series, rest, terms[i]);
-  return series * BITS_AS(Floats, BITS_AS(Bits, whole) << 23);
-}
-
 INLINE Floats candidate_weights(const Row *row, Floats logits) {
-  Floats weights = weights_of(row, logits);
+  Floats weights = weights_of(row, logits, row->peak);
   return ((logits > row->floor) & (weights >= row->min_p)) ? weights : 0;
 }
 
 // Fills in the candidates' weight in each bucket, and returns the sum.
 static double weigh_buckets(const Row *row, float *restrict weights) {
-  bool all_count = row->floor == -INFINITE && row->min_p == 0;
   double total = 0;
   for (size_t bucket = 0; bucket < row->buckets; bucket++) {
     weights[bucket] = 0;
     if (row->peaks[bucket] <= row->floor) continue;
     const float *logits = bucket_of(row, bucket);
     Floats sum = 0;
-    if (all_count)
-      for (size_t i = 0; i < BUCKET; i += LANES) sum += weights_of(row, load(logits + i));
-    else
-      for (size_t i = 0; i < BUCKET; i += LANES) sum += candidate_weights(row, load(logits + i));
+    for (size_t i = 0; i < BUCKET; i += LANES) sum += candidate_weights(row, load(logits + i));
     total += weights[bucket] = sum_lanes(sum);
   }
   return total;
@@ -137,9 +152,9 @@ static double uniform(const aot_draw *draw, uint64_t attempt) {
 
 // A draw stands if the heavier tokens hold less than `top_p`. Otherwise all of the nucleus is among
 // those, and the next draw is from them alone.
-static int32_t draw_from_nucleus(Row *row, const aot_draw *draw) {
-  float of_buckets[row->buckets], of_tokens[BUCKET];
-  double total = weigh_buckets(row, of_buckets), limit = draw->top_p * total;
+static int32_t draw_from_nucleus(Row *row, const aot_draw *draw, float *of_buckets, double total) {
+  float of_tokens[BUCKET];
+  double limit = draw->top_p * total;
   for (uint64_t attempt = 0;; attempt++) {
     double target = uniform(draw, attempt) * total;
     size_t bucket = pick(of_buckets, row->buckets, &target);
@@ -151,6 +166,19 @@ static int32_t draw_from_nucleus(Row *row, const aot_draw *draw) {
     row->floor = row->logits[token];
     if ((total = weigh_buckets(row, of_buckets)) < limit) return token;
   }
+}
+
+static int32_t draw_token(Row *row, const aot_draw *draw) {
+  if (draw->temperature == 0) return find_peaks(row, NULL) ? likeliest(row) : NO_TOKEN;
+  row->coldness = LOG2_E / draw->temperature;
+  float weights[row->buckets];
+  if (!draw->top_k && !draw->min_p) {
+    if (!find_peaks(row, weights)) return NO_TOKEN;
+    return draw_from_nucleus(row, draw, weights, rebase(row, weights));
+  }
+  if (!find_peaks(row, NULL)) return NO_TOKEN;
+  if (draw->top_k) row->floor = floor_of_top(row, draw->top_k);
+  return draw_from_nucleus(row, draw, weights, weigh_buckets(row, weights));
 }
 
 typedef struct {
@@ -174,15 +202,7 @@ static void sample_row(const void *job, size_t index) {
   for (size_t i = 0, token = (buckets - 1) * BUCKET; i < BUCKET; i++, token++)
     row.last_bucket[i] = token < width ? row.logits[token] : -INFINITE;
 
-  if (!find_peaks(&row)) {
-    sampling->tokens[index] = -1;
-  } else if (draw->temperature == 0) {
-    sampling->tokens[index] = likeliest(&row);
-  } else {
-    row.coldness = LOG2_E / draw->temperature;
-    if (draw->top_k && draw->top_k < width) row.floor = floor_of_top(&row, draw->top_k);
-    sampling->tokens[index] = draw_from_nucleus(&row, draw);
-  }
+  sampling->tokens[index] = draw_token(&row, draw);
 }
 
 INLINE bool is_within(float value, float low, float high) { return value >= low && value <= high; }
