@@ -40,7 +40,13 @@ def model(tiny_package, unpacked):
 
 @pytest.mark.parametrize(
     ("name", "weights"),
-    [("qwen3", "int8"), ("qwen3_moe", "f32"), ("qwen3_vl", "f32"), ("smolvlm", "f32")],
+    [
+        ("qwen3", "int8"),
+        ("qwen3", "int4"),
+        ("qwen3_moe", "f32"),
+        ("qwen3_vl", "f32"),
+        ("smolvlm", "f32"),
+    ],
 )
 def test_greedy_tokens_and_text_are_pythons(package, unpacked, name, weights):
     path = package(name, weights)
@@ -91,6 +97,17 @@ def test_longrope_changes_its_frequencies_where_python_does(package, unpacked):
         for length, cached in [(10, 0), (40, 10), (70, 40), (49, 48), (48, 0), (20, 0)]:
             answer = greedy(model, ids[:length])
             assert answer.token_ids == expected(llm, ids[:length]).token_ids
+            assert answer.cached_tokens == cached
+
+
+@pytest.mark.parametrize("name", ["mamba2", "qwen3_next"])
+def test_recurrent_state_is_continued_but_never_rewound(package, unpacked, name):
+    path, first = package(name), some_ids(270)
+    with LLM(path, threads=1) as llm, Model(unpacked(path)) as model:
+        second = first + greedy(model, first).token_ids + [7, 8]
+        for prompt, cached in [(second, 289), (second, 0), ([*second[:21], 9], 0), ([3], 0)]:
+            answer = greedy(model, prompt)
+            assert answer.token_ids == expected(llm, prompt).token_ids
             assert answer.cached_tokens == cached
 
 
