@@ -4,7 +4,7 @@ import json
 
 import pytest
 from click.testing import CliRunner
-from safetensors import safe_open
+from safetensors.torch import load_file
 
 from aotpack.cli.bench import bench
 from aotpack.runtime.bench.cost import cost_of
@@ -30,8 +30,8 @@ def test_the_figures_agree_with_each_other(tiny_package):
 
 
 def test_the_cost_is_that_of_the_checkpoints_matrices(package, checkpoint):
-    with safe_open(checkpoint("qwen3") / "model.safetensors", "np") as file:
-        shapes = {name: file.get_slice(name).get_shape() for name in file.offset_keys()}
+    files = checkpoint("qwen3").glob("*.safetensors")
+    shapes = {name: x.shape for file in files for name, x in load_file(file).items()}
     shapes["head"] = shapes.pop("lm_head.weight", shapes.pop("model.embed_tokens.weight"))
     weights = sum(shape[0] * shape[1] for shape in shapes.values() if len(shape) == 2)
     cost = cost_of(Package.open(package("qwen3", "f32")))

@@ -33,6 +33,7 @@ def main(folder, *flags):
                 package, EngineOptions(device=variant, threads=3).for_executor()
             )
             executor.allocate_cache(256)
+            executor.allocate_state(4)
             for file in sorted(folder.glob("*.npz")):
                 executor.run(file.name.partition(".")[0], dict(np.load(file)))
             executor.close()

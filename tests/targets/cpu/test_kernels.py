@@ -9,6 +9,7 @@ import pytest
 
 from aotpack.builder.conformance.op_cases import CACHE_TOKENS, CASES, make_case
 from aotpack.builder.conformance.op_checks import CompiledCases, reference_steps
+from aotpack.builder.conformance.recurrent_cases import RECURRENT_CASES
 from aotpack.runtime.options import EngineOptions
 from aotpack.runtime.targets import open_executor
 from aotpack.targets.cpu.build import toolchain
@@ -70,17 +71,17 @@ def executor_of(compiled, variant, threads=2):
     return executor
 
 
-@pytest.mark.parametrize(
-    "weights", ["int8", *(pytest.param(name, marks=pytest.mark.slow) for name in ("f32", "bf16"))]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("weights", ["f32", "bf16", "int8", "int4"])
 def test_no_kernel_strays_under_address_sanitizer(weights, tmp_path, monkeypatch):
     runtime = sanitizer_runtime()
     monkeypatch.setattr(toolchain, "_FLAGS", (*toolchain._FLAGS, "-O1", "-fsanitize=address"))
     # This process lacks the sanitizer's runtime, so it must not load the libraries.
     monkeypatch.setattr(CpuCompiler, "variants", lambda *_: [])
+    cases = [*CASES, *RECURRENT_CASES]
     with with_emulated_avx512():
-        CompiledCases(list(CASES), tmp_path / "cases.pkg", target="cpu", weights=weights)
-    for case in CASES:
+        CompiledCases(cases, tmp_path / "cases.pkg", target="cpu", weights=weights)
+    for case in cases:
         for step, (inputs, _) in enumerate(reference_steps(make_case(case, weights), 16)):
             np.savez(tmp_path / f"{case}.{step}.npz", **inputs)
 
