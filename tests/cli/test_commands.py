@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 from click.testing import CliRunner
@@ -80,6 +81,11 @@ def test_the_other_commands_know_a_pooling_package(package):
     for arguments in (("generate", path, "a"), ("chat", path), ("embed", path, "a")):
         result = aotpack(*arguments)
         assert result.exit_code == 1 and "its tasks are: classify, score" in result.stderr
+
+
+def test_inspect_says_whether_prefixes_are_cached(package, tiny_package):
+    assert re.search("Prefix caching +on", aotpack("inspect", tiny_package).stdout)
+    assert re.search("Prefix caching +off", aotpack("inspect", package("qwen3_next")).stdout)
 
 
 def test_speculation_is_a_flag_that_changes_no_answer(tiny_package):

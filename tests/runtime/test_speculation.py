@@ -107,6 +107,13 @@ def test_no_draft_crosses_the_length_at_which_longrope_switches(package):
         assert guessing.stats().accepted_tokens
 
 
+def test_a_recurrent_model_neither_speculates_nor_caches_prefixes(package):
+    with LLM(package("qwen3_next"), threads=1, speculative_config=NGRAM) as llm:
+        first, second = (answers(llm, PROMPTS, **CASES["sampled"]) for _ in range(2))
+        stats = llm.stats()
+    assert first == second and (stats.drafts, stats.prefix_cache_hits) == (0, 0)
+
+
 @pytest.mark.filterwarnings("ignore:deprecated$:DeprecationWarning")
 def test_the_server_streams_accepted_drafts_and_counts_them(plain, tiny_package):
     fields = {"seed": 0, "max_tokens": 50, "logit_bias": FEW_TOKENS}
