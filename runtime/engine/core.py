@@ -156,7 +156,7 @@ class Engine:
         self._draft_tokens += drafted
         for position in range(accepted):
             self._accepted[position] += 1
-        request.redraft(drafted, accepted)
+        request.redraft(len(self.scheduler.running))
         if (threshold := self.model["long_context_after"]) and len(request.token_ids) <= threshold:
             del request.drafts[threshold - len(request.token_ids) :]
 

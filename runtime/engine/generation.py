@@ -102,13 +102,11 @@ class Generation(Request):
         elif len(self.token_ids) == self._max_length:
             self._finish("length")
 
-    def redraft(self, drafted: int, accepted: int) -> None:
-        """Ends a step that checked so many drafts, and kept so many."""
+    def redraft(self, requests: int) -> None:
+        """Ends a step that gave it tokens. `requests` are running, itself included."""
         if self._drafter and not self.finished:
-            if drafted:
-                self._drafter.learn(drafted, accepted)
             room = self._max_length - len(self.token_ids) - 1
-            self.drafts = self._drafter.propose(self.token_ids, room)
+            self.drafts = self._drafter.propose(self.token_ids, room, requests)
 
     def report(self) -> None:
         if self.finished or (self._stream and self._unreported.token_ids):

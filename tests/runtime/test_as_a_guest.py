@@ -60,7 +60,7 @@ def test_it_starts_no_process_or_server_sets_no_handler_and_prints_nothing(both)
             infinite = lambda *arguments: [run(*arguments)[0] + float("inf")]
             for executor.run, words in [(infinite, "not finite"), (None, "the engine stopped")]:
                 try:
-                    llm.embed("a")
+                    sys.exit(f"it gave {llm.embed('a')}")
                 except EngineError as error:
                     assert words in str(error)
         assert (seen, handlers(), dict(os.environ)) == ([], before, environment), seen

@@ -89,7 +89,7 @@ def test_sampling_keeps_the_models_distribution(plain, tiny_package):
     params = SamplingParams(
         n=draws, seed=0, temperature=2, max_tokens=4, logit_bias=dict.fromkeys(tokens, 100)
     )
-    with LLM(tiny_package, threads=1, speculative_config=NGRAM) as llm:
+    with LLM(tiny_package, threads=1, speculative_config=NGRAM, max_num_seqs=4) as llm:
         counts = Counter(tuple(o.token_ids) for o in llm.generate(prompt, params)[0].outputs)
         assert draws / 4 < llm.stats().accepted_tokens < llm.stats().draft_tokens - draws / 4
     assert counts.keys() <= expected.keys()
@@ -129,8 +129,8 @@ def test_the_server_streams_accepted_drafts_and_counts_them(plain, tiny_package)
 
 
 def test_the_longest_match_wins_and_then_the_latest():
-    def draft(ids, room=9):
-        return Drafter(Speculation(7, 2, 4)).propose(ids, room)
+    def draft(ids, room=2):
+        return Drafter(Speculation(7, 2, 4)).propose(ids, room, requests=1)
 
     assert draft([1, 2, 3, 7, 8, 2, 3, 5, 6, 1, 2, 3]) == [7, 8]
     assert draft([2, 3, 7, 8, 2, 3, 5, 6, 2, 3]) == [5, 6]
@@ -138,14 +138,15 @@ def test_the_longest_match_wins_and_then_the_latest():
     assert draft([1, 2, 3, 2]) == draft([1]) == []
 
 
-def test_drafts_grow_while_they_hit_and_all_but_stop_while_they_miss():
-    drafter, lengths = Drafter(Speculation()), []
-    for step in range(1004):
-        lengths.append(drafted := len(drafter.propose([1] * 9, room=99)))
-        if drafted:
-            drafter.learn(drafted, accepted=drafted if step < 4 else 0)
-    assert lengths[:4] == [2, 4, 7, 7]
-    assert 20 < sum(lengths[4:]) < 50
+def test_drafts_stop_while_they_miss_and_come_back_when_they_would_hit():
+    def lengths(tokens, requests):
+        drafter = Drafter(Speculation())
+        return [len(drafter.propose(tokens[:end], 99, requests)) for end in range(1, len(tokens))]
+
+    misleading = [token for other in range(3, 103) for token in (1, 2, other)]
+    alone, in_a_batch = (lengths(misleading + [1] * 40, requests) for requests in (1, 16))
+    assert any(alone[:9]) and not any(alone[60:300]) and alone[-1] == 7
+    assert not any(in_a_batch[:300]) and 0 < in_a_batch[-1] < 7
 
 
 @pytest.mark.parametrize(
