@@ -46,8 +46,9 @@ class Scheduler:
         self.encodings = encodings
         self.block_size = block_size
         self.token_budget = token_budget
+        self.max_running = max_running
         self.prefix_caching = prefix_caching
-        self.free_slots = list(reversed(range(max_running)))  # each running request holds one
+        self.free_slots: list[int] = []  # of those used so far; each running request holds one
         self.running: list[Request] = []
         self.waiting: list[Request] = []
         self.preemptions = self.cache_queries = self.cache_hits = 0
@@ -99,7 +100,7 @@ class Scheduler:
 
         if self.preemptions > preemptions_before:
             return chunks
-        while budget > 0 and self.waiting and self.free_slots:
+        while budget > 0 and self.waiting and len(self.running) < self.max_running:
             request = self.waiting[0]
             must_wait = not self.block_size and chunks and len(request.token_ids) > budget
             if must_wait or not self._admit(request):
@@ -148,7 +149,7 @@ class Scheduler:
     def _admit(self, request: Request) -> bool:
         if self.block_size and not self._take_blocks(request, self.block_size):
             return False
-        request.slot = self.free_slots.pop()
+        request.slot = self.free_slots.pop() if self.free_slots else len(self.running)
         insort(self.running, self.waiting.pop(0), key=_URGENCY)
         return True
 

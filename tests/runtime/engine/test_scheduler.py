@@ -75,7 +75,7 @@ class Simulation:
             max_running=running,
             **options,
         )
-        self.max_running, self.recurrent = running, False
+        self.recurrent = False
         self.pages, self.states = {}, {}
         self.encoded = self.accepted = 0
 
@@ -106,7 +106,7 @@ class Simulation:
             if request.finished:
                 scheduler.remove(request)
         slots = [request.slot for request in scheduler.running] + scheduler.free_slots
-        assert sorted(slots) == list(range(self.max_running))
+        assert sorted(slots) == list(range(len(slots))) and len(slots) <= scheduler.max_running
         held = {block for request in scheduler.running for block in request.blocks}
         assert scheduler.pool.free == scheduler.pool.size - len(held)
         assert held <= set(range(scheduler.pool.size))

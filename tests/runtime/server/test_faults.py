@@ -220,3 +220,11 @@ def test_when_the_engine_dies_health_fails_and_open_requests_get_an_error(tiny_p
         assert post(server, QUICK).status_code == 503
         server.process.terminate()
         server.process.wait(60)
+
+
+def test_a_grammar_that_overflows_its_trials_stack_is_refused(server):
+    rules = "".join(f"r{i}: r{i + 1}\n" for i in range(9000))
+    wanted = {"grammar": f'start: r0\n{rules}r9000: "a"'}
+    reply = post(server, QUICK | {"structured_outputs": wanted})
+    assert reply.status_code == 400 and "too deep" in reply.text
+    assert post(server, QUICK).status_code == 200
