@@ -20,7 +20,7 @@ INLINE Floats scales_of(const WeightGroup *group, int v) {
   return BITS_AS(Floats, SCALE_BITS(CONVERT(Ints, group->headers[v])));
 }
 
-INLINE Ints step_weights(const WeightGroup *group, int step, int v) {
+INLINE Ints step_weights(const WeightGroup *group, size_t step, int v) {
   return BITS_AS(Ints, group->octets[step / 2][v] >> (step % 2 * 4) & 0x0f0f0f0f);
 }
 

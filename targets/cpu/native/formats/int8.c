@@ -18,7 +18,7 @@ enum { RUN = 32, TOP_LEVEL = INT8_MAX, CARRIED_ZERO_POINT = UNSIGNED_WEIGHTS ? Z
 
 INLINE Levels in_step_order(Levels x) { return x; }
 
-INLINE Ints step_weights(const WeightGroup *group, int step, int v) {
+INLINE Ints step_weights(const WeightGroup *group, size_t step, int v) {
   return group->quads[step][v] ^ (UNSIGNED_WEIGHTS ? 0 : (int32_t)0x80808080);
 }
 
@@ -32,7 +32,7 @@ enum { RUN = 64, TOP_LEVEL = INT16_MAX, CARRIED_ZERO_POINT = ZERO_POINT };
 // Words come out of a quad as its even bytes and then its odd ones.
 INLINE Levels in_step_order(Levels x) { return x.s021346578a9bcedf; }
 
-INLINE Ints step_weights(const WeightGroup *group, int step, int v) {
+INLINE Ints step_weights(const WeightGroup *group, size_t step, int v) {
   typedef uint16_t Pairs __attribute__((ext_vector_type(2 * LANES)));
   Pairs quad = BITS_AS(Pairs, group->quads[step / 2][v]);
   return BITS_AS(Ints, step % 2 ? quad >> 8 : quad & 0xff);

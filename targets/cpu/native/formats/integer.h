@@ -16,6 +16,7 @@ enum {
   STEPS = RUNS * RUN_STEPS,
   // With few registers, unpacking in the tile would spill it, so it is done once for all tiles.
   FEW_REGISTERS = ACCUMULATORS < 2 * TILE_ROWS * PANEL_VECTORS,
+  UNROLLED_STEPS = FEW_REGISTERS ? 8 : RUN_STEPS,
   CHUNK_GROUPS = FEW_REGISTERS ? 4 : 12,  // so that a chunk's weights stay in the first cache
 };
 
@@ -73,6 +74,12 @@ typedef struct {
   size_t stride;
 } Ahead;
 
+INLINE void fetch(Ahead *ahead, int count) {
+  UNROLLED for (int i = 0; i < count; i++, ahead->address += ahead->stride) {
+    __builtin_prefetch((const void *)ahead->address);
+  }
+}
+
 // Some groups of a panel, which every tile meets in turn.
 typedef struct {
   const WeightGroup *weights;
@@ -89,15 +96,15 @@ INLINE void multiply_run(int rows, int vectors, int first, int run, const Weight
                          Floats totals[][PANEL_VECTORS]) {
   Ints sums[TILE_ROWS][PANEL_VECTORS];
   FOR_TILE(r, rows, v, vectors) sums[r][v] = first_sum(group, first + v, x[r].offsets[run]);
-  UNROLLED for (int step = run * RUN_STEPS; step < (run + 1) * RUN_STEPS; step++) {
-    if (step % 2 == 0) UNROLLED for (int i = 0; i < FETCHES * vectors / PANEL_VECTORS; i++) {
-        __builtin_prefetch((const void *)ahead->address);
-        ahead->address += ahead->stride;
+  ROLLED for (size_t steps = run * RUN_STEPS; steps < (run + 1) * RUN_STEPS;
+              steps += UNROLLED_STEPS) {
+    UNROLLED for (size_t i = 0; i < UNROLLED_STEPS; i++) {
+      if (i % 2 == 0) fetch(ahead, FETCHES * vectors / PANEL_VECTORS);
+      FOR_TILE(r, rows, v, vectors) {
+        Ints w = FEW_REGISTERS && rows > 1 ? unpacked[steps + i][first + v]
+                                           : step_weights(group, steps + i, first + v);
+        sums[r][v] = accumulate(sums[r][v], w, x[r].levels[steps + i]);
       }
-    FOR_TILE(r, rows, v, vectors) {
-      Ints w = FEW_REGISTERS && rows > 1 ? unpacked[step][first + v]
-                                         : step_weights(group, step, first + v);
-      sums[r][v] = accumulate(sums[r][v], w, x[r].levels[step]);
     }
   }
   FOR_TILE(r, rows, v, vectors) {
