@@ -4,6 +4,7 @@ import ctypes
 import json
 import mmap
 import time
+from array import array
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -84,15 +85,17 @@ class CpuExecutor:
         needed = self._library.aot_workspace_bytes(number, max(sizes.values()))
         workspace = self._workspace_of(needed)
 
-        described = [native.Tensor(array.ctypes.data, *array.shape) for array in arrays + outputs]
-        call = native.Call(
-            ctypes.sizeof(native.Call),
+        described = array("Q")
+        for matrix in arrays + outputs:
+            described.extend((_address(matrix), *matrix.shape))
+        call = native.CALL.pack(
+            native.CALL.size,
             number,
-            (native.Tensor * len(described))(*described),
-            len(described),
-            workspace.ctypes.data,
+            described.buffer_info()[0],
+            len(arrays) + len(outputs),
+            _address(workspace),
             workspace.size,
-            self._op_nanoseconds[program].ctypes.data if self._op_nanoseconds else None,
+            _address(self._op_nanoseconds[program]) if self._op_nanoseconds else 0,
         )
         if fault := self._library.aot_run(self._session, call):
             raise EngineError(f"the {program} program refused its inputs: {fault.decode()}")
@@ -100,12 +103,15 @@ class CpuExecutor:
 
     def sample(self, logits: Array, draws: Sequence[Draw]) -> list[int]:
         logits = np.ascontiguousarray(logits, np.float32)
-        described = native.Tensor(logits.ctypes.data, *logits.shape)
+        described = native.TENSOR.pack(_address(logits), *logits.shape)
         packed = b"".join([native.DRAW.pack(*draw) for draw in draws])
-        tokens = (ctypes.c_int32 * len(draws))()
-        if fault := self._library.aot_sample(self._session, described, packed, len(draws), tokens):
+        tokens = array("i", [0]) * len(draws)
+        fault = self._library.aot_sample(
+            self._session, described, packed, len(draws), tokens.buffer_info()[0]
+        )
+        if fault:
             raise EngineError(f"sampling refused its inputs: {fault.decode()}")
-        return tokens[:]
+        return tokens.tolist()
 
     @contextmanager
     def profiling(self) -> Iterator[Counter[str]]:
@@ -148,6 +154,13 @@ class CpuExecutor:
         self._library.aot_close(self._session)
         self._session = ctypes.c_void_p()
         self._weights = self._cache = self._state = self._workspace = _NOTHING
+
+
+def _address(matrix: Array) -> int:
+    try:
+        return ctypes.addressof(ctypes.c_char.from_buffer(matrix))  # far quicker than the other
+    except (TypeError, ValueError):  # it is read-only, or empty
+        return matrix.ctypes.data
 
 
 def _best_rate(work: Callable[[], int]) -> float:

@@ -5,13 +5,19 @@ import functools
 import os
 import struct
 import tempfile
-from ctypes import POINTER, c_char_p, c_int, c_int64, c_uint32, c_uint64, c_void_p
+from ctypes import POINTER, c_char_p, c_int, c_uint32, c_uint64, c_void_p
+from pathlib import Path
 from typing import Any
 
 from aotpack.runtime.errors import PackageError
 
 ABI_VERSION = 1
 CAN_SAMPLE = 1 << 2
+
+# What each step passes is packed as bytes. A step leaves the CPU's caches cold, and then ctypes'
+# structures cost several times more.
+TENSOR = struct.Struct("=Qqq")
+CALL = struct.Struct("=IIQQQQQ")
 DRAW = struct.Struct("=QIIIfff")
 
 
@@ -28,31 +34,15 @@ class Options(ctypes.Structure):
     )
 
 
-class Tensor(ctypes.Structure):
-    _fields_ = (("data", c_void_p), ("rows", c_int64), ("columns", c_int64))
-
-
-class Call(ctypes.Structure):
-    _fields_ = (
-        ("size", c_uint32),
-        ("program", c_uint32),
-        ("tensors", POINTER(Tensor)),
-        ("tensor_count", c_uint64),
-        ("workspace", c_void_p),
-        ("workspace_bytes", c_uint64),
-        ("op_nanoseconds", c_void_p),
-    )
-
-
 _FUNCTIONS: dict[str, tuple[Any, list[Any]]] = {
     "aot_describe": (POINTER(Info), []),
     "aot_host_has": (c_int, [c_char_p]),
     "aot_open": (c_char_p, [POINTER(Options), POINTER(c_void_p)]),
     "aot_workspace_bytes": (c_uint64, [c_uint32, c_uint64]),
-    "aot_run": (c_char_p, [c_void_p, POINTER(Call)]),
+    "aot_run": (c_char_p, [c_void_p, c_char_p]),
     "aot_read_memory": (None, [c_void_p, c_void_p, c_uint64]),
     "aot_multiply_integers": (c_uint64, [c_void_p, c_uint64]),
-    "aot_sample": (c_char_p, [c_void_p, POINTER(Tensor), c_char_p, c_uint64, c_void_p]),
+    "aot_sample": (c_char_p, [c_void_p, c_char_p, c_char_p, c_uint64, c_void_p]),
     "aot_close": (None, [c_void_p]),
 }
 
@@ -69,7 +59,7 @@ def check_abi(version: int) -> None:
 def load(code: bytes) -> ctypes.CDLL:
     """Calls to the library release the GIL."""
     try:
-        library = _load_from_memory(code) if hasattr(os, "memfd_create") else _load_from_file(code)
+        library = _load_from_memory(code) if _can_load_from_memory() else _load_from_file(code)
     except OSError as error:
         raise PackageError(f"cannot load the package's native code: {error}") from None
     for name, (result, arguments) in _FUNCTIONS.items():
@@ -77,6 +67,10 @@ def load(code: bytes) -> ctypes.CDLL:
             function.restype, function.argtypes = result, arguments
     check_abi(library.aot_describe().contents.abi_version)
     return library
+
+
+def _can_load_from_memory() -> bool:
+    return hasattr(os, "memfd_create") and Path("/proc/self/fd").is_dir()
 
 
 def _load_from_memory(code: bytes) -> ctypes.CDLL:
