@@ -1,4 +1,4 @@
-"""Each engine behind the same two calls. One converts the model on first use.
+"""Each engine behind the same calls. One converts the model on first use.
 
 An engine imports its library when it is made, because the peers have an environment of their own.
 """
@@ -6,13 +6,14 @@ An engine imports its library when it is made, because the peers have an environ
 import os
 import subprocess
 import sys
+import time
 from collections import deque
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
 import numpy as np
-from workload import CONCURRENCY
+from workload import CONCURRENCY, LONG_ANSWER, LONG_PROMPT
 
 THREADS = len(os.sched_getaffinity(0))
 
@@ -22,7 +23,7 @@ Prompts = Sequence[list[int]]
 class LlamaCpp:
     """libllama, compiled for this CPU, under a minimal continuous-batching loop."""
 
-    def __init__(self, source: str, form: str, path: Path) -> None:
+    def __init__(self, source: str, form: str, path: Path, is_long: bool = False) -> None:
         import llama_cpp as lib
 
         self.lib = lib
@@ -38,6 +39,8 @@ class LlamaCpp:
         model = lib.llama_model_load_from_file(bytes(path), lib.llama_model_default_params())
         options = lib.llama_context_default_params()
         options.n_ctx, options.n_seq_max = 512 * (CONCURRENCY + 1), CONCURRENCY
+        if is_long:  # each sequence gets an equal share of n_ctx
+            options.n_ctx, options.n_seq_max = LONG_PROMPT + 4 * LONG_ANSWER, 1
         options.n_threads = options.n_threads_batch = THREADS
         self.context = lib.llama_init_from_model(model, options)
         self.memory = lib.llama_get_memory(self.context)
@@ -79,6 +82,17 @@ class LlamaCpp:
                     del running[slot]
                     self.lib.llama_memory_seq_rm(self.memory, slot, -1, -1)
 
+    def token_times(self, prompt: list[int], count: int) -> list[float]:
+        rows = [(0, i, token, i == len(prompt) - 1) for i, token in enumerate(prompt)]
+        for start in range(0, len(rows), 2048):
+            logits = self.step(rows[start : start + 2048])
+        times = [time.perf_counter()]
+        for position in range(len(prompt), len(prompt) + count - 1):
+            logits = self.step([(0, position, int(logits[0].argmax()), True)])
+            times.append(time.perf_counter())
+        self.lib.llama_memory_seq_rm(self.memory, 0, -1, -1)
+        return times
+
     def logits(self, tokens: list[int]) -> np.ndarray:
         result = np.stack(self.step([(0, i, token, True) for i, token in enumerate(tokens)]))
         self.lib.llama_memory_seq_rm(self.memory, 0, -1, -1)
@@ -88,7 +102,7 @@ class LlamaCpp:
 class OpenVino:
     """OpenVINO GenAI's continuous-batching pipeline with its default precisions."""
 
-    def __init__(self, source: str, form: str, path: Path) -> None:
+    def __init__(self, source: str, form: str, path: Path, is_long: bool = False) -> None:
         import openvino as ov
         import openvino_genai as genai
 
@@ -108,6 +122,17 @@ class OpenVino:
             [self.genai.GenerationConfig(max_new_tokens=n, ignore_eos=True) for n in outputs],
         )
 
+    def token_times(self, prompt: list[int], count: int) -> list[float]:
+        config = self.genai.GenerationConfig(max_new_tokens=count, ignore_eos=True)
+        request = self.pipeline.add_request(0, self.ov.Tensor(np.array([prompt])), config)
+        times = []
+        while self.pipeline.has_non_finished_requests():
+            self.pipeline.step()
+            if request.can_read() and any(out.generated_ids for out in request.read().values()):
+                times.append(time.perf_counter())
+        assert len(times) == count
+        return times
+
     def logits(self, tokens: list[int]) -> np.ndarray:
         model = self.ov.compile_model(self.path / "openvino_model.xml", "CPU")
         ids = np.array([tokens])
@@ -119,7 +144,7 @@ class OpenVino:
 class Transformers:
     """It has no continuous batching: batches are padded on the left, and run to the longest."""
 
-    def __init__(self, source: str, form: str, path: Path) -> None:
+    def __init__(self, source: str, form: str, path: Path, is_long: bool = False) -> None:
         import torch
         from transformers import AutoModelForCausalLM
 
@@ -140,7 +165,7 @@ class Transformers:
 
 
 class Aotpack:
-    def __init__(self, source: str, form: str, path: Path) -> None:
+    def __init__(self, source: str, form: str, path: Path, is_long: bool = False) -> None:
         from aotpack.runtime import LLM, SamplingParams
 
         if not path.exists():
@@ -151,6 +176,9 @@ class Aotpack:
 
     def generate(self, prompts: Prompts, outputs: Sequence[int]) -> None:
         self.llm.generate(prompts, [self.params(max_tokens=count) for count in outputs])
+
+    def token_times(self, prompt: list[int], count: int) -> list[float]:
+        return [time.perf_counter() for _ in self.llm.stream(prompt, self.params(max_tokens=count))]
 
     def logits(self, tokens: list[int]) -> np.ndarray:
         return self.llm.logits(tokens)

@@ -1,6 +1,7 @@
 """Holds one engine loaded, and measures it each time that compare.py asks.
 
-usage: worker.py MODEL SOURCE ENGINE:FORMAT FOLDER, with a line "speed" or "quality" for each turn
+usage: worker.py MODEL SOURCE ENGINE:FORMAT FOLDER SETTING
+SETTING is "speed" or "long", and each turn is a line with that word or "quality".
 """
 
 from collections.abc import Callable
@@ -10,25 +11,29 @@ from typing import Any
 import numpy as np
 from engines import ENGINES
 from workers import answer_questions
-from workload import Text, quality, speeds
+from workload import Text, long_speeds, quality, speeds
 
 
-def load(model: str, source: str, name: str, folder: str) -> Callable[[str], Any]:
+def load(model: str, source: str, name: str, folder: str, setting: str) -> Callable[[str], Any]:
     kind, form = name.split(":")
-    engine = ENGINES[kind](source, form, Path(folder, f"{kind.replace('.', '')}-{form}"))
+    path = Path(folder, f"{kind.replace('.', '')}-{form}")
+    engine = ENGINES[kind](source, form, path, setting == "long")
     text = Text.of(model)
     reference = Path(folder, "float32-logits.npy")
 
     def measure(question: str) -> dict[str, float]:
-        if question == "speed":
+        if question != "quality":
             # Start over before the text runs out, with an offset that no cached prefix matches.
             if text.cursor > len(text.tokens) - 8192:
                 text.cursor = 1 + text.cursor % 61
+            if question == "long":
+                return long_speeds(engine.token_times, text)
             return speeds(engine.generate, text, repeats=1)
         logits = np.concatenate([engine.logits(window) for window in text.windows()])
         if name == "transformers:float32":
             np.save(reference, logits)
-        return quality(np.load(reference), logits)
+        size = sum(file.stat().st_size for file in [path, *path.glob("*")] if file.is_file())
+        return quality(np.load(reference), logits) | {"megabytes": round(size / 1e6, 1)}
 
     return measure
 
