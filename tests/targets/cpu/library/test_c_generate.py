@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from aotpack.builder import build
 from aotpack.runtime import LLM, SamplingParams
 from aotpack.runtime.engine.sampler import _seed as hashed_seed
 from aotpack.runtime.package import Package
@@ -91,6 +92,15 @@ def test_the_cache_serves_a_common_prefix_until_it_is_reset(llm, model):
     assert (again.token_ids, again.cached_tokens) == (answer.token_ids, 0)
 
 
+@pytest.mark.slow
+def test_an_int8_cache_may_be_cut_inside_a_block(checkpoint, unpacked, tmp_path):
+    options, ids = {"kv_cache_dtype": "int8"}, some_ids(60)
+    path = build(checkpoint("qwen3"), target_options=options, output=tmp_path / "m.pkg")
+    with LLM(path, threads=1) as llm, Model(unpacked(path)) as model:
+        for prompt in (ids, [*ids[:41], 9], [*ids[:22], 9], [*ids[:3], 9]):
+            assert greedy(model, prompt).token_ids == expected(llm, prompt).token_ids
+
+
 def test_longrope_changes_its_frequencies_where_python_does(package, unpacked):
     path, ids = package("phi3"), some_ids(70)  # the change comes after 48 tokens
     with LLM(path, threads=1) as llm, Model(unpacked(path)) as model:
@@ -100,7 +110,7 @@ def test_longrope_changes_its_frequencies_where_python_does(package, unpacked):
             assert answer.cached_tokens == cached
 
 
-@pytest.mark.parametrize("name", ["mamba2", "qwen3_next"])
+@pytest.mark.parametrize("name", ["mamba2", "qwen3_next", "qwen3_5"])
 def test_recurrent_state_is_continued_but_never_rewound(package, unpacked, name):
     path, first = package(name), some_ids(270)
     with LLM(path, threads=1) as llm, Model(unpacked(path)) as model:
