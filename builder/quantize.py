@@ -105,7 +105,7 @@ def int4_scales(wanted: Tensor) -> Tensor:
 
 def in_groups(matrix: Tensor) -> Tensor:
     """[..., groups, GROUP], with zeros to fill the last group."""
-    return functional.pad(matrix, (0, -matrix.shape[-1] % GROUP)).unflatten(-1, (-1, GROUP))
+    return torch.unflatten(functional.pad(matrix, (0, -matrix.shape[-1] % GROUP)), -1, (-1, GROUP))
 
 
 def per_input(per_group: Tensor, inputs: int) -> Tensor:

@@ -11,6 +11,7 @@ from torch import fx
 from aotpack.builder.calibration import text
 from aotpack.builder.calibration.interpreter import Interpreter
 from aotpack.builder.calibration.layers import matrix_of, set_matrix
+from aotpack.builder.calibration.products import FAST
 from aotpack.builder.calibration.store import Store
 from aotpack.builder.calibration.survey import Sensitivity, survey
 from aotpack.builder.calibration.sweep import sweep
@@ -29,7 +30,7 @@ _PASSAGE = 128  # tokens. Two make a text: many short ones are faster to write, 
 _BATCH = 8  # passages
 _TOKENS_PER_INPUT = 5  # of the widest layer
 _MOST_BATCHES = 12
-_BYTES_PER_WEIGHT = 3  # its original and its level
+_BYTES_PER_WEIGHT = FAST.itemsize + 1  # its original and its level
 _SHARE_OF_MEMORY = 0.4
 
 

@@ -10,7 +10,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from aotpack.builder import ops
-from aotpack.builder.calibration.products import FAST, product
+from aotpack.builder.calibration.products import FAST, FAST_FORMAT, product
 from aotpack.builder.calibration.store import Store
 from aotpack.builder.graph import Graph, arguments_of, op_name, weight_of, width_of
 from aotpack.builder.recurrent_ops import STATEFUL
@@ -139,7 +139,7 @@ class Interpreter:
 
 def _unrounded(node: fx.Node) -> Any:
     weight = weight_of(node)
-    return Matrix(weight.parts, "bf16") if isinstance(weight, Matrix) else weight
+    return Matrix(weight.parts, FAST_FORMAT) if isinstance(weight, Matrix) else weight
 
 
 def _state_shape(node: fx.Node, texts: int) -> tuple[int, ...]:
@@ -157,11 +157,8 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return result if bias is None else result + bias
 
 
-def _fused_moe(x: Tensor, gate_up: Tensor, down: Tensor, **settings: Any) -> Tensor:
-    settings["router_logits"] = settings["router_logits"].to(FAST)
-    return ops.BODIES["fused_moe"](
-        x=x.to(FAST), gate_up=gate_up.to(FAST), down=down.to(FAST), **settings
-    )
+def _fused_moe(x: Tensor, router_logits: Tensor, **others: Any) -> Tensor:
+    return ops.BODIES["fused_moe"](x=x.to(FAST), router_logits=router_logits.to(FAST), **others)
 
 
 def _attention(

@@ -3,13 +3,12 @@
 import torch
 from torch import Tensor
 
-_CAPABILITIES = torch.cpu.get_capabilities()
-# Four times as fast as float32 where the CPU has it, and far slower where it does not.
-FAST = (
-    torch.bfloat16
-    if any(_CAPABILITIES.get(name) for name in ("avx512_bf16", "amx_bf16", "bf16"))
-    else torch.float32
-)
+from aotpack.builder.quantize import FLOAT_FORMATS
+
+_HAS_BFLOAT16 = any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_bf16")))
+# Several times as fast as float32 where the CPU has it, and far slower where it does not.
+FAST_FORMAT = "bf16" if _HAS_BFLOAT16 else "f32"
+FAST = FLOAT_FORMATS[FAST_FORMAT]
 _BAND = 512
 
 

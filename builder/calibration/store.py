@@ -31,7 +31,7 @@ class Store:
         except OSError as error:
             raise BuildError(
                 f"calibration cannot write to {tempfile.gettempdir()}: {error.strerror}. "
-                "Set TMPDIR to a folder with room for about three bytes a parameter."
+                "Set TMPDIR to a folder with room for five bytes a parameter."
             ) from None
 
     def keep(self, tensor: Tensor) -> Tensor:
