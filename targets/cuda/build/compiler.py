@@ -41,6 +41,7 @@ class CudaCompiler:
             # FlashAttention is chosen only where a block holds whole tiles of keys.
             "block_size": 256 if min(head_dims, default=0) <= 64 else 128,
             "layers": {name: emitter.layers for name, emitter in emitters.items()},
+            "states": {name: emitter.states for name, emitter in emitters.items()},
         }
 
     def variants(self, package: Package) -> list[Variant]:

@@ -13,7 +13,7 @@ from torch.fx import Node
 from aotpack.builder.compiler import Lowering
 from aotpack.builder.graph import Graph, op_name, value_of, weight_of, width_of
 from aotpack.builder.weight_file import Slot, WeightFile
-from aotpack.targets.cuda.run.steps import Layer
+from aotpack.targets.cuda.run.steps import UPDATED, Layer, State
 
 FUSED = "com.microsoft"  # the domain of ONNX Runtime's own ops
 _OPSETS = {"": 21, FUSED: 1}
@@ -44,10 +44,12 @@ class Emitter:
         self.lowerings = lowerings
         self.weights = WeightFile()
         self.layers: list[Layer] = []
+        self.states: list[State] = []
         self.results: dict[Node, Value] = {}  # a lowering may fill in a later node's
         self._name = name
         self._nodes: list[onnx.NodeProto] = []
         self._inputs: dict[str, onnx.ValueInfoProto] = {}
+        self._updates: list[onnx.ValueInfoProto] = []
         self._initializers: dict[str, TensorProto] = {}
         self._shared: dict[Any, Any] = {}
         for node in graph.calls():
@@ -107,6 +109,13 @@ class Emitter:
         """An input of the program, or one that run/steps.py derives from them."""
         self._inputs[name] = helper.make_tensor_value_info(name, TYPES[dtype], shape)
         return Value(name, dtype)
+
+    def update(self, table: Value, places: Value, rows: Value) -> None:
+        """Writes rows of an input, through an output that the executor binds to the same memory."""
+        name = table.name + UPDATED
+        sources = [table.name, places.name, rows.name]
+        self._nodes.append(helper.make_node("ScatterND", sources, [name], name))
+        self._updates.append(helper.make_value_info(name, self._inputs[table.name].type))
 
     def stored(
         self, key: Any, slots: Sequence[Slot], read: Callable[[], Sequence[Tensor]]
@@ -172,6 +181,7 @@ class Emitter:
             )
             shape: list[int | str] = [f"{name}_rows", width_of(node)]
             described.append(helper.make_tensor_value_info(name, TensorProto.FLOAT, shape))
+        described += self._updates
         inputs, initializers = list(self._inputs.values()), list(self._initializers.values())
         return helper.make_model(
             helper.make_graph(self._nodes, self._name, inputs, described, initializers),

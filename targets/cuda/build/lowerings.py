@@ -7,6 +7,7 @@ import torch
 from torch.fx import Node
 
 from aotpack.builder.graph import arguments_of, op_name, weight_of, width_of
+from aotpack.targets.cuda.build import recurrent
 from aotpack.targets.cuda.build.attention import mm_encoder_attention, paged_attention
 from aotpack.targets.cuda.build.emitter import FUSED, Emitter, Value
 from aotpack.targets.cuda.build.matrices import embedding, fused_moe, linear
@@ -150,4 +151,8 @@ LOWERINGS: dict[str, Callable[..., Value]] = {
     "apply_rotary_emb": _apply_rotary_emb,
     "paged_attention": paged_attention,
     "mm_encoder_attention": mm_encoder_attention,
+    "softplus": recurrent.softplus,
+    "causal_conv1d": recurrent.causal_conv1d,
+    "ssd_scan": recurrent.ssd_scan,
+    "gated_delta": recurrent.gated_delta,
 }

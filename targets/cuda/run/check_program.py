@@ -4,7 +4,7 @@ A node runs on ONNX Runtime's CPU kernel, or on a reference kernel where there i
 is rounded to the type that it has on the GPU, so what would overflow there overflows here.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,12 +16,13 @@ from aotpack.runtime.package import Package
 from aotpack.runtime.targets import Array
 from aotpack.targets.cuda.run.gpu import ONNX_TYPES
 from aotpack.targets.cuda.run.reference_kernels import REFERENCE_KERNELS
-from aotpack.targets.cuda.run.steps import Step
+from aotpack.targets.cuda.run.steps import UPDATED, Step
 
 _FLOAT16, _BFLOAT16 = map(
     helper.tensor_dtype_to_np_dtype, (TensorProto.FLOAT16, TensorProto.BFLOAT16)
 )
 _PRODUCTS = ("Gemm", "MatMul", "MatMulNBits")
+_WIDE_OUTPUTS = {"GatedDeltaNet": 1}  # float32, whatever the type of the inputs
 Kernel = Callable[[list[Any]], list[Array]]
 
 
@@ -37,9 +38,8 @@ class CheckProgram:
         self._by_node: dict[int, Kernel] = {}
         self._by_form: dict[bytes, Kernel] = {}  # layers are alike, and share sessions
 
-    def allocate_cache(self, shapes: Mapping[str, Sequence[int]], dtype: str) -> None:
-        element = helper.tensor_dtype_to_np_dtype(ONNX_TYPES[dtype])
-        self._constants |= {name: np.zeros(shape, element) for name, shape in shapes.items()}
+    def allocate(self, name: str, shape: Sequence[int], dtype: str) -> None:
+        self._constants[name] = np.zeros(shape, helper.tensor_dtype_to_np_dtype(ONNX_TYPES[dtype]))
 
     def run(self, step: Step) -> list[Array]:
         values: dict[str, Array | None] = {**self._constants, **step.arrays}
@@ -52,19 +52,20 @@ class CheckProgram:
                     zip(filter(None, outputs), self._by_node[index](operands), strict=True)
                 )
                 values.update({name: None for name in inputs if self._last_uses[name] == index})
-        outputs_wanted = zip(self._model.graph.output, step.output_rows, strict=True)
-        return [np.array(values[tensor.name])[:rows] for tensor, rows in outputs_wanted]
+        return [np.array(values[f"output_{i}"])[:rows] for i, rows in enumerate(step.output_rows)]
 
     def _kernel(self, node: onnx.NodeProto, operands: list[Any]) -> Kernel:
         attributes = {a.name: helper.get_attribute_value(a) for a in node.attribute}
         if node.op_type == "Cast":
             return lambda x: [x[0].astype(helper.tensor_dtype_to_np_dtype(attributes["to"]))]
+        if node.output[0].endswith(UPDATED):
+            return _scatter_in_place
         if reference := REFERENCE_KERNELS.get(node.op_type):
             return lambda x: [reference(*x, **attributes).astype(x[0].dtype)]
         alone = self._alone(node, operands)
         if alone not in self._by_form:
             threads = self._threads if node.op_type in _PRODUCTS else 1  # each has its own pool
-            self._by_form[alone] = _session_kernel(alone, threads)
+            self._by_form[alone] = _session_kernel(alone, threads, _WIDE_OUTPUTS.get(node.op_type))
         return self._by_form[alone]
 
     def _alone(self, node: onnx.NodeProto, operands: list[Any]) -> bytes:
@@ -92,7 +93,7 @@ class CheckProgram:
         return bytes(model.SerializeToString())
 
 
-def _session_kernel(model: bytes, threads: int) -> Kernel:
+def _session_kernel(model: bytes, threads: int, wide_output: int | None) -> Kernel:
     options = ort.SessionOptions()
     options.log_severity_level = 4
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
@@ -105,9 +106,20 @@ def _session_kernel(model: bytes, threads: int) -> Kernel:
         given = {str(index): x for index, x in enumerate(operands) if x is not None}
         results = session.run(None, {name: _widened(x) for name, x in given.items()})
         narrow = next((x.dtype for x in given.values() if x.dtype in (_FLOAT16, _BFLOAT16)), None)
-        return [x.astype(narrow) if narrow and x.dtype == np.float32 else x for x in results]
+        return [
+            x.astype(narrow) if narrow and x.dtype == np.float32 and index != wide_output else x
+            for index, x in enumerate(results)
+        ]
 
     return run
+
+
+def _scatter_in_place(operands: list[Any]) -> list[Array]:
+    table, places, rows = operands
+    if rows.dtype != table.dtype:
+        raise ValueError(f"a CUDA kernel would not write {rows.dtype} to {table.dtype}")
+    table[places[:, 0]] = rows
+    return [table]
 
 
 def _widened(x: Array) -> Array:

@@ -2,7 +2,8 @@
 
 import logging
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from importlib.util import find_spec
 from typing import Protocol
 
@@ -14,10 +15,10 @@ from aotpack.runtime.sizes import format_size
 from aotpack.runtime.targets import Array, ExecutorOptions
 from aotpack.targets.cuda.run.gpu import count_gpus, has_provider, open_gpu
 from aotpack.targets.cuda.run.gpu_program import GpuProgram
-from aotpack.targets.cuda.run.steps import Layer, Pages, Step, make_step
+from aotpack.targets.cuda.run.steps import EXTRA_STATE_ROWS, Layer, Pages, State, Step, make_step
 
 LAYOUT_VERSION = 1
-_CACHE_ELEMENT_BYTES = 2
+_ELEMENT_BYTES = {"float16": 2, "bfloat16": 2, "float32": 4}
 
 logger = logging.getLogger("aotpack")
 
@@ -25,7 +26,8 @@ logger = logging.getLogger("aotpack")
 class Program(Protocol):
     input_names: list[str]
 
-    def allocate_cache(self, shapes: Mapping[str, Sequence[int]], dtype: str) -> None: ...
+    def allocate(self, name: str, shape: Sequence[int], dtype: str) -> None:
+        """Zeros for an input that stays from one step to the next."""
 
     def run(self, step: Step) -> list[Array]: ...
 
@@ -65,9 +67,13 @@ class CudaExecutor:
         self.block_size: int = settings["block_size"]
         shapes = {name: self._cache_shapes(name, 1) for name in self._specs}
         elements = sum(math.prod(shape) for each in shapes.values() for shape in each.values())
-        self.block_bytes = elements * _CACHE_ELEMENT_BYTES
+        self.block_bytes = elements * _ELEMENT_BYTES[settings["activations"]]
+        self._states: dict[str, list[State]] = settings["states"]
+        states = [state for each in self._states.values() for state in each]
+        self.state_bytes = sum(math.prod(s["shape"]) * _ELEMENT_BYTES[s["dtype"]] for s in states)
+        kept = {state["name"] for state in states}.union(*shapes.values())
         self._step_inputs = {
-            name: [x for x in program.input_names if x not in shapes[name]]
+            name: [x for x in program.input_names if x not in kept]
             for name, program in self._programs.items()
         }
         self._pages = Pages(self.block_size, spare_block=0)
@@ -78,16 +84,17 @@ class CudaExecutor:
 
     def allocate_cache(self, blocks: int) -> None:
         self._pages = Pages(self.block_size, spare_block=blocks)
-        try:
+        with self._allocating(blocks * self.block_bytes):
             for name, program in self._programs.items():
-                shapes = self._cache_shapes(name, blocks + 1)
-                program.allocate_cache(shapes, self._settings["activations"])
-        except Exception as error:
-            size = format_size(blocks * self.block_bytes)
-            raise OptionError(
-                f"no memory on {self.device} for a cache of {size} ({error}); "
-                "lower --kv-cache-memory"
-            ) from None
+                for part, shape in self._cache_shapes(name, blocks + 1).items():
+                    program.allocate(part, shape, self._settings["activations"])
+
+    def allocate_state(self, slots: int) -> None:
+        with self._allocating(slots * self.state_bytes):
+            for name, program in self._programs.items():
+                for state in self._states[name]:
+                    shape = [slots + EXTRA_STATE_ROWS, *state["shape"]]
+                    program.allocate(state["name"], shape, state["dtype"])
 
     def run(self, program: str, inputs: Mapping[str, Array]) -> list[Array]:
         step = make_step(self._specs[program], inputs, self._step_inputs[program], self._pages)
@@ -98,6 +105,16 @@ class CudaExecutor:
 
     def close(self) -> None:
         self._programs = {}
+
+    @contextmanager
+    def _allocating(self, size: int) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            raise OptionError(
+                f"no memory on {self.device} for a cache of {format_size(size)} ({error}); "
+                "lower --kv-cache-memory"
+            ) from None
 
     def _cache_shapes(self, program: str, blocks: int) -> dict[str, tuple[int, ...]]:
         layers: list[Layer] = self._settings["layers"][program]

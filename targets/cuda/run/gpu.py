@@ -76,7 +76,8 @@ class Gpu:
 
     def allocate_pages(self, shape: Sequence[int], dtype: str) -> Any:
         """Zeros, since a kernel that loads whole tiles may multiply what it masks."""
-        pages, zeros = self.allocate(shape, dtype), np.zeros(shape, np.uint16)
+        pages = self.allocate(shape, dtype)
+        zeros = np.zeros(shape, np.float32 if dtype == "float32" else np.uint16)
         pages.update_inplace(
             ort.OrtValue.ortvalue_from_numpy_with_onnx_type(zeros, ONNX_TYPES[dtype])
         )

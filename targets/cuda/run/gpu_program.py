@@ -1,6 +1,6 @@
-"""One program on the GPU. Its weights and its cache never leave it."""
+"""One program on the GPU. Its weights, its cache and its states never leave it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,7 +9,7 @@ import onnxruntime as ort
 from aotpack.runtime.package import Package
 from aotpack.runtime.targets import Array
 from aotpack.targets.cuda.run.gpu import Gpu
-from aotpack.targets.cuda.run.steps import BOUNDS, Step
+from aotpack.targets.cuda.run.steps import BOUNDS, UPDATED, Step
 
 _NO_GRAPH = -1
 
@@ -34,38 +34,42 @@ class GpuProgram:
             options.add_external_initializers_from_files_in_memory(
                 [f"{name}.data"], [np.frombuffer(weights, np.uint8)], [len(weights)]
             )
-        has_cache = bool(package.manifest["target_settings"]["layers"][name])
+        settings = package.manifest["target_settings"]
+        self._states = [state["name"] for state in settings["states"][name]]
         model = bytes(package.view(f"cuda/{name}.onnx"))
-        self._session = gpu.open_session(model, options, capture=has_cache)
+        self._session = gpu.open_session(
+            model, options, capture=bool(settings["layers"][name] or self._states)
+        )
         self.input_names: list[str] = [tensor.name for tensor in self._session.get_inputs()]
-        self._output_names = [tensor.name for tensor in self._session.get_outputs()]
+        self._output_names = [f"output_{index}" for index in range(len(self._widths))]
         self._eager_options = _run_options(_NO_GRAPH)
         self._replays: dict[tuple[Any, ...], _Replay] = {}
         self._captured = 0
         self._outputs: list[Any] = []  # the largest yet, which smaller batches share
-        self.allocate_cache({}, "float16")
+        self._kept: dict[str, Any] = {}
 
-    def allocate_cache(self, shapes: Mapping[str, Sequence[int]], dtype: str) -> None:
+    def allocate(self, name: str, shape: Sequence[int], dtype: str) -> None:
         self._replays = {}
-        self._cache = {name: self._gpu.allocate_pages(s, dtype) for name, s in shapes.items()}
-        self._eager = self._new_binding()
+        self._kept[name] = self._gpu.allocate_pages(shape, dtype)
 
     def run(self, step: Step) -> list[Array]:
         return self._replay(step, step.batch) if step.batch else self._run_eagerly(step)
 
     def _run_eagerly(self, step: Step) -> list[Array]:
-        binding = self._eager
+        binding = self._new_binding()
         for name, array in step.arrays.items():
             binding.bind_cpu_input(name, array)
         for name in self._output_names:
             binding.bind_output(name, self._gpu.kind, self._gpu.index)
-        try:
-            self._session.run_with_iobinding(binding, self._eager_options)
-            if not any(step.output_rows):
-                return [np.empty((0, width), np.float32) for width in self._widths]
-            results = binding.copy_outputs_to_cpu()
-        finally:
-            binding.clear_binding_outputs()
+        self._session.run_with_iobinding(binding, self._eager_options)
+        if not any(step.output_rows):
+            return [np.empty((0, width), np.float32) for width in self._widths]
+
+        # A binding that never runs, to copy back the results and not the states.
+        wanted, outputs = self._session.io_binding(), binding.get_outputs()[len(self._states) :]
+        for name, output in zip(self._output_names, outputs, strict=True):
+            wanted.bind_ortvalue_output(name, output)
+        results = wanted.copy_outputs_to_cpu()
         return [result[:rows] for result, rows in zip(results, step.output_rows, strict=True)]
 
     def _replay(self, step: Step, batch: int) -> list[Array]:
@@ -76,6 +80,8 @@ class GpuProgram:
         replay = self._replays[shapes]
         for name, buffer in replay.inputs.items():
             buffer.update_inplace(step.arrays[name])
+            # Each time, since binding is what copies an input for a node that runs on the host.
+            replay.binding.bind_ortvalue_input(name, buffer)
         self._session.run_with_iobinding(replay.binding, replay.options)
 
         # A binding that never runs, to copy back the requests' rows and not the padding's.
@@ -93,7 +99,6 @@ class GpuProgram:
                 binding.bind_cpu_input(name, array)
             else:
                 inputs[name] = self._gpu.allocate(array.shape, array.dtype.name)
-                binding.bind_ortvalue_input(name, inputs[name])
         if not self._outputs or self._outputs[0].shape()[0] < batch:
             self._outputs = [self._gpu.allocate((batch, w), "float32") for w in self._widths]
         for name, buffer in zip(self._output_names, self._outputs, strict=True):
@@ -103,8 +108,10 @@ class GpuProgram:
 
     def _new_binding(self) -> Any:
         binding = self._session.io_binding()
-        for name, pages in self._cache.items():
+        for name, pages in self._kept.items():
             binding.bind_ortvalue_input(name, pages)
+        for name in self._states:
+            binding.bind_ortvalue_output(name + UPDATED, self._kept[name])
         return binding
 
 

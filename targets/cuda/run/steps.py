@@ -9,6 +9,11 @@ from aotpack.runtime.manifest import ProgramSpec
 from aotpack.runtime.targets import Array
 
 BOUNDS = "paging.bounds"  # the one input that stays on the host
+STATE_READ, STATE_WRITE = "state.read", "state.write"
+UPDATED = ".updated"  # ends the name of the output that a table of states is written through
+# Before the slots, a table has a row that stays zeros, and one that padding writes to.
+_ZERO_ROW, _SPARE_ROW, EXTRA_STATE_ROWS = 0, 1, 2
+_STARTS = "paging.query_starts"
 _BATCH_MULTIPLE = 8
 # The sizes that equal the number of requests when each brings one token.
 _PER_REQUEST = ("tokens", "outputs", "requests")
@@ -20,6 +25,14 @@ class Layer(TypedDict):
     layer: int
     heads: int
     head_dim: int
+
+
+class State(TypedDict):
+    """A table of [rows, *shape]."""
+
+    name: str
+    shape: list[int]
+    dtype: str
 
 
 class Pages(NamedTuple):
@@ -36,21 +49,24 @@ class Step(NamedTuple):
 def make_step(
     spec: ProgramSpec, inputs: Mapping[str, Array], names: Collection[str], pages: Pages
 ) -> Step:
-    """`names` are the graph's inputs, but for its cache."""
-    specs = [tensor for tensor in spec["inputs"] if tensor["dtype"] != "cache"]
+    """`names` are the graph's inputs, but for its cache and states."""
+    specs = [tensor for tensor in spec["inputs"] if tensor["dtype"] not in ("cache", "state")]
     arrays = {s["name"]: np.asarray(inputs[s["name"]], s["dtype"]) for s in specs}
     sizes = {s["rows"]: len(arrays[s["name"]]) // s["multiple"] for s in specs}
     output_rows = [sizes[s["rows"]] * s["multiple"] for s in spec["outputs"]]
 
-    batch = _padded_batch(sizes["requests"]) if BOUNDS in names and _is_decode(sizes) else None
+    batch = _padded_batch(sizes["requests"]) if _STARTS in names and _is_decode(sizes) else None
     for tensor in specs:
         name, size = tensor["name"], tensor["rows"]
         units = batch if batch and size in _PER_REQUEST else 1  # not every kernel takes no rows
         arrays[name] = _with_rows(arrays[name], units * tensor["multiple"])
-    if batch:
-        arrays |= _decode_paging(inputs, batch, pages)
-    elif BOUNDS in names:
-        arrays |= _paging(inputs)
+    if _STARTS in names:
+        starts = np.arange(batch + 1) if batch else inputs["query_starts"][:, 0]
+        arrays[_STARTS] = starts.astype(np.int32)
+    if BOUNDS in names:
+        arrays |= _decode_paging(inputs, batch, pages) if batch else _paging(inputs)
+    if STATE_READ in names:
+        arrays |= _state_rows(inputs, batch or sizes["requests"])
     for source in (name.removesuffix(".offsets") for name in names if name.endswith(".offsets")):
         arrays |= _sequences(source, arrays[source][:, 0])
     return Step({name: np.ascontiguousarray(arrays[name]) for name in names}, output_rows, batch)
@@ -84,7 +100,6 @@ def _paging(inputs: Mapping[str, Array]) -> dict[str, Array]:
     starts, lengths = (inputs[name][:, 0] for name in ("query_starts", "context_lengths"))
     new = np.diff(starts)
     return {
-        "paging.query_starts": starts.astype(np.int32),
         "paging.past_lengths": (lengths - new).astype(np.int32),
         BOUNDS: np.array([new.max(), lengths.max(), lengths.max()], np.int32),
     }
@@ -99,10 +114,17 @@ def _decode_paging(inputs: Mapping[str, Array], batch: int, pages: Pages) -> dic
     at_most, above = (blocks * pages.block_size for blocks in (table.shape[1], table.shape[1] // 2))
     return {
         "block_table": table,
-        "paging.query_starts": np.arange(batch + 1, dtype=np.int32),
         "paging.past_lengths": _with_rows((lengths - 1).astype(np.int32), batch),
         BOUNDS: np.array([1, at_most, above + 1], np.int32),
     }
+
+
+def _state_rows(inputs: Mapping[str, Array], batch: int) -> dict[str, Array]:
+    own = inputs["state_slots"][:, 0] + EXTRA_STATE_ROWS
+    is_new = inputs["context_lengths"][:, 0] == np.diff(inputs["query_starts"][:, 0])
+    read, write = np.full(batch, _ZERO_ROW, np.int32), np.full((batch, 1), _SPARE_ROW, np.int32)
+    read[: len(own)], write[: len(own), 0] = np.where(is_new, _ZERO_ROW, own), own
+    return {STATE_READ: read, STATE_WRITE: write}
 
 
 def _sequences(source: str, starts: Array) -> dict[str, Array]:

@@ -8,7 +8,7 @@ from aotpack.builder.graph import Graph, value_of
 from aotpack.runtime.errors import OptionError
 from aotpack.runtime.manifest import ProgramSpec
 from aotpack.runtime.options import EngineOptions
-from aotpack.targets.tpu.run.padding import CHOSEN_ROWS, given_inputs
+from aotpack.targets.tpu.run.padding import CHOSEN_ROWS, TEXT_PROGRAMS, given_inputs
 
 _SUBLANES = 8
 _DEFAULT_CONTEXT = 4096  # for a graph whose positions have no limit
@@ -30,17 +30,20 @@ class Buckets:
                 f"not {self.requests!r}"
             )
 
-    def sizes(self, signature: ProgramSpec) -> list[dict[str, int]]:
+    def sizes(self, name: str, signature: ProgramSpec, longest_text: int) -> list[dict[str, int]]:
         """For each bucket, what each of the signature's named sizes is padded to."""
         inputs = given_inputs(signature)
         paged = len(inputs) < len(signature["inputs"])
         leading = inputs[0]["rows"]
         rows_each = signature["outputs"][0]["multiple"]
         counts = self.tokens if paged else sorted({-(-n // rows_each) for n in self.encoder})
+        if name in TEXT_PROGRAMS:  # a text is never cut, so the longest must fit
+            longest = longest_text + -longest_text % _SUBLANES
+            counts = [*self.tokens, longest] if longest > self.tokens[-1] else self.tokens
         buckets = []
         for count in counts:
             requests = min(count, self.requests)
-            known = {leading: count, CHOSEN_ROWS: requests}
+            known = {leading: count, CHOSEN_ROWS: requests if paged else count}
             if paged:
                 known |= {"requests": requests, "bounds": requests + 1}
             # Any other size counts bounds between the rows, or some of the rows and a row of zeros.
@@ -66,11 +69,19 @@ def context_length(graphs: Mapping[str, Graph]) -> int:
     limits = (
         value_of(node).limit
         for graph in graphs.values()
-        if graph.calls("paged_attention")
+        if any(node.name == "block_table" for node in graph.inputs)
         for node in graph.inputs
         if node.name == "positions"
     )
     return max(filter(None, limits), default=_DEFAULT_CONTEXT)
+
+
+def longest_text(graphs: Mapping[str, Graph]) -> int:
+    """Of an encoder, if there is one."""
+    inputs = graphs["encoder"].inputs if "encoder" in graphs else []
+    return max(
+        (value_of(node).limit or 0 for node in inputs if node.name == "positions"), default=0
+    )
 
 
 def block_size_for(context: int) -> int:

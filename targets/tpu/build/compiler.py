@@ -54,7 +54,8 @@ class TpuCompiler(StableHloCompiler):
     ) -> dict[str, Any]:
         topology, model = self._topology, LoweredModel(graphs, self)
         self._warn_of_waste(model, progress)
-        footprint = Footprint(model.weights.bytes_per_shard(self.shards))
+        state = model.index["slots"] * model.index["state_bytes"]
+        footprint = Footprint(model.weights.bytes_per_shard(self.shards), state=state)
         blocks = self._cache_blocks(model, graphs, footprint, progress)
         footprint = footprint._replace(cache=blocks * model.index["block_bytes"] // self.shards)
         footprint.require_fit(topology, self.shards)

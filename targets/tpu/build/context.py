@@ -15,5 +15,5 @@ class Context:
     pallas: bool  # whether TPU kernels may be used
 
 
-# The `cache` of paged_attention: an array for each layer, which the lowering replaces.
+# A `cache` or a `state`: an array for each layer, which the lowering replaces.
 Cache = dict[int, Array]

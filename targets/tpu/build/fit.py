@@ -17,6 +17,7 @@ class Footprint(NamedTuple):
 
     weights: int
     cache: int = 0
+    state: int = 0
     programs: int = 0  # their code, inputs, outputs and temporaries
 
     def spare(self, topology: Topology) -> int:

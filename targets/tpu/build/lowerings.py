@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from aotpack.targets.tpu.build import recurrent
 from aotpack.targets.tpu.build.attention import encoder_attention
 from aotpack.targets.tpu.build.context import Cache, Context
 from aotpack.targets.tpu.build.packing import Packed
@@ -101,6 +102,12 @@ def _mm_encoder_attention(
     return result
 
 
+def _causal_conv1d(c: Context, bias: Array | None, kind: str | None, **arguments: Any) -> Array:
+    blended = recurrent.lowering(recurrent.convolve)(c, **arguments)
+    blended = blended if bias is None else blended + bias
+    return ACTIVATIONS[kind](blended) if kind else blended
+
+
 LOWERINGS: dict[str, Callable[..., Array]] = {
     "embedding": lambda c, ids, weight: rows_of(weight, ids[:, 0]),
     "embedding_bag": _embedding_bag,
@@ -121,4 +128,8 @@ LOWERINGS: dict[str, Callable[..., Array]] = {
     "apply_rotary_emb": _apply_rotary_emb,
     "paged_attention": _paged_attention,
     "mm_encoder_attention": _mm_encoder_attention,
+    "softplus": lambda c, x: jax.nn.softplus(x),
+    "causal_conv1d": _causal_conv1d,
+    "ssd_scan": recurrent.lowering(recurrent.ssd_scan),
+    "gated_delta": recurrent.lowering(recurrent.gated_delta),
 }

@@ -12,11 +12,13 @@ from torch.fx import Node
 from aotpack.builder.compiler import Lowering
 from aotpack.builder.graph import Graph, arguments_of, op_name, value_of, weight_of, width_of
 from aotpack.builder.quantize import GROUP
+from aotpack.builder.recurrent_ops import STATEFUL
 from aotpack.builder.weights import Matrix
 from aotpack.targets.tpu.build.collectives import redistribute
 from aotpack.targets.tpu.build.context import Context
 from aotpack.targets.tpu.build.packing import Packed, WeightFile
 from aotpack.targets.tpu.build.paging import padded_heads
+from aotpack.targets.tpu.build.recurrent import slot_shape
 from aotpack.targets.tpu.build.sharding import PADDING, PRODUCTS, Plan, deal, with_gates
 from aotpack.targets.tpu.run.index import AXIS, CacheLayer
 
@@ -39,6 +41,7 @@ class ShardedProgram:
             arguments_of(node)["layer"]: self._cache_layer(node, cache_dtype)
             for node in graph.calls("paged_attention")
         }
+        self.state = {arguments_of(n)["layer"]: slot_shape(n) for n in graph.calls(*STATEFUL)}
 
     def evaluate(
         self,
@@ -47,12 +50,15 @@ class ShardedProgram:
         weights: Sequence[Array],
         inputs: Sequence[Array],
         pages: Sequence[Array],
+        tables: Sequence[Array],
     ) -> tuple[list[Array], list[Array]]:
-        """Returns the outputs, whole, and the updated cache."""
+        """Returns the outputs, whole, and the updated cache and state."""
         arrays = dict(zip(self.weights, weights, strict=True))
-        cache, given = dict(zip(self.cache, pages, strict=True)), iter(inputs)
+        cache = dict(zip(self.cache, pages, strict=True))
+        state = dict(zip(self.state, tables, strict=True))
+        kept, given = {"cache": cache, "state": state}, iter(inputs)
         values: dict[Node, Any] = {
-            node: cache if value_of(node).dtype == "cache" else next(given)
+            node: kept[value_of(node).dtype] if value_of(node).dtype in kept else next(given)
             for node in self.graph.inputs
         }
 
@@ -70,7 +76,8 @@ class ShardedProgram:
                     arguments[name] = fetch(argument, node, name)
             values[node] = self._lower(lowerings[str(op_name(node))], context, node, arguments)
         end = self.graph.output_node()
-        return [fetch(node, end, "") for node in self.graph.outputs], list(cache.values())
+        outputs = [fetch(node, end, "") for node in self.graph.outputs]
+        return outputs, [*cache.values(), *state.values()]
 
     def _lower(
         self, lowering: Lowering, context: Context, node: Node, arguments: dict[str, Any]

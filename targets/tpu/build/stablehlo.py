@@ -1,8 +1,9 @@
 """Lowers graphs to StableHLO that any PJRT plugin can compile."""
 
+import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any
 
 import jax
@@ -14,7 +15,13 @@ from aotpack.builder.graph import Graph
 from aotpack.builder.package_writer import PackageWriter
 from aotpack.builder.progress import Progress
 from aotpack.runtime.errors import OptionError
-from aotpack.targets.tpu.build.buckets import Buckets, block_size_for, context_length, output_pieces
+from aotpack.targets.tpu.build.buckets import (
+    Buckets,
+    block_size_for,
+    context_length,
+    longest_text,
+    output_pieces,
+)
 from aotpack.targets.tpu.build.context import Context
 from aotpack.targets.tpu.build.packing import ITEM_BYTES, WeightFile
 from aotpack.targets.tpu.build.program import ShardedProgram
@@ -66,11 +73,15 @@ class LoweredModel:
         self.table_width = -(-context // block_size)
         layers = (layer for program in self._programs.values() for layer in program.cache.values())
         token_bytes = sum(x["slots"] * x["width"] * ITEM_BYTES[x["dtype"]] for x in layers)
+        slots = (shape for program in self._programs.values() for shape in program.state.values())
+        self._longest_text = longest_text(graphs)
         self.index = index.Index(
             version=index.INDEX_VERSION,
             shards=compiler.shards,
             block_size=block_size,
             block_bytes=block_size * token_bytes,
+            slots=compiler.buckets.requests,
+            state_bytes=sum(map(math.prod, slots)) * ITEM_BYTES["float32"],
             weights=self.weights.arrays,
             programs={name: self._describe(name) for name in graphs},
         )
@@ -127,24 +138,25 @@ class LoweredModel:
             )
             for layer in program.cache.values()
         ]
-        arguments: list[Any] = [*weights, *inputs, *cache]
-        first_input, first_layer = len(weights), len(weights) + len(inputs)
+        state = [(shape, "float32", whole) for shape in self.index["programs"][name]["state"]]
+        arguments: list[Any] = [*weights, *inputs, *cache, *state]
+        starts = [0, *accumulate([len(weights), len(inputs), len(cache), len(state)])]
 
         def step(*flat: jax.Array) -> tuple[jax.Array, ...]:
-            groups = flat[:first_input], flat[first_input:first_layer], flat[first_layer:]
-            outputs, pages = program.evaluate(compiler.lowerings, context, *groups)
+            groups = (flat[start:end] for start, end in pairwise(starts))
+            outputs, kept = program.evaluate(compiler.lowerings, context, *groups)
             pieces = (
                 piece
                 for output, rows in zip(outputs, bucket["pieces"], strict=True)
                 for piece in jnp.split(output, list(accumulate(rows[:-1])))
             )
-            return (*pieces, *pages)
+            return (*pieces, *kept)
 
         body: Any = step
         placement: dict[str, Any] = {}
         if compiler.shards > 1:
             in_specs = tuple(spec for _, _, spec in arguments)
-            out_specs = (whole,) * sum(map(len, bucket["pieces"])) + (by_slots,) * len(cache)
+            out_specs = (whole,) * sum(map(len, bucket["pieces"])) + in_specs[starts[2] :]
             body = jax.shard_map(
                 step, mesh=mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False
             )
@@ -152,7 +164,7 @@ class LoweredModel:
                 "in_shardings": tuple(NamedSharding(mesh, spec) for spec in in_specs),
                 "out_shardings": tuple(NamedSharding(mesh, spec) for spec in out_specs),
             }
-        donated = range(first_layer, len(arguments))
+        donated = range(starts[2], len(arguments))
         function = jax.jit(body, donate_argnums=donated, keep_unused=True, **placement)
         return function, [jax.ShapeDtypeStruct(shape, dtype) for shape, dtype, _ in arguments]
 
@@ -161,6 +173,7 @@ class LoweredModel:
         return index.Program(
             weights=program.weights,
             cache=list(program.cache.values()),
+            state=[[self._compiler.buckets.requests, *shape] for shape in program.state.values()],
             table_width=self.table_width,
             buckets=[
                 Bucket(
@@ -168,7 +181,7 @@ class LoweredModel:
                     pieces=output_pieces(signature, sizes),
                     plain=f"stablehlo/{name}-{next(iter(sizes.values()))}.mlirbc",
                 )
-                for sizes in self._compiler.buckets.sizes(signature)
+                for sizes in self._compiler.buckets.sizes(name, signature, self._longest_text)
             ],
         )
 

@@ -26,7 +26,9 @@ class TpuExecutor(PjrtExecutor):
         self._recompiling = False
         super().__init__(package, options)
         # The executables' cache has a fixed size. The check route's has any.
-        self.max_blocks = self._settings["blocks"] if self.device == "tpu" else None
+        self.max_blocks = (self._settings["blocks"] or None) if self.device == "tpu" else None
+        if "encoder" in self.index["programs"]:  # which gets no cache
+            self._load_all()
 
     @staticmethod
     def find_device() -> str | None:
@@ -56,21 +58,15 @@ class TpuExecutor(PjrtExecutor):
         return layer["dtype"] if self.device == "tpu" else super().cache_dtype(layer)
 
     def allocate_cache(self, blocks: int) -> None:
-        if self.max_blocks is None:
-            super().allocate_cache(blocks)
-            return
-        built = self.max_blocks * self.block_bytes
-        if blocks > self.max_blocks:
+        if self.max_blocks and blocks > self.max_blocks:
+            built = self.max_blocks * self.block_bytes
             raise OptionError(
                 f"{self.package.name} was compiled for a cache of {format_size(built)}, not "
                 f"{format_size(blocks * self.block_bytes)}. Pass --kv-cache-memory {built}, or "
                 "build it with a larger --kv-cache-memory."
             )
-        super().allocate_cache(self.max_blocks)
-        # Now, so that no request waits for it.
-        for name, program in self.index["programs"].items():
-            for number in range(len(program["buckets"])):
-                self.executable(name, number)
+        super().allocate_cache(self.max_blocks or blocks)
+        self._load_all()
 
     def load(self, program: str, bucket: Bucket) -> Any:
         if self.device == "cpu":
@@ -91,6 +87,12 @@ class TpuExecutor(PjrtExecutor):
                 f"this host cannot compile {member} of {self.package.name}: {error}. Build the "
                 "package again with this host's libtpu and --topology."
             ) from None
+
+    def _load_all(self) -> None:
+        """At the start, so that no request waits for it."""
+        for name, program in self.index["programs"].items() if self.device == "tpu" else ():
+            for number in range(len(program["buckets"])):
+                self.executable(name, number)
 
     def _difference(self, devices: Sequence[Any]) -> str | None:
         here = {

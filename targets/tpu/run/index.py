@@ -40,10 +40,11 @@ class Bucket(TypedDict):
 
 
 class Program(TypedDict):
-    """Takes its weights, its inputs and its cache. Returns its outputs' pieces and its cache."""
+    """Takes its weights, inputs, cache and state. Returns its outputs' pieces, cache and state."""
 
     weights: list[int]
     cache: list[CacheLayer]
+    state: list[list[int]]  # the shapes of float32 arrays of [slots, ...], whole on every shard
     table_width: int
     buckets: list[Bucket]  # smallest first
 
@@ -53,8 +54,15 @@ class Index(TypedDict):
     shards: int
     block_size: int
     block_bytes: int
+    slots: int
+    state_bytes: int  # of one slot
     weights: list[StoredArray]
     programs: dict[str, Program]
+
+
+def is_stepped(program: Program) -> bool:
+    """Whether it keeps something from one call to the next."""
+    return bool(program["cache"] or program["state"])
 
 
 def read_index(package: Package) -> Index:

@@ -11,10 +11,12 @@ from aotpack.targets.tpu.run.index import Bucket, Program
 
 # The size of the inputs that choose which rows a program returns.
 CHOSEN_ROWS = "outputs"
+# Those with no cache whose rows are bounded by a step's tokens.
+TEXT_PROGRAMS = ("encoder", "head")
 
 
 def given_inputs(signature: ProgramSpec) -> list[TensorSpec]:
-    return [spec for spec in signature["inputs"] if spec["dtype"] != "cache"]
+    return [spec for spec in signature["inputs"] if spec["dtype"] not in ("cache", "state")]
 
 
 def sizes_of(signature: ProgramSpec, inputs: Mapping[str, Array]) -> dict[str, int]:
@@ -38,14 +40,18 @@ def passes(
     signature: ProgramSpec, bucket: Bucket, inputs: Mapping[str, Array]
 ) -> Iterator[Mapping[str, Array]]:
     """A bucket returns a row for each request. To get more, as for a prompt's logprobs, the step
-    is run again: it writes the same keys and values to the same places."""
+    is run again: it writes the same keys and values to the same places. Only the last pass writes
+    a recurrent state, which the others say by inverting the slots."""
     choosers = [spec["name"] for spec in given_inputs(signature) if spec["rows"] == CHOSEN_ROWS]
     if not choosers:
         yield inputs
         return
-    step = bucket["sizes"][CHOSEN_ROWS]
-    for start in range(0, len(inputs[choosers[0]]) or 1, step):
-        yield {**inputs, **{name: inputs[name][start : start + step] for name in choosers}}
+    step, rows = bucket["sizes"][CHOSEN_ROWS], len(inputs[choosers[0]])
+    for start in range(0, rows or 1, step):
+        part = {name: inputs[name][start : start + step] for name in choosers}
+        if start + step < rows and "state_slots" in inputs:
+            part["state_slots"] = ~inputs["state_slots"]
+        yield {**inputs, **part}
 
 
 def padded_shape(spec: TensorSpec, sizes: Mapping[str, int], table_width: int) -> tuple[int, int]:

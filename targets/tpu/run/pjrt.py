@@ -15,7 +15,15 @@ from aotpack.runtime.sizes import format_size
 from aotpack.runtime.targets import Array, ExecutorOptions
 from aotpack.targets.tpu.run import modules, padding
 from aotpack.targets.tpu.run.chips import restrain_libtpu
-from aotpack.targets.tpu.run.index import AXIS, WEIGHTS, Bucket, CacheLayer, StoredArray, read_index
+from aotpack.targets.tpu.run.index import (
+    AXIS,
+    WEIGHTS,
+    Bucket,
+    CacheLayer,
+    StoredArray,
+    is_stepped,
+    read_index,
+)
 
 restrain_libtpu()
 
@@ -43,6 +51,7 @@ class PjrtExecutor:
         self.index = read_index(package)
         self.block_size = self.index["block_size"]
         self.block_bytes = self.index["block_bytes"]
+        self.state_bytes = self.index["state_bytes"]
         self._check_limits(options)
         self.device, self.devices = self.open_devices(options.device, self.index["shards"])
         self._mesh = Mesh(np.array(self.devices), (AXIS,))
@@ -51,6 +60,7 @@ class PjrtExecutor:
         self._weights = [self._upload(stored) for stored in self.index["weights"]]
         self._blocks = 0
         self._caches: dict[str, list[jax.Array]] = {}
+        self._states: dict[str, list[jax.Array]] = {}
         self._executables: dict[tuple[str, int], Any] = {}
         self._last_inputs: dict[tuple[str, int, str], tuple[Array, jax.Array]] = {}
 
@@ -70,10 +80,7 @@ class PjrtExecutor:
     def allocate_cache(self, blocks: int) -> None:
         def zeros(layer: CacheLayer) -> jax.Array:
             shape = (blocks, self.block_size, layer["slots"], layer["width"])
-            on_host = np.zeros(shape, self.cache_dtype(layer))
-            # A copy of its own can be donated, and waiting keeps one layer on the host at a time.
-            array: jax.Array = jax.device_put(on_host, self._by_slots, may_alias=False)
-            return array.block_until_ready()
+            return _zeros(shape, self.cache_dtype(layer), self._by_slots)
 
         self._blocks, self._caches, self._executables = blocks, {}, {}
         try:
@@ -82,6 +89,17 @@ class PjrtExecutor:
         except (MemoryError, jax.errors.JaxRuntimeError):
             size = format_size(blocks * self.block_bytes)
             raise OptionError(f"no memory for a cache of {size}; lower --kv-cache-memory") from None
+
+    def allocate_state(self, slots: int) -> None:
+        """The modules take all the slots that they were built for."""
+        if slots > self.index["slots"]:
+            raise _too_many_requests(slots, self.index["slots"])
+        try:
+            for name, program in self.index["programs"].items():
+                self._states[name] = [_zeros(s, "float32", self._whole) for s in program["state"]]
+        except (MemoryError, jax.errors.JaxRuntimeError):
+            size = format_size(self.index["slots"] * self.state_bytes)
+            raise PackageError(f"no memory on {self.device} for {size} of state") from None
 
     def executable(self, program: str, number: int) -> Any:
         """Loads a bucket when it is first asked for."""
@@ -112,13 +130,14 @@ class PjrtExecutor:
 
     def close(self) -> None:
         self._weights, self._caches, self._executables, self._last_inputs = [], {}, {}, {}
+        self._states = {}
 
     def _run_bucket(self, program: str, number: int, inputs: Mapping[str, Array]) -> list[Array]:
         signature, entry = (
             self.package.manifest["programs"][program],
             self.index["programs"][program],
         )
-        cache = self._caches.get(program, [])
+        cache, state = self._caches.get(program, []), self._states.get(program, [])
         arguments = [
             *(self._weights[i] for i in entry["weights"]),
             *(
@@ -126,6 +145,7 @@ class PjrtExecutor:
                 for spec in padding.given_inputs(signature)
             ),
             *cache,
+            *state,
         ]
         outcome = self.executable(program, number).execute_sharded(arguments)
         results = iter(outcome.disassemble_into_single_device_arrays())
@@ -141,10 +161,11 @@ class PjrtExecutor:
             for array in needed:
                 array.copy_to_host_async()
             wanted.append((spec, rows, needed))
-        cache[:] = [
-            jax.make_array_from_single_device_arrays(old.shape, self._by_slots, shards)
-            for old, shards in zip(cache, results, strict=True)
-        ]
+        for kept in (cache, state):
+            kept[:] = [
+                jax.make_array_from_single_device_arrays(old.shape, old.sharding, next(results))
+                for old in kept
+            ]
         return [
             np.concatenate([np.empty((0, spec["width"] or 0), spec["dtype"]), *needed])[:rows]
             for spec, rows, needed in wanted
@@ -159,7 +180,7 @@ class PjrtExecutor:
             shape = padding.padded_shape(spec, sizes, entry["table_width"])
             padded = padding.pad(array, shape, spec["dtype"])
             sent = jax.device_put(padded, self._whole)
-            if not entry["cache"]:  # an encoder's inputs are large, and do not come again
+            if not is_stepped(entry):  # an encoder's inputs are large, and do not come again
                 return sent  # type: ignore[no-any-return]
             self._last_inputs[key] = padded[: len(array), : array.shape[1]], sent
         return self._last_inputs[key][1]
@@ -178,8 +199,8 @@ class PjrtExecutor:
             ) from None
 
     def _check_limits(self, options: ExecutorOptions) -> None:
-        for program in self.index["programs"].values():
-            if not program["cache"]:
+        for name, program in self.index["programs"].items():
+            if name != "encoder" and not is_stepped(program):
                 continue
             sizes = program["buckets"][-1]["sizes"]
             tokens = options.max_num_batched_tokens
@@ -188,8 +209,18 @@ class PjrtExecutor:
                     f"--max-num-batched-tokens {tokens} is above the package's largest bucket of "
                     f"{sizes['tokens']}. Lower it, or build with larger --token-buckets."
                 )
-            if min(options.max_num_seqs, tokens) > sizes["requests"]:
-                raise OptionError(
-                    f"--max-num-seqs {options.max_num_seqs} is above the package's "
-                    f"{sizes['requests']}. Lower it, or build with a larger --max-num-seqs."
-                )
+            if min(options.max_num_seqs, tokens) > sizes.get("requests", tokens):
+                raise _too_many_requests(options.max_num_seqs, sizes["requests"])
+
+
+def _zeros(shape: Sequence[int], dtype: str, sharding: NamedSharding) -> jax.Array:
+    # A copy of its own can be donated, and waiting keeps one layer on the host at a time.
+    array: jax.Array = jax.device_put(np.zeros(shape, dtype), sharding, may_alias=False)
+    return array.block_until_ready()
+
+
+def _too_many_requests(wanted: int, built: int) -> OptionError:
+    return OptionError(
+        f"--max-num-seqs {wanted} is above the package's {built}. Lower it, or build with a "
+        "larger --max-num-seqs."
+    )

@@ -14,7 +14,7 @@ from aotpack.builder.compiler import Lowering
 from aotpack.builder.graph import Graph, op_name, value_of, weight_of
 from aotpack.builder.quantize import FLOAT_FORMATS, GROUP
 from aotpack.builder.weight_file import Slot, WeightFile, in_whole_groups, nibbles, round_up
-from aotpack.builder.weights import Matrix
+from aotpack.builder.weights import Matrix, Weight
 from aotpack.targets.xpu.run.ir import ZERO_BYTES, Layer
 
 Output = Any  # an OpenVINO node, or one of its outputs
@@ -56,10 +56,13 @@ class Emitter:
             value = value_of(node)
             return self.input(node.name, [-1, value.width or -1], ov.Type(np.dtype(value.dtype)))
         if node.op == "get_attr":
-            weight = weight_of(node)
-            slot = Slot(weight.name, torch.float32, weight.shape)
-            return self._weight(*self.weights.add(weight, [slot], lambda: [weight.values()]))
+            return self.constant(weight_of(node))
         return self._values[node]
+
+    def constant(self, weight: Weight) -> Output:
+        slot = Slot(weight.name, torch.float32, weight.shape)
+        (slot,) = self.weights.add(weight, [slot], lambda: [weight.values()])
+        return self._weight(slot)
 
     def input(self, name: str, shape: list[int], dtype: Any = ov.Type.i32) -> Output:
         """An input of the program, or one that run/inputs.py derives from them."""
@@ -112,7 +115,8 @@ class Emitter:
         key, inputs = (matrix, leading), matrix.shape[1]
         if matrix.format in FLOAT_FORMATS:
             slot = Slot(matrix.name, FLOAT_FORMATS[matrix.format], (*leading, inputs))
-            return [self._weight(*self.weights.add(key, [slot], lambda: [matrix.encoded().values]))]
+            (slot,) = self.weights.add(key, [slot], lambda: [matrix.encoded().values])
+            return [self._weight(slot)]
         groups = (*leading, -(-inputs // GROUP))
         scales = Slot(f"{matrix.name}.scales", torch.float16, (*groups, 1))
         if matrix.format == "int8":

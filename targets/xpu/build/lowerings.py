@@ -9,18 +9,10 @@ from openvino.opset17 import grouped_matmul
 from torch.fx import Node
 
 from aotpack.builder.graph import weight_of, width_of
+from aotpack.targets.xpu.build import recurrent
+from aotpack.targets.xpu.build.activations import ACTIVATIONS
 from aotpack.targets.xpu.build.attention import mm_encoder_attention, paged_attention
 from aotpack.targets.xpu.build.emitter import Emitter, Output, flat, floats, precise, resized, span
-
-_ACTIVATIONS: dict[str, Callable[[Output], Output]] = {
-    "silu": ops.swish,
-    "gelu": lambda x: ops.gelu(x, "erf"),
-    "gelu_tanh": lambda x: ops.gelu(x, "tanh"),
-    "quick_gelu": lambda x: ops.swish(x, floats(1.702)),
-    "relu": ops.relu,
-    "sigmoid": ops.sigmoid,
-    "tanh": ops.tanh,
-}
 
 
 def _embedding(g: Emitter, node: Node, ids: Node, weight: Node) -> Output:
@@ -96,7 +88,7 @@ def _rows(x: Output, node: Node) -> Output:
 
 
 def _activation(g: Emitter, node: Node, x: Node, kind: str) -> Output:
-    return _ACTIVATIONS[kind](g.value(x))
+    return ACTIVATIONS[kind](g.value(x))
 
 
 def _gated_activation(g: Emitter, node: Node, x: Node, kind: str) -> Output:
@@ -106,7 +98,7 @@ def _gated_activation(g: Emitter, node: Node, x: Node, kind: str) -> Output:
 def _gated(x: Output, kind: str) -> Output:
     half = x.get_output_partial_shape(0)[1].get_length() // 2
     gate, up = ops.variadic_split(x, -1, [half, half]).outputs()
-    return ops.multiply(_ACTIVATIONS[kind](gate), up)
+    return ops.multiply(ACTIVATIONS[kind](gate), up)
 
 
 def _binary(g: Emitter, node: Node, x: Node, other: Node, op: Callable[..., Output]) -> Output:
@@ -178,4 +170,8 @@ LOWERINGS: dict[str, Callable[..., Output]] = {
     "apply_rotary_emb": _apply_rotary_emb,
     "paged_attention": paged_attention,
     "mm_encoder_attention": mm_encoder_attention,
+    "softplus": lambda g, node, x: ops.softplus(g.value(x)),
+    "causal_conv1d": recurrent.causal_conv1d,
+    "ssd_scan": recurrent.ssd_scan,
+    "gated_delta": recurrent.gated_delta,
 }

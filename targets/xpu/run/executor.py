@@ -11,7 +11,7 @@ from aotpack.runtime.package import Package
 from aotpack.runtime.sizes import format_size
 from aotpack.runtime.targets import Array, ExecutorOptions
 from aotpack.targets.xpu.run.ir import read_model
-from aotpack.targets.xpu.run.program import Program
+from aotpack.targets.xpu.run.program import Program, total_bytes
 
 LAYOUT_VERSION = 1
 _PLAIN_BLOCK_SIZE = 16  # where no PagedAttention sets one
@@ -46,7 +46,8 @@ class XpuExecutor:
             self._programs[name] = Program(compiled, spec, settings["layers"][name])
         programs = self._programs.values()
         self.block_size = max(program.block_size or 0 for program in programs) or _PLAIN_BLOCK_SIZE
-        self.block_bytes = sum(program.block_bytes(self.block_size) for program in programs)
+        self.block_bytes = sum(total_bytes(p.cache_shapes(1, self.block_size)) for p in programs)
+        self.state_bytes = sum(total_bytes(program.state_shapes(1)) for program in programs)
 
     @staticmethod
     def find_device() -> str | None:
@@ -56,12 +57,17 @@ class XpuExecutor:
         try:
             for program in self._programs.values():
                 shapes = program.cache_shapes(blocks, self.block_size)
-                program.set_cache({name: self._allocate(*form) for name, form in shapes.items()})
+                program.keep({name: self._allocate(*form) for name, form in shapes.items()})
         except (RuntimeError, MemoryError):
-            size = format_size(blocks * self.block_bytes)
-            raise OptionError(
-                f"no memory on {self.device} for a cache of {size}; lower --kv-cache-memory"
-            ) from None
+            raise self._no_memory(blocks * self.block_bytes) from None
+
+    def allocate_state(self, slots: int) -> None:
+        try:
+            for program in self._programs.values():
+                shapes = program.state_shapes(slots + 1)
+                program.keep({name: self._zeros(*form) for name, form in shapes.items()})
+        except (RuntimeError, MemoryError):
+            raise self._no_memory(slots * self.state_bytes) from None
 
     def run(self, program: str, inputs: Mapping[str, Array]) -> list[Array]:
         try:
@@ -77,6 +83,16 @@ class XpuExecutor:
             return ov.Tensor(dtype, shape)
         context = self._core.get_default_context(self.device.upper())
         return context.create_tensor(dtype, ov.Shape(shape), {})
+
+    def _zeros(self, dtype: Any, shape: list[int]) -> Any:
+        tensor, zeros = self._allocate(dtype, shape), ov.Tensor(dtype, shape)
+        zeros.data[:] = 0
+        tensor.copy_from(zeros)
+        return tensor
+
+    def _no_memory(self, size: int) -> OptionError:
+        where = f"on {self.device} for a cache of {format_size(size)}"
+        return OptionError(f"no memory {where}; lower --kv-cache-memory")
 
 
 def _gpus(core: Any) -> list[str]:

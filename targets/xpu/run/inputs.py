@@ -1,10 +1,13 @@
-"""The indices that the IR's attention takes, derived on the host from a program's inputs."""
+"""The indices that the IR's paged ops and attention take, derived from a program's inputs."""
 
 from collections.abc import Iterator, Mapping
 
 import numpy as np
 
 from aotpack.runtime.targets import Array
+
+# How often a state is also saved before a step's end. With 0, some kernels would save none at all.
+_NEVER = 1 << 30
 
 
 def derive(source: str, inputs: Mapping[str, Array], block_size: int) -> dict[str, Array]:
@@ -13,6 +16,8 @@ def derive(source: str, inputs: Mapping[str, Array], block_size: int) -> dict[st
         derived = _paging(inputs, block_size)
     elif source == "context":
         derived = _context(inputs, block_size)
+    elif source == "slots":
+        derived = _slots(inputs)
     else:
         derived = _sequences(inputs[source][:, 0])
     return {f"{source}.{name}": array for name, array in derived.items()}
@@ -42,6 +47,19 @@ def _context(inputs: Mapping[str, Array], block_size: int) -> dict[str, Array]:
         "queries": queries["rows"],
         "positions": queries["rows"] - starts[:-1, None] + past,
         "places": queries["places"],
+    }
+
+
+def _slots(inputs: Mapping[str, Array]) -> dict[str, Array]:
+    """A request reads one row of the tables of states, and writes one. Row 0 stays zeros."""
+    starts, own = inputs["query_starts"][:, 0], inputs["state_slots"][:, 0] + 1
+    past = inputs["context_lengths"][:, 0] - np.diff(starts)
+    return {
+        "query_starts": starts,
+        "rows": np.stack([np.where(past, own, 0), own], axis=1).ravel(),
+        "row_starts": np.arange(len(starts)) * 2,
+        "past_lengths": past,
+        "intervals": np.full(len(own), _NEVER),
     }
 
 

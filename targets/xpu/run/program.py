@@ -12,6 +12,8 @@ from aotpack.runtime.targets import Array
 from aotpack.targets.xpu.run.inputs import derive, new_slots
 from aotpack.targets.xpu.run.ir import Layer
 
+Shapes = dict[str, tuple[Any, list[int]]]  # each tensor's type and shape
+
 
 class Program:
     def __init__(self, compiled: Any, spec: ProgramSpec, layers: list[Layer]) -> None:
@@ -22,18 +24,20 @@ class Program:
         names = [f"{part}.{layer}" for layer in paged for part in ("keys", "values")]
         names += [f"rows.{layer}" for layer in self._plain_layers]
         self._cache_ports = {name: compiled.input(name) for name in names}
+        self._state_ports = {
+            port.any_name: port for port in compiled.inputs if port.any_name.startswith("state.")
+        }
         self._types = {
             port.any_name: port.element_type.to_dtype()
             for port in compiled.inputs
-            if port.any_name not in self._cache_ports
+            if port.any_name not in self._cache_ports | self._state_ports
         }
         self._sources = {name.partition(".")[0] for name in self._types if "." in name}
         self._cache: dict[str, Any] = {}
         # On every device, PagedAttention's values are [blocks, heads, block size, head_dim].
         self.block_size = _row_shape(compiled.input(names[1]))[1] if paged else None
 
-    def cache_shapes(self, blocks: int, block_size: int) -> dict[str, tuple[Any, list[int]]]:
-        """The type and the shape of each tensor of the cache."""
+    def cache_shapes(self, blocks: int, block_size: int) -> Shapes:
         return {
             name: (
                 port.element_type,
@@ -42,12 +46,13 @@ class Program:
             for name, port in self._cache_ports.items()
         }
 
-    def block_bytes(self, block_size: int) -> int:
-        shapes = self.cache_shapes(1, block_size).values()
-        return sum(int(dtype.size) * math.prod(shape) for dtype, shape in shapes)
+    def state_shapes(self, rows: int) -> Shapes:
+        ports = self._state_ports.items()
+        return {name: (port.element_type, [rows, *_row_shape(port)]) for name, port in ports}
 
-    def set_cache(self, tensors: dict[str, Any]) -> None:
-        self._cache = tensors
+    def keep(self, tensors: dict[str, Any]) -> None:
+        """Those of the cache, or the tables of states."""
+        self._cache |= tensors
         for name, tensor in tensors.items():
             self._request.set_tensor(name, tensor)
 
@@ -69,7 +74,7 @@ class Program:
         sizes = {
             spec["rows"]: len(inputs[spec["name"]]) // spec["multiple"]
             for spec in self._spec["inputs"]
-            if spec["dtype"] != "cache"
+            if spec["dtype"] not in ("cache", "state")
         }
         return [
             self._request.get_output_tensor(index)
@@ -88,6 +93,10 @@ class Program:
                 end = [slot + rows.stop - rows.start, new.shape[1]]
                 place = part(cache, ov.Coordinate([slot, 0]), ov.Coordinate(end))
                 place.copy_from(ov.Tensor(new[rows]))
+
+
+def total_bytes(shapes: Shapes) -> int:
+    return sum(int(dtype.size) * math.prod(shape) for dtype, shape in shapes.values())
 
 
 def _row_shape(port: Any) -> list[int]:

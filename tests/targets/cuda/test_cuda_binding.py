@@ -1,13 +1,16 @@
 """The code that drives a GPU, with ONNX Runtime's CPU provider in the place of its CUDA one."""
 
 import ctypes
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from aotpack.builder.conformance.op_cases import make_case
 from aotpack.builder.conformance.op_checks import TOLERANCES, CompiledCases
+from aotpack.builder.conformance.recurrent_cases import RECURRENT_CASES
 from aotpack.runtime.package import Package
+from aotpack.targets.cuda.run import executor
 from aotpack.targets.cuda.run.gpu import Gpu, ort
 from aotpack.targets.cuda.run.gpu_program import GpuProgram
 from aotpack.targets.cuda.run.steps import BOUNDS, Pages, Step, make_step
@@ -49,6 +52,14 @@ def test_pages_start_as_zeros(dtype):
     pages = Host(0).allocate_pages((3, 16, 2, 8), dtype)
     assert pages.data_type() == f"tensor({dtype})"
     assert ctypes.string_at(pages.data_ptr(), 1536) == bytes(1536)
+
+
+@pytest.mark.parametrize("name", RECURRENT_CASES)
+def test_states_are_updated_where_they_lie(name, tmp_path, monkeypatch):
+    """In steps that run eagerly, and in one that is padded and replayed."""
+    cases = CompiledCases([name], tmp_path / "case.pkg", target="cuda", weights="f16")
+    monkeypatch.setattr(executor, "open_gpu", lambda _: Host(0))
+    cases.check(name, replace(cases.variants[0], device="cuda"))
 
 
 def column(values):

@@ -5,11 +5,11 @@ import pytest
 
 from aotpack.builder import build
 from aotpack.builder.conformance.model_checks import check_model
+from aotpack.builder.conformance.pooling_checks import check_pooling_model
 from aotpack.builder.errors import VerificationError
 from aotpack.builder.verify.yardstick import ERROR_LIMITS
 from aotpack.runtime import LLM, SamplingParams
 from aotpack.runtime.package import Package
-from aotpack.targets.cuda import TARGET
 from aotpack.targets.cuda.build.lowerings import LOWERINGS
 from aotpack.targets.cuda.run.executor import CudaExecutor
 from support import reference
@@ -23,7 +23,10 @@ SLOW = [
     ("qwen3", "int8"),
     ("gemma2", "bf16"),
     *((name, "f16") for name in TEXT_MODELS),
-    *((name, weights) for name in VISION_MODELS for weights in TARGET.weight_formats),
+    *((name, weights) for name in VISION_MODELS for weights in ("f16", "bf16", "int8")),
+    ("llama", "int4"),
+    ("mamba2", "f16"),
+    ("qwen3_next", "int8"),
 ]
 
 
@@ -42,6 +45,18 @@ def test_a_build_is_verified_and_records_by_what(name, package):
     assert variant["status"] == ("executed" if CudaExecutor.find_device() else "by proxy")
     assert 0 < variant["compilation_error"] < variant["limit"]
     assert record["kl_divergence"] < 0.01
+
+
+@pytest.mark.parametrize(
+    ("name", "weights"),
+    [
+        ("bert_reranker", "int8"),
+        pytest.param("xlm_roberta_embedder", "int4", marks=pytest.mark.slow),
+        pytest.param("qwen3_embedder", "f16", marks=pytest.mark.slow),
+    ],
+)
+def test_a_pooling_model_equals_transformers_in_every_way(name, weights, checkpoint, package):
+    check_pooling_model(package(name, weights, "cuda"), checkpoint(name), device="cpu")
 
 
 @pytest.mark.slow
@@ -72,7 +87,17 @@ def test_a_corrupt_lowering_fails_verification(
 
 
 @pytest.mark.device
-@pytest.mark.parametrize(("name", "weights"), [*QUICK, ("gemma2", "bf16"), (SMOLLM, "int8")])
+@pytest.mark.parametrize(
+    ("name", "weights"),
+    [
+        *QUICK,
+        ("gemma2", "bf16"),
+        (SMOLLM, "int8"),
+        ("llama", "int4"),
+        ("mamba2", "f16"),
+        ("qwen3_next", "int8"),
+    ],
+)
 def test_an_nvidia_gpu_equals_transformers_in_every_way(name, weights, checkpoint, package, caplog):
     device = CudaExecutor.find_device() or pytest.skip("no NVIDIA GPU")
     check_model(package(name, weights, "cuda"), checkpoint(name), device=device)

@@ -8,6 +8,7 @@ import pytest
 
 from aotpack.builder.conformance.op_cases import CACHE_TOKENS, CASES, make_case
 from aotpack.builder.conformance.op_checks import TOLERANCES, CompiledCases, reference_steps
+from aotpack.builder.conformance.recurrent_cases import RECURRENT_CASES
 from aotpack.builder.errors import UnsupportedModelError
 from aotpack.runtime.options import EngineOptions
 from aotpack.runtime.targets import open_executor
@@ -38,6 +39,13 @@ def test_onnx_runtimes_own_kernel_reads_the_experts_as_we_do(
     cases.check("experts", replace(cases.variants[0], device="cpu", arithmetic=arithmetic))
 
 
+@pytest.mark.parametrize("weights", ["f16", "bf16"])
+@pytest.mark.parametrize("name", RECURRENT_CASES)
+def test_recurrent_op_equals_its_reference(name, weights, tmp_path):
+    cases = CompiledCases([name], tmp_path / "case.pkg", target="cuda", weights=weights)
+    cases.check(name, *cases.variants)
+
+
 def experts_gated_by(kind):
     def make(case):
         nodes = CASES["experts"](case)
@@ -54,6 +62,17 @@ def test_experts_take_gelu_and_refuse_other_gates(tmp_path, monkeypatch):
     cases = CompiledCases(["gelu_tanh"], tmp_path / "case.pkg", target="cuda", weights="f16")
     cases.check("gelu_tanh", *cases.variants)
     with pytest.raises(UnsupportedModelError, match="not by relu"):
+        CompiledCases(["relu"], tmp_path / "case.pkg", target="cuda", weights="f16")
+
+
+def test_a_convolution_with_another_activation_is_refused(tmp_path, monkeypatch):
+    def with_relu(case):
+        nodes = RECURRENT_CASES["convolution"](case)
+        nodes[0].update_kwarg("kind", "relu")
+        return nodes
+
+    monkeypatch.setitem(CASES, "relu", with_relu)
+    with pytest.raises(UnsupportedModelError, match="causal_conv1d with silu, not relu"):
         CompiledCases(["relu"], tmp_path / "case.pkg", target="cuda", weights="f16")
 
 

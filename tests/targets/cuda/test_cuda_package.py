@@ -14,6 +14,7 @@ import pytest
 from aotpack.builder import build
 from aotpack.builder.conformance.op_cases import CASES
 from aotpack.builder.conformance.op_checks import CompiledCases
+from aotpack.builder.conformance.recurrent_cases import RECURRENT_CASES
 from aotpack.runtime import LLM
 from aotpack.runtime.errors import OptionError, PackageError
 from aotpack.runtime.package import Package
@@ -51,16 +52,16 @@ def test_a_block_holds_whole_tiles_of_flash_attention(name, tokens, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "weights", ["int8", *(pytest.param(w, marks=pytest.mark.slow) for w in ("f16", "bf16"))]
+    "weights", ["int8", *(pytest.param(w, marks=pytest.mark.slow) for w in ("f16", "bf16", "int4"))]
 )
 def test_onnx_runtime_accepts_each_whole_file(weights, package, tmp_path):
     """It checks schemas, types and shapes before it looks for kernels, which a CPU may lack."""
-    CompiledCases(list(CASES), tmp_path / "a.pkg", target="cuda", weights=weights)
+    CompiledCases([*CASES, *RECURRENT_CASES], tmp_path / "a.pkg", target="cuda", weights=weights)
     for path in (tmp_path / "a.pkg", package("qwen3_vl_moe", weights, "cuda")):
         with zipfile.ZipFile(path) as archive:
             archive.extractall(tmp_path)
     files = list(tmp_path.glob("cuda/*.onnx"))
-    assert len(files) == len(CASES) + 2
+    assert len(files) == len(CASES) + len(RECURRENT_CASES) + 2
     for file in files:
         try:
             ort.InferenceSession(file, providers=["CPUExecutionProvider"], enable_fallback=0)

@@ -13,6 +13,7 @@ from onnx import parser
 
 from aotpack.builder.conformance.op_cases import CASES
 from aotpack.builder.conformance.op_checks import CompiledCases
+from aotpack.builder.conformance.recurrent_cases import RECURRENT_CASES
 from aotpack.builder.graph import PAGING
 from aotpack.builder.verify.yardstick import ERROR_LIMITS
 from aotpack.runtime import LLM, SamplingParams
@@ -95,9 +96,17 @@ def test_logits_equal_those_of_transformers(checkpoint, package):
     assert relative_error(logits, expected, opened) < ERROR_LIMITS["float16"]
 
 
-@pytest.mark.parametrize("name", ["products", "lookups", "norms", "pointwise", "rotary", "experts"])
+@pytest.mark.parametrize(
+    "name", ["products", "lookups", "norms", "pointwise", "rotary", "experts", *RECURRENT_CASES]
+)
 def test_op_equals_its_reference(name, tmp_path):
     cases = CompiledCases([name], tmp_path / "case.pkg", target="cuda", weights="f16")
+    cases.check(name, replace(cases.variants[0], device="webgpu"))
+
+
+@pytest.mark.parametrize("name", ["products", "lookups"])
+def test_int4_equals_its_reference(name, tmp_path):
+    cases = CompiledCases([name], tmp_path / "case.pkg", target="cuda", weights="int4")
     cases.check(name, replace(cases.variants[0], device="webgpu"))
 
 

@@ -115,6 +115,16 @@ def test_a_model_too_large_is_refused_with_the_figures_before_its_weights_are_re
     compiler_for("bf16", tensor_parallel_size=4).check(graphs)
 
 
+def test_an_encoder_gets_a_bucket_for_its_longest_text_and_all_of_its_rows():
+    graph = Graph()
+    positions = graph.add_input("positions", Value(Rows("tokens"), 1, "int32", 1030))
+    chosen = graph.add_input("output_rows", Value(Rows("outputs"), 1, "int32"))
+    graph.output([graph.add_op("select_rows", 1, x=positions, indices=chosen)])
+    model = LoweredModel({"encoder": graph}, compiler_for("f32", token_buckets="16,512"))
+    sizes = [bucket["sizes"] for _, bucket in model.buckets()]
+    assert sizes == [{"tokens": count, "outputs": count} for count in (16, 512, 1032)]
+
+
 @pytest.mark.slow
 def test_the_programs_count_toward_the_fit(check_cases, monkeypatch):
     monkeypatch.setitem(topology.CHIPS, "v5e", topology.Chip("TPU v5 lite", 8000))

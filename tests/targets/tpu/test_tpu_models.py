@@ -5,8 +5,10 @@ import pytest
 
 from aotpack.builder import build
 from aotpack.builder.conformance.model_checks import check_model
+from aotpack.builder.conformance.pooling_checks import check_pooling_model
 from aotpack.builder.errors import VerificationError
 from aotpack.runtime import LLM, SamplingParams
+from aotpack.runtime.errors import OptionError
 from aotpack.runtime.package import Package
 from aotpack.targets.tpu.build.lowerings import LOWERINGS
 from aotpack.targets.tpu.run import chips
@@ -93,6 +95,31 @@ def test_builds_and_verifies_with_the_default_options(name, weights, package):
 @pytest.mark.slow
 def test_int8_equals_transformers_in_every_way(sharded_v6e_package, checkpoint):
     check_model(sharded_v6e_package, checkpoint("qwen3"), "cpu")
+
+
+@pytest.mark.slow
+def test_an_encoder_and_its_head_equal_transformers_in_every_way(tpu_package, checkpoint):
+    path = tpu_package("xlm_roberta_embedder", "int8", tensor_parallel_size=4)
+    check_pooling_model(path, checkpoint("xlm_roberta_embedder"), "cpu")
+
+
+@pytest.mark.slow
+def test_a_decoder_embeds_as_transformers_does(tpu_package, checkpoint, check_route_only):
+    check_pooling_model(tpu_package("qwen3_embedder"), checkpoint("qwen3_embedder"), "cpu")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "shards", "tokens"), [("mamba2", 1, 1024), ("qwen3_next", 2, 512)]
+)
+def test_a_recurrent_model_equals_transformers_in_every_way(
+    name, shards, tokens, tpu_package, checkpoint, check_route_only
+):
+    """Its verification wants more rows of logits than a bucket returns, and so repeats steps."""
+    path = tpu_package(name, tensor_parallel_size=shards, token_buckets=str(tokens))
+    check_model(path, checkpoint(name), "cpu")
+    with pytest.raises(OptionError, match="--max-num-seqs 65 is above the package's 64"):
+        LLM(path, device="cpu", max_num_seqs=65, max_num_batched_tokens=16, max_model_len=16)
 
 
 def test_a_corrupt_lowering_fails_verification(checkpoint, check_route_only, monkeypatch, tmp_path):

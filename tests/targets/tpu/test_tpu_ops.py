@@ -6,6 +6,7 @@ import torch
 
 from aotpack.builder import ops
 from aotpack.builder.conformance.op_cases import CASES
+from aotpack.builder.conformance.recurrent_cases import RECURRENT_CASES
 from aotpack.targets.tpu.build.attention import encoder_attention
 from aotpack.targets.tpu.build.lowerings import LOWERINGS
 from aotpack.targets.tpu.run.pjrt import PjrtExecutor
@@ -16,6 +17,15 @@ MOST_CASES = [name for name in CASES if name != "wide_attention"]
 
 def test_every_op_has_a_lowering():
     assert LOWERINGS.keys() == ops.ROWS_FROM.keys()
+
+
+def test_recurrent_ops_equal_their_references(check_cases, check_route_only):
+    check_cases(list(RECURRENT_CASES), "f32")
+
+
+@pytest.mark.slow
+def test_libtpu_compiles_the_recurrent_ops_for_several_chips(check_cases):
+    check_cases(list(RECURRENT_CASES), "f32", topology="v6e", tensor_parallel_size=4)
 
 
 def test_ops_equal_their_references(check_cases, check_route_only):

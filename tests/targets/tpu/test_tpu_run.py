@@ -12,6 +12,7 @@ from aotpack.runtime import LLM
 from aotpack.runtime.errors import EngineError, OptionError, PackageError
 from aotpack.runtime.options import EngineOptions
 from aotpack.runtime.package import Package
+from aotpack.runtime.replay import replay
 from aotpack.targets.tpu.build import compiler, libtpu
 from aotpack.targets.tpu.run import chips, executor, modules
 from aotpack.targets.tpu.run.executor import TpuExecutor
@@ -115,21 +116,22 @@ class Warnings(list):
     warn = list.append
 
 
+def compile_on_the_cpu(named, *_):
+    devices = cpu_devices(1)
+    client = devices[0].client
+    for _, bytecode in named:
+        loaded = client.compile_and_load(bytecode, *modules.placement(devices))
+        yield libtpu.Compiled(loaded.serialize(), client.platform_version, 0, 0)
+
+
 @pytest.fixture(scope="module")
 def stand_in(tmp_path_factory):
     """A model and its package, with PJRT's CPU client in the place of libtpu. Its heads are too
     wide for the Pallas kernel, so all of its modules run on that client."""
-    folder, devices = tmp_path_factory.mktemp("stand-in"), cpu_devices(1)
+    folder, warnings = tmp_path_factory.mktemp("stand-in"), Warnings([""])
     source = write_text_model("llama", folder / "model", head_dim=136, num_hidden_layers=1)
-    client, warnings = devices[0].client, Warnings([""])
-
-    def compile_modules(named, *_):
-        for _, bytecode in named:
-            loaded = client.compile_and_load(bytecode, *modules.placement(devices))
-            yield libtpu.Compiled(loaded.serialize(), client.platform_version, 0, 0)
-
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(compiler, "compile_modules", compile_modules)
+        patch.setattr(compiler, "compile_modules", compile_on_the_cpu)
         options = {"token_buckets": "512", "kv_cache_memory": "4M"}
         keywords = {"target_options": options, "verify": False, "progress": warnings}
         path = build(source, target="tpu", weights="f32", output=folder / "m.pkg", **keywords)
@@ -159,6 +161,22 @@ def test_recompiles_only_if_it_must_and_says_so(stand_in, on_a_stand_in, fault, 
         np.testing.assert_allclose(llm.logits(ids), reference.logits(stand_in[0], ids), atol=2e-4)
     assert ("Recompiling from the package's StableHLO" in caplog.text) == bool(fault)
     assert ("Built on Jan 1" in caplog.text) == (fault == "another libtpu")
+
+
+@pytest.mark.parametrize("name", ["bert_reranker", pytest.param("mamba2", marks=pytest.mark.slow)])
+def test_a_package_with_no_cache_loads_its_executables_at_the_start(
+    name, checkpoint, monkeypatch, tmp_path, caplog
+):
+    monkeypatch.setattr(compiler, "compile_modules", compile_on_the_cpu)
+    monkeypatch.setattr(executor, "tpu_devices", lambda: cpu_devices(1))
+    keywords = {"output": tmp_path / "m.pkg", "target_options": {"token_buckets": "512"}}
+    package = Package.open(build(checkpoint(name), target="tpu", weights="f32", **keywords))
+    package.manifest["target_settings"]["device_kind"] = "cpu"
+    with LLM(package) as llm:
+        loaded = {program for program, _ in llm._frontend.engine.executor._executables}
+        assert (llm.device, loaded) == ("tpu", package.manifest["programs"].keys())
+    assert replay(package, None).startswith("tpu is ")
+    assert "Recompiling" not in caplog.text
 
 
 def test_a_cache_above_the_compiled_one_is_refused(on_a_stand_in):

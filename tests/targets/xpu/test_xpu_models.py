@@ -5,10 +5,10 @@ import pytest
 
 from aotpack.builder import build
 from aotpack.builder.conformance.model_checks import NEW_TOKENS, check_model, five_ways, prompts_for
+from aotpack.builder.conformance.pooling_checks import check_pooling_model
 from aotpack.builder.errors import VerificationError
 from aotpack.runtime import LLM, SamplingParams
 from aotpack.runtime.package import Package
-from aotpack.targets.xpu import TARGET
 from aotpack.targets.xpu.build.lowerings import LOWERINGS
 from aotpack.targets.xpu.run.executor import XpuExecutor
 from support import reference
@@ -20,7 +20,10 @@ from support.vision_checkpoints import VISION_MODELS
 QUICK = [("qwen2", "f32"), ("qwen3", "int8"), ("qwen3_vl_moe", "int8")]
 SLOW = [
     ("gemma2", "f16"),
-    *((name, weights) for name in VISION_MODELS for weights in TARGET.weight_formats),
+    *((name, weights) for name in VISION_MODELS for weights in ("f32", "f16", "int8")),
+    ("llama", "int4"),
+    ("mamba2", "f32"),
+    ("qwen3_next", "int8"),
     (SMOLLM, "int8"),
 ]
 
@@ -46,6 +49,18 @@ def test_f32_gives_the_tokens_of_transformers_in_every_way(name, checkpoint, pac
         for output, (tokens, logprobs) in zip(outputs, expected, strict=True):
             assert output.token_ids == tokens, way
             np.testing.assert_allclose(output.logprobs, logprobs, atol=2e-4, err_msg=way)
+
+
+@pytest.mark.parametrize(
+    ("name", "weights"),
+    [
+        ("bert_reranker", "int8"),
+        pytest.param("xlm_roberta_embedder", "int4", marks=pytest.mark.slow),
+        pytest.param("qwen3_embedder", "f32", marks=pytest.mark.slow),
+    ],
+)
+def test_a_pooling_model_equals_transformers_in_every_way(name, weights, checkpoint, package):
+    check_pooling_model(package(name, weights, "xpu"), checkpoint(name), device="cpu")
 
 
 @pytest.mark.slow
@@ -76,7 +91,17 @@ def test_a_corrupt_lowering_fails_verification(
 
 
 @pytest.mark.device
-@pytest.mark.parametrize(("name", "weights"), [*QUICK, ("gemma2", "f16"), (SMOLLM, "int8")])
+@pytest.mark.parametrize(
+    ("name", "weights"),
+    [
+        *QUICK,
+        ("gemma2", "f16"),
+        (SMOLLM, "int8"),
+        ("llama", "int4"),
+        ("mamba2", "f16"),
+        ("qwen3_next", "int8"),
+    ],
+)
 def test_an_intel_gpu_equals_transformers_in_every_way(name, weights, checkpoint, package):
     device = XpuExecutor.find_device() or pytest.skip("no Intel GPU")
     check_model(package(name, weights, "xpu"), checkpoint(name), device=device)

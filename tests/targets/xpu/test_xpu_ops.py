@@ -7,6 +7,7 @@ import pytest
 
 from aotpack.builder.conformance.op_cases import CACHE_TOKENS, CASES, make_case
 from aotpack.builder.conformance.op_checks import TOLERANCES, CompiledCases, reference_steps
+from aotpack.builder.conformance.recurrent_cases import RECURRENT_CASES
 from aotpack.runtime.options import EngineOptions
 from aotpack.runtime.targets import open_executor
 from aotpack.targets.xpu import TARGET
@@ -16,6 +17,12 @@ from aotpack.targets.xpu import TARGET
 @pytest.mark.parametrize("name", CASES)
 def test_op_equals_its_reference(name, weights, tmp_path):
     cases = CompiledCases([name], tmp_path / "case.pkg", target="xpu", weights=weights)
+    cases.check(name, *cases.variants)
+
+
+@pytest.mark.parametrize("name", RECURRENT_CASES)
+def test_recurrent_op_equals_its_reference(name, tmp_path):
+    cases = CompiledCases([name], tmp_path / "case.pkg", target="xpu", weights="f32")
     cases.check(name, *cases.variants)
 
 

@@ -12,6 +12,7 @@ import pytest
 
 from aotpack.builder import build
 from aotpack.builder.conformance.op_checks import CompiledCases
+from aotpack.builder.conformance.recurrent_cases import RECURRENT_CASES
 from aotpack.runtime import LLM
 from aotpack.runtime.errors import OptionError, PackageError
 from aotpack.runtime.package import Package
@@ -25,10 +26,10 @@ def path(package):
     return package("qwen3", "int8", "xpu")
 
 
-def kernels(package, program):
+def kernels(package, program, **properties):
     """What OpenVINO's CPU device made of a program: the kind of each node, and the node."""
     core = ov.Core()
-    compiled = core.compile_model(ir.read_model(core, package, program), "CPU")
+    compiled = core.compile_model(ir.read_model(core, package, program), "CPU", properties)
     nodes = compiled.get_runtime_model().get_ops()
     return [(node.rt_info["layerType"].astype(str), node) for node in nodes]
 
@@ -62,6 +63,19 @@ def test_int4_and_int8_weights_stay_compressed_side_by_side(package):
     nodes = kernels(Package.open(package("qwen3", "int4", "xpu")), "decoder")
     products = [node for kind, node in nodes if kind == "FullyConnected"]
     assert {node.get_input_element_type(1).to_string() for node in products} == {"u4", "i8"}
+
+
+@pytest.mark.parametrize("name", RECURRENT_CASES)
+def test_a_device_that_narrows_its_arithmetic_narrows_the_states_too(name, tmp_path):
+    """As a GPU does. Were a table converted on its way in, the op would write to the copy."""
+    if "BF16" not in ov.Core().get_property("CPU", "OPTIMIZATION_CAPABILITIES"):
+        pytest.skip("this CPU has no narrow arithmetic")
+    cases = CompiledCases([name], tmp_path / "case.pkg", target="xpu", weights="f16")
+    nodes = kernels(cases.package, name, INFERENCE_PRECISION_HINT="bf16")
+    tables = [node for _, node in nodes if node.get_friendly_name().startswith("state.")]
+    assert [table.get_element_type() for table in tables] == [ov.Type.bf16] * 2
+    for (reader,) in (table.output(0).get_target_inputs() for table in tables):
+        assert reader.get_node().rt_info["layerType"].astype(str).startswith("Paged")
 
 
 def test_angles_are_marked_to_stay_in_float32(path):
