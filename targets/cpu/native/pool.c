@@ -131,20 +131,19 @@ size_t pool_threads(const Pool *pool) { return pool->threads; }
 typedef struct {
   Task *row_task;
   const void *job;
-  size_t rows, rows_per_task;
+  size_t rows, groups;
 } RowGroups;
 
 static void run_row_group(const void *job, size_t index) {
-  const RowGroups *groups = job;
-  size_t first = index * groups->rows_per_task;
-  for (size_t row = first; row < first + groups->rows_per_task && row < groups->rows; row++)
-    groups->row_task(groups->job, row);
+  const RowGroups *all = job;
+  size_t end = all->rows * (index + 1) / all->groups;
+  for (size_t row = all->rows * index / all->groups; row < end; row++) all->row_task(all->job, row);
 }
 
 void pool_run_rows(Pool *pool, Task *row_task, const void *job, size_t rows, size_t width) {
-  size_t rows_per_task = ELEMENTS_PER_TASK / width + 1;
-  RowGroups groups = {row_task, job, rows, rows_per_task};
-  pool_run(pool, run_row_group, &groups, (rows + rows_per_task - 1) / rows_per_task);
+  size_t most_rows = ELEMENTS_PER_TASK / width + 1;
+  RowGroups all = {row_task, job, rows, (rows + most_rows - 1) / most_rows};
+  pool_run(pool, run_row_group, &all, all.groups);
 }
 
 Pool *pool_start(size_t threads) {
