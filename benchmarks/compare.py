@@ -9,6 +9,9 @@ from statistics import median
 from workers import Worker, checkpoint_folder, model_cache
 
 DEFAULT_ENGINES = ("aotpack:int8", "llama.cpp:Q8_0", "openvino:int8")
+FAR_BEHIND = 2 / 3
+
+Round = list[dict[str, float]]  # each engine's speeds, ours first
 
 
 def main() -> None:
@@ -22,10 +25,9 @@ def main() -> None:
     args = parser.parse_args()
     folder, source = model_cache(args.model), checkpoint_folder(args.model)
 
-    question = "long" if args.long else "speed"
-
     def start(name: str) -> Worker:
-        return Worker(name, "worker.py", args.model, source, name, folder, question)
+        setting = "long" if args.long else "short"
+        return Worker(name, "worker.py", args.model, source, name, folder, setting)
 
     if not (folder / "float32-logits.npy").exists():
         with start("transformers:float32") as reference:
@@ -34,7 +36,10 @@ def main() -> None:
         (folder / args.engines[0].replace(":", "-")).unlink(missing_ok=True)
     with ExitStack() as stack:
         workers = [stack.enter_context(start(name)) for name in args.engines]
-        rounds = [[worker.ask(question) for worker in workers] for _ in range(args.rounds)]
+        questions = ["long"] if args.long else ["prefill", "decode", "serve"]
+        rounds: list[Round] = []
+        for _ in range(args.rounds):
+            rounds.append(one_round(workers, questions, rounds[0] if rounds else None))
         qualities = [worker.ask("quality") for worker in workers]
     if args.json:
         with args.json.open("a") as file:
@@ -47,18 +52,37 @@ def main() -> None:
     print(f"| {args.model} | {' | '.join(workloads)} | KL | top-1 | MB |")
     print(f"| --- |{' ---: |' * (len(workloads) + 3)}")
     for index, (name, quality) in enumerate(zip(args.engines, qualities, strict=True)):
-        cells = [f"{median(turns[index][w] for turns in rounds):.1f}" for w in workloads]
+        own = [turns[index] for turns in rounds]
+        cells = [f"{median(turn[w] for turn in own if w in turn):.1f}" for w in workloads]
         cells += [str(quality[key]) for key in ("kl", "top1", "megabytes")]
         print(f"| {name} | {' | '.join(cells)} |")
     if len(workers) > 1:
-        ratios = " | ".join(ratio(rounds, w) for w in workloads)
-        print(f"| ratio to the faster peer | {ratios} | | | |")
+        cells = [spread(ratios(rounds, w)) for w in workloads]
+        print(f"| ratio to the faster peer | {' | '.join(cells)} | | | |")
 
 
-def ratio(rounds: list[list[dict[str, float]]], workload: str) -> str:
+def one_round(workers: list[Worker], questions: list[str], first: Round | None) -> Round:
+    """To save time, a peer that was far behind another at serving sits out its later rounds."""
+    turns: Round = [{} for _ in workers]
+    for question in questions:
+        for index, worker in enumerate(workers):
+            if first and index and question == "serve":
+                best = max(peer[question] for peer in first[1:])
+                if first[index][question] < FAR_BEHIND * best:
+                    continue
+            if question == "prefill":
+                worker.ask("warm-up")
+            turns[index] |= worker.ask(question)
+    return turns
+
+
+def ratios(rounds: list[Round], workload: str) -> list[float]:
     """Taken within each round, since a shared machine's speed drifts."""
-    ratios = [ours[workload] / max(peer[workload] for peer in peers) for ours, *peers in rounds]
-    return f"{median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
+    return [ours[workload] / max(p.get(workload, 0) for p in peers) for ours, *peers in rounds]
+
+
+def spread(values: list[float]) -> str:
+    return f"{median(values):.2f} ({min(values):.2f} to {max(values):.2f})"
 
 
 if __name__ == "__main__":

@@ -172,7 +172,8 @@ class Aotpack:
             command = [Path(sys.executable).with_name("aotpack"), "build", source]
             subprocess.run([*command, "--weights", form, "-o", path], check=True, stdout=sys.stderr)
         self.params = partial(SamplingParams, temperature=0, ignore_eos=True)
-        self.llm = LLM(path, threads=THREADS, max_num_seqs=CONCURRENCY)
+        # Neither peer keeps a prefix cache.
+        self.llm = LLM(path, threads=THREADS, max_num_seqs=CONCURRENCY, enable_prefix_caching=False)
 
     def generate(self, prompts: Prompts, outputs: Sequence[int]) -> None:
         self.llm.generate(prompts, [self.params(max_tokens=count) for count in outputs])

@@ -14,7 +14,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from statistics import median
 
-from workload import CONCURRENCY, Generate, Text, speeds
+from workload import CONCURRENCY, Generate, Text, speed
 
 from aotpack.runtime import LLM, SamplingParams
 from aotpack.runtime.package import Package
@@ -68,6 +68,11 @@ async def stream(port: int, prompt: list[int], count: int) -> None:
         sys.exit(f"a stream of {count} tokens had {len(events)} events")
 
 
+def speeds(generate: Generate, text: Text) -> dict[str, float]:
+    speed(generate, text, "warm-up")
+    return {name: speed(generate, text, name) for name in ("prefill", "decode", "serve")}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("package", help="built from a hub id")
@@ -77,7 +82,7 @@ def main() -> None:
     with python_api(args.package) as direct, http(args.package) as served:
         # Both get the same prompts, from a place that no earlier round has cached.
         rounds = [
-            [speeds(way, Text(tokens, cursor=turn), repeats=1) for way in (direct, served)]
+            [speeds(way, Text(tokens, cursor=turn)) for way in (direct, served)]
             for turn in range(args.rounds)
         ]
     print("| tokens/s | Python API | HTTP | ratio within a round |\n| --- | ---: | ---: | ---: |")

@@ -1,7 +1,7 @@
 """Holds one engine loaded, and measures it each time that compare.py asks.
 
 usage: worker.py MODEL SOURCE ENGINE:FORMAT FOLDER SETTING
-SETTING is "speed" or "long", and each turn is a line with that word or "quality".
+SETTING is "short" or "long". Each turn is a line with a workload's name, "long" or "quality".
 """
 
 from collections.abc import Callable
@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from engines import ENGINES
 from workers import answer_questions
-from workload import Text, long_speeds, quality, speeds
+from workload import Text, long_speeds, quality, speed
 
 
 def load(model: str, source: str, name: str, folder: str, setting: str) -> Callable[[str], Any]:
@@ -28,7 +28,7 @@ def load(model: str, source: str, name: str, folder: str, setting: str) -> Calla
                 text.cursor = 1 + text.cursor % 61
             if question == "long":
                 return long_speeds(engine.token_times, text)
-            return speeds(engine.generate, text, repeats=1)
+            return {question: speed(engine.generate, text, question)}
         logits = np.concatenate([engine.logits(window) for window in text.windows()])
         if name == "transformers:float32":
             np.save(reference, logits)
