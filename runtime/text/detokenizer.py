@@ -30,11 +30,19 @@ class Detokenizer:
         self._given += len(new)
         if text and whole == text:
             self._anchor_at(self._pending)
+        elif self._is_dropped(token):  # or a long run of them would be decoded over and over
+            self._pending.pop()
         return new
 
     def flush(self) -> str:
         """What is left at the end, where bytes that make no character become U+FFFD."""
         return self._pending_text()[self._given :] if self._pending else ""
+
+    def _is_dropped(self, token: int) -> bool:
+        """Whether it never reaches the decoder: it is skipped, or past the tokenizer's end."""
+        if self._tokenizer.id_to_token(token) is None:
+            return True
+        return self._decode([token]) != self._tokenizer.decode([token], skip_special_tokens=False)
 
     def _anchor_at(self, tokens: list[int]) -> None:
         self._anchor, self._anchor_text = tokens, self._decode(tokens)

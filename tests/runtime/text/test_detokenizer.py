@@ -1,4 +1,5 @@
 import random
+from unittest import mock
 
 import pytest
 
@@ -44,6 +45,16 @@ def test_a_completion_keeps_the_space_that_joins_it_to_its_prompt(tokenizer):
 def test_a_character_that_is_cut_off_spoils_nothing_before_it(tokenizer):
     text = "".join(pieces_of(tokenizer, encode(tokenizer, "鬱🦜")[:-1]))
     assert text.rstrip("\N{REPLACEMENT CHARACTER}") == "鬱" != text
+
+
+@pytest.mark.parametrize("cut", [0, 2], ids=["between characters", "inside one"])
+def test_a_run_of_tokens_with_no_text_is_not_decoded_over_and_over(cut, tokenizer):
+    special = [id_ for id_, token in tokenizer.get_added_tokens_decoder().items() if token.special]
+    ids, silent = encode(tokenizer, "a🦜"), [special[0], tokenizer.get_vocab_size()] * 50
+    ids[-4 + cut : -4 + cut] = silent
+    watched = mock.Mock(wraps=tokenizer)
+    assert "".join(pieces_of(watched, ids)) == "a🦜"
+    assert max(len(call.args[0]) for call in watched.decode.call_args_list) < 10
 
 
 def test_stop_strings_do_not_depend_on_where_the_pieces_end():
