@@ -1,7 +1,9 @@
 """`embed`."""
 
 import json
+import re
 import sys
+from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
@@ -11,6 +13,7 @@ from aotpack.cli.options import engine_options, open_package
 from aotpack.runtime import RequestError
 
 _LINES_AT_ONCE = 1024
+_NOT_TEXT = re.compile("[\0\udc80-\udcff]")  # a sign of UTF-16, or a byte that is not UTF-8
 
 
 @click.command()
@@ -27,9 +30,9 @@ def embed(
 ) -> None:
     """Print each text's embedding, as one JSON list a line.
 
-    With no TEXTS, each line of standard input is one.
+    With no TEXTS, each line of standard input, in UTF-8, is one.
     """
-    remaining = iter(texts) if texts else (line.rstrip("\r\n") for line in sys.stdin)
+    remaining = iter(texts) if texts else _input_lines()
     with open_package(file, options, "embed") as llm:
         done = 0
         while some := list(islice(remaining, _LINES_AT_ONCE)):
@@ -40,3 +43,14 @@ def embed(
                 raise click.ClickException(f"{where}{error}") from None
             click.echo("\n".join(map(json.dumps, vectors.tolist())))
             done += len(some)
+
+
+def _input_lines() -> Iterator[str]:
+    """A byte-order mark would be embedded with the first line, so it is dropped."""
+    stream: Any = sys.stdin
+    stream.reconfigure(encoding="utf-8-sig", errors="surrogateescape", newline=None)
+    for number, line in enumerate(stream, 1):
+        if _NOT_TEXT.search(line):
+            message = f"line {number} is not UTF-8 text; convert it first, as with `iconv -t UTF-8`"
+            raise click.ClickException(message)
+        yield line.removesuffix("\n")

@@ -28,7 +28,7 @@ def read_passages(folder: Path) -> list[Passage]:
     return [
         Passage(file.relative_to(folder), text)
         for file in files
-        for paragraph in re.split(r"\n\s*\n", file.read_text("utf-8", errors="replace"))
+        for paragraph in re.split(r"\n\s*\n", file.read_text("utf-8-sig", errors="replace"))
         for text in textwrap.wrap(paragraph, PASSAGE_CHARACTERS)
     ]
 

@@ -74,6 +74,17 @@ def test_embed_prints_a_vector_for_each_argument_or_line(package):
     assert "it has 202 tokens" in aotpack("embed", path, *texts).stderr
 
 
+def test_embed_reads_lines_as_editors_save_them_and_refuses_other_encodings(package):
+    path, text = package("qwen3_embedder"), "the cat\ncafé\n"  # its tokenizer drops nothing
+    expected = aotpack("embed", path, *text.splitlines()).stdout
+    for ending in ("\n", "\r\n", "\r"):
+        saved = text.replace("\n", ending).encode("utf-8-sig")
+        assert aotpack("embed", path, stdin=saved).stdout == expected != ""
+    for encoding, line in [("cp1252", 2), ("utf-16", 1), ("utf-16-le", 1)]:
+        result = aotpack("embed", path, stdin=text.encode(encoding))
+        assert result.exit_code == 1 and f"line {line} is not UTF-8" in result.stderr
+
+
 def test_the_other_commands_know_a_pooling_package(package):
     path = package("bert_reranker")
     assert "classify, score" in aotpack("inspect", path).stdout
