@@ -1,6 +1,6 @@
 """Turns the arguments of the Python API into requests, and their events into results."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from numbers import Integral
@@ -12,7 +12,8 @@ from aotpack.runtime.engine.request import Listener, Prompt, Request
 from aotpack.runtime.errors import AotpackError, RequestError
 from aotpack.runtime.frontend import Frontend
 from aotpack.runtime.outputs import RequestOutput
-from aotpack.runtime.pooling_prompts import pooling_prompts
+from aotpack.runtime.pooling_prompts import Naming, numbered, pooling_prompts
+from aotpack.runtime.prompts import is_series
 from aotpack.runtime.sampling_params import SamplingParams
 from aotpack.runtime.scoring import Scoring
 from aotpack.runtime.targets import Array
@@ -119,7 +120,7 @@ def pool(
     frontend: Frontend, task: Task, prompts: Prompts, **keywords: Unpack[PoolingKeywords]
 ) -> Call[Array]:
     require_task(frontend.model, task)
-    return _pool(frontend, _several(prompts), lambda vectors: vectors, **keywords)
+    return _pool(frontend, _several(prompts), numbered, lambda vectors: vectors, **keywords)
 
 
 def score(
@@ -129,7 +130,7 @@ def score(
     **keywords: Unpack[PoolingKeywords],
 ) -> Call[Array]:
     scoring = Scoring(frontend.model, queries, documents)
-    return _pool(frontend, scoring.inputs, scoring.scores, **keywords)
+    return _pool(frontend, scoring.inputs, scoring.naming, scoring.scores, **keywords)
 
 
 def _complete(
@@ -152,13 +153,17 @@ def _complete(
 def _pool(
     frontend: Frontend,
     inputs: Sequence[Any],
+    naming: Naming,
     finish: Callable[[Array], Array],
     truncate_prompt_tokens: int | None = None,
     use_activation: bool = True,
     **placement: Unpack[Placement],
 ) -> Call[Array]:
-    limit, gathering = frontend.engine.max_model_len, Gathering()
-    prompts = list(pooling_prompts(frontend.prompts, inputs, limit, truncate_prompt_tokens))
+    if not isinstance(use_activation, bool):
+        message = f"use_activation must be True or False, not {use_activation!r}"
+        raise RequestError(message, "use_activation")
+    maker, limit, gathering = frontend.prompts, frontend.engine.max_model_len, Gathering()
+    prompts = list(pooling_prompts(maker, inputs, limit, truncate_prompt_tokens, naming=naming))
     requests = frontend.poolings(
         _placed(prompts, **placement), gathering, use_activation=use_activation
     )
@@ -180,7 +185,7 @@ def _prompts_of(
 ) -> list[Prompt]:
     prompts = [
         frontend.prompts.from_text(one)
-        if plain_too and not (len(one) and isinstance(one[0], Mapping))
+        if plain_too and not (isinstance(one, Sequence) and one and isinstance(one[0], Mapping))
         else frontend.prompts.from_messages(one, chat_template_kwargs, mm_processor_kwargs)
         for one in given
     ]
@@ -188,11 +193,8 @@ def _prompts_of(
 
 
 def _several(prompts: Any) -> Sequence[Any]:
-    if isinstance(prompts, str):
-        return [prompts]
-    if not isinstance(prompts, Iterable) or isinstance(prompts, bytes | Mapping):
-        message = f"a prompt must be text or a list of token ids, not {type(prompts).__name__}"
-        raise RequestError(message, "prompt")
+    if not is_series(prompts):
+        return [prompts]  # text, or what is refused as one prompt
     prompts = list(prompts)
     return [prompts] if prompts and isinstance(prompts[0], Integral) else prompts
 

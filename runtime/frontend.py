@@ -62,8 +62,8 @@ class Frontend:
         if not isinstance(params, SamplingParams):
             raise RequestError(f"params must be a SamplingParams, not {params!r}", "params")
         self._check_length(prompt, room=0 if params.max_tokens == 0 else 1)
-        self.prompts.checked_ids(params.logit_bias, "logit_bias")
-        self.prompts.checked_ids(params.stop_token_ids, "stop_token_ids")
+        self.prompts.checked_ids(list(params.logit_bias), "logit_bias")
+        self.prompts.checked_ids(list(params.stop_token_ids), "stop_token_ids")
         params = params._with_defaults(self.model["sampling_defaults"])
         if params.structured_outputs and not grammar:
             grammar = self.grammar([source_of(params.structured_outputs)], "structured_outputs")

@@ -1,6 +1,6 @@
 """Tokenizes the texts and pairs of a pooling request, many at a time."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from numbers import Integral
 from typing import Any, NamedTuple
 
@@ -12,10 +12,17 @@ from aotpack.runtime.prompts import PromptMaker
 
 _AT_ONCE = 256  # texts. Their encodings take far more memory than their ids.
 
+# From an input's index to what an error calls it, and the field that it came in.
+Naming = Callable[[int], tuple[str, str]]
+
 
 class Pair(NamedTuple):
     query: str
     document: str
+
+
+def numbered(index: int) -> tuple[str, str]:
+    return f"input {index}", "prompt"
 
 
 def pooling_prompts(
@@ -24,6 +31,7 @@ def pooling_prompts(
     max_model_len: int,
     truncate_to: int | None = None,
     add_special_tokens: bool = True,
+    naming: Naming = numbered,
 ) -> Iterator[Prompt]:
     """Each input is a text, a `Pair` or token ids."""
     limit = _truncation_limit(truncate_to, max_model_len)
@@ -39,7 +47,7 @@ def pooling_prompts(
                 prompt = Prompt(ids, token_types=types)
             else:
                 prompt = Prompt(maker.checked_ids(each, "prompt")[:limit])
-            _check_length(len(prompt.token_ids), index, max_model_len)
+            _check_length(len(prompt.token_ids), max_model_len, *naming(index))
             yield prompt
 
 
@@ -74,12 +82,12 @@ def _truncated(encoding: Encoding, limit: int | None) -> tuple[list[int], list[i
     return [ids[place] for place in kept], [types[place] for place in kept]
 
 
-def _check_length(length: int, index: int, limit: int) -> None:
+def _check_length(length: int, limit: int, name: str, field: str) -> None:
     if not length:
-        raise RequestError(f"input {index} is empty", "prompt")
+        raise RequestError(f"{name} is empty", field)
     if length > limit:
         raise RequestError(
-            f"input {index} is too long: it has {length} tokens, and the maximum context length "
+            f"{name} is too long: it has {length} tokens, and the maximum context length "
             f"(--max-model-len) is {limit} tokens. truncate_prompt_tokens would cut it.",
-            "prompt",
+            field,
         )

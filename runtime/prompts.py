@@ -1,6 +1,6 @@
 """Turns text, token ids or messages into a prompt that is safe to run."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from functools import cached_property
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
@@ -20,6 +20,12 @@ if TYPE_CHECKING:
 TOKENIZER = "tokenizer.json"
 CHAT = "chat.json"
 _LONG_TEXT = 20_000  # bytes, which take about a step to tokenize
+
+
+def is_series(given: object) -> bool:
+    """Bytes would pass for token ids, a dict for its keys, and a set for any order."""
+    impostors = str | bytes | bytearray | Mapping | Set
+    return isinstance(given, Iterable) and not isinstance(given, impostors)
 
 
 class PromptMaker:
@@ -101,8 +107,9 @@ class PromptMaker:
         return list(tokenizer.encode_batch_fast(list(texts), add_special_tokens=special))
 
     def checked_ids(self, ids: Iterable[Any], field: str) -> list[int]:
-        if not isinstance(ids, Iterable):
-            raise RequestError(f"{field} must be text or a list of token ids, not {ids!r}", field)
+        if not is_series(ids):
+            message = f"{field} must be text or a list of token ids, not {type(ids).__name__}"
+            raise RequestError(message, field)
         ids = list(ids)
         for token in ids:
             is_integer = type(token) is int or (

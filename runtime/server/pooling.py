@@ -13,10 +13,10 @@ from pydantic_core import to_json
 from starlette.responses import Response
 from starlette.types import Send
 
-from aotpack.runtime.engine.pooling import Pooling
+from aotpack.runtime.engine.pooling import Pooling, normalized
 from aotpack.runtime.engine.request import Listener
 from aotpack.runtime.errors import RequestError
-from aotpack.runtime.pooling_prompts import Pair, pooling_prompts
+from aotpack.runtime.pooling_prompts import Naming, Pair, numbered, pooling_prompts
 from aotpack.runtime.scoring import Scoring
 from aotpack.runtime.server.jobs import PoolingJob
 from aotpack.runtime.server.pooling_protocol import (
@@ -44,6 +44,7 @@ class PoolingReply(WorkingResponse, Generic[RequestBody]):
         require_task(service.frontend.model, self.task)
         self.service = service
         self.request = request
+        self.naming: Naming = numbered
 
     @abstractmethod
     def inputs(self) -> Sequence[Any]:
@@ -73,6 +74,7 @@ class PoolingReply(WorkingResponse, Generic[RequestBody]):
                     frontend.engine.max_model_len,
                     request.truncate_prompt_tokens,
                     request.add_special_tokens,
+                    self.naming,
                 )
             ]
         except RequestError as error:
@@ -113,6 +115,10 @@ class EmbeddingReply(PoolingReply[EmbeddingRequest]):
         return self.request.inputs
 
     def results(self, vectors: Array) -> Json:
+        activation = self.service.frontend.model["pooling"]["activation"]
+        is_normalized = activation == "normalize" and self.request.use_activation
+        if self.request.normalize and not is_normalized:
+            vectors = normalized(vectors)
         if self.request.encoding_format == "base64":
             embeddings = [base64.b64encode(row.tobytes()).decode() for row in vectors.astype("<f4")]
         else:
@@ -146,28 +152,30 @@ class ClassificationReply(PoolingReply[InputRequest]):
         }
 
 
-class ScoreReply(PoolingReply[ScoreRequest]):
+class ScoringReply(PoolingReply[RequestBody]):
     task = "score"
     input_field = "documents"
 
-    def inputs(self) -> Sequence[Any]:
-        request = self.request
-        self._scoring = Scoring(self.service.frontend.model, request.queries, request.documents)
+    def _inputs_of(self, queries: Any, documents: Any, query_field: str) -> Sequence[Any]:
+        self._scoring = Scoring(self.service.frontend.model, queries, documents, query_field)
+        if not self._scoring.documents:
+            raise RequestError("documents is empty", "documents")
+        self.naming = self._scoring.naming
         return self._scoring.inputs
+
+
+class ScoreReply(ScoringReply[ScoreRequest]):
+    def inputs(self) -> Sequence[Any]:
+        return self._inputs_of(self.request.queries, self.request.documents, "queries")
 
     def results(self, vectors: Array) -> Json:
         scores = enumerate(self._scoring.scores(vectors).tolist())
         return {"data": [{"index": i, "object": "score", "score": score} for i, score in scores]}
 
 
-class RerankReply(PoolingReply[RerankRequest]):
-    task = "score"
-    input_field = "documents"
-
+class RerankReply(ScoringReply[RerankRequest]):
     def inputs(self) -> Sequence[Any]:
-        request = self.request
-        self._scoring = Scoring(self.service.frontend.model, request.query, request.documents)
-        return self._scoring.inputs
+        return self._inputs_of(self.request.query, self.request.documents, "query")
 
     def results(self, vectors: Array) -> Json:
         scores, documents = self._scoring.scores(vectors).tolist(), self._scoring.documents

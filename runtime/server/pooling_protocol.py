@@ -1,13 +1,13 @@
 """The request bodies of the pooling routes."""
 
 from collections.abc import Sequence
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
 from pydantic import AliasChoices, Field, StrictInt
 
 from aotpack.runtime.server.protocol import Items, ModelRequest
 
-Texts = str | Annotated[Items[str], Field(min_length=1)]
+Texts = str | Items[str]
 
 
 class PoolingRequest(ModelRequest):
@@ -45,6 +45,7 @@ class EmbeddingRequest(InputRequest):
     }
 
     encoding_format: Literal["float", "base64"] = "float"
+    normalize: bool = False  # true holds even for a model that does not normalize by itself
     dimensions: int | None = None
 
 

@@ -75,6 +75,13 @@ def test_the_activation_applies_unless_it_is_declined(activation, formula, decod
         np.testing.assert_allclose(llm.classify(PROMPTS), formula(raw), rtol=1e-5)
 
 
+@pytest.mark.parametrize("call", ["generate", "stream", "logits"])
+@pytest.mark.parametrize("prompt", [b"ab", {4, 5}, None])
+def test_no_other_call_takes_these_for_token_ids(call, prompt, tiny_package):
+    with LLM(tiny_package) as llm, pytest.raises(RequestError, match="text or a list of token ids"):
+        getattr(llm, call)(prompt)
+
+
 def test_an_embedder_scores_by_cosine(decoder):
     with decoder() as llm:
         a, b, c = (v / np.linalg.norm(v) for v in llm.embed(["a", "bee", "sea"]))
@@ -107,6 +114,10 @@ def test_a_task_that_a_package_lacks_names_those_that_it_has(decoder, tiny_packa
         ([[475]], None, "0 to 474"),
         (["a", None], None, "text or a list of token ids"),
         (b"a", None, "not bytes"),
+        (["a", b"a"], None, "not bytes"),
+        (bytearray(b"a"), None, "not bytearray"),
+        ([{4: 5}], None, "not dict"),
+        ({"a", "b"}, None, "not set"),
         ("\ud800", None, "Unicode"),
         *(("a", limit, "from 1 to 40") for limit in (0, -2, 41, 1.5, True)),
     ],
@@ -115,6 +126,21 @@ def test_a_task_that_a_package_lacks_names_those_that_it_has(decoder, tiny_packa
 def test_a_bad_input_is_named(prompts, truncate, message, decoder):
     with decoder(max_model_len=40) as llm, pytest.raises(RequestError, match=message):
         llm.embed(prompts, truncate_prompt_tokens=truncate)
+
+
+@pytest.mark.parametrize(
+    ("queries", "documents", "keywords", "field", "message"),
+    [
+        ("a", {"name": "text"}, {}, "documents", "a list of texts"),
+        ("a", ["b", ""], {}, "documents", "document 1 is empty"),
+        (["a", "~" * 41], ["b", "c"], {}, "queries", "query 1 is too long"),
+        ("a", "b", {"use_activation": None}, "use_activation", "True or False"),
+    ],
+)
+def test_a_bad_pair_is_named(queries, documents, keywords, field, message, decoder):
+    with decoder(max_model_len=40) as llm, pytest.raises(RequestError, match=message) as caught:
+        llm.score(queries, documents, **keywords)
+    assert caught.value.field == field
 
 
 def test_a_nan_fails_only_its_own_call(decoder, monkeypatch):

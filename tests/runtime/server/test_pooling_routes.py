@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from aotpack.runtime import LLM
+from support.packages import altered
 from support.server import serving
 
 TEXTS = ["the cat sat", "a dog", "rain in the night " * 4]
@@ -34,6 +35,20 @@ def test_embeddings_reach_openais_client(given, form, embedder):
     expected = embedder.llm.embed(given)
     np.testing.assert_array_equal([each.embedding for each in reply.data], expected)
     assert [each.index for each in reply.data] == list(range(len(expected)))
+
+
+def test_normalize_holds_for_a_model_that_does_not_normalize(package, embedder, tmp_path):
+    def change(manifest):
+        manifest["model"]["pooling"]["activation"] = "none"
+
+    def vectors(server, **options):
+        data = post(server, "/v1/embeddings", input=TEXTS, **options)["data"]
+        return [each["embedding"] for each in data]
+
+    with serving(altered(package("bert_embedder"), tmp_path / "a.pkg", change)) as plain:
+        raw, unit = vectors(plain), vectors(plain, normalize=True)
+    assert raw == vectors(embedder, normalize=False) != unit
+    assert unit == vectors(embedder) == vectors(embedder, normalize=True)
 
 
 def test_usage_and_metrics_count_the_tokens_that_ran(embedder):
@@ -86,7 +101,9 @@ def test_classify_names_the_likeliest_label(package):
         ("/v1/embeddings", {"input": "a", "embed_dtype": "float16"}, "embed_dtype", "supported"),
         ("/v1/embeddings", {"input": "a", "truncate_prompt_tokens": 1}, None, "2 special tokens"),
         ("/score", {"queries": ["a", "b"], "documents": "c"}, "queries", "2 queries"),
-        ("/v1/rerank", {"query": "a", "documents": []}, "documents", ""),
+        ("/v1/rerank", {"query": "a", "documents": []}, "documents", "documents is empty"),
+        ("/score", {"queries": [], "documents": []}, "documents", "documents is empty"),
+        ("/v1/rerank", {"query": "a " * 200, "documents": "b"}, "query", "query 0 is too long"),
         ("/classify", {"input": "a"}, None, "cannot classify; its tasks are: embed, score"),
         ("/v1/completions", {"prompt": "a"}, None, "cannot generate; its tasks"),
         ("/v1/chat/completions", {"messages": [{"role": "user"}]}, None, "cannot generate"),
