@@ -1,6 +1,6 @@
 // Streams a greedy completion of PROMPT, from the folder that `aotpack unpack` wrote.
 //
-//   cc generate.c -I DIR -L DIR -laotpack -Wl,-rpath,DIR -o generate
+//   cc generate.c -I DIR -L DIR -laotpack -Wl,-rpath,"$(realpath DIR)" -o generate
 //   ./generate DIR PROMPT [MAX_TOKENS]
 #include <aotpack.h>
 #include <stdio.h>

@@ -33,6 +33,8 @@ def sized_struct(**fields):
     return Struct
 
 
+# These are the structs of the first release, which every later library must take. Test a new field
+# with a struct of its own.
 Options = sized_struct(
     threads=c_uint32, max_model_len=c_uint32, verify_checksums=c_uint32, variant=c_char_p
 )

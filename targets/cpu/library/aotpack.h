@@ -1,7 +1,7 @@
 // libaotpack runs a model from the folder that `aotpack unpack` wrote.
 //
 // It has no global state, and never prints or exits. Each handle keeps one conversation, and takes
-// one call at a time, from any thread. Handles are independent of each other.
+// one call at a time, from any thread with 256 KB of stack. Handles are independent of each other.
 //
 // A struct that you fill in begins with its size, and a field left at zero has its default:
 //
@@ -42,7 +42,7 @@ typedef struct aotpack_model aotpack_model;
 
 typedef struct {
   uint32_t size;
-  uint32_t threads;           // by default, one for each core that the process may use
+  uint32_t threads;           // by default, the cores that the affinity mask and cgroup allow
   uint32_t max_model_len;     // in tokens, which bounds the cache; by default, the model's own
   uint32_t verify_checksums;  // not 0: read all weights and code, to find any damage
   const char *variant;        // such as "avx2"; by default, the fastest that this CPU runs
@@ -97,6 +97,7 @@ typedef struct {
 } aotpack_token;
 
 // Runs on the thread that called aotpack_generate. Returns 0 to go on, and anything else to cancel.
+// Its first call comes only after the whole prompt is computed. It must not throw or longjmp.
 typedef int aotpack_callback(const aotpack_token *token, void *context);
 
 // `options` may be NULL. On failure, *model is NULL.
@@ -107,6 +108,7 @@ AOTPACK_API aotpack_status aotpack_open(const char *folder, const aotpack_option
 AOTPACK_API const aotpack_info *aotpack_describe(const aotpack_model *model);
 
 // Sets *count to the prompt's length in tokens, and writes as many of them as `capacity` allows.
+// Like aotpack_describe, it may run during another call on the handle.
 AOTPACK_API aotpack_status aotpack_tokenize(const aotpack_model *model,
                                             const aotpack_prompt *prompt, int32_t *token_ids,
                                             size_t capacity, size_t *count, aotpack_error *error);

@@ -161,7 +161,7 @@ static aotpack_status read_files(Description *d, bool verify, aotpack_error *err
 
 aotpack_status load_description(Description *d, const char *folder, bool verify,
                                 aotpack_error *error) {
-  // dlopen knows a library by its path, and a relative one could later mean another model's.
+  // Once, so that all files come from one folder even if a link or the working directory changes.
   if (!realpath(folder, d->folder))
     return fail(error, AOTPACK_UNREADABLE, "cannot read %s: %s", folder, strerror(errno));
   TRY(load_sections(path_of(d, "model.bin").text, &d->sections, error));

@@ -1,19 +1,9 @@
 // A handle's life.
 #include "model.h"
 
-#include <sched.h>
-#include <unistd.h>
+#include "cores.h"
 
 enum { MAX_THREADS = 1024 };
-
-static uint32_t usable_cores(void) {
-#ifdef __linux__
-  cpu_set_t cores;
-  if (!sched_getaffinity(0, sizeof cores, &cores)) return CPU_COUNT(&cores);
-#endif
-  long online = sysconf(_SC_NPROCESSORS_ONLN);
-  return online < 1 ? 1 : min_size(online, MAX_THREADS);
-}
 
 static aotpack_status load(aotpack_model *model, const char *folder, aotpack_options options,
                            aotpack_error *error) {
@@ -23,7 +13,7 @@ static aotpack_status load(aotpack_model *model, const char *folder, aotpack_opt
     return fail(error, AOTPACK_INVALID_ARGUMENT, "max_model_len is %u, and the model's own is %u",
                 options.max_model_len, d->model->max_model_len);
   TRY(load_tokenizer(&model->tokenizer, path_of(d, d->tokenizer->path).text, error));
-  uint32_t threads = options.threads ? options.threads : usable_cores();
+  uint32_t threads = options.threads ? options.threads : min_size(usable_cores(""), MAX_THREADS);
   TRY(native_open(&model->native, d, options.variant, threads, error));
 
   uint32_t length = options.max_model_len ? options.max_model_len : d->model->max_model_len;

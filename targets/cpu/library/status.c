@@ -1,15 +1,37 @@
 #include "status.h"
 
+#include <limits.h>
 #include <stdarg.h>
+#include <stdbool.h>
 #include <stdio.h>
 #include <string.h>
+
+enum { LONGEST_MESSAGE = 2 * PATH_MAX + 1024 };
+
+static bool continues_a_character(char byte) { return (byte & 0xc0) == 0x80; }
+
+// A long path loses its middle, so that the reason after it stays, and no character is cut.
+static void shorten(const char *whole, aotpack_error *error) {
+  size_t length = strlen(whole), part = (sizeof error->message - sizeof "...") / 2;
+  if (length < sizeof error->message) {
+    strcpy(error->message, whole);
+    return;
+  }
+  int head = part;
+  const char *tail = whole + length - part;
+  while (head && continues_a_character(whole[head])) head--;
+  while (continues_a_character(*tail)) tail++;
+  snprintf(error->message, sizeof error->message, "%.*s...%s", head, whole, tail);
+}
 
 aotpack_status fail(aotpack_error *error, aotpack_status status, const char *format, ...) {
   if (!error) return status;
   va_list arguments;
   va_start(arguments, format);
-  vsnprintf(error->message, sizeof error->message, format, arguments);
+  char whole[LONGEST_MESSAGE];
+  vsnprintf(whole, sizeof whole, format, arguments);
   va_end(arguments);
+  shorten(whole, error);
   return status;
 }
 
@@ -18,6 +40,7 @@ aotpack_status read_struct(const void *given, void *copy, size_t size, const cha
   memset(copy, 0, size);
   if (!given) return AOTPACK_OK;
   uint32_t given_size = *(const uint32_t *)given;
+  // Once a struct grows, its earlier sizes must pass here too.
   if (given_size < size)
     return fail(error, AOTPACK_INVALID_ARGUMENT, "%s.size is %u, and must be the struct's size",
                 name, given_size);

@@ -2,6 +2,7 @@
 
 import struct
 from collections.abc import Mapping
+from pathlib import PurePosixPath
 
 import xxhash
 
@@ -39,9 +40,22 @@ def unpacked_files(package: Package, platform: str | None) -> Files:
     if HEADER in files:
         files["aotpack.h"] = files.pop(HEADER)
         files[c_library_name(platform)] = files.pop(c_library_member(platform))
-        variants = [library for library in libraries if library["platform"] == platform]
+        variants = [
+            _named_by_content(library, files)
+            for library in libraries
+            if library["platform"] == platform
+        ]
         files[DESCRIPTION] = _description(package.manifest, variants, files)
     return files
+
+
+def _named_by_content(library: Library, files: dict[str, bytes | memoryview]) -> Library:
+    """Renames its file. dlopen knows a library by its path, so if a new model took the place of
+    one that is still open, it would be given the old one's code."""
+    code, path = files.pop(library["member"]), PurePosixPath(library["member"])
+    name = str(path.with_stem(f"{path.stem}-{xxhash.xxh64_hexdigest(code)}"))
+    files[name] = code
+    return {**library, "member": name}
 
 
 def _platform_of(member: str) -> str | None:

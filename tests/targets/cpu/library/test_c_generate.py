@@ -161,6 +161,17 @@ def test_cancelling_stops_at_once_and_keeps_the_cache(llm, model):
     assert (seen + rest.token_ids, rest.cached_tokens) == (expected(llm, prompt).token_ids, 12)
 
 
+@pytest.mark.parametrize("name", ["qwen3_moe", "qwen3_next"])
+def test_a_long_prompt_may_be_given_in_growing_prefixes(package, unpacked, name):
+    ids = some_ids(90)
+    with Model(unpacked(package(name))) as model:
+        whole = greedy(model, ids).token_ids
+        model.reset()
+        assert [greedy(model, ids[:end], 1).cached_tokens for end in (30, 60)] == [0, 30]
+        answer = greedy(model, ids)
+    assert (answer.token_ids, answer.cached_tokens) == (whole, 60)
+
+
 @pytest.mark.parametrize("limits", [{}, {"top_k": 6}, {"top_p": 0.3}, {"min_p": 0.4}])
 def test_seeded_draws_are_pythons(llm, model, limits):
     settings = {"max_tokens": 20, "ignore_eos": True, "temperature": 0.8, **limits}

@@ -141,6 +141,48 @@ def test_one_library_runs_several_models_at_once(folder, package, unpacked):
         assert list(threads.map(answer, folders * 4)) == alone * 4
 
 
+def test_a_model_may_take_the_place_of_one_that_is_open(copy, folder, package, unpacked):
+    def answer(model):
+        return model.generate([5, 6, 7], max_tokens=8, ignore_eos=True).token_ids
+
+    library, other = folder / "libaotpack.so", package("phi3")
+    with Model(copy, library) as old, Model(unpacked(other), library) as elsewhere:
+        before = answer(old)
+        copy.rename(copy.with_name("old"))
+        with Model(unpack(other, copy), library) as new:
+            assert (answer(new), answer(old)) == (answer(elsewhere), before)
+
+
+@pytest.mark.parametrize("offset", ["", "a", "aa"])
+def test_a_long_path_leaves_the_reason_and_whole_characters(folder, offset):
+    missing = Path("/", offset, *["模型" * 20] * 8, offset)
+    with pytest.raises(LibraryError, match=r"cannot read /.*\.\.\..*: No such file or directory$"):
+        Model(missing, folder / "libaotpack.so")
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "threads"),
+    [
+        ("", {}, 8),
+        ("0::/a/b", {"a/b/cpu.max": "max 100000"}, 8),
+        ("0::/a/b", {"a/b/cpu.max": "400000 100000", "a/cpu.max": "250000 100000"}, 3),
+        ("0::/not/mounted", {"cpu.max": "200000 100000"}, 2),
+        ("0::/", {"cpu.max": "5000 100000"}, 1),
+        ("0::/", {"cpu.max": "6400000 100000"}, 8),
+        ("3:memory:/\n2:cpu,cpuacct:/", {"cpu,cpuacct/cpu.cfs_quota_us": "400000"}, 4),
+        ("2:cpu,cpuacct:/", {"cpu,cpuacct/cpu.cfs_quota_us": "-1"}, 8),
+    ],
+)
+def test_the_default_threads_keep_to_a_quota(sanitized, tmp_path, membership, files, threads):
+    files = files | {"cpu,cpuacct/cpu.cfs_period_us": "100000"}
+    contents = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
+    for name, text in (contents | {"proc/self/cgroup": membership}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    program = sanitized("count_cores", "-Wl,--wrap=sched_getaffinity")
+    assert int(run_tool(program, tmp_path)) == threads
+
+
 def test_closing_leaves_no_thread_descriptor_or_mapping(copy):
     def held():
         mapped = f"{copy}/cpu" in Path("/proc/self/maps").read_text()

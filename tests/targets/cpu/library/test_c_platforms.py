@@ -2,6 +2,7 @@
 
 import struct
 import subprocess
+from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
@@ -53,8 +54,12 @@ def test_the_example_reports_an_error(example, tmp_path):
     assert f"cannot read {tmp_path}/model.bin" in result.stderr
 
 
-def test_the_header_is_also_cpp(example):
-    run_tool("g++", "-fsyntax-only", "-Wall", "-Werror", "-xc++", example.with_name("aotpack.h"))
+def test_a_cpp_app_runs_two_handles_on_small_stacks(example, tiny_package, tmp_path):
+    folder, source = example.parent, Path(__file__).with_name("app.cpp")
+    strictly = ("-std=c++11", "-pedantic", "-Wall", "-Wextra", "-Werror", "-pthread")
+    linking = (f"-L{folder}", "-laotpack", f"-Wl,-rpath,{folder}")
+    run_tool("g++", *strictly, source, f"-I{folder}", *linking, "-o", tmp_path / "app")
+    assert run_tool(tmp_path / "app", ".", cwd=folder).decode() == python_answer(tiny_package) * 2
 
 
 @on_x86
