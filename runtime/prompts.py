@@ -24,7 +24,7 @@ _LONG_TEXT = 20_000  # bytes, which take about a step to tokenize
 
 def is_series(given: object) -> bool:
     """Bytes would pass for token ids, a dict for its keys, and a set for any order."""
-    impostors = str | bytes | bytearray | Mapping | Set
+    impostors = (str, bytes, bytearray, Mapping, Set)
     return isinstance(given, Iterable) and not isinstance(given, impostors)
 
 
