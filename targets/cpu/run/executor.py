@@ -160,7 +160,7 @@ def _address(matrix: Array) -> int:
     try:
         return ctypes.addressof(ctypes.c_char.from_buffer(matrix))  # far quicker than the other
     except (TypeError, ValueError):  # it is read-only, or empty
-        return matrix.ctypes.data
+        return int(matrix.ctypes.data)
 
 
 def _best_rate(work: Callable[[], int]) -> float:
