@@ -3,6 +3,7 @@
 #include <errno.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/stat.h>
 
 #include "checksum.h"
 
@@ -164,6 +165,10 @@ aotpack_status load_description(Description *d, const char *folder, bool verify,
   // Once, so that all files come from one folder even if a link or the working directory changes.
   if (!realpath(folder, d->folder))
     return fail(error, AOTPACK_UNREADABLE, "cannot read %s: %s", folder, strerror(errno));
+  struct stat found;
+  if (!stat(d->folder, &found) && !S_ISDIR(found.st_mode))
+    return fail(error, AOTPACK_UNREADABLE,
+                "%s is not a folder. `aotpack unpack` makes one from a package.", folder);
   TRY(load_sections(path_of(d, "model.bin").text, &d->sections, error));
   TRY(read_model(d, error));
   return read_files(d, verify, error);

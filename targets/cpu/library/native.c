@@ -2,14 +2,22 @@
 
 #include <dlfcn.h>
 
+// As build/toolchain.py names them.
+#if defined(__APPLE__)
+static const char PLATFORM[] = "macos-arm64";
+#elif defined(__aarch64__)
+static const char PLATFORM[] = "linux-aarch64";
+#else
+static const char PLATFORM[] = "linux-x86_64";
+#endif
+
 static aotpack_status load(Native *native, const Description *d, const VariantRecord *variant,
                            aotpack_error *error) {
   if (native->library) dlclose(native->library);
   Path path = path_of(d, variant->file.path);
   void *library = native->library = dlopen(path.text, RTLD_NOW | RTLD_LOCAL);
   if (!library)
-    return fail(error, AOTPACK_UNREADABLE, "cannot load the model's code, which is for %s: %s",
-                d->model->platform, dlerror());
+    return fail(error, AOTPACK_UNREADABLE, "cannot load the model's code: %s", dlerror());
   __typeof__(aot_describe) *describe = dlsym(library, "aot_describe");
   if (!describe || !(native->host_has = dlsym(library, "aot_host_has")) ||
       !(native->open = dlsym(library, "aot_open")) ||
@@ -56,6 +64,10 @@ static aotpack_status load_best(Native *native, const Description *d, const char
 
 aotpack_status native_open(Native *native, const Description *d, const char *variant,
                            uint32_t threads, aotpack_error *error) {
+  // Of another processor's code, dlopen would say that there is no such file.
+  if (strcmp(d->model->platform, PLATFORM))
+    return fail(error, AOTPACK_UNSUPPORTED, "%s is for %s. Unpack it with --platform %s.",
+                d->folder, d->model->platform, PLATFORM);
   TRY(load_best(native, d, variant, error));
   TRY(map_file(path_of(d, d->weights->path).text, &native->weights, error));
   aot_options options = {.size = sizeof options,

@@ -46,6 +46,11 @@ def test_each_missing_short_or_altered_file_is_named(copy):
         assert model.generate("a", max_tokens=1).token_ids
 
 
+def test_a_package_is_told_from_its_folder(tiny_package, folder):
+    with pytest.raises(LibraryError, match=r"UNREADABLE: .* is not a folder. `aotpack unpack`"):
+        Model(tiny_package, folder / "libaotpack.so")
+
+
 def test_the_checksum_is_xxh64_at_every_length(copy):
     head = pack_sections({})[:16]
     for length in range(70):
