@@ -1,11 +1,13 @@
 """Times the workloads, and sets each against the machine's ceilings."""
 
+import re
 import resource
 import sys
 import time
 from collections import Counter
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
@@ -116,5 +118,9 @@ class _Bench(LLM):
 
 
 def _peak_memory() -> int:
+    # On Linux, ru_maxrss starts from that of the parent process.
+    with suppress(OSError):
+        if found := re.search(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text()):
+            return int(found[1]) * 1024
     unit = 1 if sys.platform == "darwin" else 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit

@@ -78,13 +78,13 @@ class Emitter:
             return Place(f"{self.tensor(node)}.data", width_of(node))
         return self._places[node]
 
-    def result(self, node: fx.Node, dense: bool = False) -> Place:
-        """Finds room for what a kernel is about to write. Unless `dense`, rows may have gaps."""
+    def result(self, node: fx.Node, gaps: bool = False) -> Place:
+        """Finds room for what a kernel is about to write. With `gaps`, rows may be padded."""
         if node in self.outputs:
             self._places[node] = self.output(self.outputs.index(node))
         else:
             stride = width_of(node)
-            if not dense and stride % _ALIASING_WIDTH == 0:
+            if gaps and stride % _ALIASING_WIDTH == 0:
                 stride += ALIGNMENT // 4
             self.private_result(node, stride * 4)
             self._places[node] = replace(self._places[node], stride=stride)
@@ -125,8 +125,8 @@ class Emitter:
 
     def reserve_pages(self, size: int) -> int:
         """The offset, in every block of the cache, of `size` bytes for one layer."""
-        self.block_bytes += size
-        return self.block_bytes - size
+        offset, self.block_bytes = self.block_bytes, self.block_bytes + size + -size % ALIGNMENT
+        return offset
 
     def reserve_state(self, size: int) -> int:
         """The offset, in every slot of recurrent state, of `size` bytes for one op."""

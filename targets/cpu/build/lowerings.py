@@ -61,7 +61,7 @@ def _linear(
         rounded = c.private_result(node, scratch_row_bytes(reader))
         out = {"rounded_out": f"{{&{FORMATS[reader.format].symbol}, {rounded}}}"}
     else:
-        out = {"out": str(c.result(node))}
+        out = {"out": str(c.result(node, gaps=True))}
     is_rounded = "rounded_for" in x.kwargs
     c.call(
         "linear",
@@ -133,7 +133,7 @@ def _regroup(c: Emitter, node: Node, x: Node, width: int) -> None:
     if place.stride == width_of(x):
         c.alias(node, replace(place, stride=width))
     else:
-        out = replace(c.result(node, dense=True), stride=width_of(x))
+        out = replace(c.result(node), stride=width_of(x))
         c.call("pointwise", "Pointwise", rows=c.rows(x), width=width_of(x), out=out, left=place)
 
 

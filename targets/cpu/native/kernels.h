@@ -156,6 +156,7 @@ typedef struct {
 void paged_attention(Pool *pool, const PagedAttention *op);
 
 const char *check_bounds(aot_tensor bounds, int64_t rows);
+const char *check_queries(aot_tensor query_starts, aot_tensor context_lengths, int64_t rows);
 
 typedef struct {
   Attention attention;

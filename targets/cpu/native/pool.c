@@ -18,6 +18,7 @@ enum {
   WORKER_SPIN_NS = 20000,    // covers the gap between two ops
   WORKER_IDLE_NS = 1000000,  // covers the gap between two steps
   ELEMENTS_PER_TASK = 8192,
+  STACK_BYTES = 1 << 20,  // whatever the process's limit is: a kernel's frame nears 100 kB
 };
 
 typedef struct {
@@ -160,10 +161,14 @@ Pool *pool_start(size_t threads) {
   sigset_t all, previous;
   sigfillset(&all);
   pthread_sigmask(SIG_SETMASK, &all, &previous);
+  pthread_attr_t attributes;
+  pthread_attr_init(&attributes);
+  pthread_attr_setstacksize(&attributes, STACK_BYTES);
   size_t started = 1;
   while (started < threads &&
-         !pthread_create(&pool->lanes[started].thread, NULL, worker, &pool->lanes[started]))
+         !pthread_create(&pool->lanes[started].thread, &attributes, worker, &pool->lanes[started]))
     started++;
+  pthread_attr_destroy(&attributes);
   pthread_sigmask(SIG_SETMASK, &previous, NULL);
   if (started == threads) return pool;
   pool->threads = started;

@@ -29,15 +29,12 @@ static Request request_at(const Slots *slots, size_t index) {
 }
 
 const char *check_slots(Slots slots, int64_t rows) {
-  const int32_t *starts = slots.query_starts.data, *lengths = slots.context_lengths.data;
   const int32_t *numbers = slots.state_slots.data;
-  int64_t count = slots.context_lengths.rows;
-  if (slots.query_starts.rows != count + 1 || slots.state_slots.rows != count)
-    return "query_starts, context_lengths and state_slots disagree on the number of requests";
-  const char *fault = check_bounds(slots.query_starts, rows);
+  if (slots.state_slots.rows != slots.context_lengths.rows)
+    return "context_lengths and state_slots disagree on the number of requests";
+  const char *fault = check_queries(slots.query_starts, slots.context_lengths, rows);
   if (fault) return fault;
-  for (int64_t i = 0; i < count; i++) {
-    if (lengths[i] < starts[i + 1] - starts[i]) return "a context is shorter than its query";
+  for (int64_t i = 0; i < slots.state_slots.rows; i++) {
     if (numbers[i] < 0 || numbers[i] >= slots.state.rows) return "a state slot is out of range";
     for (int64_t other = 0; other < i; other++)
       if (numbers[other] == numbers[i]) return "two requests share a state slot";

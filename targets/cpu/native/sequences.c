@@ -10,15 +10,24 @@ const char *check_bounds(aot_tensor bounds, int64_t rows) {
   return NULL;
 }
 
-const char *check_paging(Paging paging, int64_t rows) {
-  const int32_t *starts = paging.query_starts.data, *lengths = paging.context_lengths.data;
-  int64_t count = paging.context_lengths.rows;
-  if (paging.query_starts.rows != count + 1 || paging.block_table.rows != count)
-    return "query_starts, context_lengths and block_table disagree on the number of requests";
-  const char *fault = check_bounds(paging.query_starts, rows);
+const char *check_queries(aot_tensor query_starts, aot_tensor context_lengths, int64_t rows) {
+  const int32_t *starts = query_starts.data, *lengths = context_lengths.data;
+  if (query_starts.rows != context_lengths.rows + 1)
+    return "query_starts and context_lengths disagree on the number of requests";
+  const char *fault = check_bounds(query_starts, rows);
   if (fault) return fault;
-  for (int64_t i = 0; i < count; i++) {
+  for (int64_t i = 0; i < context_lengths.rows; i++)
     if (lengths[i] < starts[i + 1] - starts[i]) return "a context is shorter than its query";
+  return NULL;
+}
+
+const char *check_paging(Paging paging, int64_t rows) {
+  const int32_t *lengths = paging.context_lengths.data;
+  if (paging.block_table.rows != paging.context_lengths.rows)
+    return "context_lengths and block_table disagree on the number of requests";
+  const char *fault = check_queries(paging.query_starts, paging.context_lengths, rows);
+  if (fault) return fault;
+  for (int64_t i = 0; i < paging.block_table.rows; i++) {
     int64_t blocks = ceil_div(lengths[i], BLOCK);
     if (blocks > paging.block_table.columns) return "a context is longer than its block table";
     const int32_t *table =

@@ -158,7 +158,7 @@ class CpuExecutor:
 
 def _address(matrix: Array) -> int:
     try:
-        return ctypes.addressof(ctypes.c_char.from_buffer(matrix))  # far quicker than the other
+        return ctypes.addressof(ctypes.c_char.from_buffer(matrix.data))  # the quicker way
     except (TypeError, ValueError):  # it is read-only, or empty
         return int(matrix.ctypes.data)
 

@@ -9,6 +9,7 @@ from aotpack.targets.cpu.run import native
 
 # The device of a cross-build's check route: the same programs, compiled for the build's host.
 TWIN = "twin"
+PLATFORM_NAMES = ("linux-x86_64", "linux-aarch64", "macos-arm64")
 
 
 class Library(TypedDict):
@@ -52,7 +53,7 @@ def choose_library(package: Package, device: str | None) -> Library:
         }
         raise PackageError(
             f"{package.name} was built for {', '.join(sorted(built))}, and this host is "
-            f"{host_platform()}. Build it with --platform {host_platform()}."
+            f"{host_platform()}. {_advice()}"
         )
     if device in (None, "cpu"):
         device = next((name for name, lacking in missing.items() if not lacking), list(missing)[-1])
@@ -65,6 +66,12 @@ def choose_library(package: Package, device: str | None) -> Library:
             f"the {device} variant needs {', '.join(missing[device])}, which this CPU lacks"
         )
     return next(library for library in _for_this_platform(package) if library["variant"] == device)
+
+
+def _advice() -> str:
+    if host_platform() in PLATFORM_NAMES:
+        return f"Build it with --platform {host_platform()}."
+    return f"The cpu target runs only on {', '.join(PLATFORM_NAMES)}."
 
 
 def _for_this_platform(package: Package) -> list[Library]:

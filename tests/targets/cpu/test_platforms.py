@@ -95,6 +95,12 @@ def test_several_platforms_share_one_copy_of_the_weights(checkpoint, tiny_packag
         assert replay(package, None).startswith("dotprod is ")
 
 
+def test_a_host_that_no_build_can_serve_is_told_so(tiny_package, monkeypatch):
+    monkeypatch.setattr("platform.machine", lambda: "armv7l")
+    with pytest.raises(PackageError, match=f"linux-armv7l.*runs only on {', '.join(PLATFORMS)}"):
+        LLM(tiny_package)
+
+
 def test_an_unknown_platform_is_named(checkpoint, tmp_path):
     with pytest.raises(OptionError, match="--platform linux-riscv is not among: linux-x86_64"):
         build(

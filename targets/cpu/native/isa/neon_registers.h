@@ -10,7 +10,7 @@ typedef struct {
 #define FOR_QUARTERS(i) UNROLLED for (int i = 0; i < LANES / 4; i++)
 
 // Left free to reorder integer sums, the compiler would hoist the products and spill the tile.
-INLINE Ints in_order(Quarters sums) {
+INLINE Ints pinned(Quarters sums) {
   FOR_QUARTERS(i) __asm__("" : "+w"(sums.parts[i]));
   return BITS_AS(Ints, sums);
 }
@@ -37,5 +37,5 @@ INLINE Ints dot_words(Ints sum, Ints weights, int32_t x) {
     s.parts[i] = vmlal_lane_s16(s.parts[i], vget_low_s16(words.val[1]), pair, 1);
     s.parts[i + 1] = vmlal_high_lane_s16(s.parts[i + 1], words.val[1], pair, 1);
   }
-  return in_order(s);
+  return pinned(s);
 }
