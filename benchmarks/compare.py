@@ -40,7 +40,7 @@ def main() -> None:
         rounds: list[Round] = []
         for _ in range(args.rounds):
             rounds.append(one_round(workers, questions, rounds[0] if rounds else None))
-        qualities = [worker.ask("quality") for worker in workers]
+        qualities = [{} if args.long else worker.ask("quality") for worker in workers]
     if args.json:
         with args.json.open("a") as file:
             print(
@@ -54,7 +54,7 @@ def main() -> None:
     for index, (name, quality) in enumerate(zip(args.engines, qualities, strict=True)):
         own = [turns[index] for turns in rounds]
         cells = [f"{median(turn[w] for turn in own if w in turn):.1f}" for w in workloads]
-        cells += [str(quality[key]) for key in ("kl", "top1", "megabytes")]
+        cells += [str(quality.get(key, "")) for key in ("kl", "top1", "megabytes")]
         print(f"| {name} | {' | '.join(cells)} |")
     if len(workers) > 1:
         cells = [spread(ratios(rounds, w)) for w in workloads]
