@@ -53,9 +53,8 @@ def test_an_arm_core_takes_its_variant_and_gives_the_recorded_logits(core, varia
 @pytest.mark.slow
 @pytest.mark.parametrize("core", ARM_CORES)
 def test_on_arm_too_logits_are_identical_in_every_way(core, arm_package):
-    prompts = prompts_for(arm_package)
     with emulating("linux-aarch64", core):
-        results = five_ways(arm_package, prompts, None)
+        results = five_ways(arm_package, prompts_for(arm_package), None)
     assert all(outputs == results["alone"] for outputs in results.values())
 
 
