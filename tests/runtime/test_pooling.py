@@ -117,7 +117,7 @@ def test_a_task_that_a_package_lacks_names_those_that_it_has(decoder, tiny_packa
         (["a", b"a"], None, "not bytes"),
         (bytearray(b"a"), None, "not bytearray"),
         ([{4: 5}], None, "not dict"),
-        ({"a", "b"}, None, "not set"),
+        ({"a"}, None, "not set"),
         ("\ud800", None, "Unicode"),
         *(("a", limit, "from 1 to 40") for limit in (0, -2, 41, 1.5, True)),
     ],
