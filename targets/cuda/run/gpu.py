@@ -14,6 +14,7 @@ from aotpack.runtime.errors import OptionError, PackageError
 
 PROVIDER = "CUDAExecutionProvider"
 ONNX_TYPES = {"float32": 1, "int32": 6, "float16": 10, "bfloat16": 16}
+LOG_ERRORS_ONLY = 3
 _OR_CHECK = "or pass --device cpu to run the package by its check route."
 
 logger = logging.getLogger("aotpack")
@@ -47,6 +48,7 @@ def open_gpu(device: str | None) -> "Gpu":
         raise PackageError(f"there is no NVIDIA GPU here. Install NVIDIA's driver, {_OR_CHECK}")
     if int(index or 0) >= count:
         raise OptionError(f"--device {device} is past this host's last GPU, cuda:{count - 1}")
+    ort.set_default_logger_severity(LOG_ERRORS_ONLY)  # or it warns of each session and each state
     with redirect_stdout(sys.stderr):  # it prints what it cannot load
         ort.preload_dlls()
     return Gpu(int(index or 0))
@@ -59,24 +61,33 @@ class Gpu:
         self.index = index
         self.name = f"{self.kind}:{index}" if index else self.kind
 
-    def open_session(self, model: bytes, options: Any, capture: bool) -> Any:
-        """`capture` asks for CUDA graphs."""
+    def open_session(self, model: bytes, options: Any, is_decoder: bool) -> Any:
         options.add_session_config_entry("ep.cuda.fpa_intb_gemm", "1")  # int8 on tensor cores
-        if capture:
-            try:
-                return self._session(model, options, capture=True)
-            except ort.capi.onnxruntime_pybind11_state.Fail as error:
-                logger.warning("Decoding without CUDA graphs, which were refused: %s", error)
-        return self._session(model, options, capture=False)
+        # An arena grows by doubling, so weights or a cache in one could take twice their size.
+        options.add_session_config_entry("session.use_device_allocator_for_initializers", "1")
+        if not is_decoder:
+            return self._session(model, options)
+        exact = {"arena_extend_strategy": "kSameAsRequested"}
+        try:
+            return self._session(model, options, **exact, enable_cuda_graph=1)
+        except ort.capi.onnxruntime_pybind11_state.Fail as error:
+            session = self._session(model, options, **exact)
+            logger.warning("Decoding without CUDA graphs, which were refused: %s", error)
+            return session
 
     def allocate(self, shape: Sequence[int], dtype: str) -> Any:
         return ort.OrtValue.ortvalue_from_shape_and_type(
             list(shape), ONNX_TYPES[dtype], self.kind, self.index
         )
 
-    def allocate_pages(self, shape: Sequence[int], dtype: str) -> Any:
-        """Zeros, since a kernel that loads whole tiles may multiply what it masks."""
-        pages = self.allocate(shape, dtype)
+    def allocate_pages(self, session: Any, shape: Sequence[int], dtype: str) -> Any:
+        """Zeros, since a kernel that loads whole tiles may multiply what it masks.
+
+        They are the session's, because the process's own arena never gives memory back.
+        """
+        pages = session.create_ortvalue_from_shape_and_type(
+            list(shape), ONNX_TYPES[dtype], self.kind, self.index
+        )
         zeros = np.zeros(shape, np.float32 if dtype == "float32" else np.uint16)
         pages.update_inplace(
             ort.OrtValue.ortvalue_from_numpy_with_onnx_type(zeros, ONNX_TYPES[dtype])
@@ -88,10 +99,9 @@ class Gpu:
         shape = [rows, buffer.shape()[1]]
         binding.bind_output(name, self.kind, self.index, np.float32, shape, buffer.data_ptr())
 
-    def _session(self, model: bytes, options: Any, capture: bool) -> Any:
-        settings = {
+    def _session(self, model: bytes, options: Any, **settings: str | int) -> Any:
+        settings |= {
             "device_id": self.index,
-            "enable_cuda_graph": int(capture),
             "use_tf32": 0,  # routers are float32 for a reason
             "enable_skip_layer_norm_strict_mode": 1,  # sums squares in float32
         }

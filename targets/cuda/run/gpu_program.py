@@ -1,6 +1,6 @@
 """One program on the GPU. Its weights, its cache and its states never leave it."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,8 +8,8 @@ import onnxruntime as ort
 
 from aotpack.runtime.package import Package
 from aotpack.runtime.targets import Array
-from aotpack.targets.cuda.run.gpu import Gpu
-from aotpack.targets.cuda.run.steps import BOUNDS, UPDATED, Step
+from aotpack.targets.cuda.run.gpu import LOG_ERRORS_ONLY, Gpu
+from aotpack.targets.cuda.run.steps import BOUNDS, UPDATED, Step, leaving_states
 
 _NO_GRAPH = -1
 
@@ -28,7 +28,7 @@ class GpuProgram:
         self._gpu = gpu
         self._widths = [s["width"] or 0 for s in package.manifest["programs"][name]["outputs"]]
         options = ort.SessionOptions()
-        options.log_severity_level = 3
+        options.log_severity_level = LOG_ERRORS_ONLY
         options.intra_op_num_threads = 1
         if weights := package.view(f"cuda/{name}.data"):
             options.add_external_initializers_from_files_in_memory(
@@ -38,7 +38,7 @@ class GpuProgram:
         self._states = [state["name"] for state in settings["states"][name]]
         model = bytes(package.view(f"cuda/{name}.onnx"))
         self._session = gpu.open_session(
-            model, options, capture=bool(settings["layers"][name] or self._states)
+            model, options, is_decoder=bool(settings["layers"][name] or self._states)
         )
         self.input_names: list[str] = [tensor.name for tensor in self._session.get_inputs()]
         self._output_names = [f"output_{index}" for index in range(len(self._widths))]
@@ -50,7 +50,7 @@ class GpuProgram:
 
     def allocate(self, name: str, shape: Sequence[int], dtype: str) -> None:
         self._replays = {}
-        self._kept[name] = self._gpu.allocate_pages(shape, dtype)
+        self._kept[name] = self._gpu.allocate_pages(self._session, shape, dtype)
 
     def run(self, step: Step) -> list[Array]:
         return self._replay(step, step.batch) if step.batch else self._run_eagerly(step)
@@ -73,16 +73,15 @@ class GpuProgram:
         return [result[:rows] for result, rows in zip(results, step.output_rows, strict=True)]
 
     def _replay(self, step: Step, batch: int) -> list[Array]:
-        """ONNX Runtime captures a graph the first time that it meets its number."""
+        """ONNX Runtime captures a graph the first time that it meets its number, and to do so runs
+        it several times. Keys may be written again, but a state must advance only once."""
         shapes = tuple(array.shape for array in step.arrays.values())
         if shapes not in self._replays:
             self._replays[shapes] = self._prepare_replay(step, batch)
+            if self._states:
+                self._launch(self._replays[shapes], leaving_states(step.arrays))
         replay = self._replays[shapes]
-        for name, buffer in replay.inputs.items():
-            buffer.update_inplace(step.arrays[name])
-            # Each time, since binding is what copies an input for a node that runs on the host.
-            replay.binding.bind_ortvalue_input(name, buffer)
-        self._session.run_with_iobinding(replay.binding, replay.options)
+        self._launch(replay, step.arrays)
 
         # A binding that never runs, to copy back the requests' rows and not the padding's.
         wanted = self._session.io_binding()
@@ -91,6 +90,13 @@ class GpuProgram:
         ):
             self._gpu.bind_rows(wanted, name, buffer, rows)
         return list(wanted.copy_outputs_to_cpu())
+
+    def _launch(self, replay: _Replay, arrays: Mapping[str, Array]) -> None:
+        for name, buffer in replay.inputs.items():
+            buffer.update_inplace(arrays[name])
+            # Each time, since binding is what copies an input for a node that runs on the host.
+            replay.binding.bind_ortvalue_input(name, buffer)
+        self._session.run_with_iobinding(replay.binding, replay.options)
 
     def _prepare_replay(self, step: Step, batch: int) -> _Replay:
         binding, inputs = self._new_binding(), {}

@@ -72,6 +72,11 @@ def make_step(
     return Step({name: np.ascontiguousarray(arrays[name]) for name in names}, output_rows, batch)
 
 
+def leaving_states(arrays: Mapping[str, Array]) -> dict[str, Array]:
+    """The same step, with its new states thrown away."""
+    return {**arrays, STATE_WRITE: np.full_like(arrays[STATE_WRITE], _SPARE_ROW)}
+
+
 def _is_decode(sizes: Mapping[str, int]) -> bool:
     requests = sizes["requests"]
     usual = dict.fromkeys(_PER_REQUEST, requests) | {"bounds": requests + 1}

@@ -19,11 +19,23 @@ PAGES = Pages(block_size=256, spare_block=99)
 NAMES = ["token_ids", "block_table", "paging.query_starts", "paging.past_lengths", BOUNDS]
 
 
+class CapturingSession(ort.InferenceSession):
+    """As the CUDA provider does, it runs a graph three times when it first meets its number."""
+
+    met = frozenset(["-1"])
+
+    def run_with_iobinding(self, binding, options):
+        number = options.get_run_config_entry("gpu_graph_id")
+        for _ in range(1 if number in self.met else 3):
+            super().run_with_iobinding(binding, options)
+        self.met |= {number}
+
+
 class Host(Gpu):
     kind = "cpu"
 
-    def open_session(self, model, options, capture):
-        return ort.InferenceSession(model, options, ["CPUExecutionProvider"])
+    def open_session(self, model, options, is_decoder):
+        return CapturingSession(model, options, ["CPUExecutionProvider"])
 
 
 @pytest.fixture(scope="module")
@@ -48,14 +60,14 @@ def test_steps_reuse_their_buffers_and_return_only_the_wanted_rows(program):
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
-def test_pages_start_as_zeros(dtype):
-    pages = Host(0).allocate_pages((3, 16, 2, 8), dtype)
+def test_pages_start_as_zeros(dtype, program):
+    pages = Host(0).allocate_pages(program._session, (3, 16, 2, 8), dtype)
     assert pages.data_type() == f"tensor({dtype})"
     assert ctypes.string_at(pages.data_ptr(), 1536) == bytes(1536)
 
 
 @pytest.mark.parametrize("name", RECURRENT_CASES)
-def test_states_are_updated_where_they_lie(name, tmp_path, monkeypatch):
+def test_states_are_updated_once_and_where_they_lie(name, tmp_path, monkeypatch):
     """In steps that run eagerly, and in one that is padded and replayed."""
     cases = CompiledCases([name], tmp_path / "case.pkg", target="cuda", weights="f16")
     monkeypatch.setattr(executor, "open_gpu", lambda _: Host(0))

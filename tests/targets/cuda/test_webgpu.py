@@ -35,7 +35,7 @@ class WebGpu(Gpu):
         super().__init__(0)
         self.device = device
 
-    def open_session(self, model, options, capture):
+    def open_session(self, model, options, is_decoder):
         options.add_provider_for_devices([self.device], {})
         return ort.InferenceSession(model, options, enable_fallback=0)
 
@@ -45,7 +45,8 @@ class WebGpu(Gpu):
             list(shape), ONNX_TYPES[dtype], memory_info=memory
         )
 
-    allocate_pages = allocate  # WebGPU's buffers start as zeros
+    def allocate_pages(self, session, shape, dtype):
+        return self.allocate(shape, dtype)  # WebGPU's buffers start as zeros
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -59,7 +60,7 @@ def webgpu():
             '<ir_version: 10, opset_import: ["": 21]> g (float[1] x) => (float[1] y) {y = Neg(x)}'
         )
         try:
-            gpu.open_session(trivial.SerializeToString(), ort.SessionOptions(), capture=False)
+            gpu.open_session(trivial.SerializeToString(), ort.SessionOptions(), is_decoder=False)
         except ort.capi.onnxruntime_pybind11_state.EPFail:
             pytest.skip("WebGPU has no Vulkan driver: install micromamba, and `make test-webgpu`")
         patch.setattr(executor, "open_gpu", lambda _: gpu)
