@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, cast
 
 import numpy as np
@@ -10,11 +11,12 @@ import torch
 from aotpack.builder.backend import Backend
 from aotpack.builder.compiler import Arithmetic, Variant
 from aotpack.builder.conformance.op_case import OpCase
-from aotpack.builder.conformance.op_cases import CACHE_TOKENS, make_case
+from aotpack.builder.conformance.op_cases import CACHE_TOKENS, CASES, make_case
 from aotpack.builder.conformance.recurrent_cases import RECURRENT_CASES, STATE_SLOTS
 from aotpack.builder.graph import op_name, width_of
 from aotpack.builder.package_writer import writing
 from aotpack.builder.progress import Progress
+from aotpack.builder.recurrent_ops import STATEFUL
 from aotpack.runtime.manifest import FORMAT_VERSION, Manifest
 from aotpack.runtime.options import EngineOptions
 from aotpack.runtime.package import Package
@@ -27,6 +29,26 @@ TOLERANCES: dict[Arithmetic, float] = {
     "bfloat16": 8e-2,
     "int8": 8e-2,
 }
+
+
+def check_ops(
+    *, target: str, weights: str, target_options: Mapping[str, str | int] | None = None
+) -> None:
+    """Raises AssertionError, naming the op, unless each op equals its reference on every variant
+    that runs here. Recurrent ops that the target does not lower are left out."""
+    lowerings = Backend(target, weights, target_options or {}, Progress()).lowerings
+    missing = set(STATEFUL) - lowerings.keys()
+    with TemporaryDirectory(prefix="aotpack-") as folder:
+        for name in CASES | RECURRENT_CASES:
+            if missing & set(map(op_name, make_case(name, weights).graph.calls())):
+                continue
+            path = Path(folder, f"{name}.pkg")
+            compiled = CompiledCases(
+                [name], path, target=target, weights=weights, target_options=target_options
+            )
+            assert compiled.variants, f"no variant of the {target} target runs on this host"
+            for variant in compiled.variants:
+                compiled.check(name, variant)
 
 
 class CompiledCases:
@@ -43,13 +65,14 @@ class CompiledCases:
     ) -> None:
         backend = Backend(target, weights, target_options or {}, Progress())
         graphs = {name: make_case(name, weights).graph for name in names}
-        backend.prepare(graphs)
+        implementations = backend.prepare(graphs)
         with writing(path) as writer:
             manifest: dict[str, Any] = dict.fromkeys(Manifest.__required_keys__) | {
                 "format_version": FORMAT_VERSION,
                 "target": target,
                 "weights": weights,
                 "programs": {name: graph.signature() for name, graph in graphs.items()},
+                "ops": implementations,
                 "target_options": backend.options,
                 "target_settings": backend.compiler.compile(graphs, writer, Progress()),
                 "members": writer.members,

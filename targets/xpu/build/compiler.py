@@ -13,7 +13,12 @@ from aotpack.builder.progress import Progress
 from aotpack.runtime.package import Package
 from aotpack.targets.xpu.build.emitter import Emitter
 from aotpack.targets.xpu.build.serialize import serialize
-from aotpack.targets.xpu.run.executor import LAYOUT_VERSION, XpuExecutor
+from aotpack.targets.xpu.run.executor import (
+    LAYOUT_VERSION,
+    NO_F32_EXPERTS,
+    XpuExecutor,
+    gpu_refusal,
+)
 
 
 class XpuCompiler:
@@ -30,6 +35,8 @@ class XpuCompiler:
     def compile(
         self, graphs: Mapping[str, Graph], package: PackageWriter, progress: Progress
     ) -> dict[str, Any]:
+        if self._precision == "f32" and any(graph.calls("fused_moe") for graph in graphs.values()):
+            progress.warn(f"{NO_F32_EXPERTS}, so only --device cpu will run this package.")
         progress.stage("Lowering to OpenVINO")
         emitters = {
             name: Emitter(graph, self._lowerings, self._precision) for name, graph in graphs.items()
@@ -50,6 +57,8 @@ class XpuCompiler:
 
     def variants(self, package: Package) -> list[Variant]:
         device = XpuExecutor.find_device()
+        if device and gpu_refusal(ov.Core(), device, package):
+            device = None
         return [
             Variant(
                 name="gpu",

@@ -14,6 +14,7 @@ from aotpack.targets.xpu.run.ir import read_model
 from aotpack.targets.xpu.run.program import Program, total_bytes
 
 LAYOUT_VERSION = 1
+NO_F32_EXPERTS = "OpenVINO runs no float32 experts on a GPU"
 _PLAIN_BLOCK_SIZE = 16  # where no PagedAttention sets one
 
 logger = logging.getLogger("aotpack")
@@ -32,6 +33,10 @@ class XpuExecutor:
         self._package = package  # its mapping holds the weights
         self._core = ov.Core()
         self.device = _choose_device(self._core, options.device)
+        if self.device != "cpu" and (refusal := gpu_refusal(self._core, self.device, package)):
+            raise PackageError(
+                f"{package.name} cannot run on {self.device}: {refusal}, or pass --device cpu."
+            )
         properties = _properties(self.device, settings["precision"], options.threads)
         self._programs: dict[str, Program] = {}
         for name, spec in package.manifest["programs"].items():
@@ -116,6 +121,17 @@ def _choose_device(core: Any, wanted: str | None) -> str:
             "pass --device cpu to run the package by its check route."
         )
     return gpus[0]
+
+
+def gpu_refusal(core: Any, device: str, package: Package) -> str | None:
+    """Why this GPU cannot run the package. Its one kernel of GroupedMatMul is oneDNN's."""
+    if "fused_moe" not in package.manifest["ops"]:
+        return None
+    if package.manifest["target_settings"]["precision"] == "f32":
+        return f"{NO_F32_EXPERTS}. Build it with other --weights"
+    if "GPU_HW_MATMUL" not in core.get_property(device.upper(), "OPTIMIZATION_CAPABILITIES"):
+        return "OpenVINO runs experts only on a GPU with XMX engines. Build it with --target cpu"
+    return None
 
 
 def _properties(device: str, precision: str, threads: int) -> dict[str, Any]:

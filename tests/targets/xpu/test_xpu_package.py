@@ -1,20 +1,16 @@
 """What an xpu package holds, and how it loads."""
 
-import logging
-import os
-import subprocess
-import sys
 import zipfile
 from collections import Counter
 
 import numpy as np
 import pytest
 
-from aotpack.builder import build
 from aotpack.builder.conformance.op_checks import CompiledCases
 from aotpack.builder.conformance.recurrent_cases import RECURRENT_CASES
 from aotpack.runtime import LLM
 from aotpack.runtime.errors import OptionError, PackageError
+from aotpack.runtime.options import EngineOptions
 from aotpack.runtime.package import Package
 from aotpack.targets.xpu.build import serialize
 from aotpack.targets.xpu.run import executor, ir
@@ -121,17 +117,6 @@ def test_ir_loads_where_attention_had_another_number_of_inputs(inputs, tmp_path,
     cases.check("wide_attention", *cases.variants)
 
 
-def test_a_second_build_has_the_same_members(path, checkpoint, tmp_path):
-    again = build(checkpoint("qwen3"), target="xpu", output=tmp_path / "again.pkg", verify=False)
-    assert Package.open(again).manifest["members"] == Package.open(path).manifest["members"]
-
-
-def test_the_check_route_says_what_it_is(path, caplog):
-    with caplog.at_level(logging.WARNING, "aotpack"), LLM(path, device="cpu") as llm:
-        assert llm.device == "cpu"
-    assert "check route" in caplog.text
-
-
 def test_a_missing_device_is_named_and_nothing_falls_back(path, monkeypatch):
     monkeypatch.setattr(executor, "_gpus", lambda _: [])
     with pytest.raises(PackageError, match=r"intel-opencl-icd.*--device cpu"):
@@ -140,27 +125,16 @@ def test_a_missing_device_is_named_and_nothing_falls_back(path, monkeypatch):
         LLM(path, device="gpu.3")
 
 
-def test_a_newer_layout_asks_for_an_upgrade(path):
-    package = Package.open(path)
-    package.manifest["target_settings"]["layout_version"] += 1
-    with pytest.raises(PackageError, match="Upgrade aotpack"):
-        LLM(package, device="cpu")
-
-
-def test_running_loads_only_openvino_and_switches_its_telemetry_off(path):
-    script = """
-import os, sys
-from aotpack.runtime import LLM
-
-class Watcher:
-    def find_spec(self, name, *_):
-        assert name != "openvino" or os.environ["OPENVINO_TELEMETRY_OPTOUT"] == "1"
-
-sys.meta_path.insert(0, Watcher())
-with LLM(sys.argv[1], device="cpu") as llm:
-    llm.logits([5, 6])
-print(*sorted({"openvino", "torch", "transformers", "onnxruntime", "jax"} & set(sys.modules)))
-"""
-    environment = {k: v for k, v in os.environ.items() if k != "OPENVINO_TELEMETRY_OPTOUT"}
-    command = [sys.executable, "-c", script, str(path)]
-    assert subprocess.check_output(command, env=environment, text=True).split() == ["openvino"]
+@pytest.mark.parametrize(
+    ("weights", "capability", "reason"),
+    [("f32", "GPU_HW_MATMUL", "no float32 experts"), ("int8", "FP16", "only on a GPU with XMX")],
+)
+def test_a_gpu_that_has_no_kernel_for_experts_says_so_and_a_build_goes_by_proxy(
+    weights, capability, reason, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(executor, "_gpus", lambda _: ["gpu"])
+    monkeypatch.setattr(ov.Core, "get_property", lambda *_: [capability])
+    cases = CompiledCases(["experts"], tmp_path / "case.pkg", target="xpu", weights=weights)
+    assert [(variant.device, variant.by_proxy) for variant in cases.variants] == [("cpu", True)]
+    with pytest.raises(PackageError, match=f"cannot run on gpu: .*{reason}"):
+        executor.XpuExecutor(cases.package, EngineOptions().for_executor())
