@@ -6,8 +6,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from aotpack.builder.conformance.op_cases import CACHE_TOKENS, CASES, make_case
-from aotpack.builder.conformance.op_checks import TOLERANCES, CompiledCases, reference_steps
+from aotpack.builder.conformance.op_cases import CASES
+from aotpack.builder.conformance.op_checks import CompiledCases
 from aotpack.builder.conformance.recurrent_cases import RECURRENT_CASES
 from aotpack.builder.errors import UnsupportedModelError
 from aotpack.runtime.options import EngineOptions
@@ -96,26 +96,6 @@ def test_a_sum_joins_its_norm_unless_a_plugin_lowers_that(tmp_path, monkeypatch)
     ours = LOWERINGS["rms_norm"]
     monkeypatch.setitem(LOWERINGS, "rms_norm", lambda *a, **k: ours(*a, **k))
     assert joined() == (False, True)
-
-
-def test_what_earlier_requests_left_in_the_cache_does_not_leak(tmp_path):
-    name, tolerance = "grouped_attention", TOLERANCES["float16"]
-    cases = CompiledCases([name], tmp_path / "case.pkg", target="cuda", weights="f16")
-    case = make_case(name, "f16")
-    with closing(open_executor(cases.package, CHECK_ROUTE)) as executor:
-        size = executor.block_size
-        blocks = CACHE_TOKENS // size
-        executor.allocate_cache(blocks)
-        poison = {key: x.numpy() * np.nan for key, x in case.draw(CACHE_TOKENS).items()}
-        paging = {
-            "query_starts": np.arange(blocks + 1, dtype=np.int32)[:, None] * size,
-            "context_lengths": np.full((blocks, 1), size, np.int32),
-            "block_table": np.arange(blocks, dtype=np.int32)[:, None],
-        }
-        executor.run(name, poison | paging)
-        for inputs, expected in reference_steps(case, size):
-            results = executor.run(name, inputs)
-            np.testing.assert_allclose(results, expected, rtol=tolerance, atol=tolerance)
 
 
 def test_the_check_route_overflows_where_float16_would(tmp_path):

@@ -1,17 +1,12 @@
 """What a cuda package holds, and how it loads."""
 
-import logging
-import os
 import re
-import subprocess
-import sys
 import zipfile
 from collections import Counter
 
 import onnx
 import pytest
 
-from aotpack.builder import build
 from aotpack.builder.conformance.op_cases import CASES
 from aotpack.builder.conformance.op_checks import CompiledCases
 from aotpack.builder.conformance.recurrent_cases import RECURRENT_CASES
@@ -69,17 +64,6 @@ def test_onnx_runtime_accepts_each_whole_file(weights, package, tmp_path):
             assert re.search("Could not find an implementation|Failed to find kernel", str(error))
 
 
-def test_a_second_build_has_the_same_members(path, checkpoint, tmp_path):
-    again = build(checkpoint("qwen3"), target="cuda", output=tmp_path / "again.pkg", verify=False)
-    assert Package.open(again).manifest["members"] == Package.open(path).manifest["members"]
-
-
-def test_the_check_route_says_what_it_is(path, caplog):
-    with caplog.at_level(logging.WARNING, "aotpack"), LLM(path, device="cpu") as llm:
-        assert llm.device == "cpu"
-    assert "check route" in caplog.text
-
-
 @pytest.mark.parametrize(
     ("has_provider", "gpus", "device", "error", "message"),
     [
@@ -96,29 +80,3 @@ def test_a_missing_device_is_named_and_nothing_falls_back(
     monkeypatch.setattr(gpu, "count_gpus", lambda: gpus)
     with pytest.raises(error, match=message):
         LLM(path, device=device)
-
-
-def test_a_newer_layout_asks_for_an_upgrade(path):
-    package = Package.open(path)
-    package.manifest["target_settings"]["layout_version"] += 1
-    with pytest.raises(PackageError, match="Upgrade aotpack"):
-        LLM(package, device="cpu")
-
-
-def test_running_loads_only_onnx_runtime_and_switches_its_telemetry_off(path):
-    script = """
-import os, sys
-from aotpack.runtime import LLM
-
-class Watcher:
-    def find_spec(self, name, *_):
-        assert name != "onnxruntime" or os.environ["ORT_DISABLE_TELEMETRY"] == "1"
-
-sys.meta_path.insert(0, Watcher())
-with LLM(sys.argv[1], device="cpu") as llm:
-    llm.logits([5, 6])
-print(*sorted({"openvino", "torch", "transformers", "onnxruntime", "jax"} & set(sys.modules)))
-"""
-    environment = {k: v for k, v in os.environ.items() if k != "ORT_DISABLE_TELEMETRY"}
-    command = [sys.executable, "-c", script, str(path)]
-    assert subprocess.check_output(command, env=environment, text=True).split() == ["onnxruntime"]

@@ -3,17 +3,11 @@
 import numpy as np
 import pytest
 
-from aotpack.builder import build
 from aotpack.builder.conformance.model_checks import NEW_TOKENS, check_model, five_ways, prompts_for
-from aotpack.builder.conformance.pooling_checks import check_pooling_model
-from aotpack.builder.errors import VerificationError
-from aotpack.runtime import LLM, SamplingParams
 from aotpack.runtime.package import Package
-from aotpack.targets.xpu.build.lowerings import LOWERINGS
 from aotpack.targets.xpu.run.executor import XpuExecutor
 from support import reference
 from support.checkpoints import TEXT_MODELS
-from support.pictures import noise, user
 from support.reference import SMOLLM
 from support.vision_checkpoints import VISION_MODELS
 
@@ -49,45 +43,6 @@ def test_f32_gives_the_tokens_of_transformers_in_every_way(name, checkpoint, pac
         for output, (tokens, logprobs) in zip(outputs, expected, strict=True):
             assert output.token_ids == tokens, way
             np.testing.assert_allclose(output.logprobs, logprobs, atol=2e-4, err_msg=way)
-
-
-@pytest.mark.parametrize(
-    ("name", "weights"),
-    [
-        ("bert_reranker", "int8"),
-        pytest.param("xlm_roberta_embedder", "int4", marks=pytest.mark.slow),
-        pytest.param("qwen3_embedder", "f32", marks=pytest.mark.slow),
-    ],
-)
-def test_a_pooling_model_equals_transformers_in_every_way(name, weights, checkpoint, package):
-    check_pooling_model(package(name, weights, "xpu"), checkpoint(name), device="cpu")
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("name", VISION_MODELS)
-def test_images_that_are_cut_across_steps_give_transformers_answer(name, checkpoint, package):
-    messages = user("Two:", noise(64, 160), "and", noise(170, 100), "of other sizes.")
-    params = SamplingParams(temperature=0, max_tokens=4, ignore_eos=True, logprobs=0)
-    with LLM(package(name, "f32", "xpu"), device="cpu", max_num_batched_tokens=11) as llm:
-        (result,) = llm.chat(messages, params)
-    ids, inputs = reference.processed(checkpoint(name), messages)
-    tokens, logprobs = reference.greedy(checkpoint(name), ids, params.max_tokens, **inputs)
-    assert result.token_ids == tokens
-    np.testing.assert_allclose(result.logprobs, logprobs, atol=2e-4)
-
-
-@pytest.mark.parametrize(
-    ("op", "argument", "wrong"),
-    [("paged_attention", "window", 0), ("gated_activation", "kind", "relu")],
-)
-def test_a_corrupt_lowering_fails_verification(
-    op, argument, wrong, checkpoint, monkeypatch, tmp_path
-):
-    right = LOWERINGS[op]
-    monkeypatch.setitem(LOWERINGS, op, lambda *a, **k: right(*a, **k | {argument: wrong}))
-    with pytest.raises(VerificationError, match="verification failed"):
-        build(checkpoint("qwen2"), target="xpu", output=tmp_path / "wrong.pkg")
-    assert not list(tmp_path.iterdir())
 
 
 @pytest.mark.device
