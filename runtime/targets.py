@@ -132,7 +132,10 @@ def find_target(name: str) -> Target:
     found = entry_points(group=TARGETS_GROUP, name=name)
     if not found:
         raise OptionError(f"unknown target {name!r}; installed: {', '.join(target_names())}")
-    return load_plugin(found[name], Target)
+    target = load_plugin(found[name], Target)
+    if target.name != name:  # packages go by the one, and op plugins by the other
+        raise PluginError(f"plugin {name} is broken: its Target is named {target.name!r}")
+    return target
 
 
 def load_plugin(entry: EntryPoint, kind: type[Plugin]) -> Plugin:
@@ -154,8 +157,15 @@ def resolve(reference: str, plugin: str) -> Any:
         raise PluginError(f"plugin {plugin} is broken: {reference} raised {error!r}") from error
 
 
+def is_installed(module: str) -> bool:
+    try:
+        return bool(find_spec(module))
+    except ImportError:  # of the package that it is in
+        return False
+
+
 def require_modules(target: Target, modules: tuple[str, ...]) -> None:
-    if missing := [module for module in modules if not find_spec(module)]:
+    if missing := [module for module in modules if not is_installed(module)]:
         raise PluginError(
             f"the {target.name} target needs {missing[0]}: install aotpack[{target.extra}]"
         )

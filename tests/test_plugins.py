@@ -13,7 +13,9 @@ from aotpack.builder.conformance.model_checks import check_model
 from aotpack.builder.conformance.op_cases import CASES
 from aotpack.builder.conformance.op_checks import CompiledCases
 from aotpack.cli.main import main
+from aotpack.runtime.errors import PluginError
 from aotpack.runtime.package import Package
+from aotpack.runtime.targets import find_target, require_modules
 from aotpack.targets.cpu.build.lowerings import LOWERINGS
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "plugins" / "vision_ops"
@@ -27,17 +29,8 @@ def aotpack(*arguments):
 def example_site(tmp_path_factory):
     folder = tmp_path_factory.mktemp("plugin")
     source = shutil.copytree(EXAMPLE, folder / "source")  # pip builds inside the source
-    command = [
-        sys.executable,
-        "-m",
-        "pip",
-        "install",
-        "--quiet",
-        "--target",
-        folder / "site",
-        source,
-    ]
-    subprocess.run(command, check=True)
+    flags = ["--quiet", "--no-deps", "--target", folder / "site"]
+    subprocess.run([sys.executable, "-m", "pip", "install", *flags, source], check=True)
     return folder / "site"
 
 
@@ -68,6 +61,7 @@ def broken_plugins(tmp_path, monkeypatch):
     (info / "METADATA").write_text("Name: broken\nVersion: 1\n")
     (info / "entry_points.txt").write_text(
         "[aotpack.targets]\ncrashing = crashing_plugin:TARGET\nfuture = odd_plugin:TARGET\n"
+        "renamed = aotpack.targets.cpu:TARGET\n"
         "[aotpack.ops]\ncrashing_ops = crashing_plugin:OPS\nmisspelt = odd_plugin:OPS\n"
     )
     (tmp_path / "crashing_plugin.py").write_text("raise OSError('no driver')")
@@ -83,8 +77,9 @@ def broken_plugins(tmp_path, monkeypatch):
 
 def test_broken_plugins_are_reported_and_the_rest_are_listed(broken_plugins):
     printed = aotpack("targets").stdout
-    for fact in ("no driver", "speaks protocol 2", "no op 'liner'", "patch_conv (decomposed)"):
+    for fact in ("no driver", "speaks protocol 2", "is named 'cpu'", "no op 'liner'"):
         assert fact in printed
+    assert "patch_conv (decomposed)" in printed
     assert "yes, on cpu" in printed and "f32, bf16, int8" in printed
 
 
@@ -93,6 +88,11 @@ def test_a_broken_plugin_fails_only_a_build_for_it(broken_plugins, checkpoint, t
     failed, built = aotpack(*arguments, "--target", "crashing"), aotpack(*arguments)
     assert failed.exit_code == 1 and "plugin crashing is broken" in failed.stderr
     assert built.exit_code == 0 and "plugin crashing_ops is broken" in built.stderr
+
+
+def test_a_missing_module_is_named_even_if_its_package_is_missing_too():
+    with pytest.raises(PluginError, match=r"cpu target needs vendor\.driver"):
+        require_modules(find_target("cpu"), ("vendor.driver",))
 
 
 def test_an_op_with_no_lowering_is_decomposed_or_named(checkpoint, tmp_path, monkeypatch):

@@ -27,7 +27,7 @@ NEW_TOKENS = 20
 _PARAMS = SamplingParams(temperature=0, max_tokens=NEW_TOKENS, ignore_eos=True, logprobs=5)
 
 
-def check_model(path: Path, model: str | Path, device: str | None = None) -> None:
+def check_model(path: Path, model: str | Path, *, device: str | None = None) -> None:
     """Raises AssertionError unless the package, built from `model`, gives its log-probabilities.
 
     The limit is the one that verification sets for the variant that `device` runs.

@@ -21,7 +21,7 @@ from aotpack.runtime.tasks import is_recurrent
 _LENGTHS = (1, 2, 16, 33, 70, 5, 300)
 
 
-def check_pooling_model(path: Path, model: str | Path, device: str | None = None) -> None:
+def check_pooling_model(path: Path, model: str | Path, *, device: str | None = None) -> None:
     """Raises AssertionError unless the package, built from `model`, gives its embeddings or scores.
 
     The limit is the one that verification sets for the variant that `device` runs.

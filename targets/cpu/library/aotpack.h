@@ -7,7 +7,9 @@
 //
 //   aotpack_prompt prompt = {.size = sizeof prompt, .text = "Once upon a time"};
 //
-// Structs grow only at the end, so a program keeps working with a later library.
+// Structs grow only at the end, so a program keeps working with a later library. That may return
+// new values of an enum: take any status but AOTPACK_OK as a failure, and any finish but
+// AOTPACK_FINISH_NONE as the end.
 #ifndef AOTPACK_H
 #define AOTPACK_H
 
@@ -58,7 +60,7 @@ typedef struct {
   const char *variant;
 } aotpack_info;
 
-// Either text or token ids.
+// Either text or token ids. Like all that a call is given, it need not outlast the call.
 typedef struct {
   uint32_t size;
   uint32_t verbatim;  // not 0: put no start or end token around the text
@@ -128,6 +130,7 @@ AOTPACK_API aotpack_status aotpack_embed(aotpack_model *model, const aotpack_pro
 AOTPACK_API aotpack_status aotpack_reset(aotpack_model *model, aotpack_error *error);
 
 // Ends the handle's threads and frees all that it holds. No call on it may be running.
+// `model` may be NULL.
 AOTPACK_API void aotpack_close(aotpack_model *model);
 
 #ifdef __cplusplus

@@ -12,9 +12,7 @@ import pytest
 from click.testing import CliRunner
 
 from aotpack.builder import build
-from aotpack.builder.conformance.model_checks import check_model
-from aotpack.builder.conformance.op_cases import CASES
-from aotpack.builder.conformance.op_checks import CompiledCases
+from aotpack.builder.conformance import check_model, check_ops
 from aotpack.cli.main import main
 from aotpack.runtime import LLM, SamplingParams
 from aotpack.runtime.package import Package
@@ -62,12 +60,8 @@ def test_the_plugin_equals_transformers_in_every_way(plugin, checkpoint, tmp_pat
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", CASES)
-def test_the_plugin_passes_each_op_case(plugin, name, tmp_path):
-    path = tmp_path / "cases.pkg"
-    cases = CompiledCases([name], path, target=plugin, weights="f32", target_options=ONE_BUCKET)
-    (variant,) = cases.variants
-    cases.check(name, variant)
+def test_the_plugin_passes_each_op_case(plugin):
+    check_ops(target=plugin, weights="f32", target_options=ONE_BUCKET)
 
 
 @pytest.fixture(scope="module")

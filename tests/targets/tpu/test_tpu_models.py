@@ -24,7 +24,7 @@ def random_ids(count):
 
 
 def test_f32_equals_transformers_in_every_way(v5e_package, checkpoint):
-    check_model(v5e_package, checkpoint("qwen2"), "cpu")
+    check_model(v5e_package, checkpoint("qwen2"), device="cpu")
 
 
 @pytest.mark.slow
@@ -79,7 +79,7 @@ def test_images_equal_transformers(name, shards, checkpoint, check_route_only, t
 @pytest.mark.slow
 def test_four_shards_equal_transformers_in_every_way(tpu_package, checkpoint):
     path = tpu_package("llama", tensor_parallel_size=4, token_buckets="16")
-    check_model(path, checkpoint("llama"), "cpu")
+    check_model(path, checkpoint("llama"), device="cpu")
 
 
 @pytest.mark.slow
@@ -94,18 +94,18 @@ def test_builds_and_verifies_with_the_default_options(name, weights, package):
 
 @pytest.mark.slow
 def test_int8_equals_transformers_in_every_way(sharded_v6e_package, checkpoint):
-    check_model(sharded_v6e_package, checkpoint("qwen3"), "cpu")
+    check_model(sharded_v6e_package, checkpoint("qwen3"), device="cpu")
 
 
 @pytest.mark.slow
 def test_an_encoder_and_its_head_equal_transformers_in_every_way(tpu_package, checkpoint):
     path = tpu_package("xlm_roberta_embedder", "int8", tensor_parallel_size=4)
-    check_pooling_model(path, checkpoint("xlm_roberta_embedder"), "cpu")
+    check_pooling_model(path, checkpoint("xlm_roberta_embedder"), device="cpu")
 
 
 @pytest.mark.slow
 def test_a_decoder_embeds_as_transformers_does(tpu_package, checkpoint, check_route_only):
-    check_pooling_model(tpu_package("qwen3_embedder"), checkpoint("qwen3_embedder"), "cpu")
+    check_pooling_model(tpu_package("qwen3_embedder"), checkpoint("qwen3_embedder"), device="cpu")
 
 
 @pytest.mark.slow
@@ -117,7 +117,7 @@ def test_a_recurrent_model_equals_transformers_in_every_way(
 ):
     """Its verification wants more rows of logits than a bucket returns, and so repeats steps."""
     path = tpu_package(name, tensor_parallel_size=shards, token_buckets=str(tokens))
-    check_model(path, checkpoint(name), "cpu")
+    check_model(path, checkpoint(name), device="cpu")
     with pytest.raises(OptionError, match="--max-num-seqs 65 is above the package's 64"):
         LLM(path, device="cpu", max_num_seqs=65, max_num_batched_tokens=16, max_model_len=16)
 
