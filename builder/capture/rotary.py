@@ -42,12 +42,18 @@ def recognize(module: nn.Module) -> Callable[..., tuple[Angles, Angles]] | None:
     rope_type = getattr(module, "rope_type", None)
     if rope_type is None or not list(module.buffers(recurse=False)):
         return None
-    layer_types = list(rope_type) if isinstance(rope_type, dict) else [None]
+    layer_types = sorted(rope_type) if isinstance(rope_type, dict) else [None]
     settings = {kind: _measure(module, kind) for kind in layer_types}
 
     def forward(x: Any, position_ids: Any, layer_type: str | None = None) -> tuple[Angles, Angles]:
-        positions = step_inputs.current().tensors["positions"]
-        angles = Angles(ops.rotary_table(positions, *settings[layer_type]))
+        step = step_inputs.current()
+        # All at once: models ask in the order of a set, which differs from process to process.
+        if module not in step.rotary_tables:
+            step.rotary_tables[module] = {
+                kind: ops.rotary_table(step.tensors["positions"], *settings[kind])
+                for kind in layer_types
+            }
+        angles = Angles(step.rotary_tables[module][layer_type])
         return angles, angles
 
     return forward

@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from torch import Tensor
+from torch import Tensor, nn
 
 
 @dataclass
@@ -13,6 +13,7 @@ class StepInputs:
     tensors: Mapping[str, Tensor]
     attention_layers: int = 0  # so far
     recurrent_layers: int = 0
+    rotary_tables: dict[nn.Module, dict[str | None, Tensor]] = field(default_factory=dict)
 
 
 _current: ContextVar[StepInputs] = ContextVar("step_inputs")

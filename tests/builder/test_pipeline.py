@@ -6,9 +6,12 @@ from collections import Counter
 
 import pytest
 import torch
+from transformers.models.gemma3 import modeling_gemma3
 
 from aotpack.builder import BuildError, Progress, VerificationError, build
+from aotpack.builder.capture.programs import capture_programs
 from aotpack.builder.quantize import encode
+from aotpack.builder.source.checkpoint import Checkpoint
 from aotpack.builder.verify import loss, reference
 from aotpack.runtime import OptionError
 from aotpack.runtime.package import Package
@@ -22,6 +25,17 @@ def test_the_same_inputs_give_the_same_bytes_in_another_process(checkpoint, pack
     assert path == "artifacts/gemma3-cpu.pkg"
     again, first = (Package.open(p).manifest for p in (tmp_path / path, package("gemma3", "int8")))
     assert again | {"verification": None} == first | {"verification": None}
+
+
+def test_the_graph_does_not_depend_on_the_order_of_a_set(checkpoint, monkeypatch):
+    def graph(reverse):
+        def in_order(items):
+            return sorted(set(items), reverse=reverse)
+
+        monkeypatch.setattr(modeling_gemma3, "set", in_order, raising=False)
+        return capture_programs(Checkpoint(checkpoint("gemma3")))["decoder"].to_json()
+
+    assert graph(reverse=False) == graph(reverse=True)
 
 
 def test_the_graph_has_merged_products_no_layout_ops_and_a_short_last_layer(package):
