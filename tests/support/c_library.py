@@ -146,7 +146,8 @@ def run_tool(program, *arguments, **options):
     if not shutil.which(program):
         pytest.skip(f"needs {program}")
     result = subprocess.run([program, *arguments], capture_output=True, **options)
-    assert result.returncode == 0, result.stderr.decode(errors="replace")[-3000:]
+    errors = result.stderr.decode(errors="replace")[-3000:]
+    assert result.returncode == 0, f"exit status {result.returncode}: {errors}"
     return result.stdout
 
 

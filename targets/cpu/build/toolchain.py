@@ -66,6 +66,7 @@ def compiler_flags(platform: Platform, isa: InstructionSet, cache_bits: int) -> 
         *("-target", platform.triple, "-mcpu=" + "+".join([isa.cpu, *isa.features])),
         *_FLAGS,
         *(f"-I{NATIVE}", f'-DAOT_ISA="{isa.header}"', f"-DAOT_CACHE_BITS={cache_bits}"),
+        "-DAOT_FEATURES=" + "".join(f'"{feature}",' for feature in isa.features),
     ]
 
 

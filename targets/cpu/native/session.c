@@ -11,7 +11,16 @@ const aot_info *aot_describe(void) {
   return &info;
 }
 
+// A host chooses by a list that may be wrong, and the first kernel would then kill its process.
+static bool host_has_our_features(void) {
+  static const char *const features[] = {AOT_FEATURES NULL};
+  for (const char *const *feature = features; *feature; feature++)
+    if (!aot_host_has(*feature)) return false;
+  return true;
+}
+
 const char *aot_open(const aot_options *options, aot_session **session) {
+  if (!host_has_our_features()) return "this CPU lacks instructions that the library uses";
   if (options->size < sizeof *options) return "the options struct is too small";
   if (options->weights_bytes != WEIGHTS_BYTES) return "the weights belong to another library";
   if ((uintptr_t)options->weights % CACHE_LINE) return "the weights are not aligned";

@@ -70,6 +70,18 @@ def test_an_older_x86_gets_its_own_variant(example, tiny_package, cpu, variant):
 
 
 @on_x86
+@pytest.mark.parametrize("cpu", ["Haswell", "Nehalem"])
+def test_a_wrong_list_of_features_is_an_error_and_no_crash(example, tiny_package, tmp_path, cpu):
+    def forget_features(manifest):
+        for library in manifest["target_settings"]["libraries"]:
+            library["features"] = []
+
+    folder = unpack(altered(tiny_package, tmp_path / "a.pkg", forget_features), tmp_path / "a")
+    with pytest.raises(AssertionError, match=r"(?s)exit status 1\b.*this CPU lacks instructions"):
+        example_answer("qemu-x86_64", "-cpu", cpu, example, folder=folder)
+
+
+@on_x86
 @pytest.mark.slow
 @pytest.mark.parametrize("cpu", ["cortex-a53", "cortex-a76"])
 def test_arm_answers_as_x86_does(everywhere, tmp_path, cpu):
