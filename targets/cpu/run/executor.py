@@ -2,13 +2,10 @@
 
 import ctypes
 import json
-import mmap
-import time
 from array import array
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
-from functools import partial
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 
 import numpy as np
 
@@ -17,12 +14,13 @@ from aotpack.runtime.package import Package
 from aotpack.runtime.sizes import format_size
 from aotpack.runtime.targets import Array, Draw, ExecutorOptions
 from aotpack.targets.cpu.run import native
+from aotpack.targets.cpu.run.ceilings import measure_ceilings
 from aotpack.targets.cpu.run.libraries import choose_library
+from aotpack.targets.cpu.run.memory import address, allocate
 
 WEIGHTS = "cpu/weights.bin"
 OP_LABELS = "cpu/ops.json"
 MAX_THREADS = 1024
-_LARGER_THAN_CACHES = 512 << 20
 _LARGEST_KEPT_WORKSPACE = 256 << 20  # one huge image must not hold memory for good
 _NOTHING = np.empty((0, 0), np.uint8)
 
@@ -48,7 +46,7 @@ class CpuExecutor:
         self._weights = np.frombuffer(package.view(WEIGHTS), np.uint8)
         self._cache = self._state = _NOTHING
         self._op_nanoseconds: dict[str, Array] = {}
-        self._workspace = _allocate(1)  # aligned, even for a program that needs none
+        self._workspace = allocate(1)  # aligned, even for a program that needs none
         self._session = ctypes.c_void_p()
         opening = native.Options(
             ctypes.sizeof(native.Options),
@@ -87,15 +85,15 @@ class CpuExecutor:
 
         described = array("Q")
         for matrix in arrays + outputs:
-            described.extend((_address(matrix), *matrix.shape))
+            described.extend((address(matrix), *matrix.shape))
         call = native.CALL.pack(
             native.CALL.size,
             number,
             described.buffer_info()[0],
             len(arrays) + len(outputs),
-            _address(workspace),
+            address(workspace),
             workspace.size,
-            _address(self._op_nanoseconds[program]) if self._op_nanoseconds else 0,
+            address(self._op_nanoseconds[program]) if self._op_nanoseconds else 0,
         )
         if fault := self._library.aot_run(self._session, call):
             raise EngineError(f"the {program} program refused its inputs: {fault.decode()}")
@@ -103,7 +101,7 @@ class CpuExecutor:
 
     def sample(self, logits: Array, draws: Sequence[Draw]) -> list[int]:
         logits = np.ascontiguousarray(logits, np.float32)
-        described = native.TENSOR.pack(_address(logits), *logits.shape)
+        described = native.TENSOR.pack(address(logits), *logits.shape)
         packed = b"".join([native.DRAW.pack(*draw) for draw in draws])
         tokens = array("i", [0]) * len(draws)
         fault = self._library.aot_sample(
@@ -128,22 +126,13 @@ class CpuExecutor:
                 totals[label] += nanoseconds
 
     def ceilings(self) -> tuple[float, float]:
-        """The most bytes, and the most int8 operations, that these threads manage in a second."""
-        memory = _allocate(_LARGER_THAN_CACHES)
-        memory[:] = 1
-
-        def read() -> int:
-            self._library.aot_read_memory(self._session, memory.ctypes.data, memory.size)
-            return memory.size
-
-        multiply = partial(self._library.aot_multiply_integers, self._session, 1 << 20)
-        return _best_rate(read), _best_rate(multiply)
+        return measure_ceilings(self._library, self._session)
 
     def _workspace_of(self, size: int) -> Array:
         if size <= self._workspace.size:
             return self._workspace
         try:
-            workspace = _allocate(size)
+            workspace = allocate(size)
         except OSError:
             raise EngineError(f"no memory for a workspace of {format_size(size)}") from None
         if size <= _LARGEST_KEPT_WORKSPACE:
@@ -156,32 +145,9 @@ class CpuExecutor:
         self._weights = self._cache = self._state = self._workspace = _NOTHING
 
 
-def _address(matrix: Array) -> int:
-    try:
-        return ctypes.addressof(ctypes.c_char.from_buffer(matrix.data))  # the quicker way
-    except (TypeError, ValueError):  # it is read-only, or empty
-        return int(matrix.ctypes.data)
-
-
-def _best_rate(work: Callable[[], int]) -> float:
-    def rate() -> float:
-        start = time.perf_counter()
-        return work() / (time.perf_counter() - start)
-
-    return max(rate() for _ in range(10))
-
-
 def _allocate_rows(rows: int, width: int) -> Array:
     try:
-        return _allocate(rows * width or 1)[: rows * width].reshape(rows, width)
+        return allocate(rows * width or 1)[: rows * width].reshape(rows, width)
     except (OSError, OverflowError):
         size = format_size(rows * width)
         raise OptionError(f"no memory for a cache of {size}; lower --kv-cache-memory") from None
-
-
-def _allocate(size: int) -> Array:
-    """Aligned zeros, which take up memory only once they are touched."""
-    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-    with suppress(AttributeError, OSError):
-        memory.madvise(mmap.MADV_HUGEPAGE)
-    return np.frombuffer(memory, np.uint8)

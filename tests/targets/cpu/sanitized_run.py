@@ -23,7 +23,7 @@ def main(folder, *flags):
     view, weights = package.view, on_heap(len(package.view(cpu.WEIGHTS)))
     weights[:] = view(cpu.WEIGHTS)
     package.view = lambda member: weights.data if member == cpu.WEIGHTS else view(member)
-    cpu._allocate = on_heap
+    cpu.allocate = on_heap
     # A workspace that is too short shows that the sanitizer is awake.
     short = "--short-workspace" in flags
     cpu.CpuExecutor._workspace_of = lambda _, size: on_heap(64 if short else size, size)
