@@ -1,6 +1,5 @@
 """Log-probabilities in the two forms of OpenAI's API."""
 
-import re
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any
@@ -8,13 +7,9 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from aotpack.runtime.outputs import CompletionOutput
+from aotpack.runtime.text.token_bytes import INCOMPLETE, plain_anchor, spelled_bytes
 
 _LOWEST = -9999.0  # JSON has no infinity
-_FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
-# A byte-level vocabulary spells a visible byte as itself, and numbers the others from 256.
-_VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
-_HIDDEN = sorted(set(range(256)) - set(_VISIBLE))
-_BYTE_OF = {chr(b): b for b in _VISIBLE} | {chr(256 + i): b for i, b in enumerate(_HIDDEN)}
 
 
 class TokenNames:
@@ -22,8 +17,7 @@ class TokenNames:
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        # Some decoders drop the space of a token that comes first.
-        self._anchor = tokenizer.encode("a", add_special_tokens=False).ids
+        self._anchor = plain_anchor(tokenizer)
         self._anchor_length = len(tokenizer.decode(self._anchor))
         self.bytes_of = lru_cache(1 << 15)(self._bytes_of)
 
@@ -37,13 +31,8 @@ class TokenNames:
 
     def _bytes_of(self, token: int) -> bytes:
         text: str = self._tokenizer.decode([*self._anchor, token], skip_special_tokens=False)
-        if "\N{REPLACEMENT CHARACTER}" in text:
-            piece = self._tokenizer.id_to_token(token) or ""
-            if match := _FALLBACK_BYTE.fullmatch(piece):
-                return bytes.fromhex(match[1])
-            if all(character in _BYTE_OF for character in piece):
-                return bytes(_BYTE_OF[character] for character in piece)
-        return text[self._anchor_length :].encode()
+        spelled = spelled_bytes(self._tokenizer, token) if INCOMPLETE in text else None
+        return spelled or text[self._anchor_length :].encode()
 
 
 def chat_logprobs(names: TokenNames, output: CompletionOutput, as_ids: bool) -> dict[str, Any]:

@@ -1,42 +1,42 @@
 """Decodes tokens as they arrive."""
 
+import codecs
 from collections.abc import Sequence
+from functools import cached_property
 
 from tokenizers import Tokenizer
 
-_INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
+from aotpack.runtime.text.token_bytes import INCOMPLETE, plain_anchor, spelled_bytes
 
 
 class Detokenizer:
-    """Never gives out part of a character.
+    """Never gives out part of a character, and decodes each token once.
 
-    A token's text can depend on the one before it, as a leading space does. So the pending tokens
-    are decoded behind an anchor: the last tokens that gave whole text.
+    A token's text can depend on the one before it, as a leading space does. So it is decoded
+    behind an anchor: the token before, or a plain one if that was not whole text.
     """
 
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], skip_special: bool) -> None:
         self._tokenizer = tokenizer
         self._skip_special = skip_special
+        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._anchor_at(list(prompt[-1:]))
-        if _INCOMPLETE in self._anchor_text:
-            # Any whole token serves as well as the tail of a character.
-            self._anchor_at(tokenizer.encode("a", add_special_tokens=False).ids)
+        if INCOMPLETE in self._anchor_text:
+            self._anchor_at(self._plain_anchor)
 
     def push(self, token: int) -> str:
-        self._pending.append(token)
-        text = self._pending_text()
-        whole = text.rstrip(_INCOMPLETE)
-        new = whole[self._given :]
-        self._given += len(new)
-        if text and whole == text:
-            self._anchor_at(self._pending)
-        elif self._is_dropped(token):  # or a long run of them would be decoded over and over
-            self._pending.pop()
-        return new
+        both = self._decode([*self._anchor, token])
+        text = both[len(self._anchor_text) :]
+        if INCOMPLETE in both:
+            self._anchor_at(self._plain_anchor)
+            return self._utf8.decode(spelled_bytes(self._tokenizer, token) or text.encode())
+        if text or not self._is_dropped(token):
+            self._anchor_at([token])
+        return self._utf8.decode(text.encode())
 
     def flush(self) -> str:
         """What is left at the end, where bytes that make no character become U+FFFD."""
-        return self._pending_text()[self._given :] if self._pending else ""
+        return self._utf8.decode(b"", final=True)
 
     def _is_dropped(self, token: int) -> bool:
         """Whether it never reaches the decoder: it is skipped, or past the tokenizer's end."""
@@ -44,17 +44,12 @@ class Detokenizer:
             return True
         return self._decode([token]) != self._tokenizer.decode([token], skip_special_tokens=False)
 
+    @cached_property
+    def _plain_anchor(self) -> list[int]:
+        return plain_anchor(self._tokenizer)
+
     def _anchor_at(self, tokens: list[int]) -> None:
         self._anchor, self._anchor_text = tokens, self._decode(tokens)
-        self._pending: list[int] = []
-        self._given = 0  # characters of the pending text
-
-    def _pending_text(self) -> str:
-        text = self._decode(self._anchor + self._pending)
-        if text.startswith(self._anchor_text):
-            return text[len(self._anchor_text) :]
-        # A byte-fallback decoder spoils a whole run of bytes when its end is incomplete.
-        return self._decode(self._pending)
 
     def _decode(self, tokens: list[int]) -> str:
         text: str = self._tokenizer.decode(tokens, skip_special_tokens=self._skip_special)

@@ -57,6 +57,24 @@ def test_a_run_of_tokens_with_no_text_is_not_decoded_over_and_over(cut, tokenize
     assert max(len(call.args[0]) for call in watched.decode.call_args_list) < 10
 
 
+def test_any_bytes_decode_as_they_would_at_once():
+    tokenizer, rng = tokenizers.byte_level().backend_tokenizer, random.Random(0)
+    likely = encode(tokenizer, "é鬱🦜\N{REPLACEMENT CHARACTER}\ud7ff a") * 30
+    for _ in range(2000):
+        ids = rng.choices([*likely, *range(tokenizer.get_vocab_size() + 2)], k=rng.randrange(12))
+        assert "".join(pieces_of(tokenizer, ids)) == tokenizer.decode(ids)
+
+
+@pytest.mark.parametrize("byte", [-4, -1], ids=["first bytes", "last bytes"])
+def test_a_run_of_invalid_bytes_is_neither_held_back_nor_decoded_over_and_over(byte, tokenizer):
+    ids = encode(tokenizer, "a🦜")
+    watched = mock.Mock(wraps=tokenizer)
+    pieces = pieces_of(watched, [ids[byte]] * 100 + ids[-4:])
+    assert "".join(pieces) == "\N{REPLACEMENT CHARACTER}" * 100 + "🦜"
+    assert max(map(len, pieces)) == 1
+    assert max(len(call.args[0]) for call in watched.decode.call_args_list) < 10
+
+
 def test_stop_strings_do_not_depend_on_where_the_pieces_end():
     rng = random.Random(0)
     for _ in range(2000):
