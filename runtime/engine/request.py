@@ -53,6 +53,7 @@ class Request(ABC):
 
         # The scheduler's.
         self.arrival = 0
+        self.admitted_at = 0.0  # the first time, on the monotonic clock
         self.slot: int | None = None  # while it runs. Its recurrent state is kept there.
         self.computed = 0
         self.cached_tokens: int | None = None  # found in the prefix cache when first admitted

@@ -1,5 +1,6 @@
 """Decides which tokens each step computes. It follows vLLM V1's policy, and touches no tensor."""
 
+import time
 from bisect import bisect_left, insort
 from itertools import count
 from operator import attrgetter
@@ -149,6 +150,7 @@ class Scheduler:
     def _admit(self, request: Request) -> bool:
         if self.block_size and not self._take_blocks(request, self.block_size):
             return False
+        request.admitted_at = request.admitted_at or time.monotonic()
         request.slot = self.free_slots.pop() if self.free_slots else len(self.running)
         insort(self.running, self.waiting.pop(0), key=_URGENCY)
         return True

@@ -29,7 +29,7 @@ class Choice:
     index: int
     generation: Generation
     tokens: int = 0
-    first_at: float | None = None
+    first_at: float = 0
     last_at: float = 0
 
 
@@ -88,7 +88,7 @@ class Job(ABC):
     def __init__(self, dispatcher: Dispatcher, size: int) -> None:
         self._dispatcher = dispatcher
         self._requests: Sequence[Request] = ()
-        self._arrived = time.monotonic()
+        self._arrived = self._queued = time.monotonic()
         self._unfinished = size
         dispatcher.load += size
         self._error: Exception | None = None
@@ -100,7 +100,7 @@ class Job(ABC):
     def start(self, requests: Sequence[Any]) -> None:
         if self._error:
             raise self._error
-        self._requests = requests
+        self._requests, self._queued = requests, time.monotonic()
         self._dispatcher.thread.submit(requests)
 
     def hear(self, event: Any, when: float) -> None:
@@ -124,9 +124,15 @@ class Job(ABC):
     @abstractmethod
     def _take(self, request: Any, output: Any, when: float) -> None: ...
 
-    def _finish(self, request: Request, reason: str, when: float) -> None:
-        self._dispatcher.metrics.latency.observe(when - self._arrived)
-        self._dispatcher.metrics.prompt_tokens.observe(len(request.prompt.token_ids))
+    def _finish(self, request: Request, reason: str, first_at: float, last_at: float) -> None:
+        """The times are those of its first output and of its last."""
+        metrics = self._dispatcher.metrics
+        metrics.latency.observe(last_at - self._arrived)
+        metrics.queue_time.observe(request.admitted_at - self._queued)
+        metrics.inference_time.observe(last_at - request.admitted_at)
+        metrics.prefill_time.observe(first_at - request.admitted_at)
+        metrics.decode_time.observe(last_at - first_at)
+        metrics.prompt_tokens.observe(len(request.prompt.token_ids))
         self._release(1, reason)
         if not self._unfinished:
             self._has_news.set()
@@ -145,7 +151,7 @@ class PoolingJob(Job):
             raise self._error
 
     def _take(self, request: Request, output: Any, when: float) -> None:
-        self._finish(request, "stop", when)
+        self._finish(request, "stop", when, when)
 
 
 class CompletionJob(Job):
@@ -183,13 +189,16 @@ class CompletionJob(Job):
         self._measure(choice, output, when)
         self._unread.append((choice, output))
         if output.finish_reason:
-            self._finish(request, output.finish_reason, when)
+            self._finish(request, output.finish_reason, choice.first_at, when)
+        if not self._unfinished:
+            longest = max(each.tokens for each in self.choices.values())
+            self._dispatcher.metrics.longest_output.observe(longest)
         if self.stream:
             self._has_news.set()
 
     def _measure(self, choice: Choice, output: CompletionOutput, when: float) -> None:
         metrics = self._dispatcher.metrics
-        if choice.first_at is None:
+        if not choice.first_at:
             choice.first_at = when
             metrics.first_token.observe(when - self._arrived)
         else:
@@ -197,7 +206,6 @@ class CompletionJob(Job):
         choice.last_at = when
         choice.tokens += len(output.token_ids)
         if output.finish_reason:
-            metrics.decode_time.observe(when - choice.first_at)
             metrics.output_tokens.observe(choice.tokens)
             if choice.tokens > 1:
                 metrics.time_per_token.observe((when - choice.first_at) / (choice.tokens - 1))

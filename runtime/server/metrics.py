@@ -31,12 +31,18 @@ class Metrics(Collector):
         self.first_token = make("time_to_first_token_seconds", "From arrival to the first token.")
         self.inter_token = make("inter_token_latency_seconds", "From one token to the next.")
         self.latency = make("e2e_request_latency_seconds", "From arrival to the last token.")
+        self.queue_time = make("request_queue_time_seconds", "In the queue, before its first step.")
+        self.inference_time = make("request_inference_time_seconds", "From then to the last token.")
+        self.prefill_time = make("request_prefill_time_seconds", "From then to the first token.")
         self.decode_time = make("request_decode_time_seconds", "From the first token to the last.")
         self.time_per_token = make(
             "request_time_per_output_token_seconds", "A request's mean time between tokens."
         )
         self.prompt_tokens = make("request_prompt_tokens", "A request's prompt.", _TOKENS)
         self.output_tokens = make("request_generation_tokens", "A request's answer.", _TOKENS)
+        self.longest_output = make(
+            "request_max_num_generation_tokens", "The longest answer in a reply.", _TOKENS
+        )
         ended = Counter(
             "vllm:request_success",
             "Requests that have ended.",
