@@ -44,7 +44,9 @@ class EngineOptions:
     def __post_init__(self) -> None:
         for name in ("threads", "max_model_len", "max_num_seqs", "max_num_batched_tokens"):
             value = getattr(self, name)
-            if value is not None and (not isinstance(value, int) or value < 1):
+            if value is None and self.__dataclass_fields__[name].default is None:
+                continue
+            if type(value) is not int or value < 1:
                 flag = "--" + name.replace("_", "-")
                 raise OptionError(f"{flag} must be a positive integer, not {value!r}")
         parse_speculation(self.speculative_config)

@@ -64,9 +64,14 @@ class SamplingParams:
                 raise RequestError(f"{name} must be {words}, not {value!r}", name)
             # numpy's numbers overflow where Python's do not.
             object.__setattr__(self, name, int(value) if kind is Integral else float(value))
-        for name in ("stop", "stop_token_ids", "logit_bias"):
+        for name in ("stop", "stop_token_ids"):
             if not isinstance(getattr(self, name), Iterable | None):
                 raise RequestError(f"{name} must be a collection", name)
+        if not isinstance(self.logit_bias, Mapping | None):
+            raise RequestError("logit_bias must map token ids to numbers", "logit_bias")
+        for name in ("ignore_eos", "include_stop_str_in_output", "skip_special_tokens"):
+            if (value := getattr(self, name)) not in (True, False):
+                raise RequestError(f"{name} must be True or False, not {value!r}", name)
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise RequestError("min_tokens must not exceed max_tokens", "min_tokens")
         if self.max_tokens == 0 and self.prompt_logprobs is None:

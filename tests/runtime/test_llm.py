@@ -21,7 +21,8 @@ def llm(tiny_package):
 
 
 def test_prompts_may_be_text_or_ids_with_one_params_or_one_each(llm):
-    by_text, by_ids = llm.generate(["once", [5, 6]], [GREEDY, SamplingParams(max_tokens=2)])
+    short = SamplingParams(max_tokens=2, ignore_eos=True)
+    by_text, by_ids = llm.generate(["once", [5, 6]], [GREEDY, short])
     assert (len(by_text.token_ids), len(by_ids.token_ids)) == (12, 2)
     assert llm.generate(np.array(by_text.prompt_token_ids), GREEDY)[0].text == by_text.text
     assert llm.generate([]) == []
@@ -92,6 +93,8 @@ def test_closing_a_stream_frees_its_blocks(llm, monkeypatch):
         ([[1.5]], {}, "1.5"),
         ("\ud800", {}, "Unicode"),
         ("a", {"logit_bias": {475: 1}}, "logit_bias"),
+        ("a", {"logit_bias": [4]}, "logit_bias"),
+        ("a", {"ignore_eos": "no"}, "ignore_eos"),
         ("a", {"stop_token_ids": [-2]}, "stop_token_ids"),
     ],
     ids=lambda value: ascii(value)[:24],
@@ -109,6 +112,8 @@ def test_a_bad_request_is_refused_and_harms_nothing(prompt, params, message, llm
         ({"max_model_len": 400, "kv_cache_memory": "100K"}, "too small.*--kv-cache-memory"),
         ({"kv_cache_memory": 1}, "too small"),
         ({"threads": 0}, "--threads"),
+        ({"max_num_seqs": None}, "--max-num-seqs"),
+        ({"max_model_len": True}, "--max-model-len"),
         ({"device": "tpu"}, "--device tpu.*portable"),
     ],
 )
