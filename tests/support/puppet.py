@@ -1,10 +1,12 @@
 """The `aotpack` command, with a model that a test can direct. All but the logits is real.
 
 usage: puppet.py TEMPLATE run ..., where TEMPLATE is a key of TEMPLATES. A request directs the model
-through its `cache_salt`: "say:TEXT", "slow", "nan" or "die".
+through its `cache_salt`: "say:TEXT", "slow", "hold", "nan" or "die". Until `release`, those that
+say "hold" move only in a step with some other request, and a regex that begins so does not compile.
 """
 
 import json
+import signal
 import sys
 import time
 
@@ -38,6 +40,11 @@ TAGS = ("<think>", "</think>", "<tool_call>", "</tool_call>")
 def command(template="own"):
     """For `serving`. -P keeps this folder's `tokenizers` from hiding the library."""
     return sys.executable, "-P", __file__, template
+
+
+def release(server):
+    """Lets go of all that is held, which must have reached the server's engine or compiler."""
+    server.process.send_signal(signal.SIGUSR1)
 
 
 def _use_template(template, with_tag_tokens):
@@ -90,6 +97,38 @@ def _take_directions():
     Engine._execute = execute_or_die
 
 
+def _hold_until_released():
+    from aotpack.runtime.engine.scheduler import Scheduler
+    from aotpack.runtime.structured.compiler import GrammarCompiler
+
+    add, schedule, compile_ = Scheduler.add, Scheduler.schedule, GrammarCompiler._compile
+    held = set()
+    signal.signal(signal.SIGUSR1, lambda *_: held.clear())
+
+    def add_and_hold(self, request):
+        if request.prompt.cache_salt == "hold":
+            held.add(request)
+        add(self, request)
+
+    def schedule_unless_held(self):
+        chunks = schedule(self)
+        if all(chunk.request in held for chunk in chunks):
+            time.sleep(0.005)
+            return []
+        return chunks
+
+    def compile_unless_held(self, sources):
+        if sources[0].text.startswith("hold"):
+            held.add(sources)
+            print(f"Holding {sources[0].text}", flush=True)
+        while sources in held:
+            time.sleep(0.005)
+        return compile_(self, sources)
+
+    Scheduler.add, Scheduler.schedule = add_and_hold, schedule_unless_held
+    GrammarCompiler._compile = compile_unless_held
+
+
 if __name__ == "__main__":
     from aotpack.cli.main import main
 
@@ -98,4 +137,5 @@ if __name__ == "__main__":
         # One kind of each: tags that are single tokens, as Qwen's are, and tags spelled out.
         _use_template(TEMPLATES[name], with_tag_tokens=name == "json")
     _take_directions()
+    _hold_until_released()
     main()

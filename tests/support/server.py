@@ -63,6 +63,10 @@ class Server:
         gauges = ("num_requests_running", "num_requests_waiting", "kv_cache_usage_perc")
         return not any(self.metric(f"vllm:{name}") for name in gauges)
 
+    def wait_for(self, running, waiting=0):
+        names = ("vllm:num_requests_running", "vllm:num_requests_waiting")
+        wait_until(lambda: [self.metric(name) for name in names] == [running, waiting])
+
     def _announcement(self):
         assert self.process.poll() is None, f"the server ended:\n{self.log}"
         return re.search(r"Serving (.+?) on .+ at (http://\S+)\n", self.log)

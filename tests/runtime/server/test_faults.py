@@ -15,7 +15,7 @@ from support.server import send_only, serving, wait_until
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated$:DeprecationWarning")
 
 JSON = {"Content-Type": "application/json"}
-SLOW = {"prompt": "Hi", "max_tokens": 500, "ignore_eos": True, "cache_salt": "slow"}
+HELD = {"prompt": "Hi", "max_tokens": 500, "ignore_eos": True, "cache_salt": "hold"}
 QUICK = {"prompt": "Hi", "max_tokens": 3, "ignore_eos": True}
 
 
@@ -25,11 +25,6 @@ def narrow(tiny_package):
     flags = ("--max-num-seqs", 1, "--max-num-queued-reqs", 2, "--max-body-size", "1M")
     with serving(tiny_package, "--threads", 1, *flags, command=puppet.command()) as server:
         yield server
-
-
-def wait_for(server, running, waiting=0):
-    names = ("vllm:num_requests_running", "vllm:num_requests_waiting")
-    wait_until(lambda: [server.metric(name) for name in names] == [running, waiting])
 
 
 def post(server, body):
@@ -92,8 +87,8 @@ def test_large_bodies_share_a_budget(tiny_package):
     with serving(tiny_package, *flags, command=puppet.command()) as server:
         with ExitStack() as clients:
             for _ in range(16):
-                clients.enter_context(send_only(server, SLOW | padded))
-            wait_for(server, running=1, waiting=15)
+                clients.enter_context(send_only(server, HELD | padded))
+            server.wait_for(running=1, waiting=15)
             assert post(server, QUICK | padded).status_code == 429
             assert server.http.post("/tokenize", json=QUICK).status_code == 200
         wait_until(server.is_idle)
@@ -108,8 +103,8 @@ def test_only_a_messages_images_are_left_out_of_the_limit_on_text(server):
 
 
 def test_a_full_queue_refuses_and_then_recovers(narrow):
-    with send_only(narrow, SLOW | {"n": 3}):
-        wait_for(narrow, running=1, waiting=2)
+    with send_only(narrow, HELD | {"n": 3}):
+        narrow.wait_for(running=1, waiting=2)
         with pytest.raises(openai.RateLimitError) as raised:
             narrow.client.completions.create(model=narrow.model, prompt="Hi")
         assert raised.value.response.headers["Retry-After"] == "1"
@@ -118,13 +113,13 @@ def test_a_full_queue_refuses_and_then_recovers(narrow):
 
 
 def test_priority_goes_first(narrow):
-    longer = SLOW | {"priority": 5}
-    with ThreadPoolExecutor() as threads, send_only(narrow, SLOW) as first:
-        wait_for(narrow, running=1)
+    longer = HELD | {"priority": 5}
+    with ThreadPoolExecutor() as threads, send_only(narrow, HELD) as first:
+        narrow.wait_for(running=1)
         with send_only(narrow, longer):
-            wait_for(narrow, running=1, waiting=1)
+            narrow.wait_for(running=1, waiting=1)
             urgent = threads.submit(post, narrow, QUICK | {"priority": -1})
-            wait_for(narrow, running=1, waiting=2)
+            narrow.wait_for(running=1, waiting=2)
             ended = narrow.metric("vllm:request_success_total", finished_reason="length")
             first.close()
             assert urgent.result().status_code == 200
@@ -141,15 +136,15 @@ def test_a_client_that_leaves_is_gone_whether_queued_or_running(narrow, stream):
 
     aborted, finished = counts()
     tokens = narrow.metric("vllm:generation_tokens_total")
-    with send_only(narrow, SLOW | {"stream": stream}):
-        wait_for(narrow, running=1)
-        with send_only(narrow, SLOW | {"stream": stream}):
-            wait_for(narrow, running=1, waiting=1)
-        wait_for(narrow, running=1, waiting=0)
+    with send_only(narrow, HELD | {"stream": stream}):
+        narrow.wait_for(running=1)
+        with send_only(narrow, HELD | {"stream": stream}):
+            narrow.wait_for(running=1, waiting=1)
+        narrow.wait_for(running=1, waiting=0)
         assert narrow.metric("vllm:kv_cache_usage_perc") > 0
     wait_until(narrow.is_idle)
     assert counts() == [aborted + 2, finished]
-    assert narrow.metric("vllm:generation_tokens_total") - tokens < SLOW["max_tokens"]
+    assert narrow.metric("vllm:generation_tokens_total") == tokens
 
 
 def test_a_client_that_leaves_mid_body_is_no_error(narrow):
@@ -169,19 +164,20 @@ def test_a_client_that_stops_reading_holds_up_nobody(server):
     tokens = server.metric("vllm:generation_tokens_total")
     with send_only(server, body, "/v1/chat/completions") as stalled:
         wait_until(lambda: server.metric("vllm:generation_tokens_total") == tokens + 6400)
-        assert server.is_idle()
+        wait_until(server.is_idle)
         assert post(server, QUICK).status_code == 200
         assert stalled.getresponse().read().count(b'"content":[{') == 6400
 
 
 def test_one_bad_request_does_not_fail_its_batch(server):
-    good = SLOW | {"max_tokens": 40, "temperature": 0}
+    good = HELD | {"max_tokens": 40, "temperature": 0}
     with send_only(server, good) as neighbour:
-        wait_for(server, running=1)
+        server.wait_for(running=1)
         with pytest.raises(openai.InternalServerError, match="NaN"):
             server.client.completions.create(
                 model=server.model, prompt="Hi", n=2, extra_body={"cache_salt": "nan"}
             )
+        puppet.release(server)
         answer = json.load(neighbour.getresponse())
     assert answer["choices"] == post(server, good | {"cache_salt": ""}).json()["choices"]
     assert server.http.get("/health").status_code == 200
@@ -191,26 +187,25 @@ def test_one_bad_request_does_not_fail_its_batch(server):
 def test_others_are_served_while_a_grammar_compiles(server):
     known = QUICK | {"structured_outputs": {"regex": "[ab]+"}}
     post(server, known)
-    # Each takes all the time that a grammar may, and together they take all the threads.
-    hostile = [QUICK | {"structured_outputs": {"regex": f"{c}?" * 50_000}} for c in "ab"]
+    held = [QUICK | {"structured_outputs": {"regex": f"hold{c}"}} for c in "ab"]
     with ThreadPoolExecutor() as threads:
-        compiling = [threads.submit(post, server, body) for body in hostile]
-        for _ in range(10):
-            assert [post(server, body).status_code for body in (QUICK, known)] == [200, 200]
+        compiling = [threads.submit(post, server, body) for body in held]
+        wait_until(lambda: server.log.count("Holding hold") == 2)  # on every thread that compiles
+        assert [post(server, body).status_code for body in (QUICK, known)] == [200, 200]
         assert not any(future.done() for future in compiling)
-    for future in compiling:
-        assert "too complex" in future.result().json()["error"]["message"]
+        puppet.release(server)
+    assert [future.result().status_code for future in compiling] == [200, 200]
 
 
 def test_when_the_engine_dies_health_fails_and_open_requests_get_an_error(tiny_package):
     with (
         serving(tiny_package, command=puppet.command()) as server,
-        send_only(server, SLOW) as whole,
+        send_only(server, HELD) as whole,
     ):
         stream = server.client.completions.create(
-            model=server.model, prompt="Hi", stream=True, extra_body=SLOW
+            model=server.model, prompt="Hi", stream=True, extra_body=HELD
         )
-        wait_for(server, running=2)
+        server.wait_for(running=2)
         assert server.http.get("/health").status_code == 200
         assert post(server, QUICK | {"cache_salt": "die"}).status_code == 500
         with pytest.raises(openai.APIError, match="engine stopped"):

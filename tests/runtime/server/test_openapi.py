@@ -16,7 +16,7 @@ def fuzz(server, folder, examples, paths, pooling=False):
     command = [sys.executable, "-c", "from schemathesis.cli import schemathesis as s; s()"]
     command += ["run", f"{server.url}/openapi.json", "--checks", "not_a_server_error"]
     command += ["--max-examples", str(examples), "--phases", phases, "--seed", "1"]
-    command += ["--suppress-health-check", "all"]
+    command += ["--suppress-health-check", "all", "--request-timeout", "120"]
     command += ["--include-path-regex" if pooling else "--exclude-path-regex", POOLING]
     ended = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=900)
     print(ended.stdout)

@@ -17,6 +17,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:deprecated$:DeprecationWarning")
 ORIGIN = "https://app.example"
 PREFLIGHT = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "x-any"}
 SLOW = {"prompt": "Hi", "ignore_eos": True, "cache_salt": "slow"}
+HELD = SLOW | {"cache_salt": "hold"}
 
 
 @pytest.fixture(scope="module")
@@ -72,6 +73,10 @@ def test_metrics_count_what_happened(server):
         "time_to_first_token_seconds_count": 2,
         "inter_token_latency_seconds_count": 8,
         "e2e_request_latency_seconds_count": 2,
+        "request_queue_time_seconds_count": 2,
+        "request_prefill_time_seconds_count": 2,
+        "request_decode_time_seconds_count": 2,
+        "request_max_num_generation_tokens_sum": 10,
         "request_prompt_tokens_sum": 80,
         "request_generation_tokens_sum": 10,
     }
@@ -82,6 +87,21 @@ def test_metrics_count_what_happened(server):
         server.http.post("/v1/completions", json=body)
     assert {name: server.metric(f"vllm:{name}") - before[name] for name in expected} == expected
     assert server.metric("vllm:inter_token_latency_seconds_sum") - gaps >= 8 * 0.02
+
+
+def test_a_requests_time_is_split_into_queue_prefill_and_decode(tiny_package):
+    flags = ("--max-num-seqs", 1, "--threads", 1)
+    with serving(tiny_package, *flags, command=puppet.command()) as server:
+        server.http.post("/v1/completions", json=SLOW | {"n": 2, "max_tokens": 4})
+        queue, prefill, decode, inference = (
+            server.metric(f"vllm:request_{name}_time_seconds_sum")
+            for name in ("queue", "prefill", "decode", "inference")
+        )
+        whole = server.metric("vllm:e2e_request_latency_seconds_sum")
+        assert server.metric("vllm:request_max_num_generation_tokens_sum") == 4
+    # A token takes at least 0.02 s, and the second completion waits for all of the first's.
+    assert queue >= 4 * 0.02 and prefill >= 2 * 0.02 and decode >= 6 * 0.02
+    assert inference == pytest.approx(prefill + decode) and queue + inference <= whole
 
 
 def test_the_log_has_throughput_and_no_prompt_or_key(guarded):
@@ -107,12 +127,13 @@ def refuses_connections(server):
 def test_sigterm_lets_open_requests_finish(tiny_package):
     with (
         serving(tiny_package, "--max-num-seqs", 1, command=puppet.command()) as server,
-        send_only(server, SLOW | {"max_tokens": 80, "stream": True}) as running,
-        send_only(server, SLOW | {"max_tokens": 5, "priority": 1}) as queued,
+        send_only(server, HELD | {"max_tokens": 80, "stream": True}) as running,
+        send_only(server, HELD | {"max_tokens": 5}) as queued,
     ):
-        wait_until(lambda: server.metric("vllm:num_requests_waiting"))
+        server.wait_for(running=1, waiting=1)
         server.process.terminate()
         wait_until(lambda: refuses_connections(server))
+        puppet.release(server)
         assert running.getresponse().read().count(b'"choices"') == 80
         assert json.load(queued.getresponse())["usage"]["completion_tokens"] == 5
         assert server.process.wait(60) == 0
@@ -122,13 +143,13 @@ def test_what_outlasts_the_shutdown_timeout_gets_an_error(tiny_package):
     with (
         serving(tiny_package, "--shutdown-timeout", 0, command=puppet.command()) as server,
         socket.create_connection(server.address) as unfinished,
-        send_only(server, SLOW | {"max_tokens": 500}) as running,
+        send_only(server, HELD) as running,
     ):
         unfinished.sendall(
             b"POST /v1/completions HTTP/1.1\r\nHost: a\r\n"
             b"Content-Type: application/json\r\nContent-Length: 99\r\n\r\n{"
         )
-        wait_until(lambda: server.metric("vllm:num_requests_running"))
+        server.wait_for(running=1)
         server.process.terminate()
         assert running.getresponse().status == 503
         assert server.process.wait(60) == 0

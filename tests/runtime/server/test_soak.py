@@ -53,6 +53,10 @@ def test_soak(tiny_package):
     with serving(tiny_package, "--threads", 1, "--kv-cache-memory", "512K") as server:
         alone = [tokens_of(server, *kind, stream=False) for kind in kinds]
 
+        # The workspace grows, 2 MB at a time, to fit the largest step. Chance must not pick when.
+        largest = {"prompt": [7] * 512, "max_tokens": 0, "echo": True, "logprobs": 0}
+        tokens_of(server, TEXT, largest, stream=False)
+
         def act(number):
             rng = random.Random(number)
             kind, stream = rng.randrange(len(kinds)), rng.random() < 0.5
