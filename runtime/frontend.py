@@ -29,9 +29,9 @@ class Frontend:
     """Checks each request on its caller's thread, so that none can hurt the engine's."""
 
     def __init__(
-        self, package: Package, options: EngineOptions, *, untrusted: bool = False
+        self, package: Package, options: EngineOptions, *, trust_grammars: bool = True
     ) -> None:
-        self._untrusted = untrusted  # its callers are strangers, whose grammars need a trial
+        self._trusts_grammars = trust_grammars
         package.check_members()
         self.manifest = package.manifest
         self.model = package.manifest["model"]
@@ -94,7 +94,10 @@ class Frontend:
 
         model = self.model
         return GrammarCompiler(
-            self.prompts.tokenizer, model["vocab_size"], model["end_token_ids"], self._untrusted
+            self.prompts.tokenizer,
+            model["vocab_size"],
+            model["end_token_ids"],
+            self._trusts_grammars,
         )
 
     def evaluation(self, prompt: Prompt, listener: Listener) -> Evaluation:

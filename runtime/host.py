@@ -1,5 +1,6 @@
 """How much of this machine the process may use."""
 
+import ctypes
 import math
 import os
 from collections.abc import Iterator
@@ -28,6 +29,12 @@ def usable_memory(root: Path = _ROOT) -> int:
     for group in _cgroups(root, "memory"):
         limits += _numbers(group / "memory.max") + _numbers(group / "memory.limit_in_bytes")
     return min(limits)
+
+
+def return_freed_memory() -> None:
+    """glibc keeps what was freed amid its heaps until it is asked. Others lack this call."""
+    with suppress(AttributeError, OSError):
+        ctypes.CDLL(None).malloc_trim(ctypes.c_size_t(0))
 
 
 def _physical_memory() -> int:

@@ -3,6 +3,7 @@
 import os
 import weakref
 from collections.abc import Generator, Sequence
+from contextlib import suppress
 from queue import SimpleQueue
 from typing import Any, Self, Unpack
 
@@ -21,6 +22,7 @@ from aotpack.runtime.calls import (
 from aotpack.runtime.engine.request import Request
 from aotpack.runtime.errors import AotpackError, EngineError
 from aotpack.runtime.frontend import Frontend
+from aotpack.runtime.host import return_freed_memory
 from aotpack.runtime.options import EngineKeywords, EngineOptions
 from aotpack.runtime.outputs import CompletionOutput, RequestOutput, Stats
 from aotpack.runtime.package import Package
@@ -34,10 +36,14 @@ class RunningPackage:
     """What `LLM` and its async twin have in common."""
 
     def __init__(
-        self, path: str | os.PathLike[str] | Package, **options: Unpack[EngineKeywords]
+        self,
+        path: str | os.PathLike[str] | Package,
+        *,
+        trust_grammars: bool = True,
+        **options: Unpack[EngineKeywords],
     ) -> None:
         package = path if isinstance(path, Package) else Package.open(path)
-        frontend = Frontend(package, EngineOptions(**options))
+        frontend = Frontend(package, EngineOptions(**options), trust_grammars=trust_grammars)
         self._open: Frontend | None = frontend
         self._finalizer = weakref.finalize(self, frontend.close)
         self.device = frontend.engine.executor.device
@@ -55,9 +61,10 @@ class RunningPackage:
 
     def _close(self) -> None:
         self._finalizer.detach()
-        if frontend := self._open:
-            frontend.close()
+        with suppress(EngineError):  # it is closed already
+            self._frontend.close()
         self._open = None  # and with it the tokenizer and the package's mapping
+        return_freed_memory()
 
     def _stats(self) -> Stats:
         self._frontend.thread.wait_for_posts()

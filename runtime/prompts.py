@@ -1,5 +1,6 @@
 """Turns text, token ids or messages into a prompt that is safe to run."""
 
+import os
 from collections.abc import Iterable, Mapping, Sequence, Set
 from functools import cached_property
 from numbers import Integral
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 
 TOKENIZER = "tokenizer.json"
 CHAT = "chat.json"
+PARALLELISM = "TOKENIZERS_PARALLELISM"  # the environment variable that the library reads
 _LONG_TEXT = 20_000  # bytes, which take about a step to tokenize
 
 
@@ -101,9 +103,10 @@ class PromptMaker:
         except UnicodeEncodeError:
             raise RequestError("the prompt is not valid Unicode text", "prompt") from None
         tokenizer, special = self.tokenizer, add_special_tokens
-        if size < _LONG_TEXT:
+        if size < _LONG_TEXT or PARALLELISM not in os.environ:
             return [tokenizer.encode(a, b, add_special_tokens=special) for a, b in pairs]
-        # This form releases the GIL, but starts the library's pool of threads.
+        # This form releases the GIL. But it starts a pool of threads that nothing can end, unless
+        # that variable forbids it, so the process's owner must have had a say.
         return list(tokenizer.encode_batch_fast(list(texts), add_special_tokens=special))
 
     def checked_ids(self, ids: Iterable[Any], field: str) -> list[int]:

@@ -19,10 +19,10 @@ _KEPT_GRAMMARS = 32
 
 class GrammarCompiler:
     def __init__(
-        self, tokenizer: Tokenizer, vocab_size: int, end_ids: Sequence[int], untrusted: bool
+        self, tokenizer: Tokenizer, vocab_size: int, end_ids: Sequence[int], trusted: bool
     ) -> None:
-        """An `untrusted` grammar is first tried in a subprocess, under limits."""
-        self._untrusted = untrusted
+        """Unless it is `trusted`, a grammar is first tried in a subprocess, under limits."""
+        self._trusted = trusted
         size = max(vocab_size, tokenizer.get_vocab_size())
         added = [token.content for token in tokenizer.get_added_tokens_decoder().values()]
         self._outline = (size, added)
@@ -56,7 +56,7 @@ class GrammarCompiler:
         return result
 
     def _compile(self, sources: tuple[Source, ...]) -> LLMatcher | str:
-        if self._untrusted and (problem := problem_in_subprocess(sources, self._outline)):
+        if not self._trusted and (problem := problem_in_subprocess(sources, self._outline)):
             return _summary(problem)
         return on_deep_stack(partial(self._matcher, sources), _size(sources))
 

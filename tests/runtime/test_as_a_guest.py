@@ -15,6 +15,7 @@ needs_proc = pytest.mark.skipif(not Path("/proc/self").exists(), reason="it meas
 
 IMPORTS = """
 import gc, json, os, signal, sys
+from contextlib import suppress
 from aotpack.runtime import *
 
 def status(field):
@@ -94,11 +95,14 @@ def test_it_needs_nothing_that_only_linux_has(both):
 def test_closing_gives_back_the_threads_the_cache_and_the_mapping(tiny_package):
     program = """
         gc.disable()
+        os.environ.pop("TOKENIZERS_PARALLELISM", None)
         threads, closed, files = status("Threads"), [], []
         for _ in range(3):
             closed.append(llm := LLM(sys.argv[1], threads=3, kv_cache_memory="1G"))
             grammar = StructuredOutputsParams(regex="a+")
             llm.generate("a", SamplingParams(max_tokens=3, structured_outputs=grammar))
+            with suppress(RequestError):  # long text is what the tokenizer would share out
+                llm.generate("a " * 20_000)
             assert status("Threads") >= threads + 3
             assert sys.argv[1] in open("/proc/self/maps").read()
             size = status("VmSize")
@@ -132,11 +136,17 @@ def test_memory_keeps_to_the_budget_under_more_load_than_fits(name, cache, rest,
             room = llm.stats().total_blocks * 16
             prompts = [[first] + [7] * 90 for first in range(max(40, 2 * room // 90))]
             llm.generate(prompts, SamplingParams(max_tokens=20, ignore_eos=True))
-            print(json.dumps([status("VmHWM") - before, llm.stats().preemptions]))
+            peak, preemptions = status("VmHWM") - before, llm.stats().preemptions
+            grammar = StructuredOutputsParams(json_object=True)
+            llm.generate("a", SamplingParams(n=64, max_tokens=4, structured_outputs=grammar))
+        print(json.dumps([peak, status("VmHWM") - before, status("VmRSS") - before, preemptions]))
     """
-    kibibytes, preemptions = json.loads(app(IMPORTS, program, paths=[path]).stdout)
+    *kibibytes, preemptions = json.loads(app(IMPORTS, program, paths=[path]).stdout)
+    peak, with_grammar, closed = (size / 1024 for size in kibibytes)
+    budget = path.stat().st_size / 2**20 + cache + rest
     assert preemptions
-    assert cache < kibibytes / 1024 < path.stat().st_size / 2**20 + cache + rest
+    assert cache < peak < budget and with_grammar < budget + 40
+    assert closed < 40  # the libraries that it loaded
 
 
 def test_threads_may_mix_every_kind_of_call_and_close_under_each_other(tiny_package):

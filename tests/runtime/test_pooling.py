@@ -181,6 +181,7 @@ def test_an_encoders_texts_are_packed_whole_and_a_long_one_runs_alone(package, m
 @pytest.mark.parametrize("as_batch", [False, True])
 def test_truncation_equals_that_of_the_tokenizers_library(name, as_batch, package, monkeypatch):
     monkeypatch.setattr("aotpack.runtime.prompts._LONG_TEXT", 0 if as_batch else 10**9)
+    monkeypatch.setenv("TOKENIZERS_PARALLELISM", "false")
     maker = PromptMaker(Package.open(package(name)), EngineOptions())
     reference = Tokenizer.from_str(maker.tokenizer.to_str())
     texts = ["".join(random.Random(n).choices("the cat ", k=n)) for n in (1, 9, 20, 21, 60)]

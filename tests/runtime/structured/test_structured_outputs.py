@@ -139,6 +139,13 @@ def test_a_chain_that_would_overflow_a_usual_stack_works(llm, wanted):
     assert threading.stack_size() == 0
 
 
+def test_a_grammar_that_would_take_gigabytes_is_refused_unless_it_is_trusted(tiny_package):
+    with LLM(tiny_package, threads=1, trust_grammars=False) as llm:
+        with pytest.raises(RequestError, match="too complex"):
+            texts(llm, {"regex": "a?" * 50_000})
+        assert texts(llm, {"choice": ["well"]}, n=1) == ["well"]
+
+
 def test_a_grammar_that_fails_midway_leaves_its_batch_alone(llm, monkeypatch):
     plain = SamplingParams(temperature=0, max_tokens=400, ignore_eos=True)
     expected = llm.generate("Go", plain)[0].token_ids
