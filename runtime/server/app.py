@@ -90,13 +90,14 @@ def _add_openai_routes(router: APIRouter, service: Service) -> None:
         return CompletionReply(service, request)
 
     @router.get("/v1/models")
+    @router.get("/v1/models/", include_in_schema=False)
     async def list_models() -> dict[str, Any]:
         return {"object": "list", "data": [card(name) for name in service.names]}
 
     @router.get("/v1/models/{model:path}")
     async def retrieve_model(model: str) -> dict[str, Any]:
         service.check_model(model)
-        return card(model or service.names[0])
+        return card(model)
 
 
 def _add_pooling_routes(router: APIRouter, service: Service) -> None:

@@ -32,7 +32,6 @@ class ChatReply(Reply[ChatRequest]):
             raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
         shows_tags = service.dialect.has_special_tags
         self._params = self.sampling_params(
-            max_tokens=request.max_completion_tokens or request.max_tokens,
             logprobs=request.top_logprobs if request.logprobs else None,
             skip_special_tokens=request.skip_special_tokens and not shows_tags,
         )

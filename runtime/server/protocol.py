@@ -85,6 +85,7 @@ class GenerationRequest(ModelRequest):
 
     n: int = Field(1, ge=1, le=MAX_N)
     max_tokens: int | None = None
+    max_completion_tokens: int | None = Field(None, ge=1)
     min_tokens: int = 0
     temperature: float | None = None
     top_k: int | None = None
@@ -196,7 +197,6 @@ class ChatRequest(GenerationRequest, Conversation):
         "verbosity": ("medium",),
     }
 
-    max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool = False
     top_logprobs: Alternatives = 0
     tool_choice: Literal["none", "auto", "required"] | NamedTool = "auto"

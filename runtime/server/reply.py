@@ -97,6 +97,7 @@ class Reply(WorkingResponse, Generic[RequestBody]):
 
     def sampling_params(self, **changes: Any) -> SamplingParams:
         given = {name: value for name, value in self.request if name in _SAMPLING_FIELDS}
+        given["max_tokens"] = self.request.max_completion_tokens or self.request.max_tokens
         given["stop"] = self.request.stop or ()  # clients send "" for none
         return SamplingParams(**(given | changes))
 

@@ -140,6 +140,8 @@ def test_lengths(server):
     assert chat(server, endless, max_tokens=None).usage.total_tokens == 512
     assert chat(server, endless, max_tokens=10**6).usage.total_tokens == 512
     assert chat(server, endless, max_completion_tokens=3).usage.completion_tokens == 3
+    brief = endless | {"max_completion_tokens": 3}
+    assert complete(server, "Hi", brief).usage.completion_tokens == 3
 
 
 def test_stops(server):
@@ -202,6 +204,7 @@ def test_models(server):
     (model,) = server.client.models.list()
     assert (model.id, model.max_model_len) == (server.model, 512)
     assert server.client.models.retrieve(server.model) == model
+    assert server.http.get("/v1/models/").json() == server.http.get("/v1/models").json()
     with pytest.raises(openai.NotFoundError) as raised:
         server.client.chat.completions.create(model="other", messages=MESSAGES)
     assert (raised.value.param, raised.value.code) == ("model", "model_not_found")
