@@ -10,11 +10,13 @@ import torch
 from torch import Tensor
 
 from aotpack.builder.calibration.products import FAST, product, solve_lower
+from aotpack.builder.errors import BuildError
 from aotpack.builder.quantize import GROUP, INT4_TOP, Encoded, int4_grids, stacked
 
 # Correlations are shrunk towards zero by this much, since the sample of inputs is small.
 _SHRINKAGE = 0.3
 _FLOOR = 1e-3  # of the median input's mean square, for inputs that the sample left silent
+_RETRIES = 8
 _WIDEST_FACTOR = 8
 _ROWS_AT_ONCE = 4096  # so that a group stays in the cache
 
@@ -33,7 +35,7 @@ class Statistics:
         # A transpose is fast only as a copy.
         gram.tril_(-1).add_(gram.T.contiguous()).diagonal().copy_(damped)
         ordered = gram[self.order].gather(1, self.order.expand(gram.shape))
-        self.factor: Tensor = torch.linalg.cholesky(ordered)
+        self.factor = _cholesky(ordered)
 
     def balancing_factors(self, weight: Tensor) -> Tensor:
         """What to multiply each column by, so that those that matter get more of a group's range,
@@ -44,6 +46,17 @@ class Statistics:
         size = torch.mv(squares.T, 1 / squares.mean(dim=1).clamp_min(1e-30))
         logs = (importance.log() - size.clamp_min(1e-3 * size.mean() + 1e-30).log()) / 4
         return (logs - logs.median()).exp().clamp(1 / _WIDEST_FACTOR, _WIDEST_FACTOR)
+
+
+def _cholesky(gram: Tensor) -> Tensor:
+    """Where one token is far louder than the rest, the products' rounding can outweigh the usual
+    shrinkage. Each retry halves the correlations again."""
+    for _ in range(_RETRIES + 1):
+        factor, failure = torch.linalg.cholesky_ex(gram)
+        if not failure:
+            return factor  # type: ignore[no-any-return]
+        gram.diagonal().mul_(2)
+    raise BuildError("cannot calibrate: a layer's inputs are not finite. Try --weights int8.")
 
 
 def round_matrix(
