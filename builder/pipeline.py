@@ -7,6 +7,7 @@ from pathlib import Path
 
 from aotpack.builder.backend import Backend
 from aotpack.builder.capture.programs import capture_programs
+from aotpack.builder.errors import BuildError, VerificationError
 from aotpack.builder.graph import Graph
 from aotpack.builder.model_spec import model_spec
 from aotpack.builder.package_writer import writing
@@ -18,9 +19,12 @@ from aotpack.builder.source.text_settings import read_text_settings
 from aotpack.builder.verify.calibrated import verify_calibrated
 from aotpack.builder.verify.check import unverified, verify_package
 from aotpack.runtime.images.family import PixelRange
+from aotpack.runtime.images.prompts import MODEST_PIXELS
 from aotpack.runtime.manifest import FORMAT_VERSION, Manifest, Verification
 from aotpack.runtime.package import Package
 from aotpack.runtime.prompts import CHAT, TOKENIZER
+
+_PHONE_PHOTO_PIXELS = 4032 * 3024
 
 
 def build(
@@ -41,6 +45,8 @@ def build(
 
     `convert="embed"` makes an embedder of a model that was saved for another task.
     """
+    if os.fspath(output or "").endswith(os.sep):  # which a Path would drop
+        raise BuildError(f"cannot write {output}: it names a folder")
     progress = progress or Progress()
     backend = Backend(target, weights, target_options or {}, progress)
     compiler = backend.compiler
@@ -57,6 +63,8 @@ def build(
         implementations = backend.prepare(graphs)
         text = read_text_settings(checkpoint)
         spec = model_spec(checkpoint, graphs, text, PixelRange(min_pixels, max_pixels))
+        if "vision" in spec and not max_pixels:
+            _warn_of_large_images(spec["vision"]["max_pixels"], progress)
 
         progress.stage("Fetching the weights")
         quantize_graphs(graphs, checkpoint, weights, progress)
@@ -98,6 +106,14 @@ def build(
     return path
 
 
+def _warn_of_large_images(max_pixels: int | None, progress: Progress) -> None:
+    if max_pixels and max_pixels >= _PHONE_PHOTO_PIXELS:
+        progress.warn(
+            f"The model's own max_pixels ({max_pixels}) keeps a phone photo at full size, which is "
+            f"slow. To shrink images, build or run with --max-pixels {MODEST_PIXELS}."
+        )
+
+
 def verify_against(package: Package, model: str, progress: Progress) -> Verification:
     """Repeats the build's verification on this host."""
     manifest = package.manifest
@@ -105,6 +121,9 @@ def verify_against(package: Package, model: str, progress: Progress) -> Verifica
     compiler = Backend(manifest["target"], weights, manifest["target_options"], progress).compiler
     progress.stage("Reading the checkpoint")
     checkpoint = source_of(package, model)
+    built, given = manifest["source"]["architecture"], checkpoint.model_class.__name__
+    if built != given:
+        raise VerificationError(f"{package.name} was built from {built}, and {model} is {given}")
     if is_calibrated(checkpoint, weights):
         return verify_calibrated(package, compiler.variants(package), checkpoint, progress)
     progress.stage("Exporting the model")

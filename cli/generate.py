@@ -1,6 +1,7 @@
 """`generate` and `chat`."""
 
 import json
+import os
 import sys
 from collections.abc import Iterable, Sequence
 from contextlib import closing, suppress
@@ -93,7 +94,7 @@ def _opening(system: str | None) -> list[dict[str, Any]]:
 
 
 def _question(text: str, images: Sequence[str]) -> dict[str, Any]:
-    parts = [{"type": "image", "image": Path(image).expanduser()} for image in images]
+    parts = [{"type": "image", "image": Path(image)} for image in map(os.path.expanduser, images)]
     return {"role": "user", "content": [*parts, {"type": "text", "text": text}] if parts else text}
 
 

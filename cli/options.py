@@ -71,7 +71,11 @@ engine_options = _together(
     click.option(
         "--kv-cache-memory", metavar="SIZE", callback=size_in_bytes, help="Such as 512M or 2G."
     ),
-    click.option("--enable-prefix-caching/--no-enable-prefix-caching", default=True),
+    click.option(
+        "--enable-prefix-caching/--no-enable-prefix-caching",
+        default=True,
+        help="Reuse the work on prompts that begin alike.",
+    ),
     click.option(
         "--speculative-config",
         metavar="JSON",

@@ -69,7 +69,7 @@ class CheckpointFiles:
     def _shard_names(self) -> list[str]:
         try:
             index = json.loads((self.folder / _INDEX).read_bytes())
-            return sorted(set(index["weight_map"].values()))
+            return sorted(set(map(os.fspath, index["weight_map"].values())))
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise BuildError(f"{_INDEX} of {self.name} is not a valid index: {error!r}") from None
 

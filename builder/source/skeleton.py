@@ -31,6 +31,8 @@ def read_config(folder: Path) -> PreTrainedConfig:
     if not isinstance(model_type, str) or model_type not in transformers.CONFIG_MAPPING:
         remote = " Its own code is never run." if "auto_map" in settings else ""
         raise UnsupportedModelError(f"unknown model_type {model_type!r}.{remote} {SUPPORTED}")
+    if not isinstance(settings.get("architectures") or [], list):
+        raise BuildError("architectures in config.json must be a list")
     if settings.get("quantization_config"):
         raise UnsupportedModelError(
             "this checkpoint is already quantized (quantization_config); build from the original"

@@ -49,6 +49,8 @@ def read_text_settings(checkpoint: "Checkpoint") -> TextSettings:
     templates = read_json(folder / "chat_template.json").get("chat_template")
     if not templates or (folder / "chat_template.jinja").is_file():
         templates = source.chat_template or {}
+    if not isinstance(templates, str | dict):
+        raise BuildError(f"the chat template must be text, not {templates!r}")
     special_tokens = {k: v for k, v in source.special_tokens_map.items() if isinstance(v, str)}
     chat = {
         "templates": {"default": templates} if isinstance(templates, str) else templates,

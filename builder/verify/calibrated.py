@@ -14,7 +14,7 @@ from aotpack.builder.compiler import Variant
 from aotpack.builder.errors import VerificationError
 from aotpack.builder.progress import Progress
 from aotpack.builder.source.checkpoint import Checkpoint
-from aotpack.builder.verify.loss import record_loss, significant
+from aotpack.builder.verify.loss import record_loss, significant, warn_of_loss
 from aotpack.builder.verify.reference import load_reference
 from aotpack.builder.verify.trials import make_trials, run_package
 from aotpack.runtime.engine.request import Prompt
@@ -43,15 +43,12 @@ def verify_calibrated(
     prose, others = make_trials(package, checkpoint)
     trials, reference = [prose, *others], load_reference(checkpoint)
     originals = [trial.expected(reference) for trial in trials]
-    if originals[0].shape[1] != package.manifest["model"]["vocab_size"]:
-        raise VerificationError("the package and the checkpoint have different vocabularies")
     record["reference"], record["measured_on"] = reference.description, runnable[0].name
-    record_loss(
-        record, trials, originals, run_package(package, runnable[0].device, trials), progress
-    )
+    record_loss(record, trials, originals, run_package(package, runnable[0].device, trials))
     for now, then in ((record, recorded), (record.get("image"), recorded.get("image"))):
         if now and then:
             _hold_loss(now["kl_divergence"], then["kl_divergence"])
+    warn_of_loss(record, package.manifest["weights"], progress)
     progress.advance()
 
     excerpt = replace(prose, prompt=Prompt(sample["token_ids"]))

@@ -17,7 +17,7 @@ from aotpack.builder.graph import Graph, weight_of
 from aotpack.builder.picked_rows import picked_rows
 from aotpack.builder.progress import Progress
 from aotpack.builder.source.checkpoint import Checkpoint
-from aotpack.builder.verify.loss import record_loss, significant
+from aotpack.builder.verify.loss import record_loss, significant, warn_of_loss
 from aotpack.builder.verify.reference import Rounding, load_reference
 from aotpack.builder.verify.trials import make_trials, run_package
 from aotpack.builder.verify.yardstick import Yardstick, usual_limit
@@ -27,6 +27,7 @@ from aotpack.runtime.package import Package
 from aotpack.runtime.replay import has_experts
 
 _RECORDED_COLUMNS = 32
+_WITHOUT_BYTES = " It computes in 8 bits, which 16-bit --weights with a 16-bit cache avoid."
 
 
 def unverified(package: Package, variants: Sequence[Variant]) -> Verification:
@@ -55,8 +56,6 @@ def verify_package(
     prose, others = make_trials(package, checkpoint)
     trials, reference = [prose, *others], load_reference(checkpoint)
     original = rounded = [trial.expected(reference) for trial in trials]
-    if not prose.is_hidden and original[0].shape[1] != package.manifest["model"]["vocab_size"]:
-        raise VerificationError("the package and the checkpoint have different vocabularies")
     if not all(result.isfinite().all() for result in original):
         raise VerificationError("transformers' own results are not finite: the weights are broken")
     progress.advance()
@@ -78,7 +77,8 @@ def verify_package(
         entry.update(_judge(variant, results, yardstick))
         if is_default:
             record["measured_on"] = variant.name
-            record_loss(record, trials, original, results, progress)
+            record_loss(record, trials, original, results)
+            warn_of_loss(record, package.manifest["weights"], progress)
         progress.advance()
     return record
 
@@ -111,9 +111,7 @@ def _judge(variant: Variant, results: Sequence[Tensor], yardstick: Yardstick) ->
     error = yardstick.error(results)
     limit = significant(yardstick.limit(variant.arithmetic, error))
     if not error <= limit:
-        advice = (
-            " Wider --weights avoid its 8-bit activations." if variant.arithmetic == "int8" else ""
-        )
+        advice = _WITHOUT_BYTES if variant.arithmetic == "int8" else ""
         raise VerificationError(
             f"verification failed: the results of variant {variant.name} are {error:.3g} from "
             f"those of transformers with the same weights, and the limit is {limit}.{advice}"

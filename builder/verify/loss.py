@@ -14,7 +14,11 @@ from aotpack.runtime.manifest import Loss, Verification
 HIGH_KL_DIVERGENCE = 0.05
 LOW_COSINE = 0.99
 
-_ADVICE = "A wider --weights format will answer better."
+_ADVICE = {
+    "int4": "--weights int8 loses far less, in a file up to twice the size.",
+    "int8": "This model is sensitive to rounding, and 16-bit --weights lose less.",
+}
+_USUAL_FOR_INT4 = "For int4, up to 0.1 is usual on prose."
 
 
 def record_loss(
@@ -22,7 +26,6 @@ def record_loss(
     trials: Sequence[Trial],
     originals: Sequence[Tensor],
     results: Sequence[Tensor],
-    progress: Progress,
 ) -> None:
     if isinstance(pooled := trials[-1], PooledTrial):
         original, result = originals[-1], results[-1]
@@ -30,8 +33,6 @@ def record_loss(
         if pooled.pooling.task == "embed":
             cosine = round(float(functional.cosine_similarity(original, result).min()), 6)
             record["tokens"], record["cosine"] = tokens, min(cosine, 1.0)
-            if cosine < LOW_COSINE:
-                progress.warn(f"The cosine with the original is low ({cosine}). {_ADVICE}")
             return
         losses = [_loss(_as_classes(original), _as_classes(result)) | {"tokens": tokens}]
     else:
@@ -43,8 +44,23 @@ def record_loss(
     record.update(losses[0])  # type: ignore[typeddict-item]
     if losses[1:]:
         record["image"] = losses[1]
-    if (worst := max(loss["kl_divergence"] for loss in losses)) > HIGH_KL_DIVERGENCE:
-        progress.warn(f"The KL divergence from the original is high ({worst}). {_ADVICE}")
+
+
+def warn_of_loss(record: Verification, weights: str, progress: Progress) -> None:
+    """The thresholds are the same in every format: what is usual for int4 is still a loss."""
+    on_text, image = record.get("kl_divergence", 0), record.get("image")
+    if record.get("cosine", 1) < LOW_COSINE:
+        facts = [f"The cosine with the original is as low as {record['cosine']:.3f}."]
+    elif max(on_text, image["kl_divergence"] if image else 0) > HIGH_KL_DIVERGENCE:
+        after_image = f", and {image['kl_divergence']:.2g} after an image" if image else ""
+        facts = [
+            f"Some answers will differ from the original's: the KL divergence is {on_text:.2g} "
+            f"on text{after_image}."
+        ]
+        facts += [_USUAL_FOR_INT4] if weights == "int4" else []
+    else:
+        return
+    progress.warn(" ".join([*facts, _ADVICE.get(weights, "")]).rstrip())
 
 
 def _as_classes(scores: Tensor) -> Tensor:

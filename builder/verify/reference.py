@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from transformers import GenerationConfig
 
+from aotpack.builder.errors import VerificationError
 from aotpack.builder.source.checkpoint import Checkpoint
 from aotpack.builder.source.skeleton import empty_parameters, make_skeleton, model_options
 from aotpack.runtime.host import usable_memory
@@ -92,6 +93,10 @@ def load_reference(checkpoint: Checkpoint) -> Reference:
 
 
 def _first(model: Any, inputs: Mapping[str, Tensor], output: str) -> Tensor:
-    with torch.no_grad():
-        result: Tensor = model(**inputs, use_cache=False, return_dict=True)[output][0]
+    try:
+        with torch.no_grad():
+            result: Tensor = model(**inputs, use_cache=False, return_dict=True)[output][0]
+    except (RuntimeError, IndexError, ValueError) as error:  # sizes that disagree, or no memory
+        reason = str(error).strip().partition("\n")[0]
+        raise VerificationError(f"transformers cannot run the checkpoint: {reason}") from error
     return result

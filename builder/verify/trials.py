@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from aotpack.builder.errors import VerificationError
 from aotpack.builder.source.checkpoint import Checkpoint
 from aotpack.builder.verify.picture import CAPTION, draw_picture
 from aotpack.builder.verify.pooled import PooledTrial, pooled_trial
@@ -63,6 +64,8 @@ Trial = RowsTrial | PooledTrial
 def make_trials(package: Package, checkpoint: Checkpoint) -> tuple[RowsTrial, list[Trial]]:
     """One of prose, and then one with an image or one of pooled texts, if the model takes such."""
     model, prompts = package.manifest["model"], PromptMaker(package, EngineOptions())
+    if checkpoint.config.get_text_config().vocab_size != model["vocab_size"]:
+        raise VerificationError("the package and the checkpoint have different vocabularies")
     text = (files(__package__) / "sample.txt").read_text(encoding="utf-8")
     ids = [i for i in prompts.encode(text, add_special_tokens=True) if i < model["vocab_size"]]
     length = min(_TOKENS, model["max_model_len"])

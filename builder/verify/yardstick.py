@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from aotpack.builder.compiler import Arithmetic
+from aotpack.builder.errors import VerificationError
 from aotpack.builder.verify.reference import Reference
 from aotpack.builder.verify.trials import Trial
 
@@ -49,6 +50,8 @@ class Yardstick:
 
     def error(self, results: Sequence[Tensor]) -> float:
         """That of the worst trial."""
+        if [x.shape[1] for x in results] != [x.shape[1] for x in self._expected]:
+            raise VerificationError("the package and the checkpoint give rows of different widths")
         errors = [
             trial.error(result, wanted, self._with_experts)
             for trial, result, wanted in zip(self._trials, results, self._expected, strict=True)

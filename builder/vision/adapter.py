@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import transformers
-from PIL.Image import Image
+from PIL.Image import Image, Resampling
 from torch import Tensor
 
 from aotpack.builder.errors import BuildError, UnsupportedModelError
@@ -24,8 +24,12 @@ class Adapter(ABC):
         self.config = model.config.vision_config
         try:
             self.processor = getattr(transformers, self.processor_class).from_pretrained(folder)
-        except (OSError, ValueError):
+            self.pixel_range()
+            self.settings()
+        except OSError:
             raise BuildError("the checkpoint has no valid preprocessor_config.json") from None
+        except Exception as error:  # transformers takes any values, and fails when it uses them
+            raise BuildError(f"preprocessor_config.json is not valid: {error}") from None
         if not self.processor.do_resize:
             raise UnsupportedModelError("its image processor does not resize (do_resize)")
 
@@ -37,10 +41,10 @@ class Adapter(ABC):
         processor = self.processor
         return {
             "patch_size": self.config.patch_size,
-            "resample": int(processor.resample),
-            "rescale_factor": processor.rescale_factor if processor.do_rescale else 1.0,
-            "mean": list(processor.image_mean) if processor.do_normalize else [0.0] * 3,
-            "std": list(processor.image_std) if processor.do_normalize else [1.0] * 3,
+            "resample": int(Resampling(processor.resample)),
+            "rescale_factor": float(processor.rescale_factor if processor.do_rescale else 1),
+            "mean": _by_channel(processor.image_mean if processor.do_normalize else 0),
+            "std": _by_channel(processor.image_std if processor.do_normalize else 1),
         }
 
     @abstractmethod
@@ -54,3 +58,8 @@ class Adapter(ABC):
     @abstractmethod
     def reference_inputs(self, image: Image, token_ids: Tensor) -> dict[str, Tensor]:
         """What the unmodified model takes for this image, made by its own processor."""
+
+
+def _by_channel(given: Any) -> list[float]:
+    red, green, blue = given if isinstance(given, Sequence) else [given] * 3
+    return [float(red), float(green), float(blue)]

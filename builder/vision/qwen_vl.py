@@ -13,6 +13,8 @@ from aotpack.builder.graph import Rows, Value
 from aotpack.builder.vision.adapter import Adapter
 from aotpack.runtime.images.family import PixelRange
 
+_BOUNDS = ("shortest_edge", "longest_edge")  # areas, despite their names
+
 
 class Qwen2VL(Adapter):
     family = "qwen_vl"
@@ -20,7 +22,10 @@ class Qwen2VL(Adapter):
     trial_pixels = PixelRange(1024, 65536)
 
     def pixel_range(self) -> PixelRange:
-        return PixelRange(self.processor.size["shortest_edge"], self.processor.size["longest_edge"])
+        bounds = [self.processor.size.get(name) for name in _BOUNDS]
+        if not all(isinstance(bound, int | float) for bound in bounds):
+            raise ValueError("its size must give shortest_edge and longest_edge as numbers")
+        return PixelRange(*map(int, bounds))
 
     def settings(self) -> dict[str, Any]:
         sizes = {
@@ -41,7 +46,7 @@ class Qwen2VL(Adapter):
         return [self._call(model.model.visual, inputs).pooler_output]
 
     def reference_inputs(self, image: Image, token_ids: Tensor) -> dict[str, Tensor]:
-        size = dict(zip(("shortest_edge", "longest_edge"), self.trial_pixels, strict=True))
+        size = dict(zip(_BOUNDS, self.trial_pixels, strict=True))
         is_image = token_ids == self.model.config.image_token_id
         return {
             **self.processor(image, size=size, return_tensors="pt"),

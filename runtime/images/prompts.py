@@ -27,6 +27,7 @@ FAMILIES: dict[str, type[Family]] = {"qwen_vl": QwenVL, "idefics3": Idefics3}
 
 MAX_IMAGES = 64
 MAX_RESIZED_PIXELS = 4096 * 4096
+MODEST_PIXELS = 1_000_000  # about 1,000 tokens
 _MANY_TOKENS = 2048
 
 logger = logging.getLogger("aotpack")
@@ -46,6 +47,7 @@ class ImagePrompts:
         self._max_tokens = options.max_model_len or model["max_model_len"]
         built = PixelRange(vision["min_pixels"], vision["max_pixels"])
         self._pixels = overridden(built, options.min_pixels, options.max_pixels)
+        self._has_chosen_size = options.max_pixels is not None
 
     def prompt(
         self,
@@ -76,8 +78,13 @@ class ImagePrompts:
             pieces += more
             expanded += stand_in + following
             self._check_length(pieces)
-        if (largest := max(piece.grid[0] * piece.grid[1] for piece in pieces)) > _MANY_TOKENS:
-            logger.info("An image takes %d tokens, which is slow. See --max-pixels.", largest)
+        largest = max(piece.grid[0] * piece.grid[1] for piece in pieces)
+        if largest > _MANY_TOKENS and not (self._has_chosen_size or options.get("max_pixels")):
+            logger.warning(
+                "An image takes %d tokens, which is slow. --max-pixels %d would shrink it.",
+                largest,
+                MODEST_PIXELS,
+            )
         return self._place(encode(expanded), pieces)
 
     def _pixels_for(self, options: Mapping[str, Any]) -> PixelRange:

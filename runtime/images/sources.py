@@ -85,6 +85,8 @@ def _read_file(path: Path) -> bytes:
         return path.read_bytes()
     except OSError as error:
         raise ImageError(f"cannot read it: {error.strerror}") from None
+    except ValueError:
+        raise ImageError("it is not a valid path") from None
 
 
 def _within_limit(data: bytes) -> bytes:

@@ -249,8 +249,9 @@ def test_verifying_again_needs_no_calibration(checkpoint, package, monkeypatch, 
     assert record["kl_divergence"] == pytest.approx(recorded["kl_divergence"], rel=0.01)
     assert [v["status"] for v in record["variants"]] == [v["status"] for v in recorded["variants"]]
 
+    other = write_text_model("qwen3", tmp_path / "other", num_hidden_layers=1)
     with pytest.raises(VerificationError, match="Was the package built from it"):
-        verify_against(built, str(checkpoint("qwen2")), Progress())
+        verify_against(built, str(other), Progress())
     recorded["sample"]["logits"].reverse()
     with pytest.raises(VerificationError, match="from those that the build recorded"):
         verify_against(built, folder, Progress())
@@ -264,3 +265,17 @@ def test_a_real_model_is_small_and_close(package):
     built = Package.open(package(SMOLLM, "int4"))
     assert built.size < 91.7e6  # llama.cpp's Q4_0
     assert built.manifest["verification"]["kl_divergence"] < 0.1
+
+
+def test_one_very_loud_token_in_bfloat16_still_gives_a_factor():
+    x = normal(32, 2048)
+    x[0] *= 300  # as a text's first token can be
+    x = x.bfloat16().float()
+    gram = (x.T @ x).bfloat16().float()
+    assert torch.linalg.cholesky_ex(gram + gram.diagonal().diag() * 0.3).info
+    weight = normal(8, 2048, seed=1)
+    encoded = round_matrix(weight, Statistics(gram), torch.zeros(2048, 8), torch.ones(2048))
+    calibrated, nearest = (x @ (e.decode() - weight).T for e in (encoded, encode(weight, "int4")))
+    assert calibrated.norm() < nearest.norm()
+    with pytest.raises(BuildError, match="not finite"):
+        Statistics(torch.full((64, 64), math.nan))

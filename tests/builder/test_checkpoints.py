@@ -60,6 +60,7 @@ def test_an_unknown_layer_is_refused_by_name_before_any_weight_is_read(
         ({"intermediate_size": 64}, r"mlp.*shape \[100, 72\].*\[64, 72\]"),
         ({"num_hidden_layers": 3}, r"lacks the tensor model\.layers\.2"),
         ({"hidden_size": "wide"}, "config.json"),
+        ({"architectures": "LlamaForCausalLM"}, "architectures.*must be a list"),
     ],
     ids=str,
 )
@@ -85,6 +86,38 @@ def test_a_missing_shard_is_named(checkpoint, tmp_path):
     (shard := sorted(folder.glob("model-*.safetensors"))[1]).unlink()
     with pytest.raises(BuildError, match=shard.name):
         Checkpoint(folder).files.weight_files()
+
+
+@pytest.mark.parametrize(
+    ("file", "changes", "message"),
+    [
+        ("preprocessor_config.json", {"image_mean": None}, "preprocessor_config.json"),
+        ("preprocessor_config.json", {"resample": 77}, "preprocessor_config.json.*77"),
+        ("preprocessor_config.json", {"max_pixels": "many"}, "longest_edge"),
+        ("preprocessor_config.json", {"size": {"height": 224, "width": 224}}, "longest_edge"),
+        ("chat_template.json", {"chat_template": 3}, "chat template must be text"),
+        ("model.safetensors.index.json", {"weight_map": {"a": 3}}, "not a valid index"),
+    ],
+    ids=str,
+)
+def test_a_setting_of_the_wrong_kind_is_named(file, changes, message, checkpoint, tmp_path):
+    folder = shutil.copytree(checkpoint("qwen3_vl"), tmp_path / "model")
+    for replaced in ("chat_template.jinja", "model.safetensors"):
+        (folder / replaced).unlink(missing_ok=True)
+    (folder / file).touch()
+    (folder / file).write_text(
+        json.dumps(json.loads((folder / file).read_text() or "{}") | changes)
+    )
+    with pytest.raises(BuildError, match=message):
+        source = Checkpoint(folder)
+        read_text_settings(source)
+        source.files.weight_files()
+
+
+def test_one_mean_serves_all_channels_as_in_transformers(checkpoint, tmp_path):
+    folder = shutil.copytree(checkpoint("qwen3_vl"), tmp_path / "model")
+    edit_json(folder / "preprocessor_config.json", image_mean=0.25)
+    assert Checkpoint(folder).vision.settings()["mean"] == [0.25] * 3
 
 
 def test_pickled_weights_and_remote_code_are_never_touched(folder, tmp_path):

@@ -1,4 +1,7 @@
+import json
 import os
+import re
+import shutil
 import subprocess
 import sys
 import zipfile
@@ -10,12 +13,14 @@ from transformers.models.gemma3 import modeling_gemma3
 
 from aotpack.builder import BuildError, Progress, VerificationError, build
 from aotpack.builder.capture.programs import capture_programs
+from aotpack.builder.pipeline import verify_against
 from aotpack.builder.quantize import encode
 from aotpack.builder.source.checkpoint import Checkpoint
 from aotpack.builder.verify import loss, reference
 from aotpack.runtime import OptionError
 from aotpack.runtime.package import Package
 from aotpack.targets.cpu.build.lowerings import LOWERINGS
+from support.checkpoints import write_text_model
 
 
 def test_the_same_inputs_give_the_same_bytes_in_another_process(checkpoint, package, tmp_path):
@@ -103,6 +108,59 @@ def test_a_layer_at_a_time_gives_the_same_verdict(name, checkpoint, package, tmp
 
 
 @pytest.mark.parametrize(
+    ("weights", "record", "expected"),
+    [
+        ("int4", {"kl_divergence": 0.064}, "is 0.064 on text. For int4.*--weights int8"),
+        ("int8", {"kl_divergence": 0.064}, "is 0.064 on text. This model.*16-bit"),
+        ("int8", {"kl_divergence": 0.01, "image": {"kl_divergence": 0.2}}, "0.2 after an image"),
+        ("int4", {"cosine": 0.948}, "cosine.*0.948. --weights int8"),
+        ("int4", {"kl_divergence": 0.04, "image": {"kl_divergence": 0.04}}, "^$"),
+    ],
+    ids=str,
+)
+def test_a_high_loss_is_told_with_advice_for_its_format(weights, record, expected):
+    progress, warnings = Progress(), []
+    progress.warn = warnings.append
+    loss.warn_of_loss(record, weights, progress)
+    assert re.search(expected, "".join(warnings))
+
+
+@pytest.mark.parametrize(("max_pixels", "count"), [(None, 1), (16777216, 0)])
+def test_a_default_that_keeps_photos_whole_is_told_before_the_weights_are_fetched(
+    max_pixels, count, checkpoint, tmp_path
+):
+    weights = shutil.ignore_patterns("*.safetensors*")
+    folder = shutil.copytree(checkpoint("qwen2_vl"), tmp_path / "model", ignore=weights)
+    file = folder / "preprocessor_config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"max_pixels": 12845056}))
+    progress, warnings = Progress(), []
+    progress.warn = warnings.append
+    with pytest.raises(BuildError, match=r"no model\.safetensors"):
+        build(folder, output=tmp_path / "out.pkg", max_pixels=max_pixels, progress=progress)
+    assert sum("--max-pixels 1000000" in warning for warning in warnings) == count
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "message"),
+    [
+        ("llama", {}, "built from Qwen3ForCausalLM.*is LlamaForCausalLM"),
+        ("qwen3", {"vocab_size": 300}, "different vocabularies"),
+        ("qwen3", {"num_hidden_layers": 1}, "verification failed"),
+    ],
+)
+def test_verifying_against_another_model_says_so(name, changes, message, tiny_package, tmp_path):
+    folder = write_text_model(name, tmp_path / "model", **changes)
+    with pytest.raises(VerificationError, match=message):
+        verify_against(Package.open(tiny_package), str(folder), Progress())
+
+
+def test_a_checkpoint_that_transformers_cannot_run_is_named(checkpoint):
+    model = reference.load_reference(Checkpoint(checkpoint("llama")))
+    with pytest.raises(VerificationError, match="transformers cannot run"):
+        model.logits({"input_ids": torch.tensor([[10**6]])})
+
+
+@pytest.mark.parametrize(
     ("options", "error", "message"),
     [
         ({"target": "npu"}, OptionError, "unknown target 'npu'; installed: cpu"),
@@ -111,6 +169,7 @@ def test_a_layer_at_a_time_gives_the_same_verdict(name, checkpoint, package, tmp
         ({"max_pixels": 99}, OptionError, "--max-pixels"),
         ({"revision": "main"}, BuildError, "--revision"),
         ({"output": "."}, BuildError, "it is a folder"),
+        ({"output": "absent/"}, BuildError, "it names a folder"),
     ],
 )
 def test_a_bad_option_is_named(options, error, message, checkpoint, tmp_path):

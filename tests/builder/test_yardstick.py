@@ -1,8 +1,9 @@
 import numpy as np
 import pytest
+import torch
 
 from aotpack.builder import VerificationError, build
-from aotpack.builder.verify.yardstick import ERROR_LIMITS
+from aotpack.builder.verify.yardstick import ERROR_LIMITS, Yardstick
 from aotpack.runtime.package import Package
 from aotpack.runtime.replay import relative_error
 from aotpack.targets.cpu.build.lowerings import LOWERINGS
@@ -39,3 +40,9 @@ def test_with_experts_only_a_few_tokens_may_differ_and_none_may_be_nan():
 
     assert error(5, 1.0) == 0 < 0.1 < error(7, 1.0)
     assert np.isnan(error(1, np.nan))
+
+
+def test_rows_of_another_width_are_refused():
+    yardstick = Yardstick(None, [], [torch.ones(3, 8)], with_experts=False)
+    with pytest.raises(VerificationError, match="different widths"):
+        yardstick.error([torch.ones(3, 6)])

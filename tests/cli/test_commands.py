@@ -56,6 +56,12 @@ def test_generate_and_chat_take_images(package, tmp_path):
     )
 
 
+@pytest.mark.parametrize("name", ["~no-such-user/a.png", "a\0.png"], ids=["home", "null"])
+def test_an_image_path_that_cannot_be_is_one_message(name, package):
+    result = aotpack("chat", package("qwen3_vl"), stdin=f"/image {name}\na\n")
+    assert result.exit_code == 1 and "cannot use the image" in result.stderr
+
+
 def test_chat_remembers_until_it_is_cleared(tiny_package):
     first = answer(tiny_package, "a").text
     second = answer(tiny_package, "a", first, "b").text

@@ -69,6 +69,16 @@ def test_a_request_that_cannot_be_served_says_why(messages, options, message, pa
         maker_of(package("qwen3_vl")).from_messages(messages, None, options)
 
 
+def test_a_slow_image_is_told_unless_its_size_was_chosen(package, caplog, monkeypatch):
+    monkeypatch.setattr(image_prompts, "_MANY_TOKENS", 8)
+    path, messages = package("qwen3_vl"), user(noise(128, 128))
+    PromptMaker(Package.open(path), EngineOptions(max_pixels=20000)).from_messages(messages)
+    maker_of(path).from_messages(messages, None, {"max_pixels": 20000})
+    assert not caplog.messages
+    maker_of(path).from_messages(messages)
+    assert "16 tokens" in caplog.text and "--max-pixels 1000000" in caplog.text
+
+
 @pytest.mark.parametrize("name", ["smolvlm", "qwen3_vl"])
 def test_plain_text_reaches_a_template_that_knows_only_parts(name, package):
     maker = maker_of(package(name))
