@@ -29,7 +29,8 @@ class _WithTargetOptions(click.Command):
 
     def get_params(self, context: click.Context) -> list[click.Parameter]:
         *own, help_option = super().get_params(context)
-        return [*own, *self._target_options, help_option]
+        taken = {parameter.name for parameter in (*own, help_option)}
+        return [*own, *(x for x in self._target_options if x.name not in taken), help_option]
 
     @cached_property
     def _target_options(self) -> list[click.Parameter]:
@@ -39,21 +40,31 @@ class _WithTargetOptions(click.Command):
                 for option in find_target(name).options:
                     flags[option.name] = click.Option(
                         ["--" + option.name.replace("_", "-")],
-                        type=type(option.default),
-                        multiple=option.repeatable,
-                        callback=_joined if option.repeatable else None,
+                        metavar="INTEGER" if isinstance(option.default, int) else "TEXT",
+                        multiple=True,
+                        callback=_as_the_target_takes_it,
                         help=f"{name}: {option.help}  [default: {option.default}]",
                     )
         return list(flags.values())
 
 
-def _joined(context: click.Context, flag: click.Parameter, values: tuple[str, ...]) -> str | None:
-    return ",".join(values) or None
+def _as_the_target_takes_it(
+    context: click.Context, flag: click.Parameter, values: tuple[str, ...]
+) -> str | int | None:
+    """Targets may give one name to options of different kinds."""
+    if not values:
+        return None
+    for option in find_target(context.params["target"]).options:
+        if option.name == flag.name and option.repeatable:
+            return ",".join(values)
+        if option.name == flag.name and isinstance(option.default, int):
+            return int(click.INT(values[-1], flag, context))
+    return values[-1]
 
 
 @click.command(cls=_WithTargetOptions)
 @click.argument("model")
-@click.option("--target", default="cpu", help="`aotpack targets` lists them.")
+@click.option("--target", default="cpu", is_eager=True, help="`aotpack targets` lists them.")
 @click.option(
     "--weights", default="int8", help="f32, bf16, int8 or int4; each target lists its own."
 )

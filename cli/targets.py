@@ -1,13 +1,11 @@
 """`targets`."""
 
-from importlib.util import find_spec
-
 import click
 
 from aotpack.cli.build import BUILDER_NEEDS
 from aotpack.cli.report import Rows, print_rows
 from aotpack.runtime.errors import PluginError
-from aotpack.runtime.targets import Target, executor_class, find_target, target_names
+from aotpack.runtime.targets import Target, executor_class, find_target, is_installed, target_names
 
 
 @click.command()
@@ -21,17 +19,20 @@ def targets() -> None:
             print_rows([(name, target.summary), *((f"  {k}", text) for k, text in _rows(target))])
         except PluginError as error:
             print_rows([(name, str(error))])
+        except Exception as error:  # looking for its device runs the plugin's own code
+            print_rows([(name, f"plugin {name} is broken: it raised {error!r}")])
 
 
 def _rows(target: Target) -> Rows:
-    can_build = all(map(find_spec, BUILDER_NEEDS + target.build_needs))
-    extras = ",".join(dict.fromkeys(["build", target.extra]))
+    lacking = _lacking(BUILDER_NEEDS, "aotpack[build]")
+    lacking += _lacking(target.build_needs, target.requirement)
+    can_build = not lacking
     flags = ["--" + option.name.replace("_", "-") for option in target.options]
     return [
         ("weights", ", ".join(target.weight_formats)),
         *([("options", ", ".join(flags))] if flags else []),
         *(_op_rows(target) if can_build else [("ops", "listed once it can build")]),
-        ("builds here", "yes" if can_build else f"no: install aotpack[{extras}]"),
+        ("builds here", "yes" if can_build else _install(lacking)),
         ("runs here", _where_it_runs(target)),
         ("on hardware", target.hardware or "not stated"),
     ]
@@ -49,7 +50,15 @@ def _op_rows(target: Target) -> Rows:
 
 
 def _where_it_runs(target: Target) -> str:
-    if not all(map(find_spec, target.run_needs)):
-        return f"no: install aotpack[{target.extra}]"
+    if lacking := _lacking(target.run_needs, target.requirement):
+        return _install(lacking)
     device = executor_class(target).find_device()
     return f"yes, on {device}" if device else "only by its check route, with --device cpu"
+
+
+def _lacking(modules: tuple[str, ...], requirement: str) -> list[str]:
+    return [requirement or module for module in modules if not is_installed(module)]
+
+
+def _install(requirements: list[str]) -> str:
+    return f"no: install {' and '.join(dict.fromkeys(requirements))}"

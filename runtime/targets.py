@@ -48,7 +48,7 @@ class Target:
     options: tuple[TargetOption, ...] = ()
     build_needs: tuple[str, ...] = ()  # modules, beyond the builder's own
     run_needs: tuple[str, ...] = ()
-    extra: str = "build"  # the extra of aotpack that installs them
+    requirement: str = ""  # what pip installs them by, such as aotpack[xpu]
     hardware: str = ""  # what this target has been run on, and what it has not
     # A function (package, platform or None) -> {path: bytes}: what `aotpack unpack` writes in
     # place of the members as they are.
@@ -166,9 +166,8 @@ def is_installed(module: str) -> bool:
 
 def require_modules(target: Target, modules: tuple[str, ...]) -> None:
     if missing := [module for module in modules if not is_installed(module)]:
-        raise PluginError(
-            f"the {target.name} target needs {missing[0]}: install aotpack[{target.extra}]"
-        )
+        cure = target.requirement or "it"
+        raise PluginError(f"the {target.name} target needs {missing[0]}: install {cure}")
 
 
 def executor_class(target: Target) -> type[Executor]:

@@ -61,14 +61,23 @@ def broken_plugins(tmp_path, monkeypatch):
     (info / "METADATA").write_text("Name: broken\nVersion: 1\n")
     (info / "entry_points.txt").write_text(
         "[aotpack.targets]\ncrashing = crashing_plugin:TARGET\nfuture = odd_plugin:TARGET\n"
+        "stalled = odd_plugin:STALLED\nzealous = odd_plugin:ZEALOUS\n"
         "renamed = aotpack.targets.cpu:TARGET\n"
         "[aotpack.ops]\ncrashing_ops = crashing_plugin:OPS\nmisspelt = odd_plugin:OPS\n"
     )
     (tmp_path / "crashing_plugin.py").write_text("raise OSError('no driver')")
     (tmp_path / "odd_plugin.py").write_text(
         "import dataclasses\n"
-        "from aotpack.runtime.targets import OpOverrides, find_target\n"
-        "TARGET = dataclasses.replace(find_target('cpu'), protocol=2)\n"
+        "from aotpack.runtime.targets import OpOverrides, TargetOption, find_target\n"
+        "def like_cpu(**fields): return dataclasses.replace(find_target('cpu'), **fields)\n"
+        "class Executor:\n"
+        "    def find_device(): raise OSError('no answer')\n"
+        "STALLED = like_cpu(name='stalled', executor='odd_plugin:Executor')\n"
+        "TAKEN = [TargetOption(name=n, help='', default=0) for n in ('weights', 'platform')]\n"
+        "ZEALOUS = like_cpu(\n"
+        "    name='zealous', options=TAKEN, run_needs=('vendor.driver',), requirement='vendor'\n"
+        ")\n"
+        "TARGET = like_cpu(protocol=2)\n"
         "OPS = OpOverrides(protocol=1, target='cpu', lowerings='odd_plugin:LOWERINGS')\n"
         "LOWERINGS = {'liner': print}\n"
     )
@@ -79,12 +88,14 @@ def test_broken_plugins_are_reported_and_the_rest_are_listed(broken_plugins):
     printed = aotpack("targets").stdout
     for fact in ("no driver", "speaks protocol 2", "is named 'cpu'", "no op 'liner'"):
         assert fact in printed
-    assert "patch_conv (decomposed)" in printed
+    for fact in ("patch_conv (decomposed)", "no answer", "no: install vendor"):
+        assert fact in printed
     assert "yes, on cpu" in printed and "f32, bf16, int8" in printed
 
 
 def test_a_broken_plugin_fails_only_a_build_for_it(broken_plugins, checkpoint, tmp_path):
     arguments = ["build", checkpoint("qwen3"), "--no-verify", "-o", tmp_path / "out.pkg"]
+    arguments += ["--weights", "f32", "--platform", "host"]  # which a plugin declares as well
     failed, built = aotpack(*arguments, "--target", "crashing"), aotpack(*arguments)
     assert failed.exit_code == 1 and "plugin crashing is broken" in failed.stderr
     assert built.exit_code == 0 and "plugin crashing_ops is broken" in built.stderr

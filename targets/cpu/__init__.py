@@ -12,6 +12,7 @@ TARGET = Target(
     executor="aotpack.targets.cpu.run.executor:CpuExecutor",
     unpacker="aotpack.targets.cpu.run.unpack:unpacked_files",
     build_needs=("ziglang",),
+    requirement="aotpack[build]",
     options=(
         TargetOption(
             name="platform",

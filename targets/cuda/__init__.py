@@ -17,7 +17,7 @@ TARGET = Target(
     executor="aotpack.targets.cuda.run.executor:CudaExecutor",
     build_needs=("onnx", "onnxruntime"),
     run_needs=("onnxruntime",),
-    extra="cuda",
+    requirement="aotpack[cuda]",
     hardware=(
         "has not run on an NVIDIA GPU; the same file has run on ONNX Runtime's CPU kernels with "
         "reference attention, and on its WebGPU kernels in software"

@@ -43,7 +43,7 @@ TARGET = Target(
     ),
     build_needs=("jax", "libtpu"),
     run_needs=("jax",),
-    extra="tpu",
+    requirement="aotpack[tpu]",
     hardware=(
         "never run on a TPU; libtpu compiles the executables, the plain-attention StableHLO has "
         "run on CPU, and the Pallas kernel in interpret mode"

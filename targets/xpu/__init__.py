@@ -17,6 +17,6 @@ TARGET = Target(
     executor="aotpack.targets.xpu.run.executor:XpuExecutor",
     build_needs=("openvino",),
     run_needs=("openvino",),
-    extra="xpu",
+    requirement="aotpack[xpu]",
     hardware="has not run on an Intel GPU; the same IR has run on OpenVINO's CPU device",
 )

@@ -17,6 +17,6 @@ TARGET = Target(
     options=SHAPE_OPTIONS,
     build_needs=("jax",),
     run_needs=("jax",),
-    extra="tpu",
+    requirement="jax==0.10.2",
     hardware="has run on PJRT's CPU client only",
 )
