@@ -23,6 +23,7 @@ class Variant:
     arithmetic: Arithmetic
     device: str | None  # the `--device` that runs it here, if any does
     by_proxy: bool = False  # that device runs a stand-in for it
+    largest_activation: float | None = None  # if the stand-in would not overflow where it does
 
 
 class Compiler(Protocol):

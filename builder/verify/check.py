@@ -18,6 +18,7 @@ from aotpack.builder.picked_rows import picked_rows
 from aotpack.builder.progress import Progress
 from aotpack.builder.source.checkpoint import Checkpoint
 from aotpack.builder.verify.loss import record_loss, significant, warn_of_loss
+from aotpack.builder.verify.overflow import refusing_overflow
 from aotpack.builder.verify.reference import Rounding, load_reference
 from aotpack.builder.verify.trials import make_trials, run_package
 from aotpack.builder.verify.yardstick import Yardstick, usual_limit
@@ -55,7 +56,8 @@ def verify_package(
     progress.stage("Verifying against transformers", total=2 + len(runnable))
     prose, others = make_trials(package, checkpoint)
     trials, reference = [prose, *others], load_reference(checkpoint)
-    original = rounded = [trial.expected(reference) for trial in trials]
+    with refusing_overflow(reference.model, variants):
+        original = rounded = [trial.expected(reference) for trial in trials]
     if not all(result.isfinite().all() for result in original):
         raise VerificationError("transformers' own results are not finite: the weights are broken")
     progress.advance()

@@ -5,7 +5,6 @@ import shutil
 
 import numpy as np
 import pytest
-from safetensors.torch import load_file, save_file
 
 from aotpack.builder import BuildError, UnsupportedModelError, build
 from aotpack.builder.source.checkpoint import Checkpoint
@@ -13,7 +12,7 @@ from aotpack.builder.source.text_settings import read_text_settings
 from aotpack.runtime import LLM
 from aotpack.runtime.package import Package
 from support import reference
-from support.checkpoints import write_text_model
+from support.checkpoints import edit_tensors, write_text_model
 
 
 @pytest.fixture
@@ -23,12 +22,6 @@ def folder(checkpoint, tmp_path):
 
 def edit_json(file, **changes):
     file.write_text(json.dumps(json.loads(file.read_text()) | changes))
-
-
-def edit_tensors(folder, change):
-    tensors = {name: x.clone() for name, x in load_file(folder / "model.safetensors").items()}
-    change(tensors)
-    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
 
 
 @pytest.mark.parametrize(

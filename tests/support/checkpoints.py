@@ -4,6 +4,7 @@ import math
 
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
 from support import tokenizers
 
@@ -131,6 +132,15 @@ def write_text_model(name, folder, **changes):
     model.save_pretrained(folder, max_shard_size="60KB" if name.startswith("qwen") else "1GB")
     byte_level = name.startswith("qwen") or name not in ("llama", "mistral", "phi3")
     (tokenizers.byte_level() if byte_level else tokenizers.byte_fallback()).save_pretrained(folder)
+    return folder
+
+
+def edit_tensors(folder, change):
+    """`change` edits the tensors of each shard in place."""
+    for shard in folder.glob("*.safetensors"):
+        tensors = {name: x.clone() for name, x in load_file(shard).items()}
+        change(tensors)
+        save_file(tensors, shard, {"format": "pt"})
     return folder
 
 

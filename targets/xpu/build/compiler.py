@@ -20,6 +20,8 @@ from aotpack.targets.xpu.run.executor import (
     gpu_refusal,
 )
 
+_LARGEST_FLOAT16 = 65504.0  # the check route computes in float32
+
 
 class XpuCompiler:
     def __init__(
@@ -59,11 +61,13 @@ class XpuCompiler:
         device = XpuExecutor.find_device()
         if device and gpu_refusal(ov.Core(), device, package):
             device = None
+        is_narrow = self._weights != "f32"
         return [
             Variant(
                 name="gpu",
-                arithmetic="float32" if self._weights == "f32" else "float16",
+                arithmetic="float16" if is_narrow else "float32",
                 device=device or "cpu",
                 by_proxy=not device,
+                largest_activation=_LARGEST_FLOAT16 if is_narrow and not device else None,
             )
         ]

@@ -3,11 +3,12 @@
 import numpy as np
 import pytest
 
+from aotpack.builder import VerificationError, build
 from aotpack.builder.conformance.model_checks import NEW_TOKENS, check_model, five_ways, prompts_for
 from aotpack.runtime.package import Package
 from aotpack.targets.xpu.run.executor import XpuExecutor
 from support import reference
-from support.checkpoints import TEXT_MODELS
+from support.checkpoints import TEXT_MODELS, edit_tensors, write_text_model
 from support.reference import SMOLLM
 from support.vision_checkpoints import VISION_MODELS
 
@@ -43,6 +44,17 @@ def test_f32_gives_the_tokens_of_transformers_in_every_way(name, checkpoint, pac
         for output, (tokens, logprobs) in zip(outputs, expected, strict=True):
             assert output.token_ids == tokens, way
             np.testing.assert_allclose(output.logprobs, logprobs, atol=2e-4, err_msg=way)
+
+
+@pytest.mark.skipif(bool(XpuExecutor.find_device()), reason="a GPU shows it by running")
+def test_a_model_that_overflows_float16_is_refused_by_layer(tmp_path):
+    def enlarge(tensors):
+        tensors["model.layers.1.mlp.up_proj.weight"] *= 300
+        tensors["model.layers.1.mlp.down_proj.weight"] *= 300
+
+    model = edit_tensors(write_text_model("llama", tmp_path / "loud"), enlarge)
+    with pytest.raises(VerificationError, match=r"layer model.layers.1.mlp.down_proj .* 65504"):
+        build(model, target="xpu", weights="f16", output=tmp_path / "loud.pkg")
 
 
 @pytest.mark.device
