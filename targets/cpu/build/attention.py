@@ -4,6 +4,7 @@ from torch.fx import Node
 
 from aotpack.builder.errors import UnsupportedModelError
 from aotpack.builder.graph import width_of
+from aotpack.targets.cpu.build.balance import balancing_factors
 from aotpack.targets.cpu.build.emitter import Emitter, initializer
 
 BLOCK_SIZE = 16
@@ -80,6 +81,7 @@ def _shared_fields(
 ) -> dict[str, object]:
     if head_dim > _MAX_HEAD_DIM:
         raise UnsupportedModelError(f"the cpu target takes heads up to {_MAX_HEAD_DIM} wide")
+    factors = None if c.cache_bits == 32 else balancing_factors(q, k, head_dim, table)
     return {
         "rows": c.rows(node),
         "heads": width_of(q) // head_dim,
@@ -92,6 +94,7 @@ def _shared_fields(
         "scale": float(scale),
         "rotary_table": table and c.view(table),
         "rotary_pairs": table and width_of(table) // 2,
+        "balance": factors and c.constant(c.weights.floats(factors)),
     }
 
 

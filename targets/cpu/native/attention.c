@@ -74,8 +74,8 @@ static void read_queries(const Attention *op, Batch batch, Query *queries, Level
     size_t end = sequence->causal ? sequence->first_position + at.token + 1 : sequence->rows;
     size_t visible = sequence->window ? min_size(sequence->window, end) : end;
     _Alignas(CACHE_LINE) float buffer[MAX_HEAD_DIM];
-    const float *q = turned_head(op, op->q, sequence->first_row + at.token,
-                                 batch.kv_head * group + at.member, buffer);
+    const float *q = prepared_head(op, op->q, sequence->first_row + at.token,
+                                   batch.kv_head * group + at.member, batch.kv_head, buffer);
     float scale = IS_SCALED ? length_of(q, dim) * (1.0f / LENGTH) : 1;
     queries[r] = (Query){scale * op->scale * LOG2_E, end - visible, end, levels};
     for (size_t i = 0; i < dim; i += LANES) {

@@ -137,7 +137,8 @@ typedef struct {
   float scale, softcap;
   View rotary_table;  // optional: turns q and k as they are read
   size_t rotary_pairs;
-  void *partials;  // optional scratch, which lets threads share a long sequence's keys
+  const float *balance;  // optional [2][kv_heads][head_dim]: factors for q's columns, then k's
+  void *partials;        // optional scratch, which lets threads share a long sequence's keys
   size_t partials_bytes;
 } Attention;
 

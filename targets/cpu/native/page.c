@@ -21,7 +21,7 @@ void store_token(const Attention *op, const Sequence *sequence, size_t row) {
   for (size_t head = 0; head < op->kv_heads; head++) {
     uint8_t *page = page_of(&sequence->pages, position / BLOCK, head);
     _Alignas(CACHE_LINE) float buffer[MAX_HEAD_DIM];
-    const float *key = turned_head(op, op->k, row, head, buffer);
+    const float *key = prepared_head(op, op->k, row, head, op->kv_heads + head, buffer);
     const float *value = row_of(op->v, row) + head * dim;
     float key_factor = 1, value_factor = 1;
     if (IS_SCALED) {

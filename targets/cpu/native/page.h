@@ -5,7 +5,8 @@
 //   Stored keys[padded head_dim / PACK][BLOCK][PACK]
 //   Stored values[BLOCK / PACK][padded head_dim][PACK]
 //
-// Integers with a scale for each token are as exact as float16, and multiply twice as fast.
+// Integers with a scale for each token multiply twice as fast as floats. With their columns
+// balanced (build/balance.py), they are about as exact as float16.
 #pragma once
 
 #include "attention.h"
@@ -71,12 +72,20 @@ INLINE uint8_t *page_of(const Pages *pages, size_t index, size_t kv_head) {
   return pages->base + block * pages->block_stride + kv_head * pages->head_stride;
 }
 
-// A head of q or k, turned into `buffer` if the op has a rotary table.
-INLINE const float *turned_head(const Attention *op, View x, size_t row, size_t head,
-                                float *buffer) {
-  const float *from = row_of(x, row) + head * op->head_dim;
-  if (!op->rotary_table.data) return from;
-  rotate_head(buffer, from, row_of(op->rotary_table, row), op->head_dim, op->rotary_pairs);
+// A head of q or k, turned and balanced in `buffer` if the op asks for that.
+INLINE const float *prepared_head(const Attention *op, View x, size_t row, size_t head,
+                                  size_t balance_row, float *buffer) {
+  const size_t dim = op->head_dim;
+  const float *from = row_of(x, row) + head * dim;
+  if (op->rotary_table.data) {
+    rotate_head(buffer, from, row_of(op->rotary_table, row), dim, op->rotary_pairs);
+    from = buffer;
+  }
+  if (!op->balance) return from;
+  const float *factors = op->balance + balance_row * dim;
+  for (size_t i = 0; i < dim; i += LANES)
+    store_up_to(buffer + i, load_up_to(from + i, dim - i) * load_up_to(factors + i, dim - i),
+                dim - i);
   return buffer;
 }
 

@@ -15,6 +15,7 @@ from aotpack.runtime import OptionError
 from aotpack.runtime.options import EngineOptions
 from aotpack.runtime.package import Package
 from aotpack.runtime.targets import open_executor
+from support.checkpoints import edit_tensors, write_text_model
 
 HEADS, KV_HEADS, HEAD_DIM, TOKENS, WINDOWS = 6, 2, 24, 1700, (0, 600)
 BLOCKS = -(-TOKENS // 16)
@@ -119,6 +120,21 @@ def test_hard_inputs_stay_close_to_the_reference(change, compiled):
         errors = attend(compiled, variant, tensors, [], threads=1) - expected
         limit = 1e-4 if variant.arithmetic == "float32" else 1e-2
         assert np.linalg.norm(errors) < limit * np.linalg.norm(expected), variant.name
+
+
+@pytest.mark.parametrize(("name", "ending"), [("qwen2", "_proj.bias"), ("qwen3", "_norm.weight")])
+def test_huge_columns_in_keys_and_queries_cost_little(name, ending, tmp_path):
+    def enlarge(tensors):
+        for key, x in tensors.items():
+            if key.endswith(("q" + ending, "k" + ending)):
+                heads = x.view(-1, 32)
+                loud, quiet = (15, 14) if key.endswith("k" + ending) else (14, 15)
+                heads[:, loud], heads[:, [quiet, quiet + 16]] = 400, 1 / 400
+
+    model = edit_tensors(write_text_model(name, tmp_path / name, head_dim=32), enlarge)
+    path = build(model, weights="bf16", output=tmp_path / "loud.pkg")
+    variants = Package.open(path).manifest["verification"]["variants"]
+    assert max(variant.get("compilation_error", 0) for variant in variants) < 0.01
 
 
 @pytest.mark.slow
