@@ -104,6 +104,7 @@ def sentence_transformer(folder: str, backend: str, **settings: Any) -> Embed:
 
 def load(source: str, name: str, folder: str) -> Callable[[str], Any]:
     os.environ["HF_HUB_OFFLINE"] = "1"  # every file is here, and `datasets` would report its use
+    os.environ["TOKENIZERS_PARALLELISM"] = "true"  # the peers' default
     kind, form = name.split(":")
     if kind in ("onnx", "openvino") and form != "int8":
         raise SystemExit(f"{kind} is measured in int8 only")

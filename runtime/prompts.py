@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 TOKENIZER = "tokenizer.json"
 CHAT = "chat.json"
-PARALLELISM = "TOKENIZERS_PARALLELISM"  # the environment variable that the library reads
+_PARALLELISM = "TOKENIZERS_PARALLELISM"  # the environment variable that the library reads
 _LONG_TEXT = 20_000  # bytes, which take about a step to tokenize
 
 
@@ -103,7 +103,7 @@ class PromptMaker:
         except UnicodeEncodeError:
             raise RequestError("the prompt is not valid Unicode text", "prompt") from None
         tokenizer, special = self.tokenizer, add_special_tokens
-        if size < _LONG_TEXT or PARALLELISM not in os.environ:
+        if size < _LONG_TEXT or _PARALLELISM not in os.environ:
             return [tokenizer.encode(a, b, add_special_tokens=special) for a, b in pairs]
         # This form releases the GIL. But it starts a pool of threads that nothing can end, unless
         # that variable forbids it, so the process's owner must have had a say.

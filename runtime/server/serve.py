@@ -3,7 +3,6 @@
 import asyncio
 import gc
 import logging
-import os
 import signal
 import socket
 from contextlib import closing
@@ -16,7 +15,6 @@ from aotpack.runtime.errors import OptionError
 from aotpack.runtime.frontend import Frontend
 from aotpack.runtime.options import EngineOptions
 from aotpack.runtime.package import Package
-from aotpack.runtime.prompts import PARALLELISM
 from aotpack.runtime.server.app import create_app
 from aotpack.runtime.server.errors import HttpError
 from aotpack.runtime.server.options import ServerOptions
@@ -32,7 +30,6 @@ logger = logging.getLogger("aotpack")
 def serve(path: str, engine_options: EngineOptions, options: ServerOptions) -> None:
     """Returns once SIGTERM or SIGINT has come and the open requests have ended."""
     _set_up_log()
-    os.environ.setdefault(PARALLELISM, "true")  # or a long prompt would stall the engine
     package = Package.open(path)
     # The port first: learning that it is taken should not wait for a large model to load.
     with (
