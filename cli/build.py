@@ -5,7 +5,6 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
-from importlib.util import find_spec
 from typing import TYPE_CHECKING, Literal
 
 import click
@@ -16,7 +15,7 @@ from aotpack.runtime.errors import PluginError
 from aotpack.runtime.package import Package
 from aotpack.runtime.replay import replay
 from aotpack.runtime.sizes import format_size
-from aotpack.runtime.targets import find_target, target_names
+from aotpack.runtime.targets import find_target, is_installed, target_names
 
 if TYPE_CHECKING:
     from aotpack.builder import Progress
@@ -137,7 +136,7 @@ def verify(file: str, model: str | None, device: str | None) -> None:
 
 @contextmanager
 def _builder() -> Iterator["Progress"]:
-    if missing := [module for module in BUILDER_NEEDS if not find_spec(module)]:
+    if missing := [module for module in BUILDER_NEEDS if not is_installed(module)]:
         raise click.ClickException(
             f"this needs the builder, and {missing[0]} is not installed: install aotpack[build]"
         )

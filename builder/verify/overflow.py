@@ -16,18 +16,20 @@ def refusing_overflow(model: nn.Module, variants: Sequence[Variant]) -> Iterator
     """While it lasts, a layer of `model` raises if a variant could not hold its result."""
     with ExitStack() as hooks:
         for variant in variants:
-            for path, module in model.named_modules() if variant.largest_activation else ():
-                hooks.enter_context(module.register_forward_hook(partial(_check, variant, path)))
+            if not variant.largest_activation:
+                continue
+            for path, module in model.named_modules():
+                check = partial(_check, variant.name, variant.largest_activation, path)
+                hooks.enter_context(module.register_forward_hook(check))
         yield
 
 
-def _check(variant: Variant, path: str, module: nn.Module, inputs: Any, output: Any) -> None:
+def _check(variant: str, limit: float, path: str, module: nn.Module, _: Any, output: Any) -> None:
     result = output[0] if isinstance(output, tuple) else output
     if not isinstance(result, Tensor) or not result.is_floating_point() or not result.numel():
         return
-    assert variant.largest_activation
-    if (largest := float(result.abs().max())) > variant.largest_activation:
+    if (largest := float(result.abs().max())) > limit:
         raise VerificationError(
             f"verification failed: layer {path} gives values up to {largest:.3g}, and variant "
-            f"{variant.name} overflows above {variant.largest_activation:g}. Use --weights f32."
+            f"{variant} overflows above {limit:g}. Use --weights f32."
         )

@@ -10,7 +10,7 @@ from aotpack.runtime.text.token_bytes import INCOMPLETE, plain_anchor, spelled_b
 
 
 class Detokenizer:
-    """Never gives out part of a character, and decodes each token once.
+    """Never gives out part of a character, and does the same small work for each token.
 
     A token's text can depend on the one before it, as a leading space does. So it is decoded
     behind an anchor: the token before, or a plain one if that was not whole text.

@@ -8,7 +8,7 @@ _FALLBACK_BYTE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 # A byte-level vocabulary spells a visible byte as itself, and numbers the others from 256.
 _VISIBLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _HIDDEN = sorted(set(range(256)) - set(_VISIBLE))
-_BYTE_OF = {chr(b): b for b in _VISIBLE} | {chr(256 + i): b for i, b in enumerate(_HIDDEN)}
+BYTE_OF = {chr(b): b for b in _VISIBLE} | {chr(256 + i): b for i, b in enumerate(_HIDDEN)}
 
 INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 
@@ -18,8 +18,8 @@ def spelled_bytes(tokenizer: Tokenizer, token: int) -> bytes | None:
     piece = tokenizer.id_to_token(token) or ""
     if match := _FALLBACK_BYTE.fullmatch(piece):
         return bytes.fromhex(match[1])
-    if all(character in _BYTE_OF for character in piece):
-        return bytes(_BYTE_OF[character] for character in piece)
+    if all(character in BYTE_OF for character in piece):
+        return bytes(BYTE_OF[character] for character in piece)
     return None
 
 

@@ -11,17 +11,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from tokenizers import Tokenizer
 
+from aotpack.runtime.text.token_bytes import BYTE_OF
 from aotpack.targets.cpu.build.library_unicode import character_classes, normalization
 from aotpack.targets.cpu.run.sections import pack_sections
 
 Json = Mapping[str, Any]
 
 _ID_BITS, _RANK_BITS = 21, 22
-_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
-# Byte-level BPE spells a printable byte as itself, and the others as the letters from 256 on.
-_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
-    chr(256 + index): byte for index, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}))
-}
 
 
 class Splitting(NamedTuple):
@@ -66,7 +62,7 @@ def _sections(tokenizer_json: str) -> dict[str, bytes]:
     count = max(tokenizer.get_vocab().values()) + 1
     _require(count <= 1 << _ID_BITS and len(model["merges"]) <= 1 << _RANK_BITS, "is too large")
     pieces = [_bytes_of(tokenizer.id_to_token(id) or "") for id in range(count)]
-    alphabet = sorted(_BYTE_OF, key=_BYTE_OF.__getitem__)
+    alphabet = sorted(BYTE_OF, key=BYTE_OF.__getitem__)
     return {
         "settings": struct.pack("<3I", normalizes, *splitting[:2]),
         "classes": character_classes(splitting.letters, normalizes),
@@ -93,7 +89,7 @@ def _check_model(model: Json, decoder: Json | None) -> None:
         _require(not model[setting], f"sets {setting}")
     # Without a stand-in, a byte that has no token is dropped.
     has_stand_in = model["unk_token"] is not None or model["byte_fallback"]
-    _require(not has_stand_in or _BYTE_OF.keys() <= model["vocab"].keys(), "has unknown bytes")
+    _require(not has_stand_in or BYTE_OF.keys() <= model["vocab"].keys(), "has unknown bytes")
     _require(len(set(model["vocab"].values())) == len(model["vocab"]), "gives two tokens one id")
 
 
@@ -128,7 +124,7 @@ def _splitting(pre_tokenizer: Json | None) -> Splitting:
 def _bytes_of(token: str) -> bytes:
     """An added token may be plain text."""
     try:
-        return bytes(map(_BYTE_OF.__getitem__, token))
+        return bytes(map(BYTE_OF.__getitem__, token))
     except KeyError:
         return token.encode()
 
@@ -148,7 +144,7 @@ def _merges(model: Json) -> dict[str, bytes]:
 def _whole_words(model: Json, pieces: list[bytes]) -> bytes:
     """With `ignore_merges`, a word that is in the vocabulary is taken as it is."""
     vocab = model["vocab"] if model["ignore_merges"] else {}
-    words = {id: token for token, id in vocab.items() if _BYTE_OF.keys() >= set(token)}
+    words = {id: token for token, id in vocab.items() if BYTE_OF.keys() >= set(token)}
     is_spelled = all(pieces[id] == _bytes_of(token) for id, token in words.items())
     _require(is_spelled, "gives two tokens one id")
     return _integers(sorted(words, key=pieces.__getitem__))
