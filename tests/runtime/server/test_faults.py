@@ -184,6 +184,11 @@ def test_one_bad_request_does_not_fail_its_batch(server):
     assert server.is_idle()
 
 
+def test_a_grammar_that_would_take_gigabytes_is_refused(server):
+    response = post(server, QUICK | {"structured_outputs": {"regex": "a?" * 50_000}})
+    assert response.status_code == 400 and "too complex" in response.json()["error"]["message"]
+
+
 def test_others_are_served_while_a_grammar_compiles(server):
     known = QUICK | {"structured_outputs": {"regex": "[ab]+"}}
     post(server, known)
