@@ -5,7 +5,15 @@ import click
 from aotpack.cli.build import BUILDER_NEEDS
 from aotpack.cli.report import Rows, print_rows
 from aotpack.runtime.errors import PluginError
-from aotpack.runtime.targets import Target, executor_class, find_target, is_installed, target_names
+from aotpack.runtime.targets import (
+    Target,
+    executor_class,
+    find_target,
+    how_to_install,
+    is_installed,
+    target_names,
+    why_not_installable,
+)
 
 
 @click.command()
@@ -24,15 +32,13 @@ def targets() -> None:
 
 
 def _rows(target: Target) -> Rows:
-    lacking = _lacking(BUILDER_NEEDS, "aotpack[build]")
-    lacking += _lacking(target.build_needs, target.requirement)
-    can_build = not lacking
+    obstacle = _obstacle(target, target.build_needs, *_lacking(BUILDER_NEEDS, "aotpack[build]"))
     flags = ["--" + option.name.replace("_", "-") for option in target.options]
     return [
         ("weights", ", ".join(target.weight_formats)),
         *([("options", ", ".join(flags))] if flags else []),
-        *(_op_rows(target) if can_build else [("ops", "listed once it can build")]),
-        ("builds here", "yes" if can_build else _install(lacking)),
+        *([("ops", "listed where it can build")] if obstacle else _op_rows(target)),
+        ("builds here", obstacle or "yes"),
         ("runs here", _where_it_runs(target)),
         ("on hardware", target.hardware or "not stated"),
     ]
@@ -50,8 +56,8 @@ def _op_rows(target: Target) -> Rows:
 
 
 def _where_it_runs(target: Target) -> str:
-    if lacking := _lacking(target.run_needs, target.requirement):
-        return _install(lacking)
+    if obstacle := _obstacle(target, target.run_needs):
+        return obstacle
     device = executor_class(target).find_device()
     return f"yes, on {device}" if device else "only by its check route, with --device cpu"
 
@@ -60,5 +66,8 @@ def _lacking(modules: tuple[str, ...], requirement: str) -> list[str]:
     return [requirement or module for module in modules if not is_installed(module)]
 
 
-def _install(requirements: list[str]) -> str:
-    return f"no: install {' and '.join(dict.fromkeys(requirements))}"
+def _obstacle(target: Target, modules: tuple[str, ...], *also_lacking: str) -> str | None:
+    if reason := why_not_installable(target, modules):
+        return f"no: it {reason}"
+    lacking = [*also_lacking, *_lacking(modules, target.requirement)]
+    return f"no: {how_to_install(*lacking)}" if lacking else None

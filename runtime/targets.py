@@ -1,8 +1,10 @@
 """The registry of targets, and what the engine needs from a target's run half."""
 
 import pkgutil
+import platform
+import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib.metadata import EntryPoint, entry_points
 from importlib.util import find_spec
 from typing import Any, NamedTuple, Protocol, TypeVar
@@ -48,7 +50,9 @@ class Target:
     options: tuple[TargetOption, ...] = ()
     build_needs: tuple[str, ...] = ()  # modules, beyond the builder's own
     run_needs: tuple[str, ...] = ()
-    requirement: str = ""  # what pip installs them by, such as aotpack[xpu]
+    requirement: str = ""  # what pip installs them by, such as "aotpack[xpu]"
+    # For each of them that exists for one kind of host only, what `uname -sm` prints there.
+    only_on: Mapping[str, str] = field(default_factory=dict, hash=False)
     hardware: str = ""  # what this target has been run on, and what it has not
     # A function (package, platform or None) -> {path: bytes}: what `aotpack unpack` writes in
     # place of the members as they are.
@@ -164,10 +168,32 @@ def is_installed(module: str) -> bool:
         return False
 
 
+def how_to_install(*requirements: str) -> str:
+    """Our own extras come from a clone: on PyPI, our name could be a stranger's package."""
+    extras, others = [], []
+    for requirement in dict.fromkeys(requirements):
+        if ours := re.fullmatch(r"aotpack\[(.+)\]", requirement):
+            extras.append(ours[1])
+        else:
+            others.append(requirement)
+    steps = [f'run pip install ".[{",".join(extras)}]" in a clone of aotpack'] if extras else []
+    return " and ".join([*steps, *(f"install {other}" for other in others)])
+
+
+def why_not_installable(target: Target, modules: tuple[str, ...]) -> str | None:
+    host = f"{platform.system()} {platform.machine()}"
+    for module in modules:
+        if (only_host := target.only_on.get(module, host)) != host and not is_installed(module):
+            return f"needs {module}, which exists only for {only_host}, and this is {host}"
+    return None
+
+
 def require_modules(target: Target, modules: tuple[str, ...]) -> None:
+    if reason := why_not_installable(target, modules):
+        raise PluginError(f"the {target.name} target {reason}")
     if missing := [module for module in modules if not is_installed(module)]:
-        cure = target.requirement or "it"
-        raise PluginError(f"the {target.name} target needs {missing[0]}: install {cure}")
+        cure = how_to_install(target.requirement or "it")
+        raise PluginError(f"the {target.name} target needs {missing[0]}: {cure}")
 
 
 def executor_class(target: Target) -> type[Executor]:

@@ -44,6 +44,7 @@ TARGET = Target(
     build_needs=("jax", "libtpu"),
     run_needs=("jax",),
     requirement="aotpack[tpu]",
+    only_on={"libtpu": "Linux x86_64"},
     hardware=(
         "never run on a TPU; libtpu compiles the executables, the plain-attention StableHLO has "
         "run on CPU, and the Pallas kernel in interpret mode"
