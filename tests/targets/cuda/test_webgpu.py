@@ -8,6 +8,7 @@ from contextlib import closing
 from dataclasses import replace
 
 import numpy as np
+import onnxruntime_ep_webgpu as plugin
 import pytest
 from onnx import parser
 
@@ -51,7 +52,6 @@ class WebGpu(Gpu):
 
 @pytest.fixture(scope="module", autouse=True)
 def webgpu():
-    plugin = pytest.importorskip("onnxruntime_ep_webgpu")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("ORT_WEBGPU_EP_ALLOW_SOFTWARE_ADAPTER", "1")
         ort.register_execution_provider_library(plugin.get_ep_name(), plugin.get_library_path())

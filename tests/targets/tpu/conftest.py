@@ -4,10 +4,19 @@ import pytest
 
 from aotpack.builder import build
 from aotpack.builder.conformance.op_checks import CompiledCases
+from aotpack.runtime.targets import why_not_installable
+from aotpack.targets.tpu import TARGET
 from aotpack.targets.tpu.build.compiler import TpuCompiler
 from aotpack.targets.tpu.build.stablehlo import StableHloCompiler
 
 ONE_BUCKET = {"token_buckets": "512", "encoder_buckets": "256"}
+
+
+@pytest.fixture(scope="session", autouse=True)
+def skip_where_libtpu_does_not_exist():
+    """Where it does exist, these tests fail for want of it."""
+    if reason := why_not_installable(TARGET, TARGET.build_needs):
+        pytest.skip(f"the tpu target {reason}")
 
 
 @pytest.fixture(scope="session")
