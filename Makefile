@@ -10,6 +10,8 @@ C_SOURCES := $(wildcard targets/cpu/native/*.[ch] targets/cpu/native/*/*.[ch] te
 	examples/plugins/*/*/*.c)
 
 .PHONY: demo test test-all test-webgpu lint format peers
+# `make -j demo test` would run two pips in one environment.
+.NOTPARALLEL:
 
 demo: $(PACKAGE)
 	$(BIN)/aotpack generate $(PACKAGE) "What is the capital of France?" --temperature 0 --max-tokens 40
@@ -57,10 +59,17 @@ peers: $(VENV)/.installed
 	.venv-clients/bin/pip install --quiet -r $<
 	touch $@
 
-$(PACKAGE): $(VENV)/.installed
+$(PACKAGE): pyproject.toml | $(VENV)/.installed-build
 	$(BIN)/aotpack build $(MODEL)
 
-$(VENV)/.installed: pyproject.toml
-	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --quiet --editable ".[dev]"
+$(VENV)/.installed-build: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable ".[build]"
 	touch $@
+
+# The dev extra includes the build extra.
+$(VENV)/.installed: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable ".[dev]"
+	touch $@ $(VENV)/.installed-build
+
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
