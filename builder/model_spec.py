@@ -83,7 +83,7 @@ def _vision_spec(
         placeholder=placeholder,
         token_id=token_id,
         feature_width=sum(map(width_of, tower.outputs)),
-        position_axes=rotary.position_axes(checkpoint.skeleton.get_decoder()),
+        position_axes=rotary.position_axes(checkpoint.skeleton, takes_images=True),
         min_pixels=pixels.min_pixels,
         max_pixels=pixels.max_pixels,
         settings=vision.settings(),

@@ -17,9 +17,12 @@ from support.reference import VISION_PARAMS, assert_chat_equals_transformers
 
 slow = pytest.mark.slow
 MOE = pytest.param("qwen3_5_moe", marks=slow)
+TEXT_ONLY_MOE = pytest.param("qwen3_5_moe_text", marks=slow)
 
 
-@pytest.mark.parametrize("name", ["mamba2", "qwen3_next", "qwen3_5", MOE])
+@pytest.mark.parametrize(
+    "name", ["mamba2", "qwen3_next", "qwen3_5", MOE, "qwen3_5_text", TEXT_ONLY_MOE]
+)
 def test_f32_equals_transformers_in_every_way(name, checkpoint, package):
     ways = reference.assert_every_way_equals_transformers(package(name), checkpoint(name))
     assert ways == ["alone", "batched", "in used slots", "chunked", "preempted"]

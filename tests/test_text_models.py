@@ -4,11 +4,12 @@ import numpy as np
 import pytest
 import transformers
 
+from aotpack.builder import build
 from aotpack.builder.conformance.model_checks import check_model, five_ways, prompts_for
 from aotpack.runtime import LLM, SamplingParams
 from aotpack.runtime.package import Package
 from support import reference
-from support.checkpoints import TEXT_MODELS
+from support.checkpoints import TEXT_MODELS, write_text_model
 from support.reference import SMOLLM
 
 FAMILIES = ["llama", "qwen2", "qwen3", "mistral", "phi3", "gemma3", "qwen3_moe"]
@@ -17,6 +18,14 @@ FAMILIES = ["llama", "qwen2", "qwen3", "mistral", "phi3", "gemma3", "qwen3_moe"]
 @pytest.mark.parametrize("name", [*TEXT_MODELS, SMOLLM])
 def test_f32_equals_transformers_in_every_way(name, checkpoint, package):
     reference.assert_every_way_equals_transformers(package(name), checkpoint(name))
+
+
+@pytest.mark.slow
+def test_a_model_whose_head_is_named_decoder_equals_transformers(tmp_path):
+    ids = {f"{name}_token_id": 0 for name in ("pad", "bos", "eos", "cls", "sep")}
+    folder = write_text_model("modernbert-decoder", tmp_path / "model", local_attention=18, **ids)
+    path = build(folder, weights="f32", output=tmp_path / "out.pkg")
+    reference.assert_every_way_equals_transformers(path, folder)
 
 
 @pytest.mark.parametrize(

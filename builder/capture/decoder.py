@@ -18,7 +18,8 @@ _LENGTH_WITHOUT_POSITIONS = 1 << 17  # such a model has no limit, and the engine
 
 def capture_decoder(checkpoint: Checkpoint, feature_width: int | None = None) -> Graph:
     """`feature_width` is that of a row of image features, for a model that takes them."""
-    tokens, axes = Rows("tokens"), rotary.position_axes(checkpoint.skeleton.get_decoder())
+    tokens = Rows("tokens")
+    axes = rotary.position_axes(checkpoint.skeleton, takes_images=feature_width is not None)
     inputs = {
         "token_ids": Value(tokens, 1, "int32"),
         "positions": Value(

@@ -30,11 +30,11 @@ def long_context_after(config: Any) -> int | None:
     return int(parameters["original_max_position_embeddings"])
 
 
-def position_axes(decoder: Any) -> int:
+def position_axes(model: Any, takes_images: bool) -> int:
     """LongRoPE's two sets of frequencies are two axes, of which a request uses one."""
-    if any(hasattr(module, "mrope_section") for module in decoder.modules()):
+    if takes_images and any(hasattr(module, "mrope_section") for module in model.modules()):
         return 3
-    return 1 if long_context_after(decoder.config) is None else 2
+    return 1 if long_context_after(model.config.get_text_config()) is None else 2
 
 
 def recognize(module: nn.Module) -> Callable[..., tuple[Angles, Angles]] | None:
@@ -43,12 +43,17 @@ def recognize(module: nn.Module) -> Callable[..., tuple[Angles, Angles]] | None:
     if rope_type is None or not list(module.buffers(recurse=False)):
         return None
     layer_types = sorted(rope_type) if isinstance(rope_type, dict) else [None]
-    settings = {kind: _measure(module, kind) for kind in layer_types}
+    measured = {kind: _measure(module, kind) for kind in layer_types}
+    by_axis = {kind: (x.flatten(0, 1), scale) for kind, (x, scale) in measured.items()}
+    # Text has the same position on every axis, so one axis with all the frequencies serves it.
+    for_text = {kind: (x.sum(dim=1), scale) for kind, (x, scale) in measured.items()}
 
     def forward(x: Any, position_ids: Any, layer_type: str | None = None) -> tuple[Angles, Angles]:
         step = step_inputs.current()
         # All at once: models ask in the order of a set, which differs from process to process.
         if module not in step.rotary_tables:
+            is_text = hasattr(module, "mrope_section") and "image_rows" not in step.tensors
+            settings = for_text if is_text else by_axis
             step.rotary_tables[module] = {
                 kind: ops.rotary_table(step.tensors["positions"], *settings[kind])
                 for kind in layer_types
@@ -60,7 +65,10 @@ def recognize(module: nn.Module) -> Callable[..., tuple[Angles, Angles]] | None:
 
 
 def _measure(module: nn.Module, layer_type: str | None) -> tuple[Tensor, float]:
-    """The frequencies and scale with which `rotary_table` equals the module."""
+    """The frequencies and scale with which `rotary_table` equals the module.
+
+    The frequencies are [sets, axes, pairs]. Only LongRoPE has a second set.
+    """
     prefix, arguments = (f"{layer_type}_", [layer_type]) if layer_type else ("", [])
     threshold = long_context_after(module.config)
     if layer_type and module.rope_type[layer_type] == "longrope":  # type: ignore[index]
@@ -79,7 +87,7 @@ def _measure(module: nn.Module, layer_type: str | None) -> tuple[Tensor, float]:
         if not agrees((cos, sin), _cos_and_sin(ops.rotary_table(positions, frequencies, scale))):
             raise UnsupportedModelError(f"{type(module).__name__} lays out its angles in a new way")
         rows.append(frequencies)
-    return torch.cat(rows), scale
+    return torch.stack(rows), scale
 
 
 def substitute_rotation(original: Callable[..., Any], heads_first: bool) -> Callable[..., Any]:

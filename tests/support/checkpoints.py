@@ -37,6 +37,14 @@ SHARED_EXPERT = {
     "moe_intermediate_size": 24,
     "shared_expert_intermediate_size": 40,
 }
+_THREE_AXES = {
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 1e2,
+        "mrope_section": [2, 1, 1],
+        "partial_rotary_factor": 0.25,
+    }
+}
 
 # Name: the model type, and what it sets beside SIZES.
 TEXT_MODELS = {
@@ -119,6 +127,8 @@ RECURRENT_MODELS = {
         {"num_heads": 4, "head_dim": 36, "state_size": 18, "n_groups": 2, "chunk_size": 16},
     ),
     "qwen3_next": ("qwen3_next", GATED_DELTA | SHARED_EXPERT | {"mlp_only_layers": [2]}),
+    "qwen3_5_text": ("qwen3_5_text", GATED_DELTA | _THREE_AXES),
+    "qwen3_5_moe_text": ("qwen3_5_moe_text", GATED_DELTA | SHARED_EXPERT | _THREE_AXES),
 }
 
 
