@@ -54,7 +54,7 @@ class PackageWriter:
 
     @contextmanager
     def _member(self, name: str) -> Iterator[IO[bytes]]:
-        with zipfile.ZipFile(self._file, "a") as archive:
+        with _blaming(self._name), zipfile.ZipFile(self._file, "a") as archive:
             entry = zipfile.ZipInfo(name)  # dated 1980, so that builds repeat
             entry.create_system, entry.external_attr = 3, 0o100644 << 16
             header = LOCAL_HEADER.size + len(name.encode()) + _ZIP64_FIELD_BYTES
@@ -69,25 +69,35 @@ class PackageWriter:
 def writing(path: Path) -> Iterator[PackageWriter]:
     """Replaces `path` if the block ends well, and otherwise leaves nothing behind."""
     temporary = path.parent / f".aotpack-{secrets.token_hex(4)}.partial"
-    try:
+    with _blaming(path):
         if path.is_dir():
             raise BuildError(f"cannot write {path}: it is a folder")
         if path.exists() and not path.is_file():
             raise BuildError(f"cannot write {path}: it is not a regular file")
         path.parent.mkdir(parents=True, exist_ok=True)
         unnamed = _open_unnamed(path.parent)
-        with unnamed or temporary.open("x+b") as file:
-            yield PackageWriter(file, str(path))
+        file = unnamed or temporary.open("x+b")
+    try:
+        yield PackageWriter(file, str(path))
+        with _blaming(path):
             file.flush()
             os.fsync(file.fileno())
             if unnamed:
                 _give_name(unnamed, temporary)
-        temporary.replace(path)
-    except OSError as error:
-        raise BuildError(f"cannot write {path}: {error}") from None
+            temporary.replace(path)
     finally:
-        with suppress(OSError):
-            temporary.unlink()
+        for clean_up in (file.close, temporary.unlink):
+            with suppress(OSError):
+                clean_up()
+
+
+@contextmanager
+def _blaming(package: str | Path) -> Iterator[None]:
+    """Only for the writing itself: transformers raises OSError for faults in a checkpoint."""
+    try:
+        yield
+    except OSError as error:
+        raise BuildError(f"cannot write {package}: {error}") from None
 
 
 def _open_unnamed(folder: Path) -> IO[bytes] | None:

@@ -8,9 +8,10 @@ from pathlib import Path
 from aotpack.builder.backend import Backend
 from aotpack.builder.capture.programs import capture_programs
 from aotpack.builder.errors import BuildError, VerificationError
+from aotpack.builder.failures import naming_failures
 from aotpack.builder.graph import Graph
 from aotpack.builder.model_spec import model_spec
-from aotpack.builder.package_writer import writing
+from aotpack.builder.package_writer import PackageWriter, writing
 from aotpack.builder.progress import Progress
 from aotpack.builder.quantize_graphs import is_calibrated, quantize_graphs
 from aotpack.builder.source.checkpoint import Checkpoint
@@ -47,63 +48,75 @@ def build(
     """
     if os.fspath(output or "").endswith(os.sep):  # which a Path would drop
         raise BuildError(f"cannot write {output}: it names a folder")
-    progress = progress or Progress()
-    backend = Backend(target, weights, target_options or {}, progress)
-    compiler = backend.compiler
-    progress.stage("Reading the checkpoint")
-    checkpoint = Checkpoint(model, revision, convert)
-    if failure := checkpoint.files.hub_failure:
-        progress.warn(f"{failure}. Building from the local cache, which may be old or incomplete.")
-    name = checkpoint.files.name.rpartition("/")[2]
-    path = Path(output or Path("artifacts", f"{name}-{target}.pkg"))
-
-    with writing(path) as writer:
-        progress.stage("Exporting the model")
-        graphs = capture_programs(checkpoint)
-        implementations = backend.prepare(graphs)
-        text = read_text_settings(checkpoint)
-        spec = model_spec(checkpoint, graphs, text, PixelRange(min_pixels, max_pixels))
-        if "vision" in spec and not max_pixels:
-            _warn_of_large_images(spec["vision"]["max_pixels"], progress)
-
-        progress.stage("Fetching the weights")
-        quantize_graphs(graphs, checkpoint, weights, progress)
-        if unused := checkpoint.tensors.unused:
-            progress.warn(
-                f"config.json has no place for {len(unused)} tensors, such as {unused[0]}."
+    with naming_failures(progress or Progress()) as stages:
+        backend = Backend(target, weights, target_options or {}, stages)
+        stages.stage("Reading the checkpoint")
+        checkpoint = Checkpoint(model, revision, convert)
+        if failure := checkpoint.files.hub_failure:
+            stages.warn(
+                f"{failure}. Building from the local cache, which may be old or incomplete."
             )
-        writer.add(TOKENIZER, text.tokenizer.to_str().encode())
-        writer.add_json(CHAT, text.chat)
-        for program, graph in graphs.items():
-            writer.add_json(f"graphs/{program}.json", graph.to_json())
-        manifest = Manifest(
-            format_version=FORMAT_VERSION,
-            producer=f"aotpack {version('aotpack')}",
-            source={
-                "model": checkpoint.files.name,
-                "revision": checkpoint.files.revision,
-                "architecture": checkpoint.model_class.__name__,
-            },
-            target=target,
-            weights=weights,
-            model=spec,
-            programs={program: graph.signature() for program, graph in graphs.items()},
-            ops=implementations,
-            target_options=backend.options,
-            target_settings=compiler.compile(graphs, writer, progress),
-            members=writer.members,
-            verification={"verified": False, "variants": []},
-        )
-
-        package = writer.preview(manifest)
-        variants = compiler.variants(package)
-        manifest["verification"] = (
-            verify_package(package, variants, checkpoint, graphs, progress)
-            if verify
-            else unverified(package, variants)
-        )
-        writer.add_manifest(manifest)
+        name = checkpoint.files.name.rpartition("/")[2]
+        path = Path(output or Path("artifacts", f"{name}-{target}.pkg"))
+        with writing(path) as writer:
+            pixels = PixelRange(min_pixels, max_pixels)
+            _compile(checkpoint, backend, weights, pixels, verify, writer, stages)
     return path
+
+
+def _compile(
+    checkpoint: Checkpoint,
+    backend: Backend,
+    weights: str,
+    pixels: PixelRange,
+    verify: bool,
+    writer: PackageWriter,
+    progress: Progress,
+) -> None:
+    compiler = backend.compiler
+    text = read_text_settings(checkpoint)
+    progress.stage("Exporting the model")
+    graphs = capture_programs(checkpoint)
+    implementations = backend.prepare(graphs)
+    spec = model_spec(checkpoint, graphs, text, pixels)
+    if "vision" in spec and not pixels.max_pixels:
+        _warn_of_large_images(spec["vision"]["max_pixels"], progress)
+
+    progress.stage("Fetching the weights")
+    quantize_graphs(graphs, checkpoint, weights, progress)
+    if unused := checkpoint.tensors.unused:
+        progress.warn(f"config.json has no place for {len(unused)} tensors, such as {unused[0]}.")
+    writer.add(TOKENIZER, text.tokenizer.to_str().encode())
+    writer.add_json(CHAT, text.chat)
+    for program, graph in graphs.items():
+        writer.add_json(f"graphs/{program}.json", graph.to_json())
+    manifest = Manifest(
+        format_version=FORMAT_VERSION,
+        producer=f"aotpack {version('aotpack')}",
+        source={
+            "model": checkpoint.files.name,
+            "revision": checkpoint.files.revision,
+            "architecture": checkpoint.model_class.__name__,
+        },
+        target=backend.target.name,
+        weights=weights,
+        model=spec,
+        programs={program: graph.signature() for program, graph in graphs.items()},
+        ops=implementations,
+        target_options=backend.options,
+        target_settings=compiler.compile(graphs, writer, progress),
+        members=writer.members,
+        verification={"verified": False, "variants": []},
+    )
+
+    package = writer.preview(manifest)
+    variants = compiler.variants(package)
+    manifest["verification"] = (
+        verify_package(package, variants, checkpoint, graphs, progress)
+        if verify
+        else unverified(package, variants)
+    )
+    writer.add_manifest(manifest)
 
 
 def _warn_of_large_images(max_pixels: int | None, progress: Progress) -> None:
@@ -116,6 +129,11 @@ def _warn_of_large_images(max_pixels: int | None, progress: Progress) -> None:
 
 def verify_against(package: Package, model: str, progress: Progress) -> Verification:
     """Repeats the build's verification on this host."""
+    with naming_failures(progress) as stages:
+        return _verify_again(package, model, stages)
+
+
+def _verify_again(package: Package, model: str, progress: Progress) -> Verification:
     manifest = package.manifest
     weights = manifest["weights"]
     compiler = Backend(manifest["target"], weights, manifest["target_options"], progress).compiler
