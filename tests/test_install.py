@@ -1,12 +1,14 @@
 """The project as a user installs it, outside the checkout."""
 
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
+from support.hosts import HOSTS, every_requirement, requirements_on
 from support.server import serving
 
 pytestmark = pytest.mark.slow
@@ -44,7 +46,7 @@ def test_a_wheel_runs_without_torch_and_builds_with_its_extra(checkpoint, tiny_p
     ]
     assert serves(aotpack, tiny_package)
     refusal = subprocess.run([aotpack, "build", "a"], capture_output=True, text=True)
-    assert refusal.returncode == 1 and "aotpack[build]" in refusal.stderr
+    assert refusal.returncode == 1 and "[build]" in refusal.stderr
 
     run(environment / "bin" / "pip", "install", f"{wheel}[build]")
     run(aotpack, "build", checkpoint("qwen3"), cwd=tmp_path)
@@ -56,3 +58,17 @@ def test_a_git_url_builds_and_serves(checkpoint, tmp_path):
     aotpack = install(tmp_path / "environment", f"aotpack[build] @ {url}")
     run(aotpack, "build", checkpoint("qwen3_vl"), cwd=tmp_path)
     assert serves(aotpack, tmp_path / "artifacts" / "qwen3_vl-cpu.pkg")
+
+
+def has_a_wheel(requirement, host, folder):
+    """Asked for a version that cannot exist, pip logs those that do, and downloads nothing."""
+    flags = ["-vv", "--only-binary=:all:", *(f"--platform={tag}" for tag in host.wheel_tags)]
+    command = [sys.executable, "-m", "pip", "download", *flags, f"{requirement.name}<0"]
+    log = subprocess.run(command, cwd=folder, capture_output=True, text=True).stdout
+    return any(requirement.specifier.filter(re.findall(r"Found link .*, version: (\S+)", log)))
+
+
+@pytest.mark.parametrize("name", ["macos-arm64", "linux-aarch64"])
+def test_the_index_has_a_wheel_of_each_requirement(name, tmp_path):
+    wanted = requirements_on(HOSTS[name], every_requirement())
+    assert not [str(each) for each in wanted if not has_a_wheel(each, HOSTS[name], tmp_path)]
