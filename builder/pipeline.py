@@ -14,6 +14,7 @@ from aotpack.builder.model_spec import model_spec
 from aotpack.builder.package_writer import PackageWriter, writing
 from aotpack.builder.progress import Progress
 from aotpack.builder.quantize_graphs import is_calibrated, quantize_graphs
+from aotpack.builder.source.caveats import caveats
 from aotpack.builder.source.checkpoint import Checkpoint
 from aotpack.builder.source.pooling import Convert
 from aotpack.builder.source.text_settings import read_text_settings
@@ -52,10 +53,8 @@ def build(
         backend = Backend(target, weights, target_options or {}, stages)
         stages.stage("Reading the checkpoint")
         checkpoint = Checkpoint(model, revision, convert)
-        if failure := checkpoint.files.hub_failure:
-            stages.warn(
-                f"{failure}. Building from the local cache, which may be old or incomplete."
-            )
+        for caveat in caveats(checkpoint):
+            stages.warn(caveat)
         name = checkpoint.files.name.rpartition("/")[2]
         path = Path(output or Path("artifacts", f"{name}-{target}.pkg"))
         with writing(path) as writer:

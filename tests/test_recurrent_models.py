@@ -1,5 +1,8 @@
 """Whole packages with recurrent layers against transformers."""
 
+import json
+import shutil
+
 import numpy as np
 import pytest
 
@@ -13,6 +16,7 @@ from aotpack.targets.cpu.build.lowerings import LOWERINGS
 from support import reference
 from support.checkpoints import write_text_model
 from support.pictures import noise, user
+from support.pooling_checkpoints import edit_json
 from support.reference import VISION_PARAMS, assert_chat_equals_transformers
 
 slow = pytest.mark.slow
@@ -53,6 +57,19 @@ def test_images_equal_transformers_wherever_they_are_cut(name, checkpoint, packa
     assert results[0] == results[1] == results[2]
     for result, messages in zip(results[0], conversations, strict=True):
         assert_chat_equals_transformers(result, checkpoint(name), messages)
+
+
+@slow
+def test_the_text_half_of_a_vision_model_builds_alone(checkpoint, tmp_path):
+    folder = shutil.copytree(checkpoint("qwen3_5"), tmp_path / "model")
+    text = json.loads((folder / "config.json").read_text())["text_config"]
+    tied = text | {"tie_word_embeddings": True}
+    edit_json(folder / "config.json", architectures=["Qwen3_5ForCausalLM"], text_config=tied)
+    (folder / "preprocessor_config.json").unlink()
+    ids = list(range(100, 140))
+    with LLM(build(folder, weights="f32", output=tmp_path / "out.pkg")) as llm:
+        expected = reference.logits(checkpoint("qwen3_5"), ids)
+        np.testing.assert_allclose(llm.logits(ids), expected, atol=1e-4)
 
 
 def test_shuffled_projections_become_one_rounded_product(package):

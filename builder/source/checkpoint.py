@@ -12,7 +12,7 @@ from aotpack.builder.source.files import CheckpointFiles
 from aotpack.builder.source.pooling import Convert, find_pooling, is_encoder
 from aotpack.builder.source.skeleton import make_skeleton, model_class, read_config
 from aotpack.builder.source.tensors import TensorStore
-from aotpack.builder.source.text_settings import load_tokenizer
+from aotpack.builder.source.tokenizer import load_tokenizer
 from aotpack.builder.vision import adapter_class
 from aotpack.builder.weights import Weight
 
@@ -22,7 +22,7 @@ class Checkpoint:
         self, model: str | os.PathLike[str], revision: str | None = None, convert: Convert = None
     ) -> None:
         self.files = CheckpointFiles(model, revision)
-        self.config = read_config(self.files.folder)
+        self.config = read_config(self.files)
         self.pooling = find_pooling(self.files, self.config, convert)
         self.is_encoder = bool(self.pooling) and is_encoder(self.config)
         self.model_class = model_class(self.config, self.pooling)
@@ -34,7 +34,8 @@ class Checkpoint:
     @cached_property
     def tensors(self) -> TensorStore:
         """The first use downloads the weights."""
-        return TensorStore(self.files.weight_files(), self.skeleton)
+        named = getattr(self.config, "transformers_weights", None)
+        return TensorStore(self.files.weight_files(named), self.skeleton)
 
     @cached_property
     def tokenizer(self) -> Any:

@@ -3,18 +3,20 @@
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import huggingface_hub as hub
 from huggingface_hub import errors as hub_errors
 
-from aotpack.builder.errors import BuildError
+from aotpack.builder.errors import BuildError, UnsupportedModelError
 
 _SINGLE = "model.safetensors"
 _INDEX = "model.safetensors.index.json"
+_ADAPTER = "adapter_config.json"
+_DISTRIBUTED = "shard-?????-model-?????-of-?????.safetensors"
 _SETTINGS = (".json", ".jinja", ".txt", ".model")
 # sentence-transformers numbers its modules' folders.
 _SETTINGS_FOLDERS = re.compile(r"|additional_chat_templates|\d+_\w+")
@@ -39,39 +41,57 @@ class CheckpointFiles:
         else:
             self.name = self._repository = _hub_id(model)
             self.folder = self._fetch_settings(self._repository, revision)
-        if not (self.folder / "config.json").is_file():
-            raise BuildError(f"{model} has no config.json")
+        self._require_a_whole_model(self.has)
 
-    def weight_files(self) -> list[Path]:
-        if self._has(_SINGLE):
-            names = [_SINGLE]
-        elif self._has(_INDEX):
-            names = self._shard_names()
-        elif self.hub_failure:
+    def weight_files(self, named: str | None = None) -> list[Path]:
+        """`named` is the config's `transformers_weights`, which replaces the usual names."""
+        if shard := next(self.folder.glob(_DISTRIBUTED), None):
+            raise UnsupportedModelError(
+                f"{self.name} is a distributed checkpoint ({shard.name}). Load it in transformers, "
+                "and save it whole with save_pretrained."
+            )
+        candidates = [_SINGLE, _INDEX] if named is None else [_checked_name(named)]
+        first = next(filter(self.has, candidates), None)
+        if not first and self.hub_failure:
             raise BuildError(f"{self.hub_failure}, and its weights are not in the local cache")
-        else:
+        if not first and named:
+            raise BuildError(f"{self.name} lacks {named}, which transformers_weights names")
+        if not first:
             raise BuildError(f"{self.name} has no {_SINGLE} and no {_INDEX}. {_NO_PICKLES}")
-        if missing := [name for name in names if not self._has(name)]:
-            raise BuildError(f"{self.name} lacks {missing[0]}, which {_INDEX} lists")
+        names = self._shard_names(first) if first.endswith(".json") else [first]
+        if missing := [name for name in names if not self.has(name)]:
+            raise BuildError(f"{self.name} lacks {missing[0]}, which {first} lists")
         self._download(self._remote.intersection(names))
         return [self.folder / name for name in names]
 
     def module_weight_file(self, folder: str) -> Path:
         """That of one of sentence-transformers' modules."""
-        if not self._has(name := f"{folder}/{_SINGLE}"):
+        if not self.has(name := f"{folder}/{_SINGLE}"):
             raise BuildError(f"{self.name} has no {name}. {_NO_PICKLES}")
         self._download(self._remote & {name})
         return self.folder / name
 
-    def _has(self, name: str) -> bool:
+    def has(self, name: str) -> bool:
         return name in self._remote or (self.folder / name).is_file()
 
-    def _shard_names(self) -> list[str]:
+    def _require_a_whole_model(self, has: Callable[[str], bool]) -> None:
+        if has(_ADAPTER):
+            raise UnsupportedModelError(
+                f"{self.name} holds an adapter ({_ADAPTER}), which a build cannot apply. Merge it "
+                "into its base model with peft's merge_and_unload(), save that and the tokenizer "
+                f"to a new folder, and build from there. If it is merged already, remove that file."
+            )
+        if not has("config.json"):
+            raise BuildError(f"{self.name} has no config.json")
+
+    def _shard_names(self, index_name: str) -> list[str]:
+        if not (file := self.folder / index_name).is_file():
+            self._download([index_name])
         try:
-            index = json.loads((self.folder / _INDEX).read_bytes())
-            return sorted(set(map(os.fspath, index["weight_map"].values())))
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
-            raise BuildError(f"{_INDEX} of {self.name} is not a valid index: {error!r}") from None
+            return sorted(set(map(os.fspath, read_json(file)["weight_map"].values())))
+        except (KeyError, TypeError, AttributeError) as error:
+            message = f"{index_name} of {self.name} is not a valid index: {error!r}"
+            raise BuildError(message) from None
 
     def _fetch_settings(self, repository: str, revision: str | None) -> Path:
         try:
@@ -86,8 +106,7 @@ class CheckpointFiles:
             return Path(config).parent
         self.revision = info.sha
         self._remote = {file.rfilename for file in info.siblings or []}
-        if "config.json" not in self._remote:
-            raise BuildError(f"{repository} has no config.json")
+        self._require_a_whole_model(self._remote.__contains__)
         settings = (
             name
             for name in self._remote
@@ -121,6 +140,17 @@ def read_json(file: Path, kind: type = dict) -> Any:
 
 class _UnreachableError(BuildError):
     pass
+
+
+def _checked_name(weights: object) -> str:
+    path = PurePosixPath(str(weights))
+    is_inside = not path.is_absolute() and ".." not in path.parts
+    if not is_inside or not path.name.endswith((".safetensors", ".safetensors.index.json")):
+        raise BuildError(
+            "transformers_weights in config.json must name a safetensors file or index inside the "
+            f"checkpoint, not {weights!r}"
+        )
+    return str(path)
 
 
 def _hub_id(model: str | os.PathLike[str]) -> str:

@@ -35,8 +35,15 @@ _DENSE_ACTIVATIONS = {
 _OVERRIDES = (
     *("config_args", "config_kwargs", "tokenizer_args", "processor_kwargs", "processing_kwargs"),
     *("tokenizer_name_or_path", "query_length", "document_length", "query_expansion"),
+    *("model_args", "model_kwargs"),
 )
-_HARMLESS_OVERRIDES = {"trust_remote_code", "padding_side"}
+_HARMLESS_OVERRIDES = {
+    *("trust_remote_code", "padding_side", "use_cache"),
+    *("dtype", "torch_dtype", "attn_implementation", "device_map", "add_pooling_layer"),
+}
+_SUPPORTED = (
+    "Supported: a Transformer, then one kind of Pooling, any Dense modules, and perhaps Normalize."
+)
 
 
 def model_kind(files: CheckpointFiles) -> str | None:
@@ -44,6 +51,11 @@ def model_kind(files: CheckpointFiles) -> str | None:
     if not (files.folder / _MODULES).is_file():
         return None
     return str(read_json(files.folder / _MODEL_SETTINGS).get("model_type", "SentenceTransformer"))
+
+
+def similarity(files: CheckpointFiles) -> str:
+    """How sentence-transformers compares two of this model's embeddings."""
+    return str(read_json(files.folder / _MODEL_SETTINGS).get("similarity_fn_name") or "cosine")
 
 
 def read_embedder(files: CheckpointFiles) -> Pooling:
@@ -155,9 +167,11 @@ def _with_text_settings(files: CheckpointFiles, pooling: Pooling, output: str) -
     """`output` is what the Transformer module must take from its model."""
     model = read_json(files.folder / _MODEL_SETTINGS)
     if (model.get("prompts") or {}).get(model.get("default_prompt_name")):
-        raise _unsupported("models that put a prompt before every text (default_prompt_name)")
+        cure = f"Remove it from {_MODEL_SETTINGS}, and write the prompt in each text."
+        raise _unsupported("models that put a prompt before every text (default_prompt_name)", cure)
     if model.get("truncate_dim"):
-        raise _unsupported("models that cut their embeddings short (truncate_dim)")
+        cure = f"Remove it from {_MODEL_SETTINGS}, and cut the embeddings yourself."
+        raise _unsupported("models that cut their embeddings short (truncate_dim)", cure)
 
     # Early releases named this file after the family.
     found = sorted(files.folder.glob("sentence_*_config.json"))
@@ -175,8 +189,5 @@ def _with_text_settings(files: CheckpointFiles, pooling: Pooling, output: str) -
     return replace(pooling, max_length=max_length, lower_case=bool(settings.get("do_lower_case")))
 
 
-def _unsupported(things: str) -> UnsupportedModelError:
-    return UnsupportedModelError(
-        f"sentence-transformers' {things} are not supported. Supported: a Transformer, then one "
-        "kind of Pooling, any Dense modules, and perhaps Normalize."
-    )
+def _unsupported(things: str, advice: str = _SUPPORTED) -> UnsupportedModelError:
+    return UnsupportedModelError(f"sentence-transformers' {things} are not supported. {advice}")

@@ -2,8 +2,6 @@
 
 import copy
 import inspect
-import json
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,6 +10,8 @@ from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from aotpack.builder.errors import BuildError, UnsupportedModelError
+from aotpack.builder.source.files import CheckpointFiles, read_json
+from aotpack.builder.source.plain_copy import plain_copy
 from aotpack.builder.source.task import Pooling
 from aotpack.builder.vision import adapter_class
 
@@ -22,25 +22,42 @@ SUPPORTED = (
 )
 
 
-def read_config(folder: Path) -> PreTrainedConfig:
-    try:
-        settings = json.loads((folder / "config.json").read_bytes())
-        model_type = settings.get("model_type")
-    except (ValueError, AttributeError) as error:
-        raise BuildError(f"config.json is not a JSON object: {error}") from None
+def read_config(files: CheckpointFiles) -> PreTrainedConfig:
+    settings = read_json(files.folder / "config.json")
+    model_type = settings.get("model_type")
     if not isinstance(model_type, str) or model_type not in transformers.CONFIG_MAPPING:
         remote = " Its own code is never run." if "auto_map" in settings else ""
         raise UnsupportedModelError(f"unknown model_type {model_type!r}.{remote} {SUPPORTED}")
     if not isinstance(settings.get("architectures") or [], list):
         raise BuildError("architectures in config.json must be a list")
-    if settings.get("quantization_config"):
+    with plain_copy(files.folder) as folder:
+        try:
+            config: PreTrainedConfig = transformers.AutoConfig.from_pretrained(
+                folder, trust_remote_code=False
+            )
+        except Exception as error:  # each config class validates in its own way
+            raise BuildError(f"config.json is not valid for {model_type}: {error}") from None
+    if any(getattr(c, "quantization_config", None) for c in (config, config.get_text_config())):
         raise UnsupportedModelError(
             "this checkpoint is already quantized (quantization_config); build from the original"
         )
-    try:
-        config: PreTrainedConfig = transformers.CONFIG_MAPPING[model_type].from_pretrained(folder)
-    except Exception as error:  # each config class validates in its own way
-        raise BuildError(f"config.json is not valid for {model_type}: {error}") from None
+    config = _as_loaded(config, transformers.CONFIG_MAPPING[model_type])
+    config.name_or_path = files.name  # transformers picks some tokenizers by the hub id
+    return config
+
+
+def _as_loaded(config: PreTrainedConfig, stated: type[PreTrainedConfig]) -> PreTrainedConfig:
+    """transformers' Auto classes may make another model than the model_type says."""
+    named = config.architectures or []
+    if type(config) is not stated:  # a Mistral with layer_types is a Ministral
+        old, new = (cls.__name__.removesuffix("Config") for cls in (stated, type(config)))
+        config.architectures = [name.replace(old, new) for name in named]
+    text = config.get_text_config()
+    causal: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
+    # A model of text alone may keep the config of the vision model that it came from.
+    if causal and named == [causal.__name__] and causal.config_class is type(text):
+        text.architectures = named
+        return text
     return config
 
 

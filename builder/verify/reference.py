@@ -11,6 +11,7 @@ from transformers import GenerationConfig
 
 from aotpack.builder.errors import VerificationError
 from aotpack.builder.source.checkpoint import Checkpoint
+from aotpack.builder.source.plain_copy import plain_copy
 from aotpack.builder.source.skeleton import empty_parameters, make_skeleton, model_options
 from aotpack.runtime.host import usable_memory
 
@@ -41,15 +42,16 @@ class WholeReference(Reference):
     description = "transformers, float32"
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self.model = checkpoint.model_class.from_pretrained(
-            checkpoint.files.folder,
-            config=checkpoint.config,
-            dtype=torch.float32,
-            attn_implementation="eager",  # the others leave out soft capping
-            use_safetensors=True,
-            generation_config=GenerationConfig(),  # logits need none, and a file may be invalid
-            **model_options(checkpoint.model_class),
-        )
+        with plain_copy(checkpoint.files.folder) as folder:
+            self.model = checkpoint.model_class.from_pretrained(
+                folder,
+                config=checkpoint.config,
+                dtype=torch.float32,
+                attn_implementation="eager",  # the others leave out soft capping
+                use_safetensors=True,
+                generation_config=GenerationConfig(),  # logits need none, and it may be invalid
+                **model_options(checkpoint.model_class),
+            )
 
     def round_weights(self, rounding: Rounding) -> None:
         # A tied parameter comes up under each of its names, and is rounded under its stored one.

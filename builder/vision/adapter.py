@@ -11,6 +11,8 @@ from torch import Tensor
 
 from aotpack.builder.errors import BuildError, UnsupportedModelError
 from aotpack.builder.graph import Value
+from aotpack.builder.source.files import read_json
+from aotpack.builder.source.plain_copy import plain_copy
 from aotpack.runtime.images.family import PixelRange
 
 
@@ -18,20 +20,43 @@ class Adapter(ABC):
     family: ClassVar[str]  # a key of runtime.images.prompts.FAMILIES
     processor_class: ClassVar[str]  # transformers' image processor, in its Pillow form
     trial_pixels: ClassVar[PixelRange]  # keeps the verification's image small
+    equal_processors: ClassVar[tuple[str, ...]] = ()  # other classes that do the same
+    shared_sizes: ClassVar[Mapping[str, str]] = {}  # the processor's names, and the config's
 
     def __init__(self, folder: Path, model: Any) -> None:
         self.model = model
         self.config = model.config.vision_config
-        try:
-            self.processor = getattr(transformers, self.processor_class).from_pretrained(folder)
-            self.pixel_range()
-            self.settings()
-        except OSError:
-            raise BuildError("the checkpoint has no valid preprocessor_config.json") from None
-        except Exception as error:  # transformers takes any values, and fails when it uses them
-            raise BuildError(f"preprocessor_config.json is not valid: {error}") from None
+        reader = getattr(transformers, self.processor_class)
+        with plain_copy(folder) as copy:
+            try:
+                saved, _ = reader.get_image_processor_dict(copy)
+                self.processor = reader.from_dict(saved)
+                self.pixel_range()
+                self.settings()
+            except OSError:
+                read_json(folder / "processor_config.json")  # names it, if it is the broken one
+                raise BuildError("the checkpoint has no valid preprocessor_config.json") from None
+            except Exception as error:  # transformers takes any values, and fails when it uses them
+                raise BuildError(f"preprocessor_config.json is not valid: {error}") from None
+        self._refuse_other_processing(str(saved.get("image_processor_type")))
+
+    def _refuse_other_processing(self, saved_class: str) -> None:
         if not self.processor.do_resize:
             raise UnsupportedModelError("its image processor does not resize (do_resize)")
+        kind = saved_class.removesuffix("Fast").removesuffix("Pil")
+        own = self.processor_class.removesuffix("Pil")
+        if kind in dir(transformers) and kind not in (own, *self.equal_processors):
+            raise UnsupportedModelError(
+                f"its image_processor_type is {saved_class}, and a package cuts images as {own} "
+                "does. Take the preprocessor_config.json of the original model."
+            )
+        for setting, size in self.shared_sizes.items():
+            given, needed = getattr(self.processor, setting), getattr(self.config, size)
+            if given != needed:
+                raise BuildError(
+                    f"its image processor's {setting} is {given}, and its vision tower's {size} is "
+                    f"{needed}. Take the preprocessor_config.json of the original model."
+                )
 
     def pixel_range(self) -> PixelRange:
         return PixelRange(None, None)

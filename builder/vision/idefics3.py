@@ -17,6 +17,7 @@ class Idefics3(Adapter):
     family = "idefics3"
     processor_class = "Idefics3ImageProcessorPil"
     trial_pixels = PixelRange(1, 1)  # one tile
+    equal_processors = ("SmolVLMImageProcessor",)
 
     def settings(self) -> dict[str, Any]:
         return super().settings() | {

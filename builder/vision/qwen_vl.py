@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 from unittest import mock
 
 from PIL.Image import Image
@@ -20,6 +20,11 @@ class Qwen2VL(Adapter):
     family = "qwen_vl"
     processor_class = "Qwen2VLImageProcessorPil"
     trial_pixels = PixelRange(1024, 65536)
+    shared_sizes: ClassVar[Mapping[str, str]] = {
+        "patch_size": "patch_size",
+        "temporal_patch_size": "temporal_patch_size",
+        "merge_size": "spatial_merge_size",
+    }
 
     def pixel_range(self) -> PixelRange:
         bounds = [self.processor.size.get(name) for name in _BOUNDS]

@@ -102,6 +102,7 @@ def test_an_embedder_notices_layers_that_it_leaves_out_but_not_heads(copy_of):
         (MODEL, {"truncate_dim": 8}, "truncate_dim"),
         (TRANSFORMER, {"modality_config": {"message": {}}}, "modality_config.*message"),
         (TRANSFORMER, {"tokenizer_args": {"add_eos_token": True}}, "tokenizer_args"),
+        (TRANSFORMER, {"model_args": {"variant": "ema"}}, "model_args"),
         (TRANSFORMER, {"max_seq_length": "long"}, "max_seq_length"),
         ("config.json", {"position_embedding_type": "alibi"}, "position_embedding_type is 'alibi'"),
     ],

@@ -1,0 +1,78 @@
+"""The chat template that transformers would choose, held to transformers' own rendering."""
+
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from aotpack.builder.errors import BuildError
+from aotpack.builder.source.checkpoint import Checkpoint
+from aotpack.builder.source.files import read_json
+from aotpack.runtime.errors import RequestError
+from aotpack.runtime.text.chat_template import ChatTemplate
+
+_CONVERSATION = [
+    {"role": "user", "content": "Hello!  What is 12 + 3?"},
+    {"role": "assistant", "content": "15"},
+    {"role": "user", "content": "Merci, très bien.\n谢谢"},
+]
+_NUMBER = {"type": "integer", "description": "Any number."}
+_TOOL = {
+    "type": "function",
+    "function": {
+        "name": "double",
+        "description": "Doubles a number.",
+        "parameters": {"type": "object", "properties": {"x": _NUMBER}, "required": ["x"]},
+    },
+}
+
+
+def read_chat(checkpoint: Checkpoint, tokenizer: Tokenizer) -> dict[str, Any]:
+    """The package's chat.json. `tokenizer` is the package's too."""
+    source, templates = checkpoint.tokenizer, _templates(checkpoint)
+    special_tokens = {k: v for k, v in source.special_tokens_map.items() if isinstance(v, str)}
+    chat = {"templates": dict(templates), "special_tokens": special_tokens}
+    if "default" not in templates:
+        return chat
+    trials: list[tuple[str, dict[str, Any]]] = [(templates["default"], {})]
+    if "tool_use" in templates:
+        # transformers turns to this one when there are tools, and the runtime knows only one.
+        chat["templates"]["default"] = _by_tools(templates["tool_use"], templates["default"])
+        trials.append((templates["tool_use"], {"tools": [_TOOL]}))
+    try:
+        ours = ChatTemplate(chat["templates"]["default"], special_tokens)
+    except RequestError as error:
+        raise BuildError(str(error)) from None
+    # Verification starts from token ids, so the way to them is held to transformers here.
+    for template, variables in trials:
+        try:
+            theirs = source.apply_chat_template(
+                _CONVERSATION, chat_template=template, add_generation_prompt=True, **variables
+            )
+        except Exception:  # the template wants other messages than these
+            continue
+        text = ours.render(_CONVERSATION, variables)
+        if tokenizer.encode(text, add_special_tokens=False).ids != theirs["input_ids"]:
+            raise BuildError(
+                "the chat template or the tokenizer gives other ids than in transformers"
+            )
+    return chat
+
+
+def _templates(checkpoint: Checkpoint) -> dict[str, str]:
+    """A vision model goes by its processor's files first, and a text model by its tokenizer's."""
+    of_processor = (
+        read_json(checkpoint.files.folder / name).get("chat_template")
+        for name in ("processor_config.json", "chat_template.json")
+    )
+    own = checkpoint.tokenizer.chat_template
+    found = own if own and not checkpoint.vision else next(filter(None, of_processor), own)
+    templates = found if isinstance(found, dict) else {"default": found} if found else {}
+    if not all(isinstance(template, str) for template in templates.values()):
+        raise BuildError(f"the chat template must be text, not {found!r}")
+    return templates
+
+
+def _by_tools(with_tools: str, without: str) -> str:
+    """Jinja drops a template's last newline, and the white space around a block's tags."""
+    first, second = ("\n" + x.removesuffix("\n") + "{{ '' }}" for x in (with_tools, without))
+    return "{% if tools is not none %}" + first + "{% else %}" + second + "{% endif %}"
