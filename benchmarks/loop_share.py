@@ -1,7 +1,7 @@
 """Prints how much of a decode step is spent outside the model: in Python, and in sampling.
 
 It takes cpu packages. With --widen it first builds one more, the first one's model with a
-vocabulary of Qwen's size, which needs aotpack[build].
+vocabulary of Qwen's size, which needs the build extra.
 """
 
 import argparse

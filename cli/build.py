@@ -15,7 +15,7 @@ from aotpack.runtime.errors import PluginError
 from aotpack.runtime.package import Package
 from aotpack.runtime.replay import replay
 from aotpack.runtime.sizes import format_size
-from aotpack.runtime.targets import find_target, is_installed, target_names
+from aotpack.runtime.targets import find_target, how_to_install, is_installed, target_names
 
 if TYPE_CHECKING:
     from aotpack.builder import Progress
@@ -113,7 +113,7 @@ def build(
 
 @click.command()
 @click.argument("file")
-@click.option("--model", help="A hub id or folder to compare with again. Needs aotpack[build].")
+@click.option("--model", help="A hub id or folder to compare with again. Needs the build extra.")
 @click.option("--device", help="Where to run, or which variant.")
 def verify(file: str, model: str | None, device: str | None) -> None:
     """Check that a package is whole, and that it computes on this host what it should."""
@@ -137,8 +137,9 @@ def verify(file: str, model: str | None, device: str | None) -> None:
 @contextmanager
 def _builder() -> Iterator["Progress"]:
     if missing := [module for module in BUILDER_NEEDS if not is_installed(module)]:
+        cure = how_to_install("aotpack[build]")
         raise click.ClickException(
-            f"this needs the builder, and {missing[0]} is not installed: install aotpack[build]"
+            f"this needs the builder, and {missing[0]} is not installed: {cure}"
         )
     from aotpack.cli.progress_display import displaying_progress
 

@@ -46,7 +46,7 @@ def test_a_wheel_runs_without_torch_and_builds_with_its_extra(checkpoint, tiny_p
     ]
     assert serves(aotpack, tiny_package)
     refusal = subprocess.run([aotpack, "build", "a"], capture_output=True, text=True)
-    assert refusal.returncode == 1 and "[build]" in refusal.stderr
+    assert refusal.returncode == 1 and 'pip install ".[build]"' in refusal.stderr
 
     run(environment / "bin" / "pip", "install", f"{wheel}[build]")
     run(aotpack, "build", checkpoint("qwen3"), cwd=tmp_path)

@@ -85,6 +85,13 @@ def test_no_page_sends_a_user_to_pypi_for_aotpack():
     assert not lines_matching(f"{by_name}|{plugin_alone}", *pages)
 
 
+def test_no_message_sends_a_user_to_pypi_for_aotpack():
+    """A string that is only the requirement is for `how_to_install`."""
+    folders = ("benchmarks", "builder", "cli", "examples", "runtime", "targets")
+    in_a_sentence = r"""install ["'`]?aotpack|(?<!")aotpack\[|aotpack\[[\w,]+\](?!")"""
+    assert not lines_matching(in_a_sentence, *(f"{folder}/**/*.py" for folder in folders))
+
+
 @pytest.fixture
 def make(tmp_path):
     """make(goal) is the steps that the Makefile takes for it."""

@@ -12,7 +12,7 @@ import onnxruntime as ort
 from aotpack.runtime.errors import EngineError, OptionError, PackageError, PluginError
 from aotpack.runtime.package import Package
 from aotpack.runtime.sizes import format_size
-from aotpack.runtime.targets import Array, ExecutorOptions
+from aotpack.runtime.targets import Array, ExecutorOptions, how_to_install
 from aotpack.targets.cuda.run.gpu import count_gpus, has_provider, open_gpu
 from aotpack.targets.cuda.run.gpu_program import GpuProgram
 from aotpack.targets.cuda.run.steps import EXTRA_STATE_ROWS, Layer, Pages, State, Step, make_step
@@ -127,7 +127,8 @@ class CudaExecutor:
 
 def _announce_check_route() -> None:
     if not find_spec("onnx"):
-        raise PluginError("the cuda target's check route needs onnx: install aotpack[cuda]")
+        cure = how_to_install("aotpack[cuda]")
+        raise PluginError(f"the cuda target's check route needs onnx: {cure}")
     logger.warning(
         "Running the cuda package by its check route, on the CPU with reference kernels."
     )

@@ -11,6 +11,7 @@ import numpy as np
 import onnxruntime as ort
 
 from aotpack.runtime.errors import OptionError, PackageError
+from aotpack.runtime.targets import how_to_install
 
 PROVIDER = "CUDAExecutionProvider"
 ONNX_TYPES = {"float32": 1, "int32": 6, "float16": 10, "bfloat16": 16}
@@ -39,9 +40,11 @@ def open_gpu(device: str | None) -> "Gpu":
     if kind != "cuda" or not (index or "0").isdecimal():
         raise OptionError(f"--device {device} is none of cuda, cuda:N and cpu")
     if not has_provider():
+        if sys.platform == "darwin":
+            raise PackageError(f"macOS has no CUDA. Use a Linux host, {_OR_CHECK}")
+        cure = how_to_install("aotpack[cuda]")
         raise PackageError(
-            "this onnxruntime has no CUDA support. Uninstall onnxruntime and install "
-            f"aotpack[cuda], {_OR_CHECK}"
+            f"this onnxruntime has no CUDA support. Uninstall onnxruntime and {cure}, {_OR_CHECK}"
         )
     count = count_gpus()
     if not count:

@@ -10,7 +10,7 @@ import jax
 from aotpack.runtime.errors import OptionError, PackageError, PluginError
 from aotpack.runtime.package import Package
 from aotpack.runtime.sizes import format_size
-from aotpack.runtime.targets import ExecutorOptions
+from aotpack.runtime.targets import ExecutorOptions, how_to_install
 from aotpack.targets.tpu.run import chips, modules
 from aotpack.targets.tpu.run.index import Bucket, CacheLayer
 from aotpack.targets.tpu.run.pjrt import PjrtExecutor, cpu_devices
@@ -113,11 +113,12 @@ class TpuExecutor(PjrtExecutor):
 def tpu_devices() -> list[Any]:
     if not chips.attached_chips():
         raise PackageError(
-            f"this host has no TPU. Run the package on a TPU host with aotpack[tpu], or "
+            f"this host has no TPU. Run the package on a TPU host with the tpu extra, or "
             f"{_CHECK_ROUTE}."
         )
     if not find_spec("libtpu"):
-        raise PluginError(f"the tpu target needs libtpu: install aotpack[tpu], or {_CHECK_ROUTE}")
+        cure = how_to_install("aotpack[tpu]")
+        raise PluginError(f"the tpu target needs libtpu: {cure}, or {_CHECK_ROUTE}")
     try:
         return sorted(jax.local_devices(backend="tpu"), key=lambda device: device.id)
     except RuntimeError as error:

@@ -4,6 +4,7 @@ import json
 import os
 import socket
 import subprocess
+import sys
 from contextlib import suppress
 from pathlib import Path
 
@@ -117,6 +118,7 @@ def is_healthy(url):
         return httpx.get(f"{url}/health", trust_env=False).is_success
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="vllm-router has wheels only for Linux")
 def test_killing_one_of_two_replicas_behind_vllm_router(tiny_package, llm):
     messages = [{"role": "user", "content": "Hello"}]
     (expected,) = llm.chat(messages, SamplingParams(temperature=0, max_tokens=8))

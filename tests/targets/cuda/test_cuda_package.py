@@ -1,6 +1,7 @@
 """What a cuda package holds, and how it loads."""
 
 import re
+import sys
 import zipfile
 from collections import Counter
 
@@ -65,18 +66,28 @@ def test_onnx_runtime_accepts_each_whole_file(weights, package, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("has_provider", "gpus", "device", "error", "message"),
+    ("gpus", "device", "error", "message"),
     [
-        (False, 1, None, PackageError, r"install aotpack\[cuda\], or pass --device cpu"),
-        (True, 0, None, PackageError, r"NVIDIA's driver, or pass --device cpu"),
-        (True, 2, "cuda:2", OptionError, "last GPU, cuda:1"),
-        (True, 1, "cuda:x", OptionError, "none of cuda, cuda:N and cpu"),
+        (0, None, PackageError, r"NVIDIA's driver, or pass --device cpu"),
+        (2, "cuda:2", OptionError, "last GPU, cuda:1"),
+        (1, "cuda:x", OptionError, "none of cuda, cuda:N and cpu"),
     ],
 )
 def test_a_missing_device_is_named_and_nothing_falls_back(
-    has_provider, gpus, device, error, message, path, monkeypatch
+    gpus, device, error, message, path, monkeypatch
 ):
-    monkeypatch.setattr(gpu, "has_provider", lambda: has_provider)
+    monkeypatch.setattr(gpu, "has_provider", lambda: True)
     monkeypatch.setattr(gpu, "count_gpus", lambda: gpus)
     with pytest.raises(error, match=message):
         LLM(path, device=device)
+
+
+@pytest.mark.parametrize(
+    ("system", "advice"),
+    [("linux", r'pip install "\.\[cuda\]" in a clone of aotpack'), ("darwin", "Use a Linux host")],
+)
+def test_an_onnxruntime_without_cuda_gets_advice_that_suits_the_host(system, advice, monkeypatch):
+    monkeypatch.setattr(gpu, "has_provider", lambda: False)
+    monkeypatch.setattr(sys, "platform", system)
+    with pytest.raises(PackageError, match=f"{advice}, or pass --device cpu"):
+        gpu.open_gpu(None)
