@@ -18,11 +18,24 @@ class PluginError(AotpackError):
 
 
 class RequestError(AotpackError, ValueError):
-    """One request cannot be served as it stands. `field` names the part at fault, if known."""
+    """One request cannot be served as it stands.
 
-    def __init__(self, message: str, field: str | None = None) -> None:
+    Where they are known, `field` names the part at fault, `index` the one among several texts to
+    pool, and `code` the fault as OpenAI does.
+    """
+
+    def __init__(
+        self,
+        message: str,
+        field: str | None = None,
+        *,
+        index: int | None = None,
+        code: str | None = None,
+    ) -> None:
         super().__init__(message)
         self.field = field
+        self.index = index
+        self.code = code
 
 
 class EngineError(AotpackError):

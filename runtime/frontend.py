@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING
 
+from aotpack.runtime.context_length import too_long
 from aotpack.runtime.engine.cache_size import longest_sequence
 from aotpack.runtime.engine.core import Engine
 from aotpack.runtime.engine.evaluation import Evaluation
@@ -40,7 +41,7 @@ class Frontend:
         is_encoder = main_program(self.manifest) == "encoder"
         executor = open_executor(package, options.for_executor(longest if is_encoder else 0))
         try:
-            self.engine = Engine(executor, self.manifest, options)
+            self.engine = Engine(executor, package, options)
         except BaseException:
             executor.close()
             raise
@@ -121,8 +122,5 @@ class Frontend:
         if not length:
             raise RequestError("the prompt is empty", "prompt")
         if length + room > limit:
-            raise RequestError(
-                f"the prompt is too long: it has {length} tokens, and the maximum context length "
-                f"(--max-model-len) is {limit} tokens, the answer included",
-                "prompt",
-            )
+            advice = "The answer needs room in it too." if room else ""
+            raise too_long(f"it has {length} tokens", limit, "prompt", advice=advice)

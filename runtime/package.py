@@ -1,7 +1,6 @@
 """Reads a package: an uncompressed ZIP file whose members are used in place."""
 
 import json
-import mmap
 import os
 import struct
 import zipfile
@@ -14,6 +13,7 @@ import xxhash
 
 from aotpack.runtime.errors import PackageError
 from aotpack.runtime.manifest import FORMAT_VERSION, MANIFEST, Manifest
+from aotpack.runtime.mappings import PrivateCopy, SharedMapping
 
 # A ZIP local header, of which only the lengths of the name and the extra field matter here.
 LOCAL_HEADER = struct.Struct("<26xHH")
@@ -24,20 +24,26 @@ _NONSENSE = (zipfile.BadZipFile, struct.error, ValueError, EOFError, RuntimeErro
 class Package:
     """A mapped package. The mapping lasts as long as this object or a view of a member."""
 
-    def __init__(self, file: IO[bytes], name: str, manifest: Manifest | None = None) -> None:
+    def __init__(
+        self, file: IO[bytes], name: str, manifest: Manifest | None = None, *, private: bool = False
+    ) -> None:
         """`manifest` stands in for the one that the builder has yet to append."""
         self.name = name
         with self._reading(file), zipfile.ZipFile(file) as archive:
             self.manifest = manifest or self._read_manifest(archive)
-            self._bytes = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+            self._mapping = self._copy(file) if private else SharedMapping(file)
+            self._bytes = self._mapping.bytes
             self._spans = {entry.filename: self._locate(entry) for entry in archive.infolist()}
 
     @classmethod
-    def open(cls, path: str | os.PathLike[str]) -> Self:
-        """Reads the manifest. It runs no code from the file, and hashes nothing."""
+    def open(cls, path: str | os.PathLike[str], *, private: bool = False) -> Self:
+        """Reads the manifest. It runs no code from the file, and hashes nothing.
+
+        A `private` package is a copy, which nothing that later happens to the file can reach.
+        """
         try:
             with Path(path).open("rb") as file:
-                return cls(file, str(path))
+                return cls(file, str(path), private=private)
         except OSError as error:
             raise PackageError(f"cannot read {path}: {error.strerror}") from None
 
@@ -60,9 +66,31 @@ class Package:
         return json.loads(self.text(member))
 
     def check_members(self) -> None:
+        if member := self._damaged_member():
+            raise self._damaged(f"the checksum of {member} is wrong")
+
+    def check_unchanged(self) -> None:
+        """Quick, unless something has been done to the file."""
+        if self._mapping.has_changed(is_whole=lambda: not self._damaged_member()):
+            raise PackageError(
+                f"{self.name} was overwritten while it was open. Open it again. To replace an "
+                "open package safely, rename the new file over it."
+            )
+
+    def _damaged_member(self) -> str | None:
         for member, expected in self.manifest["members"].items():
             if xxhash.xxh3_128_hexdigest(self.view(member)) != expected["xxh3"]:
-                raise self._damaged(f"the checksum of {member} is wrong")
+                return member
+        return None
+
+    def _copy(self, file: IO[bytes]) -> PrivateCopy:
+        try:
+            return PrivateCopy(file)
+        except OSError as error:
+            raise PackageError(
+                f"cannot make a private copy of {self.name}: {error.strerror}. One that is over "
+                "half of the memory needs room in the temporary folder (TMPDIR)."
+            ) from None
 
     def _damaged(self, reason: str) -> PackageError:
         return PackageError(f"{self.name} is damaged: {reason}. Copy or build it again.")

@@ -1,7 +1,8 @@
 """The engine's step."""
 
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from typing import cast
 
 import numpy as np
@@ -16,10 +17,10 @@ from aotpack.runtime.engine.generation import Generation
 from aotpack.runtime.engine.pooling import finish_poolings
 from aotpack.runtime.engine.request import Request
 from aotpack.runtime.engine.scheduler import Chunk, Scheduler
-from aotpack.runtime.errors import AotpackError, EngineError
-from aotpack.runtime.manifest import Manifest
+from aotpack.runtime.errors import AotpackError, EngineError, PackageError
 from aotpack.runtime.options import EngineOptions
 from aotpack.runtime.outputs import Stats
+from aotpack.runtime.package import Package
 from aotpack.runtime.speculation import parse_speculation
 from aotpack.runtime.targets import Array, Executor, SamplingExecutor
 from aotpack.runtime.tasks import is_recurrent, main_program, step_inputs
@@ -32,11 +33,12 @@ logger = logging.getLogger("aotpack")
 class Engine:
     """Not safe for threads, but for `stats`: `EngineThread` is its only caller."""
 
-    def __init__(self, executor: Executor, manifest: Manifest, options: EngineOptions) -> None:
+    def __init__(self, executor: Executor, package: Package, options: EngineOptions) -> None:
         self.executor = executor
+        self._package, manifest = package, package.manifest
         self.model = model = manifest["model"]
         self._program, self._input_names = main_program(manifest), step_inputs(manifest)
-        self._head = executor if "head" in manifest["programs"] else None
+        self._has_head = "head" in manifest["programs"]
         cache = allocate_cache(executor, manifest, options)
         self.max_model_len = cache.max_model_len
         row_bytes = 4 * model["vision"]["feature_width"] if "vision" in model else 1
@@ -100,7 +102,9 @@ class Engine:
             entry = self.scheduler.encodings.entry(request, image)
             if entry.features is None:
                 try:
-                    entry.features = np.hstack(self.executor.run("vision", image.tower_inputs()))
+                    entry.features = np.hstack(self._run("vision", image.tower_inputs()))
+                except PackageError:
+                    raise  # which is no fault of this image
                 except Exception as error:
                     self._fail(request, error)
                     return False
@@ -117,14 +121,22 @@ class Engine:
         if vision := self.model.get("vision"):
             inputs |= image_inputs(chunks, self.scheduler.encodings, vision["feature_width"])
         self._steps += 1
-        return self.executor.run(self._program, inputs)[0]
+        return self._run(self._program, inputs)[0]
+
+    def _run(self, program: str, inputs: Mapping[str, Array]) -> list[Array]:
+        """The executor may read weights from the package's file, which others can write to."""
+        self._package.check_unchanged()
+        outputs = self.executor.run(program, inputs)
+        self._package.check_unchanged()
+        return outputs
 
     def _update(self, chunks: Sequence[Chunk], output: Array) -> None:
         lengths = [len(chunk.request.token_ids) for chunk in chunks]
         failures = deliver(chunks, output, self._draw_tokens)
         if pooling := self.model.get("pooling"):
             ended = [c.request for c in chunks if c.request.finished]
-            failures |= finish_poolings(ended, pooling, self._head)
+            head = partial(self._run, "head") if self._has_head else None
+            failures |= finish_poolings(ended, pooling, head)
         for chunk, length in zip(chunks, lengths, strict=True):
             if chunk.request in failures:
                 self._fail(chunk.request, failures[chunk.request])

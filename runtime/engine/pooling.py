@@ -8,7 +8,9 @@ import numpy as np
 from aotpack.runtime.engine.request import Listener, Prompt, Request
 from aotpack.runtime.errors import EngineError
 from aotpack.runtime.manifest import PoolingSpec
-from aotpack.runtime.targets import Array, Executor
+from aotpack.runtime.targets import Array
+
+Program = Callable[[dict[str, Array]], list[Array]]
 
 
 class Pooling(Request):
@@ -46,7 +48,7 @@ class Pooling(Request):
 
 
 def finish_poolings(
-    ended: Sequence[Request], spec: PoolingSpec, head: Executor | None
+    ended: Sequence[Request], spec: PoolingSpec, head: Program | None
 ) -> dict[Request, Exception]:
     """Takes pooled vectors through the head and the activation. Returns the failures."""
     if not (requests := [request for request in ended if isinstance(request, Pooling)]):
@@ -54,7 +56,7 @@ def finish_poolings(
     raw = np.array([request.vector for request in requests])
     finite = np.isfinite(raw).all(axis=1)
     if head:
-        (raw,) = head.run("head", {"pooled": raw})
+        (raw,) = head({"pooled": raw})
         finite &= np.isfinite(raw).all(axis=1)
     activated = _ACTIVATIONS[spec["activation"]](raw)
     for row, request in enumerate(requests):

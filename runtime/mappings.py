@@ -1,0 +1,62 @@
+"""A package's bytes: shared with its file and watched for changes, or copied out of harm's way."""
+
+import mmap
+import os
+import shutil
+import tempfile
+import time
+import weakref
+from collections.abc import Callable
+from typing import IO
+
+from aotpack.runtime.host import usable_memory
+
+# A file's times change when a write begins, and its bytes some time after.
+_SETTLING_SECONDS = 1
+
+
+class SharedMapping:
+    """Processes share its pages, and a write to the file shows in them."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._descriptor = os.dup(file.fileno())
+        weakref.finalize(self, os.close, self._descriptor)
+        self._known_stamp = _stamp(os.fstat(self._descriptor))
+        self.bytes = memoryview(mmap.mmap(self._descriptor, 0, access=mmap.ACCESS_READ))
+
+    def has_changed(self, is_whole: Callable[[], bool]) -> bool:
+        """A rename, a chmod or a touch changes only the file's times, so `is_whole` decides."""
+        status = os.fstat(self._descriptor)
+        if _stamp(status) == self._known_stamp:
+            return False
+        has_settled = abs(time.time() - status.st_ctime) > _SETTLING_SECONDS
+        # Reading past the file's end would kill the process.
+        if status.st_size < len(self.bytes) or not is_whole():
+            return True
+        if has_settled:
+            self._known_stamp = _stamp(status)
+        return False
+
+
+class PrivateCopy:
+    """In memory, unless it is so large that the system must be free to page it out."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        size = file.seek(0, os.SEEK_END)
+        file.seek(0)
+        if size <= usable_memory() // 2:
+            copy = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+            shutil.copyfileobj(file, copy)
+        else:
+            with tempfile.TemporaryFile() as unnamed:
+                shutil.copyfileobj(file, unnamed)
+                unnamed.flush()
+                copy = mmap.mmap(unnamed.fileno(), 0, access=mmap.ACCESS_READ)
+        self.bytes = memoryview(copy).toreadonly()
+
+    def has_changed(self, is_whole: Callable[[], bool]) -> bool:
+        return False
+
+
+def _stamp(status: os.stat_result) -> tuple[int, int, int]:
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
