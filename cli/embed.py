@@ -39,10 +39,17 @@ def embed(
             try:
                 vectors = llm.embed(some, truncate_prompt_tokens=truncate_prompt_tokens)
             except RequestError as error:
-                where = f"after the first {done} texts, " if done else ""
-                raise click.ClickException(f"{where}{error}") from None
+                raise _reworded(error, "text" if texts else "line", done) from None
             click.echo("\n".join(map(json.dumps, vectors.tolist())))
             done += len(some)
+
+
+def _reworded(error: RequestError, unit: str, done: int) -> click.ClickException:
+    """Python counts one call's inputs from 0, and a person counts all of the lines from 1."""
+    message = str(error).replace("truncate_prompt_tokens", "--truncate-prompt-tokens")
+    if error.index is not None:
+        message = message.replace(f"input {error.index}", f"{unit} {done + error.index + 1}", 1)
+    return click.ClickException(message)
 
 
 def _input_lines() -> Iterator[str]:

@@ -66,6 +66,9 @@ def chat(file: str, system: str | None, **options: Any) -> None:
     if interactive := sys.stdin.isatty():
         with suppress(ImportError):
             import readline  # noqa: F401 - gives input() editing and history
+    else:
+        piped: Any = sys.stdin
+        piped.reconfigure(encoding="utf-8-sig")  # or a byte-order mark would begin the first line
     with open_package(file, options, "generate") as llm:
         if not llm.has_chat_template:
             raise click.ClickException(f"{file} has no chat template; use `aotpack generate`")

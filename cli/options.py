@@ -10,7 +10,7 @@ import click
 
 from aotpack.runtime.errors import OptionError, RequestError
 from aotpack.runtime.llm import LLM
-from aotpack.runtime.options import EngineOptions
+from aotpack.runtime.options import DEFAULT_MAX_IMAGES, EngineOptions, parse_image_limit
 from aotpack.runtime.package import Package
 from aotpack.runtime.sampling_params import SamplingParams
 from aotpack.runtime.sizes import parse_size
@@ -29,13 +29,16 @@ def size_in_bytes(context: click.Context, option: click.Parameter, text: str | N
         raise click.BadParameter(str(error)) from None
 
 
-def _speculative_config(context: click.Context, option: click.Parameter, text: str | None) -> Any:
-    try:
-        config = None if text is None else json.loads(text)
-        parse_speculation(config)
-    except ValueError as error:
-        raise click.BadParameter(str(error)) from None
-    return config
+def _json_checked_by(check: Callable[[Any], object]) -> Callable[..., Any]:
+    def parse(context: click.Context, option: click.Parameter, text: str | None) -> Any:
+        try:
+            value = None if text is None else json.loads(text)
+            check(value)
+        except ValueError as error:
+            raise click.BadParameter(str(error)) from None
+        return value
+
+    return parse
 
 
 def _together(*options: Callable[[Any], Any]) -> Callable[[Command], Command]:
@@ -79,8 +82,13 @@ engine_options = _together(
     click.option(
         "--speculative-config",
         metavar="JSON",
-        callback=_speculative_config,
+        callback=_json_checked_by(parse_speculation),
         help='{"method": "ngram"} guesses tokens from earlier text, and checks several a step.',
+    ),
+    click.option(
+        "--split-special-tokens",
+        is_flag=True,
+        help="Keep a special token's text as text, unless the chat template wrote it.",
     ),
     pixel_options,
 )
@@ -93,6 +101,17 @@ media_options = _together(
         help="Fetch image URLs from this host. Repeatable, or separated by commas.",
     ),
     click.option("--allowed-local-media-path", metavar="DIR", help="Read file: URLs under this."),
+    click.option(
+        "--limit-pixels-per-image",
+        type=POSITIVE,
+        help="Like --max-pixels, but no request can raise it.",
+    ),
+    click.option(
+        "--limit-mm-per-prompt",
+        metavar="JSON",
+        callback=_json_checked_by(parse_image_limit),
+        help=f'Images in one request.  [default: {{"image": {DEFAULT_MAX_IMAGES}}}]',
+    ),
 )
 
 sampling_options = _together(

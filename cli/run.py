@@ -54,6 +54,13 @@ def _origins(
     help="Of one request.",
 )
 @click.option(
+    "--image-memory",
+    metavar="SIZE",
+    default=f"{ServerOptions.image_memory >> 30}G",
+    callback=size_in_bytes,
+    help="For the images of all open requests, being decoded or waiting.",
+)
+@click.option(
     "--max-num-queued-reqs",
     type=click.IntRange(min=0),
     default=ServerOptions.max_num_queued_reqs,

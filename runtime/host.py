@@ -9,6 +9,7 @@ from pathlib import Path
 
 _ROOT = Path("/")
 _ASSUMED_MEMORY = 8 << 30  # where the system does not say
+_M_ARENA_MAX = -8
 
 
 def usable_threads(root: Path = _ROOT) -> int:
@@ -35,6 +36,15 @@ def return_freed_memory() -> None:
     """glibc keeps what was freed amid its heaps until it is asked. Others lack this call."""
     with suppress(AttributeError, OSError):
         ctypes.CDLL(None).malloc_trim(ctypes.c_size_t(0))
+
+
+def share_one_heap() -> None:
+    """glibc gives threads heaps of their own, and each keeps tens of megabytes that were freed.
+
+    This is for the whole process, so only a command may call it.
+    """
+    with suppress(AttributeError, OSError):
+        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
 
 
 def _physical_memory() -> int:

@@ -6,11 +6,14 @@ from typing import Any, NamedTuple
 
 from tokenizers import Encoding
 
+from aotpack.runtime.context_length import too_long
 from aotpack.runtime.engine.request import Prompt
 from aotpack.runtime.errors import RequestError
 from aotpack.runtime.prompts import PromptMaker
 
-_AT_ONCE = 256  # texts. Their encodings take far more memory than their ids.
+# Encodings take far more memory than their ids: some hundreds of bytes for each character.
+_TEXTS_AT_ONCE = 256
+_CHARACTERS_AT_ONCE = 128_000
 
 # From an input's index to what an error calls it, and the field that it came in.
 Naming = Callable[[int], tuple[str, str]]
@@ -35,8 +38,7 @@ def pooling_prompts(
 ) -> Iterator[Prompt]:
     """Each input is a text, a `Pair` or token ids."""
     limit = _truncation_limit(truncate_to, max_model_len)
-    for first in range(0, len(inputs), _AT_ONCE):
-        some = inputs[first : first + _AT_ONCE]
+    for first, some in _batches(inputs):
         texts = [each for each in some if isinstance(each, str | Pair)]
         encodings = iter(maker.encodings(texts, add_special_tokens=add_special_tokens))
         for index, each in enumerate(some, first):
@@ -47,8 +49,19 @@ def pooling_prompts(
                 prompt = Prompt(ids, token_types=types)
             else:
                 prompt = Prompt(maker.checked_ids(each, "prompt")[:limit])
-            _check_length(len(prompt.token_ids), max_model_len, *naming(index))
+            _check_length(len(prompt.token_ids), max_model_len, index, naming)
             yield prompt
+
+
+def _batches(inputs: Sequence[Any]) -> Iterator[tuple[int, Sequence[Any]]]:
+    """Each with the index of its first input."""
+    first = characters = 0
+    for end, each in enumerate(inputs, 1):
+        texts = each if isinstance(each, Pair) else [each]
+        characters += sum(len(text) for text in texts if isinstance(text, str))
+        if characters >= _CHARACTERS_AT_ONCE or end in (first + _TEXTS_AT_ONCE, len(inputs)):
+            yield first, inputs[first:end]
+            first, characters = end, 0
 
 
 def _truncation_limit(asked: int | None, max_model_len: int) -> int | None:
@@ -82,12 +95,10 @@ def _truncated(encoding: Encoding, limit: int | None) -> tuple[list[int], list[i
     return [ids[place] for place in kept], [types[place] for place in kept]
 
 
-def _check_length(length: int, limit: int, name: str, field: str) -> None:
+def _check_length(length: int, limit: int, index: int, naming: Naming) -> None:
+    name, field = naming(index)
     if not length:
-        raise RequestError(f"{name} is empty", field)
+        raise RequestError(f"{name} is empty", field, index=index)
     if length > limit:
-        raise RequestError(
-            f"{name} is too long: it has {length} tokens, and the maximum context length "
-            f"(--max-model-len) is {limit} tokens. truncate_prompt_tokens would cut it.",
-            field,
-        )
+        reason, advice = f"it has {length} tokens", "truncate_prompt_tokens would cut it."
+        raise too_long(reason, limit, field, name=name, advice=advice, index=index)

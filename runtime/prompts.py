@@ -12,16 +12,24 @@ from aotpack.runtime.engine.request import Prompt
 from aotpack.runtime.errors import OptionError, RequestError
 from aotpack.runtime.options import EngineOptions
 from aotpack.runtime.package import Package
-from aotpack.runtime.text.messages import ImageSource, Message, normalize
+from aotpack.runtime.text.messages import (
+    ImageSource,
+    Message,
+    normalize,
+    with_one_system_message,
+    with_parts,
+)
+from aotpack.runtime.text.special_tokens import SpecialTokenSplitter
 
 if TYPE_CHECKING:
-    from aotpack.runtime.images.prompts import ImagePrompts
+    from aotpack.runtime.images.prompts import ImagePrompt, ImageSettings
     from aotpack.runtime.text.chat_template import ChatTemplate
 
 TOKENIZER = "tokenizer.json"
 CHAT = "chat.json"
 _PARALLELISM = "TOKENIZERS_PARALLELISM"  # the environment variable that the library reads
 _LONG_TEXT = 20_000  # bytes, which take about a step to tokenize
+_PROBE = "a plain string"
 
 
 def is_series(given: object) -> bool:
@@ -35,13 +43,17 @@ class PromptMaker:
         self.tokenizer = Tokenizer.from_str(package.text(TOKENIZER))
         self.vocab_size = package.manifest["model"]["vocab_size"]
         self._chat = package.json(CHAT)
-        self.images: ImagePrompts | None = None
+        self.images: ImageSettings | None = None
         if "vision" in package.manifest["model"]:
             from aotpack.runtime.images import prompts  # Pillow is slow to import
 
-            self.images = prompts.ImagePrompts(package.manifest["model"], options)
+            self.images = prompts.ImageSettings(package.manifest["model"], options)
         elif options.min_pixels or options.max_pixels:
             raise OptionError("--min-pixels and --max-pixels are for a model that takes images")
+        self._splitter: SpecialTokenSplitter | None = None
+        if options.split_special_tokens:
+            placeholders = [self.images.vision["placeholder"]] if self.images else []
+            self._splitter = SpecialTokenSplitter(self.tokenizer, self.chat_template, placeholders)
 
     @property
     def can_chat(self) -> bool:
@@ -73,26 +85,43 @@ class PromptMaker:
     def render(
         self, messages: Sequence[Message], variables: Mapping[str, Any] | None = None
     ) -> str:
-        if self.takes_images and self._needs_parts:
-            messages = [_with_parts(message) for message in messages]
-        return self._template.render(messages, variables or {})
+        has_later_system = any(message["role"] == "system" for message in messages[1:])
+        if has_later_system and not self._takes_later_system:
+            messages = with_one_system_message(messages)
+        if not self._splitter:
+            return self._template.render(self._in_its_form(messages), variables or {})
+        escaped = self._splitter.escaped
+        return self._template.render(escaped(self._in_its_form(messages)), escaped(variables or {}))
 
     def from_rendered(
         self, text: str, sources: Sequence[ImageSource], image_options: Mapping[str, int] | None
     ) -> Prompt:
+        begun = self.begin(text, sources, image_options)
+        return begun if isinstance(begun, Prompt) else begun.whole()
+
+    def begin(
+        self, text: str, sources: Sequence[ImageSource], image_options: Mapping[str, int] | None
+    ) -> "Prompt | ImagePrompt":
         """`text` has its start token already, and a placeholder for each image."""
+        if self.images and sources:
+            from aotpack.runtime.images.prompts import ImagePrompt
 
-        def encode(text: str) -> list[int]:
-            return self.checked_ids(self.encode(text, add_special_tokens=False), "messages")
-
+            return ImagePrompt(self.images, text, sources, image_options or {}, self._rendered_ids)
         if self.images:
-            return self.images.prompt(text, sources, image_options or {}, encode)
-        if image_options:
+            self.images.pixels_for(image_options or {})  # wrong ones are refused all the same
+        elif image_options:
             raise RequestError("this model takes no images", "mm_processor_kwargs")
-        return Prompt(encode(text))
+        return Prompt(self._rendered_ids(text))
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         return list(self.encodings([text], add_special_tokens=add_special_tokens)[0].ids)
+
+    def encode_rendered(self, text: str) -> list[int]:
+        """For what `render` gave."""
+        if not self._splitter:
+            return self.encode(text, add_special_tokens=False)
+        text = self._splitter.with_aliases(text)
+        return self._splitter.true_ids(self.encode(text, add_special_tokens=False))
 
     def encodings(
         self, texts: Sequence[str | tuple[str, str]], *, add_special_tokens: bool
@@ -102,7 +131,8 @@ class PromptMaker:
             size = sum(len(part.encode()) for pair in pairs for part in pair if part)
         except UnicodeEncodeError:
             raise RequestError("the prompt is not valid Unicode text", "prompt") from None
-        tokenizer, special = self.tokenizer, add_special_tokens
+        tokenizer = self._splitter.tokenizer if self._splitter else self.tokenizer
+        special = add_special_tokens
         if size < _LONG_TEXT or _PARALLELISM not in os.environ:
             return [tokenizer.encode(a, b, add_special_tokens=special) for a, b in pairs]
         # This form releases the GIL. But it starts a pool of threads that nothing can end, unless
@@ -125,6 +155,13 @@ class PromptMaker:
                 )
         return [int(token) for token in ids]
 
+    def _rendered_ids(self, text: str) -> list[int]:
+        return self.checked_ids(self.encode_rendered(text), "messages")
+
+    def _in_its_form(self, messages: Sequence[Message]) -> Sequence[Message]:
+        needs_parts = self.takes_images and self._needs_parts
+        return [with_parts(message) for message in messages] if needs_parts else messages
+
     @cached_property
     def _template(self) -> "ChatTemplate":
         from aotpack.runtime.text.chat_template import ChatTemplate  # jinja2 is slow to import
@@ -136,14 +173,11 @@ class PromptMaker:
     @cached_property
     def _needs_parts(self) -> bool:
         """Some vision templates loop over the content, and so quietly drop a plain string."""
-        probe = "a plain string"
-        try:
-            rendered = self._template.render([{"role": "user", "content": probe}], {})
-        except RequestError:
-            rendered = ""
-        return probe not in rendered
+        return not self._template.shows([{"role": "user", "content": _PROBE}], _PROBE)
 
-
-def _with_parts(message: Message) -> Message:
-    is_plain = isinstance(content := message["content"], str)
-    return {**message, "content": [{"type": "text", "text": content}]} if is_plain else message
+    @cached_property
+    def _takes_later_system(self) -> bool:
+        """Some templates refuse a system message that is not the first, and some drop it."""
+        turns = [("system", "a"), ("system", _PROBE), ("user", "b")]
+        messages = [{"role": role, "content": text} for role, text in turns]
+        return self._template.shows(self._in_its_form(messages), _PROBE)

@@ -6,6 +6,8 @@ from typing import Any
 
 from pydantic_core import from_json
 
+from aotpack.runtime.chat.dialect import CALL, END_CALL, END_THINK
+
 _FUNCTION = re.compile(r"<function=([^<>\n]+)>(.*)</function>", re.DOTALL)
 # A value may hold the closing tag, unless what follows it could follow a parameter.
 _PARAMETER = re.compile(
@@ -14,21 +16,60 @@ _PARAMETER = re.compile(
 # The templates write these as Python does, so the models do too.
 _PYTHON_WORDS = {"True": True, "False": False, "None": None}
 _NOT_JSON = object()
+_BODY_STARTS = ("{", "<function=")
+# A model may forget to close a call, and go on to the next or to its answer.
+_BODY_ENDS = re.compile("|".join(map(re.escape, (END_CALL, CALL, END_THINK))))
+_NO_ARGUMENTS = ("", "null", "None", "none", "undefined", "()", "[]")
 
 Call = tuple[str, dict[str, Any]]
+Schemas = Mapping[str, Mapping[str, Any]]  # each function's parameters, by its name
 
 
-def whole_call(body: str, schemas: Mapping[str, Mapping[str, Any]]) -> Call | None:
-    """The function's name and its arguments, or None if this is no call."""
+def leading_call(text: str, schemas: Schemas, final: bool) -> tuple[Call | None, int] | None:
+    """For the text after an opening tag: the call there and its length, if it is a whole one.
+
+    A model may also only speak of the tag. Until that can be told, it gives None.
+    """
+    start = text.lstrip()
+    if not any(start.startswith(each) or each.startswith(start) for each in _BODY_STARTS):
+        return None, 0
+    for end in _BODY_ENDS.finditer(text):
+        body = text[: end.start()]
+        if call := _whole_call(body, schemas):
+            return call, end.end() if end[0] == END_CALL else end.start()
+        if not _may_end_in_a_value(body.strip()):
+            return None, 0
+    if not final:
+        return None
+    call = _whole_call(text, schemas)
+    return call, len(text) if call else 0
+
+
+def arguments_of(given: Any) -> dict[str, Any] | None:
+    """From an object, its JSON, or any way of saying that there are none. Otherwise None."""
+    if given is None or given == [] or (isinstance(given, str) and given.strip() in _NO_ARGUMENTS):
+        return {}
+    if isinstance(given, str):
+        return arguments_of(_parsed(given))
+    return given if isinstance(given, dict) else None
+
+
+def _whole_call(body: str, schemas: Schemas) -> Call | None:
     if function := _FUNCTION.fullmatch(body.strip()):
         arguments = _parameters(function[2].strip(), schemas.get(function[1], {}))
         return None if arguments is None else (function[1], arguments)
     call = _parsed(body)
     if not isinstance(call, dict) or not isinstance(call.get("name"), str):
         return None
-    given = call.get("arguments", call.get("parameters")) or {}
-    given = _parsed(given) if isinstance(given, str) else given
-    return (call["name"], given) if isinstance(given, dict) else None
+    arguments = arguments_of(call.get("arguments", call.get("parameters")) or None)
+    return None if arguments is None else (call["name"], arguments)
+
+
+def _may_end_in_a_value(body: str) -> bool:
+    """A tag there is only text."""
+    if body.startswith("{"):
+        return re.sub(r"\\.", "", body).count('"') % 2 == 1
+    return "<parameter=" in body and not body.endswith("</function>")
 
 
 def _parameters(text: str, schema: Mapping[str, Any]) -> dict[str, Any] | None:

@@ -30,17 +30,23 @@ class Dialect:
         self.tag_ids = {token.content: id_ for id_, token in added.items()}
         self.has_special_tags = any(t.special and t.content in tags for t in added.values())
 
-    def reasoning_after(self, prompt: Sequence[int]) -> ReasoningState:
-        """Some templates open the reasoning themselves, and some close it to forbid it."""
+    def reasoning_after(self, prompt: Sequence[int], begun: str = "") -> ReasoningState:
+        """Some templates open the reasoning themselves, and some close it to forbid it.
+
+        `begun` is the text of a message that the model is to continue.
+        """
+        if self.reasons and begun.lstrip().startswith(THINK) and END_THINK not in begun:
+            return "open"
         tail = self._tokenizer.decode(list(prompt[-16:]), skip_special_tokens=False).rstrip()
         if not self.reasons or tail.endswith(END_THINK):
             return "over"
         return "open" if tail.endswith(THINK) else "possible"
 
-    def thinking(self, state: ReasoningState) -> Thinking | None:
+    def thinking(self, state: ReasoningState, may_call: bool) -> Thinking | None:
         """How a grammar can let the reasoning by, if it can."""
         if state == "over" or not {THINK, END_THINK} <= self.tag_ids.keys():
             return None
         gap = self._tokenizer.encode("\n\n", add_special_tokens=False).ids
         opener, closer = self.tag_ids[THINK], self.tag_ids[END_THINK]
-        return Thinking(opener, closer, gap[0] if len(gap) == 1 else None, state == "open")
+        call = self.tag_ids.get(CALL) if may_call and self.tags_calls else None
+        return Thinking(opener, closer, gap[0] if len(gap) == 1 else None, state == "open", call)

@@ -1,14 +1,21 @@
 """Separates a model's reasoning from its answer, however the text is cut into pieces."""
 
-from aotpack.runtime.chat.dialect import END_THINK, THINK, ReasoningState
+from aotpack.runtime.chat.call_bodies import Call, Schemas, leading_call
+from aotpack.runtime.chat.dialect import CALL, END_THINK, THINK, ReasoningState
 from aotpack.runtime.chat.tags import split_at_tag
 
 
 class ReasoningParser:
     """Reasoning counts only at the very start, so an answer may speak of the tags."""
 
-    def __init__(self, state: ReasoningState) -> None:
+    def __init__(
+        self, state: ReasoningState, schemas: Schemas | None = None, call_opening: str = CALL
+    ) -> None:
+        """With `schemas`, a whole tool call in the reasoning goes to `calls` and not its text."""
+        self.calls: list[Call] = []
         self._state = state
+        self._schemas = schemas or {}
+        self._tags = [END_THINK, call_opening] if schemas else [END_THINK]
         self._held = ""
         self._follows_tag = state == "open"  # line breaks after a tag belong to it
 
@@ -24,12 +31,19 @@ class ReasoningParser:
                 return "", ""
             else:
                 self._state = "over"
-        if self._state == "open":
-            reasoning, found, text = split_at_tag(self._trimmed(text), END_THINK, final)
-            if not found:
-                self._held = text
+        while self._state == "open":
+            before, tag, text = split_at_tag(self._trimmed(text), self._tags, final)
+            reasoning += before
+            if tag.endswith(END_THINK):
+                self._state, self._follows_tag = "over", True
+            elif not tag or (found := leading_call(text, self._schemas, final)) is None:
+                self._held = tag + text
                 return reasoning, ""
-            self._state, self._follows_tag = "over", True
+            elif call := found[0]:
+                self.calls.append(call)
+                text = text[found[1] :]
+            else:
+                reasoning += tag
         return reasoning, self._trimmed(text)
 
     def _trimmed(self, text: str) -> str:

@@ -1,17 +1,19 @@
 """Finds a tag in text that arrives in pieces."""
 
+from collections.abc import Collection
 
-def split_at_tag(text: str, tag: str, final: bool) -> tuple[str, str, str]:
-    """Gives (the text before the tag, the tag with the blanks before it, the rest).
 
-    Until the tag comes, the second is empty and the rest is what might yet be its start.
+def split_at_tag(text: str, tags: Collection[str], final: bool) -> tuple[str, str, str]:
+    """Gives (the text before the first of the tags, that tag with the blanks before it, the rest).
+
+    Until a tag comes, the second is empty and the rest is what might yet be the start of one.
     """
-    before, found, after = text.partition(tag)
-    if found:
+    if present := [tag for tag in tags if tag in text]:
+        before, tag, after = text.partition(min(present, key=text.index))
         kept = before.rstrip()
         return kept, before[len(kept) :] + tag, after
     if final:
         return text, "", ""
-    begun = next((size for size in range(len(tag), 0, -1) if text.endswith(tag[:size])), 0)
+    begun = max(size for tag in tags for size in range(len(tag)) if text.endswith(tag[:size]))
     before = text[: len(text) - begun].rstrip()
     return before, "", text[len(before) :]

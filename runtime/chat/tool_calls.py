@@ -2,17 +2,14 @@
 
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
-from aotpack.runtime.chat.call_bodies import whole_call
+from aotpack.runtime.chat.call_bodies import Schemas, leading_call
 from aotpack.runtime.chat.dialect import CALL, END_CALL
 from aotpack.runtime.chat.tags import split_at_tag
 
 _HEAD = re.compile(r'\s*\{\s*"name"\s*:\s*"([^"\\<]+)"\s*,\s*"arguments"\s*:\s*(?=\{)')
-_END = re.compile(re.escape(END_CALL))
-_END_OF_FUNCTION = re.compile(r"</function>\s*" + re.escape(END_CALL))
 
 
 @dataclass
@@ -30,13 +27,13 @@ class ToolCallParser:
 
     def __init__(
         self,
-        schemas: Mapping[str, Mapping[str, Any]],
+        schemas: Schemas,
         *,
         tagged: bool = True,
         only_at_start: bool = False,
     ) -> None:
         """Without tags, the text is nothing but calls. `only_at_start` leaves an answer be."""
-        self.calls = 0
+        self._calls = 0
         self._schemas = schemas
         self._tagged = tagged
         self._only_at_start = only_at_start
@@ -62,7 +59,7 @@ class ToolCallParser:
         if self._only_at_start and not CALL.startswith(self._buffer[: len(CALL)]):
             self._state = self._in_answer
             return True
-        text, self._opening, self._buffer = split_at_tag(self._buffer, CALL, final)
+        text, self._opening, self._buffer = split_at_tag(self._buffer, [CALL], final)
         self._text += text
         if self._opening:
             self._state = self._in_head
@@ -78,42 +75,44 @@ class ToolCallParser:
             self._begin(head[1], "")
             self._arguments, self._state = _ObjectScanner(), self._in_arguments
             return True
-        is_function = self._buffer.lstrip().startswith("<function=")
-        end = (_END_OF_FUNCTION if is_function else _END).search(self._buffer)
-        if not end and not final:
+        if (found := leading_call(self._buffer, self._schemas, final)) is None:
             return False
-        body = self._take(end.end() if end else len(self._buffer))
-        if call := whole_call(body.removesuffix(END_CALL), self._schemas):
+        call, length = found
+        if call:
+            self._take(length)
             self._begin(call[0], json.dumps(call[1], ensure_ascii=False))
-            self._follows_call = True
         else:
-            self._text += self._opening + body if self._tagged else body.strip()
+            self._text += self._opening
+        self._follows_call = bool(call) or not self._tagged
         self._state = self._in_text
         return True
 
     def _in_arguments(self, final: bool) -> bool:
         length, is_closed = self._arguments.scan(self._buffer)
-        if length and self._pieces and self._pieces[-1].index == self.calls - 1:
+        if length and self._pieces and self._pieces[-1].index == self._calls - 1:
             self._pieces[-1].arguments += self._take(length)
         elif length:
-            self._pieces.append(CallPiece(self.calls - 1, None, self._take(length)))
+            self._pieces.append(CallPiece(self._calls - 1, None, self._take(length)))
         if is_closed:
             self._state = self._in_tail
         return is_closed
 
     def _in_tail(self, final: bool) -> bool:
-        _, found, rest = self._buffer.partition(END_CALL if self._tagged else "}")
-        if found:
+        closing = END_CALL if self._tagged else "}"
+        _, found, rest = split_at_tag(self._buffer, [closing, CALL], final)
+        if found.endswith(closing):
             self._buffer, self._follows_call = rest, True
             self._state = self._in_text if self._tagged else self._in_head
-        elif final and not END_CALL.startswith(rest := self._buffer.lstrip("} \n")):
+            return True
+        rest = self._buffer.lstrip("} \n")
+        if found or (final and not END_CALL.startswith(rest)):
             self._buffer, self._state = rest, self._in_text  # the model forgot to close the call
             return True
-        return bool(found)
+        return False
 
     def _begin(self, name: str, arguments: str) -> None:
-        self._pieces.append(CallPiece(self.calls, name, arguments))
-        self.calls += 1
+        self._pieces.append(CallPiece(self._calls, name, arguments))
+        self._calls += 1
 
     def _take(self, length: int) -> str:
         taken, self._buffer = self._buffer[:length], self._buffer[length:]

@@ -4,10 +4,9 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+from aotpack.runtime.chat.call_bodies import Schemas
 from aotpack.runtime.chat.dialect import CALL, END_CALL, Dialect
 from aotpack.runtime.structured.sources import Source, literal
-
-Schemas = Mapping[str, Mapping[str, Any]]  # each function's parameters, by its name
 
 _COMBINERS = {"$ref", "allOf", "anyOf", "oneOf"}
 

@@ -48,9 +48,15 @@ class EngineThread:
 
     def wait_for_posts(self) -> None:
         """Returns once everything submitted or aborted so far has reached the engine."""
-        reached = threading.Event()
-        if threading.current_thread() is not self._thread and not self._post(reached.set):
+        if threading.current_thread() is not self._thread:
+            reached = threading.Event()
+            self.after_posts(reached.set)
             reached.wait()
+
+    def after_posts(self, callback: Callable[[], None]) -> None:
+        """Calls it on the engine's thread, or at once if that has stopped."""
+        if self._post(callback):
+            callback()
 
     def close(self) -> None:
         self._post(None)

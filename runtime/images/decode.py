@@ -1,10 +1,11 @@
 """Turns a file's bytes into the upright RGB picture that a person sees in a viewer."""
 
-import io
+import math
 import re
-from collections.abc import Callable
-from contextlib import suppress
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from io import BytesIO
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image, ImageOps
@@ -12,21 +13,25 @@ from PIL.BmpImagePlugin import BmpImageFile
 from PIL.GifImagePlugin import GifImageFile
 from PIL.JpegImagePlugin import JpegImageFile
 from PIL.PngImagePlugin import PngImageFile
-from PIL.TiffImagePlugin import TiffImageFile
+from PIL.TiffImagePlugin import TILELENGTH, TILEWIDTH, TiffImageFile
 from PIL.WebPImagePlugin import WebPImageFile
 
 from aotpack.runtime.images.errors import ImageError
+from aotpack.runtime.images.png_metadata import without_large_metadata
 
 MAX_PIXELS = 210_000_000  # the largest phone cameras make 200 million
+# transformers opens none larger. Such a photo is decoded at half size, and so fits in a gigabyte.
+_LARGEST_WHOLE_JPEG = 179_000_000
+_DEEP_GREY_BYTES = 16  # a pixel: the image, its floats, and numpy's masks
 
 # Not through Image.open: its own limit is lower, and is one setting for the whole process.
-_READERS: dict[bytes, tuple[str, Callable[[Any], Image.Image]]] = {
-    rb"\xff\xd8\xff": ("JPEG", JpegImageFile),
-    rb"\x89PNG": ("PNG", PngImageFile),
-    rb"RIFF....WEBP": ("WebP", WebPImageFile),
-    rb"GIF8[79]a": ("GIF", GifImageFile),
-    rb"BM": ("BMP", BmpImageFile),
-    rb"II[*+]\x00|MM\x00[*+]": ("TIFF", TiffImageFile),
+_READERS: dict[bytes, tuple[str, Callable[[bytes], Image.Image]]] = {
+    rb"\xff\xd8\xff": ("JPEG", lambda data: JpegImageFile(BytesIO(data))),
+    rb"\x89PNG": ("PNG", lambda data: PngImageFile(BytesIO(without_large_metadata(data)))),
+    rb"RIFF....WEBP": ("WebP", lambda data: WebPImageFile(BytesIO(data))),
+    rb"GIF8[79]a": ("GIF", lambda data: GifImageFile(BytesIO(data))),
+    rb"BM": ("BMP", lambda data: BmpImageFile(BytesIO(data))),
+    rb"II[*+]\x00|MM\x00[*+]": ("TIFF", lambda data: TiffImageFile(BytesIO(data))),
 }
 _UNSUPPORTED = {
     rb"....ftyp(hei|hev|mif1|msf1)": "HEIC",
@@ -38,16 +43,56 @@ _UNSUPPORTED = {
 }
 
 
-def decode(data: bytes) -> Image.Image:
-    """Of several frames or pages, the first."""
-    for signature, (name, reader) in _READERS.items():
+class Header(NamedTuple):
+    """What is known of an image before it is decoded."""
+
+    size: tuple[int, int]  # which its orientation may yet swap
+    decoding_bytes: int  # the most memory that `decode` takes
+
+
+def read_header(data: bytes | Image.Image) -> Header:
+    with _explained(data):
+        image, codec_bytes = _open(data)
+    pixels = image.width * image.height
+    # Pillow keeps four bytes a pixel, and turning or converting makes a second copy.
+    converting = pixels * (_DEEP_GREY_BYTES if _is_deep_grey(image) else 8)
+    return Header(image.size, max(converting, 4 * pixels + codec_bytes))
+
+
+def decode(data: bytes | Image.Image) -> Image.Image:
+    """Of several frames or pages, the first. A program's own image is left as it is."""
+    # Each step rebinds `image`, so that no more than two copies are ever alive.
+    with _explained(data):
+        image = data.copy() if isinstance(data, Image.Image) else _open(data)[0]
+        image.load()
+        if isinstance(image, WebPImageFile):
+            image = image.copy()  # which leaves its codec's canvases behind
+        _turn_upright(image)
+        if _is_deep_grey(image):
+            image = _to_eight_bits(image)
+        if image.has_transparency_data:
+            image = image.convert("RGBA")
+            image = _on_white(image)
+        return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def _open(data: bytes | Image.Image) -> tuple[Image.Image, int]:
+    """Also gives the bytes that its codec will take beside the pixels."""
+    image = data if isinstance(data, Image.Image) else _reader(data)[1](data)
+    if not 0 < (pixels := image.width * image.height) <= MAX_PIXELS:
+        raise ImageError(
+            f"it has {image.width}x{image.height} pixels, and the limit is {MAX_PIXELS:,}"
+        )
+    codec_bytes = _codec_bytes(image)
+    if pixels > _LARGEST_WHOLE_JPEG and image is not data:
+        image.draft(None, (image.width // 2, image.height // 2))  # other formats ignore this
+    return image, codec_bytes
+
+
+def _reader(data: bytes) -> tuple[str, Callable[[bytes], Image.Image]]:
+    for signature, reader in _READERS.items():
         if re.match(signature, data, re.DOTALL):
-            try:
-                return _to_rgb(reader(io.BytesIO(data)))
-            except ImageError:
-                raise
-            except Exception as error:  # each of Pillow's readers fails in ways of its own
-                raise ImageError(f"it is an unreadable {name} image ({error})") from None
+            return reader
     kind = next(
         (name for sign, name in _UNSUPPORTED.items() if re.match(sign, data, re.DOTALL)), ""
     )
@@ -58,39 +103,60 @@ def decode(data: bytes) -> Image.Image:
     raise ImageError(f"{problem}; the supported image formats are {formats}")
 
 
-def copy_as_rgb(image: Image.Image) -> Image.Image:
-    """For an image that a program has opened itself, and may not have read yet."""
+def _codec_bytes(image: Image.Image) -> int:
+    pixels = image.width * image.height
+    if isinstance(image, JpegImageFile):  # one with several scans keeps all of its coefficients
+        samples = [across * down for _, across, down, _ in image.layer]
+        return 2 * pixels * sum(samples) // max(samples)
+    if isinstance(image, WebPImageFile):  # two canvases, the lossless coder's own, and a copy
+        return 16 * pixels
+    if isinstance(image, TiffImageFile):  # one strip or tile, at up to 16 bits a channel
+        tile = math.prod(image.tag_v2.get(tag, 0) for tag in (TILEWIDTH, TILELENGTH))
+        return 8 * max(pixels, int(tile))
+    return 0
+
+
+@contextmanager
+def _explained(data: bytes | Image.Image) -> Iterator[None]:
     try:
-        return _to_rgb(image.copy())
-    except (OSError, ValueError) as error:
-        raise ImageError(f"it is unreadable ({error})") from None
+        yield
+    except (ImageError, MemoryError):
+        raise
+    except Exception as error:  # each of Pillow's readers fails in ways of its own
+        if "out of memory" in str(error):  # as a codec says it
+            raise MemoryError from None
+        if isinstance(data, Image.Image):
+            raise ImageError(f"it is unreadable ({error})") from None
+        raise ImageError(f"it is an unreadable {_reader(data)[0]} image ({error})") from None
 
 
-def _to_rgb(image: Image.Image) -> Image.Image:
-    """May change `image`."""
-    if not 0 < image.width * image.height <= MAX_PIXELS:
-        raise ImageError(
-            f"it has {image.width}x{image.height} pixels, and the limit is {MAX_PIXELS:,}"
-        )
-    image.load()
-    with suppress(Exception):  # broken metadata does not spoil the picture
+def _turn_upright(image: Image.Image) -> None:
+    try:
         ImageOps.exif_transpose(image, in_place=True)
-    if image.mode.startswith(("I", "F")):
-        image = _to_eight_bits(image)
-    if image.has_transparency_data:
-        foreground = image.convert("RGBA")
-        image = Image.new("RGB", image.size, "white")
-        image.paste(foreground, mask=foreground)
-    return image if image.mode == "RGB" else image.convert("RGB")
+    except MemoryError:
+        raise
+    except Exception:  # broken metadata does not spoil the picture
+        pass
+
+
+def _is_deep_grey(image: Image.Image) -> bool:
+    return image.mode.startswith(("I", "F"))
+
+
+def _on_white(foreground: Image.Image) -> Image.Image:
+    image = Image.new("RGB", foreground.size, "white")
+    image.paste(foreground, mask=foreground)
+    return image
 
 
 def _to_eight_bits(image: Image.Image) -> Image.Image:
     """Pillow's own conversion clips deep grey at 255, which turns nearly all of it white."""
-    values = np.nan_to_num(np.asarray(image, np.float32), posinf=0, neginf=0)
+    values = np.nan_to_num(np.array(image, np.float32), copy=False, posinf=0, neginf=0)
     peak = float(values.max())
     # The 32-bit modes declare no range, so they get the smallest usual one that holds them.
     ranges = (65535,) if image.mode.startswith("I;16") else (1, 255, 65535)
     white = next((limit for limit in ranges if peak <= limit), peak)
     if "transparency" in image.info:
         values[values == image.info["transparency"]] = white
-    return Image.fromarray((values * (255 / white)).round().clip(0, 255).astype(np.uint8))
+    values *= 255 / white
+    return Image.fromarray(values.round(out=values).clip(0, 255, out=values).astype(np.uint8))

@@ -14,6 +14,14 @@ class PixelRange(NamedTuple):
     max_pixels: int | None
 
 
+class Layout(NamedTuple):
+    """What becomes of an image of some size."""
+
+    size: tuple[int, int]  # its width and height, once resized
+    pixels: int  # in all of its pieces
+    tokens: int
+
+
 class Piece(NamedTuple):
     """What the tower encodes at once."""
 
@@ -24,7 +32,9 @@ class Piece(NamedTuple):
 class Family(Protocol):
     def __init__(self, settings: Mapping[str, Any]) -> None: ...
 
-    def cut(self, image: Image, pixels: PixelRange, token: str) -> tuple[list[Piece], str]:
+    def layout(self, size: tuple[int, int], pixels: PixelRange) -> Layout: ...
+
+    def cut(self, image: Image, layout: Layout, token: str) -> tuple[list[Piece], str]:
         """The image's pieces, and the text that stands for it: `token` for each of their tokens."""
 
     def tower_inputs(self, piece: Piece) -> dict[str, Array]: ...

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from PIL.Image import Image
 
-from aotpack.runtime.images.family import Piece, PixelRange, column, in_squares, patches
+from aotpack.runtime.images.family import Layout, Piece, PixelRange, column, in_squares, patches
 from aotpack.runtime.targets import Array
 
 _MARK = "<fake_token_around_image>"
@@ -19,14 +19,19 @@ class Idefics3:
         self._settings = settings
         self._tile: int = settings["tile_size"]
         self._patches_across = self._tile // settings["patch_size"]
+        self._tokens_across: int = self._patches_across // settings["merge_size"]
 
-    def cut(self, image: Image, pixels: PixelRange, token: str) -> tuple[list[Piece], str]:
-        tile, resample = self._tile, self._settings["resample"]
-        image = image.resize(_fit(image.size, self._longest_edge(image.size, pixels)), resample)
-        across, down = _tile_counts(image.size, tile) if self._settings["splits"] else (1, 1)
-        image = image.resize((across * tile, down * tile), resample)
+    def layout(self, size: tuple[int, int], pixels: PixelRange) -> Layout:
+        fitted = _fit(size, self._longest_edge(size, pixels))
+        tiles = math.prod(self._tiles(fitted))
+        pieces = tiles + 1 if tiles > 1 else 1
+        return Layout(fitted, pieces * self._tile**2, pieces * self._tokens_across**2)
 
-        side = self._patches_across // self._settings["merge_size"]
+    def cut(self, image: Image, layout: Layout, token: str) -> tuple[list[Piece], str]:
+        tile, resample, side = self._tile, self._settings["resample"], self._tokens_across
+        across, down = self._tiles(layout.size)
+        image = image.resize(layout.size, resample).resize((across * tile, down * tile), resample)
+
         tokens, pieces, text = token * side**2, [], ""
         if across * down > 1:
             grid = np.asarray(image).reshape(down, tile, across, tile, 3)
@@ -46,6 +51,9 @@ class Idefics3:
             "position_ids": column(self._settings["position_ids"])[order],
             "cu_seqlens": column([0, len(order)]),
         }
+
+    def _tiles(self, size: tuple[int, int]) -> tuple[int, int]:
+        return _tile_counts(size, self._tile) if self._settings["splits"] else (1, 1)
 
     def _longest_edge(self, size: tuple[int, int], pixels: PixelRange) -> int:
         """The processor's own, moved by whole tiles until the area is in range."""

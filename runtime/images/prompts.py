@@ -1,31 +1,27 @@
 """Places a request's images among its tokens."""
 
-import hashlib
 import logging
-import os
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
-from PIL.Image import Image
 
+from aotpack.runtime.context_length import too_long
 from aotpack.runtime.engine.request import PlacedImage, Prompt
 from aotpack.runtime.errors import OptionError, PackageError, RequestError
-from aotpack.runtime.images.decode import copy_as_rgb, decode
-from aotpack.runtime.images.errors import ImageError
 from aotpack.runtime.images.family import Family, Piece, PixelRange
 from aotpack.runtime.images.idefics3 import Idefics3
+from aotpack.runtime.images.picture import Picture
 from aotpack.runtime.images.qwen_vl import QwenVL
 from aotpack.runtime.images.sources import MediaPolicy
 from aotpack.runtime.manifest import ModelSpec
-from aotpack.runtime.options import EngineOptions
+from aotpack.runtime.options import EngineOptions, parse_image_limit
 from aotpack.runtime.targets import Array
 from aotpack.runtime.text.messages import ImageSource
 
 FAMILIES: dict[str, type[Family]] = {"qwen_vl": QwenVL, "idefics3": Idefics3}
 
-MAX_IMAGES = 64
 MAX_RESIZED_PIXELS = 4096 * 4096
 MODEST_PIXELS = 1_000_000  # about 1,000 tokens
 _MANY_TOKENS = 2048
@@ -33,100 +29,130 @@ _MANY_TOKENS = 2048
 logger = logging.getLogger("aotpack")
 
 
-class ImagePrompts:
-    """Decoding happens here, on the caller's thread and never on the engine's."""
+class ImageSettings:
+    """What the package and the operator say of every image."""
 
     def __init__(self, model: ModelSpec, options: EngineOptions) -> None:
-        self._vision = vision = model["vision"]
+        self.vision = vision = model["vision"]
         if vision["family"] not in FAMILIES:
             raise PackageError(
                 f"this runtime lacks the vision family {vision['family']}; upgrade it"
             )
-        self._family = FAMILIES[vision["family"]](vision["settings"])
-        self._policy = MediaPolicy(options.allowed_media_domains, options.allowed_local_media_path)
-        self._max_tokens = options.max_model_len or model["max_model_len"]
+        self.family = FAMILIES[vision["family"]](vision["settings"])
+        self.policy = MediaPolicy(options.allowed_media_domains, options.allowed_local_media_path)
+        self.max_tokens = options.max_model_len or model["max_model_len"]
+        self.max_images = parse_image_limit(options.limit_mm_per_prompt)
+        self.pixel_limit = options.limit_pixels_per_image
+        self.has_chosen_size = bool(options.max_pixels or self.pixel_limit)
         built = PixelRange(vision["min_pixels"], vision["max_pixels"])
-        self._pixels = overridden(built, options.min_pixels, options.max_pixels)
-        self._has_chosen_size = options.max_pixels is not None
+        self._pixels = self._limited(built, options.min_pixels, options.max_pixels)
 
-    def prompt(
+    def pixels_for(self, options: Mapping[str, Any]) -> PixelRange:
+        try:
+            if unknown := min(options.keys() - PixelRange._fields, default=None):
+                raise OptionError(f"it takes min_pixels and max_pixels, not {unknown!r}")
+            return self._limited(self._pixels, **options)
+        except OptionError as error:
+            raise RequestError(f"mm_processor_kwargs: {error}", "mm_processor_kwargs") from None
+
+    def _limited(
+        self, pixels: PixelRange, min_pixels: Any = None, max_pixels: Any = None
+    ) -> PixelRange:
+        least, most = overridden(pixels, min_pixels, max_pixels)
+        if not (limit := self.pixel_limit):
+            return PixelRange(least, most)
+        if min_pixels and min_pixels > limit:
+            raise OptionError(f"min_pixels {min_pixels} is above --limit-pixels-per-image {limit}")
+        return PixelRange(least and min(least, limit), min(most or limit, limit))
+
+
+class ImagePrompt:
+    """A prompt in the making: `read` each source, `cut` each picture, and `finish`.
+
+    These run on the caller's thread, never on the engine's. A server budgets memory between them.
+    """
+
+    def __init__(
         self,
+        settings: ImageSettings,
         text: str,
         sources: Sequence[ImageSource],
         options: Mapping[str, Any],
         encode: Callable[[str], list[int]],
-    ) -> Prompt:
-        pixels = self._pixels_for(options)
-        if not sources:
-            return Prompt(encode(text))
-        if len(sources) > MAX_IMAGES:
+    ) -> None:
+        self.sources = sources
+        self.pictures: list[Picture] = []
+        self._settings, self._encode = settings, encode
+        self._pixels = settings.pixels_for(options)
+        self._has_chosen_size = settings.has_chosen_size or options.get("max_pixels")
+        self._placeholder = settings.vision["placeholder"]
+        if len(sources) > settings.max_images:
             raise RequestError(
-                f"the messages hold {len(sources)} images, and the limit is {MAX_IMAGES}",
+                f"the messages hold {len(sources)} images, and the limit is {settings.max_images} "
+                "(--limit-mm-per-prompt)",
                 "messages",
             )
-        placeholder = self._vision["placeholder"]
-        expanded, *between = text.split(placeholder)
-        if len(between) != len(sources):
+        self._texts = text.split(self._placeholder)
+        if len(self._texts) != len(sources) + 1:
             raise RequestError(
-                f"the prompt has {len(between)} of {placeholder} for {len(sources)} images. Beside "
-                "an image, no text may hold it. Some templates take images only from the user.",
+                f"the prompt has {len(self._texts) - 1} of {self._placeholder} for {len(sources)} "
+                "images. Beside an image, no text may hold it. Some templates take images only "
+                "from the user.",
                 "messages",
             )
-        pieces: list[Piece] = []
-        for source, following in zip(sources, between, strict=True):
-            more, stand_in = self._cut(source, pixels)
-            pieces += more
-            expanded += stand_in + following
-            self._check_length(pieces)
-        largest = max(piece.grid[0] * piece.grid[1] for piece in pieces)
-        if largest > _MANY_TOKENS and not (self._has_chosen_size or options.get("max_pixels")):
+
+    def whole(self) -> Prompt:
+        for picture in [self.read(source) for source in self.sources]:
+            self.cut(picture)
+        return self.finish()
+
+    def read(self, source: ImageSource) -> Picture:
+        settings = self._settings
+        self.pictures.append(
+            Picture(source, settings.policy, settings.family, self._pixels, settings.pixel_limit)
+        )
+        tokens = sum(picture.least_tokens for picture in self.pictures)
+        if tokens >= settings.max_tokens:
+            reason = f"its images alone take {tokens} tokens"
+            advice = "Lower max_pixels, or send fewer."
+            raise too_long(reason, settings.max_tokens, "messages", advice=advice)
+        return self.pictures[-1]
+
+    def cut(self, picture: Picture) -> None:
+        picture.cut(self._placeholder)
+
+    def finish(self) -> Prompt:
+        stand_ins = ["", *(picture.stand_in for picture in self.pictures)]
+        pairs = zip(stand_ins, self._texts, strict=True)
+        token_ids = self._encode("".join(stand_in + text for stand_in, text in pairs))
+        placed = self._place(token_ids)
+        largest = max(image.end - image.start for image in placed)
+        if largest > _MANY_TOKENS and not self._has_chosen_size:
             logger.warning(
                 "An image takes %d tokens, which is slow. --max-pixels %d would shrink it.",
                 largest,
                 MODEST_PIXELS,
             )
-        return self._place(encode(expanded), pieces)
-
-    def _pixels_for(self, options: Mapping[str, Any]) -> PixelRange:
-        try:
-            if unknown := min(options.keys() - PixelRange._fields, default=None):
-                raise OptionError(f"it takes min_pixels and max_pixels, not {unknown!r}")
-            return overridden(self._pixels, **options)
-        except OptionError as error:
-            raise RequestError(f"mm_processor_kwargs: {error}", "mm_processor_kwargs") from None
-
-    def _cut(self, source: ImageSource, pixels: PixelRange) -> tuple[list[Piece], str]:
-        value, where = source
-        try:
-            image = (
-                copy_as_rgb(value) if isinstance(value, Image) else decode(self._policy.read(value))
-            )
-            return self._family.cut(image, pixels, self._vision["placeholder"])
-        except ImageError as error:
-            name = value if isinstance(value, os.PathLike) else where
-            raise RequestError(f"cannot use the image {name}: {error}", where) from None
-
-    def _check_length(self, pieces: Sequence[Piece]) -> None:
-        tokens = sum(piece.grid[0] * piece.grid[1] for piece in pieces)
-        if tokens >= self._max_tokens:
-            raise RequestError(
-                f"the prompt is too long: its images alone take {tokens} tokens, and the maximum "
-                f"context length is {self._max_tokens}. Lower max_pixels, or send fewer.",
-                "messages",
-            )
-
-    def _place(self, token_ids: list[int], pieces: Sequence[Piece]) -> Prompt:
-        placed, end = [], 0
-        for piece in pieces:
-            start = token_ids.index(self._vision["token_id"], end)
-            end = start + piece.grid[0] * piece.grid[1]
-            digest = hashlib.sha256(repr(piece.pixels.shape).encode())
-            digest.update(np.ascontiguousarray(piece.pixels).data)
-            inputs = partial(self._family.tower_inputs, piece)
-            placed.append(PlacedImage(start, end, digest.digest(), inputs))
-        is_spatial = self._vision["position_axes"] > 1
-        positions = _spatial_positions(len(token_ids), placed, pieces) if is_spatial else None
+        positions = None
+        if self._settings.vision["position_axes"] > 1:
+            pieces = [piece for picture in self.pictures for piece in picture.pieces]
+            positions = _spatial_positions(len(token_ids), placed, pieces)
         return Prompt(token_ids, images=tuple(placed), positions=positions)
+
+    def close(self) -> None:
+        """For when the engine is done with the prompt."""
+        for picture in self.pictures:
+            picture.close()
+
+    def _place(self, token_ids: list[int]) -> list[PlacedImage]:
+        placed, end = [], 0
+        for picture in self.pictures:
+            for index, piece in enumerate(picture.pieces):
+                start = token_ids.index(self._settings.vision["token_id"], end)
+                end = start + piece.grid[0] * piece.grid[1]
+                inputs = partial(picture.tower_inputs, index)
+                placed.append(PlacedImage(start, end, picture.digests[index], inputs))
+        return placed
 
 
 def overridden(pixels: PixelRange, min_pixels: Any = None, max_pixels: Any = None) -> PixelRange:

@@ -8,7 +8,7 @@ import numpy as np
 from PIL.Image import Image
 
 from aotpack.runtime.images.errors import ImageError
-from aotpack.runtime.images.family import Piece, PixelRange, column, in_squares, patches
+from aotpack.runtime.images.family import Layout, Piece, PixelRange, column, in_squares, patches
 from aotpack.runtime.targets import Array
 
 MAX_ASPECT_RATIO = 200
@@ -18,17 +18,22 @@ class QwenVL:
     def __init__(self, settings: Mapping[str, Any]) -> None:
         self._settings = settings
         self._merge: int = settings["merge_size"]
+        self._cell: int = settings["patch_size"] * self._merge
 
-    def cut(self, image: Image, pixels: PixelRange, token: str) -> tuple[list[Piece], str]:
-        if max(image.size) > MAX_ASPECT_RATIO * min(image.size):
+    def layout(self, size: tuple[int, int], pixels: PixelRange) -> Layout:
+        (width, height), cell = size, self._cell
+        if max(size) > MAX_ASPECT_RATIO * min(size):
             raise ImageError(
-                f"it is {image.width}x{image.height}, and the model takes an aspect ratio of up "
+                f"it is {width}x{height}, and the model takes an aspect ratio of up "
                 f"to {MAX_ASPECT_RATIO}"
             )
-        cell = self._settings["patch_size"] * self._merge
-        down, across = _grid(image.height, image.width, cell, pixels)
-        resized = image.resize((across * cell, down * cell), self._settings["resample"])
-        return [Piece(np.asarray(resized), (down, across))], token * (down * across)
+        down, across = _grid(height, width, cell, pixels)
+        return Layout((across * cell, down * cell), down * across * cell**2, down * across)
+
+    def cut(self, image: Image, layout: Layout, token: str) -> tuple[list[Piece], str]:
+        across, down = (side // self._cell for side in layout.size)
+        resized = image.resize(layout.size, self._settings["resample"])
+        return [Piece(np.asarray(resized), (down, across))], token * layout.tokens
 
     def tower_inputs(self, piece: Piece) -> dict[str, Array]:
         down, across = (side * self._merge for side in piece.grid)

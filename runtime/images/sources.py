@@ -14,6 +14,8 @@ from aotpack.runtime.sizes import format_size
 
 MAX_BYTES = 64 << 20
 TOO_MANY_BYTES = f"it is larger than the limit of {format_size(MAX_BYTES)}"
+# Unquoting makes an object of each escape, so it goes by runs. None ends inside an escape.
+_RUNS = re.compile(r".{1,65536}[^%]{0,2}", re.DOTALL)
 
 
 class MediaPolicy:
@@ -66,7 +68,7 @@ def _decode_data_url(url: str) -> bytes:
     if not comma:
         raise ImageError("its data: URL has no comma")
     try:
-        data = unquote_to_bytes(payload)
+        data = b"".join(unquote_to_bytes(run[0]) for run in _RUNS.finditer(payload))
         if not header.lower().rstrip().endswith(";base64"):
             return data
         digits = data.translate(bytes.maketrans(b"-_", b"+/"), b" \t\r\n").rstrip(b"=")

@@ -9,7 +9,7 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
-from starlette.responses import JSONResponse, Response
+from starlette.responses import Response
 
 from aotpack.runtime.server import openapi, page, pooling, tokenizing
 from aotpack.runtime.server.chat import ChatReply
@@ -27,8 +27,7 @@ from aotpack.runtime.server.protocol import (
     ChatRequest,
     CompletionRequest,
     DetokenizeRequest,
-    TokenizeChat,
-    TokenizeText,
+    TokenizeRequest,
 )
 from aotpack.runtime.server.service import Service
 
@@ -43,6 +42,7 @@ def create_app(service: Service, options: ServerOptions) -> FastAPI:
         responses={"4XX": {"model": openapi.Failure, "description": "The request is refused"}},
         exception_handlers={HTTPException: _refuse},
     )
+    app.state.service = service
     app.state.max_body_size = options.max_body_size
     app.router.route_class = GuardedRoute
     _add_openai_routes(app.router, service)
@@ -123,21 +123,19 @@ def _add_pooling_routes(router: APIRouter, service: Service) -> None:
 
 def _add_tokenizer_routes(router: APIRouter, service: Service) -> None:
     @router.post("/tokenize")
-    async def tokenize(request: TokenizeText | TokenizeChat) -> Response:
-        slow = isinstance(request, TokenizeChat) and request.has_images
-        answer = await service.off_loop(tokenizing.tokenize, service, request, has_images=slow)
-        return JSONResponse(answer)
+    async def tokenize(request: TokenizeRequest) -> Response:
+        return tokenizing.TokenizeReply(service, request)
 
     @router.post("/detokenize")
     async def detokenize(request: DetokenizeRequest) -> Response:
-        return JSONResponse(await service.off_loop(tokenizing.detokenize, service, request))
+        return await service.off_loop(tokenizing.detokenize, service, request)
 
 
 def _add_operations_routes(router: APIRouter, service: Service) -> None:
     @router.get("/health")
     async def health() -> Response:
-        if failure := service.frontend.thread.failure:
-            raise HttpError(503, str(failure))
+        if sickness := service.dispatcher.sickness:
+            raise HttpError(503, sickness)
         return Response()
 
     @router.get("/metrics")

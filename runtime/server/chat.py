@@ -5,15 +5,16 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from aotpack.runtime.chat.dialect import ReasoningState
-from aotpack.runtime.chat.reasoning import ReasoningParser
-from aotpack.runtime.chat.tool_calls import CallPiece, ToolCallParser
+from aotpack.runtime.chat.message_parser import MessageParser
+from aotpack.runtime.chat.tool_calls import CallPiece
 from aotpack.runtime.engine.generation import Generation
-from aotpack.runtime.engine.request import Listener
+from aotpack.runtime.engine.request import Listener, Prompt
 from aotpack.runtime.errors import RequestError
 from aotpack.runtime.outputs import CompletionOutput
+from aotpack.runtime.sampling_params import SamplingParams
 from aotpack.runtime.server.conversation import chat_prompt
 from aotpack.runtime.server.formats import ToolPlan
-from aotpack.runtime.server.jobs import Choice
+from aotpack.runtime.server.jobs import Choice, CompletionJob
 from aotpack.runtime.server.logprobs import chat_logprobs
 from aotpack.runtime.server.protocol import ChatRequest
 from aotpack.runtime.server.reply import Json, Reply
@@ -30,19 +31,21 @@ class ChatReply(Reply[ChatRequest]):
         super().__init__(service, request)
         if request.top_logprobs and not request.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
-        shows_tags = service.dialect.has_special_tags
-        self._params = self.sampling_params(
-            logprobs=request.top_logprobs if request.logprobs else None,
-            skip_special_tokens=request.skip_special_tokens and not shows_tags,
-        )
         self._plan = ToolPlan(request, service.dialect)
         self._reasoning: ReasoningState = "over"
-        self._parsers: dict[int, tuple[ReasoningParser, ToolCallParser | None]] = {}
+        self._has_grammar = False
+        self._parsers: dict[int, MessageParser] = {}
 
-    async def prepare(self, listener: Listener) -> list[Generation]:
-        grammar = await self.service.grammar(self._plan.format())
-        slow = self.request.has_images
-        return await self.service.off_loop(self._generations, grammar, listener, has_images=slow)
+    async def prepare(self, job: CompletionJob) -> list[Generation]:
+        service, request = self.service, self.request
+        params = await self.sampling_params(
+            logprobs=request.top_logprobs if request.logprobs else None,
+            skip_special_tokens=request.skip_special_tokens
+            and not service.dialect.has_special_tags,
+        )
+        grammar = await service.grammar(self._plan.format())
+        prompt = await chat_prompt(service, request, self._plan.tools, job.held)
+        return await service.off_loop(self._generations, prompt, params, grammar, job.listener)
 
     def whole(self, choice: Choice, output: CompletionOutput) -> Json:
         message: Json = {"role": "assistant", "content": None} | self._message(choice, output)
@@ -64,17 +67,19 @@ class ChatReply(Reply[ChatRequest]):
         ids = choice.generation.prompt.token_ids
         return {"prompt_token_ids": ids} if self.request.return_token_ids else {}
 
-    def _generations(self, grammar: Grammar | None, listener: Listener) -> list[Generation]:
+    def _generations(
+        self, prompt: Prompt, params: SamplingParams, grammar: Grammar | None, listener: Listener
+    ) -> list[Generation]:
         dialect = self.service.dialect
-        prompt = self.placed(chat_prompt(self.service, self.request, self._plan.tools))
-        self._reasoning = dialect.reasoning_after(prompt.token_ids)
+        self._reasoning = dialect.reasoning_after(prompt.token_ids, self.request.continued_text)
         if grammar:
-            grammar = replace(grammar, thinking=dialect.thinking(self._reasoning))
-            if not grammar.thinking:  # it holds from the first token, so all is answer
+            thinking = dialect.thinking(self._reasoning, may_call=bool(self._plan.tools))
+            grammar, self._has_grammar = replace(grammar, thinking=thinking), True
+            if not thinking:  # it holds from the first token, so all is answer
                 self._reasoning = "over"
         try:
             return self.service.frontend.generations(
-                prompt, self._params, listener, stream=True, grammar=grammar
+                self.placed(prompt), params, listener, stream=True, grammar=grammar
             )
         except RequestError as error:
             error.field = "messages" if error.field == "prompt" else error.field
@@ -83,28 +88,26 @@ class ChatReply(Reply[ChatRequest]):
     def _message(self, choice: Choice, output: CompletionOutput) -> Json:
         """The fields of the message to which `output` adds something."""
         if choice.index not in self._parsers:
-            self._parsers[choice.index] = ReasoningParser(self._reasoning), self._plan.parser()
-        reasoning_parser, call_parser = self._parsers[choice.index]
+            self._parsers[choice.index] = self._plan.parser(self._reasoning, self._has_grammar)
         final = output.finish_reason is not None
-        reasoning, content = reasoning_parser.push(output.text, final)
-        content, pieces = call_parser.push(content, final) if call_parser else (content, [])
+        reasoning, content, pieces = self._parsers[choice.index].push(output.text, final)
 
         message: Json = {"content": content} if content else {}
         if reasoning and self.request.include_reasoning:
             # vLLM's present name, and the one that many clients still read.
             message["reasoning"] = message["reasoning_content"] = reasoning
-        if calls := [_call(p) for p in pieces if self._plan.allows_several or not p.index]:
-            message["tool_calls"] = calls
+        if pieces:
+            message["tool_calls"] = [_call(piece) for piece in pieces]
         return message
 
     def _entry(self, choice: Choice, output: CompletionOutput) -> Json:
-        request, (_, call_parser) = self.request, self._parsers[choice.index]
+        request, parser = self.request, self._parsers[choice.index]
         entry: Json = {"index": choice.index, "logprobs": None, "finish_reason": None}
         if request.logprobs:
             as_ids = request.return_tokens_as_token_ids
             entry["logprobs"] = chat_logprobs(self.service.token_names, output, as_ids)
         if output.finish_reason:
-            has_called = output.finish_reason == "stop" and call_parser and call_parser.calls
+            has_called = output.finish_reason == "stop" and parser.has_called
             entry["finish_reason"] = "tool_calls" if has_called else output.finish_reason
             entry["stop_reason"] = output.stop_reason
         if request.return_token_ids:

@@ -6,8 +6,9 @@ from typing import cast
 from aotpack.runtime.engine.generation import Generation
 from aotpack.runtime.engine.request import Listener
 from aotpack.runtime.outputs import CompletionOutput
+from aotpack.runtime.sampling_params import SamplingParams
 from aotpack.runtime.server.formats import answer_format
-from aotpack.runtime.server.jobs import Choice
+from aotpack.runtime.server.jobs import Choice, CompletionJob
 from aotpack.runtime.server.logprobs import CompletionLogprobs
 from aotpack.runtime.server.protocol import CompletionRequest
 from aotpack.runtime.server.reply import Json, Reply
@@ -24,16 +25,21 @@ class CompletionReply(Reply[CompletionRequest]):
         is_one = isinstance(given, str) or not given or isinstance(given[0], int)
         self._prompts = cast(list[str | list[int]], [given] if is_one else given)
         super().__init__(service, request, len(self._prompts))
-        # The engine runs a prompt with no answer only to score it.
-        scores_prompt = request.echo and (request.logprobs is not None or request.max_tokens == 0)
-        self._params = self.sampling_params(
-            prompt_logprobs=(request.logprobs or 0) if scores_prompt else None
-        )
         self._begun: dict[int, CompletionLogprobs] = {}
 
-    async def prepare(self, listener: Listener) -> list[Generation]:
-        grammar = await self.service.grammar(answer_format(self.request))
-        return await self.service.off_loop(self._generations, grammar, listener)
+    async def prepare(self, job: CompletionJob) -> list[Generation]:
+        service, request = self.service, self.request
+        # The engine runs a prompt with no answer only to score it.
+        scores_prompt = request.echo and (request.logprobs is not None or request.max_tokens == 0)
+        params = await self.sampling_params(
+            prompt_logprobs=(request.logprobs or 0) if scores_prompt else None
+        )
+        grammar, generations = await service.grammar(answer_format(request)), []
+        for given in self._prompts:  # one at a time, so that it stops when the client has gone
+            generations += await service.off_loop(
+                self._generations, given, params, grammar, job.listener
+            )
+        return generations
 
     def whole(self, choice: Choice, output: CompletionOutput) -> Json:
         request, generation = self.request, choice.generation
@@ -66,18 +72,23 @@ class CompletionReply(Reply[CompletionRequest]):
     def deltas(self, choice: Choice, output: CompletionOutput) -> Iterator[Json]:
         yield self.whole(choice, output)
 
-    def _generations(self, grammar: Grammar | None, listener: Listener) -> list[Generation]:
-        frontend, generations = self.service.frontend, []
-        for given in self._prompts:
-            if isinstance(given, str):
-                self.service.check_text_length(len(given), "prompt")
-                special = self.request.add_special_tokens
-                given = frontend.prompts.encode(given, add_special_tokens=special)
-            prompt = self.placed(frontend.prompts.from_text(given))
-            generations += frontend.generations(
-                prompt, self._params, listener, stream=True, grammar=grammar
-            )
-        return generations
+    def is_slow_to_render(self, choice: Choice) -> bool:
+        return self.request.echo and choice.index not in self._begun
+
+    def _generations(
+        self,
+        given: str | list[int],
+        params: SamplingParams,
+        grammar: Grammar | None,
+        listener: Listener,
+    ) -> list[Generation]:
+        frontend = self.service.frontend
+        if isinstance(given, str):
+            self.service.check_plain_text(given)
+            special = self.request.add_special_tokens
+            given = frontend.prompts.encode(given, add_special_tokens=special)
+        prompt = self.placed(frontend.prompts.from_text(given))
+        return frontend.generations(prompt, params, listener, stream=True, grammar=grammar)
 
     def _prompt_text(self, choice: Choice) -> str:
         given = self._prompts[choice.index // self.request.n]

@@ -1,18 +1,62 @@
 """Turns a chat request into its prompt."""
 
 from collections.abc import Sequence
-from typing import Any
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any
 
+from aotpack.runtime.chat.call_bodies import arguments_of
 from aotpack.runtime.chat.plain_tools import with_calls_as_text, with_tools_listed
 from aotpack.runtime.engine.request import Prompt
 from aotpack.runtime.errors import RequestError
-from aotpack.runtime.server.guards import parse_json
+from aotpack.runtime.host import return_freed_memory
+from aotpack.runtime.server.guards import check_json_size, parse_json
 from aotpack.runtime.server.protocol import Conversation, Message, Tool
 from aotpack.runtime.server.service import Service
+from aotpack.runtime.text.messages import normalize, text_of
+
+if TYPE_CHECKING:
+    from aotpack.runtime.images.picture import Picture
+    from aotpack.runtime.images.prompts import ImagePrompt
 
 
-def chat_prompt(service: Service, request: Conversation, tools: Sequence[Tool]) -> Prompt:
-    """It may block on an image, so keep it off the event loop."""
+async def chat_prompt(
+    service: Service,
+    request: Conversation,
+    tools: Sequence[Tool],
+    held: ExitStack,
+    must_fit: bool = True,
+) -> Prompt:
+    """Its pixels, and their share of the budget, last until `held` is closed."""
+    begun = await service.off_loop(_begin, service, request, tools, must_fit)
+    return begun if isinstance(begun, Prompt) else await _with_images(service, begun, held)
+
+
+async def _with_images(service: Service, prompt: "ImagePrompt", held: ExitStack) -> Prompt:
+    """Each image is a task of its own, so requests take turns, and one that has gone stops."""
+    memory, pictures = service.image_memory, prompt.pictures
+    claim = held.enter_context(memory.claim())
+    held.callback(prompt.close)
+    for source in prompt.sources:
+        picture = await service.off_loop(prompt.read, source, lane="image")
+        memory.take(claim, picture.file_bytes)
+    kept = sum(picture.piece_bytes for picture in pictures)
+    await memory.wait_for(claim, kept + max(picture.working_bytes for picture in pictures))
+    for picture in pictures:
+        await service.off_loop(_cut, prompt, picture, lane="image")
+    memory.shrink(claim, kept)
+    return await service.off_loop(prompt.finish)
+
+
+def _cut(prompt: "ImagePrompt", picture: "Picture") -> None:
+    try:
+        prompt.cut(picture)
+    finally:
+        return_freed_memory()  # as the budget is about to count it free
+
+
+def _begin(
+    service: Service, request: Conversation, tools: Sequence[Tool], must_fit: bool
+) -> "Prompt | ImagePrompt":
     dialect = service.dialect
     messages = [message.model_dump(exclude_none=True) for message in request.messages]
     listed = [tool.model_dump(exclude_none=True) for tool in tools]
@@ -22,7 +66,10 @@ def chat_prompt(service: Service, request: Conversation, tools: Sequence[Tool]) 
     for index, message in enumerate(request.messages):
         _adapt(messages[index], message, f"messages[{index}]")
     variables = _effort(request.reasoning_effort, dialect.variables)
-    variables["add_generation_prompt"] = request.add_generation_prompt
+    if request.add_generation_prompt is not None:
+        variables["add_generation_prompt"] = request.add_generation_prompt
+    if request.continue_final_message:
+        variables["continue_final_message"] = True
     variables |= request.chat_template_kwargs
     if not dialect.replays_calls:
         messages = with_calls_as_text(messages)
@@ -30,7 +77,13 @@ def chat_prompt(service: Service, request: Conversation, tools: Sequence[Tool]) 
         variables["tools"] = listed
     elif listed:
         messages = with_tools_listed(messages, listed)
-    return service.frontend.prompts.from_messages(messages, variables, request.mm_processor_kwargs)
+
+    prompts = service.frontend.prompts
+    messages, sources = normalize(messages, takes_images=prompts.takes_images)
+    text = prompts.render(messages, variables)
+    if must_fit:
+        service.check_token_count(text, "messages", prompts.encode_rendered)
+    return prompts.begin(text, sources, request.mm_processor_kwargs)
 
 
 def _adapt(result: dict[str, Any], message: Message, where: str) -> None:
@@ -43,10 +96,17 @@ def _adapt(result: dict[str, Any], message: Message, where: str) -> None:
         result.pop("tool_calls", None)
     for index, call in enumerate(result.get("tool_calls", ())):
         function, field = call["function"], f"{where}.tool_calls[{index}].function.arguments"
-        if isinstance(text := function["arguments"], str):
-            function["arguments"] = parse_json(text.encode(), field) if text.strip() else {}
-        if not isinstance(function["arguments"], dict):
-            raise RequestError(f"{field} must hold a JSON object", field)
+        function["arguments"] = _arguments(function["arguments"], field)
+
+
+def _arguments(given: Any, field: str) -> dict[str, Any]:
+    if isinstance(given, str):
+        check_json_size(given.encode(), field)
+    if (arguments := arguments_of(given)) is not None:
+        return arguments
+    if isinstance(given, str):
+        parse_json(given.encode(), field)  # which says what is wrong, if it is no JSON at all
+    raise RequestError(f"{field} must hold a JSON object", field)
 
 
 def _effort(effort: str | None, known: frozenset[str]) -> dict[str, Any]:
@@ -62,7 +122,7 @@ def _without_images(message: dict[str, Any]) -> dict[str, Any]:
     """They have limits of their own, and never become text."""
     if not isinstance(parts := message.get("content"), list):
         return message
-    return message | {"content": [part.get("text", "") for part in parts]}
+    return message | {"content": [text_of(part) for part in parts]}
 
 
 def _characters(value: Any) -> int:

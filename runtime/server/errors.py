@@ -14,7 +14,11 @@ from aotpack.runtime.errors import EngineError, RequestError
 
 _LONGEST_MESSAGE = 1000  # some quote the request
 _TYPES = {401: "authentication_error", 404: "not_found_error", 429: "rate_limit_error"}
-_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+_HEADERS = {
+    401: {"WWW-Authenticate": "Bearer"},
+    408: {"Connection": "close"},
+    429: {"Retry-After": "1"},
+}
 
 logger = logging.getLogger("aotpack")
 
@@ -48,7 +52,7 @@ def as_http_error(error: Exception) -> HttpError:
     if isinstance(error, RequestValidationError):
         return _from_validation(error.errors(), error.body)
     if isinstance(error, RequestError):
-        return HttpError(400, str(error), error.field)
+        return HttpError(400, str(error), error.field, error.code)
     if isinstance(error, EngineError):
         return HttpError(500, str(error))
     # The error's own words may quote a prompt, so the log gets only its type and place.
@@ -58,8 +62,10 @@ def as_http_error(error: Exception) -> HttpError:
 
 
 def _from_validation(problems: Sequence[Mapping[str, Any]], body: Any) -> HttpError:
-    # Each member of a union has its own complaint. The one that got furthest is the one meant.
-    field, problem = max(((_path(p, body), p) for p in problems), key=lambda pair: len(pair[0]))
+    # Each member of a union has its own complaint. The one that got furthest is the one meant,
+    # and then one that had no quarrel with the value's type.
+    problem = max(problems, key=lambda p: (len(_path(p, body)), not p["type"].endswith("_type")))
+    field = _path(problem, body)
     if not field:
         return HttpError(400, "the request body must be a JSON object")
     return HttpError(400, f"{field}: {problem['msg']}", field)

@@ -3,12 +3,22 @@
 from typing import NamedTuple
 
 from aotpack.runtime.chat import tool_grammar
-from aotpack.runtime.chat.dialect import Dialect
+from aotpack.runtime.chat.dialect import CALL, Dialect, ReasoningState
+from aotpack.runtime.chat.message_parser import MessageParser
+from aotpack.runtime.chat.reasoning import ReasoningParser
 from aotpack.runtime.chat.tool_calls import ToolCallParser
 from aotpack.runtime.errors import RequestError
-from aotpack.runtime.server.protocol import ChatRequest, GenerationRequest, NamedTool
+from aotpack.runtime.server.protocol import (
+    AllowedTools,
+    ChatRequest,
+    GenerationRequest,
+    NamedTool,
+    Tool,
+)
 from aotpack.runtime.structured.params import StructuredOutputsParams
 from aotpack.runtime.structured.sources import Source, source_of
+
+_ANY_OBJECT = {"type": "object"}
 
 
 class Format(NamedTuple):
@@ -42,20 +52,21 @@ class ToolPlan:
     def __init__(self, request: ChatRequest, dialect: Dialect) -> None:
         choice = request.tool_choice
         self.tools = [] if choice == "none" else request.tools
-        self.allows_several = request.parallel_tool_calls and not isinstance(choice, NamedTool)
+        if len({tool.function.name for tool in self.tools}) < len(self.tools):
+            raise RequestError("two tools have the same name", "tools")
+        self._is_subset = isinstance(choice, AllowedTools)
+        if isinstance(choice, AllowedTools):
+            self.tools = _named(self.tools, choice.allowed_tools.tools)
+            choice = choice.allowed_tools.mode
+        self._allows_several = request.parallel_tool_calls and not isinstance(choice, NamedTool)
         self._dialect = dialect
         self._answer = answer_format(request)
         self._is_forced = choice not in ("none", "auto")
-        self._schemas = {tool.function.name: tool.function.parameters or {} for tool in self.tools}
 
-        if len(self._schemas) < len(self.tools):
-            raise RequestError("two tools have the same name", "tools")
         if self._is_forced and not self.tools:
             raise RequestError("tool_choice asks for a call, and there are no tools", "tool_choice")
-        if isinstance(choice, NamedTool):
-            if (name := choice.function.name) not in self._schemas:
-                raise RequestError(f"tool_choice names {name}, which tools lacks", "tool_choice")
-            self._schemas = {name: self._schemas[name]}
+        callable_ = _named(self.tools, [choice]) if isinstance(choice, NamedTool) else self.tools
+        self._schemas = {tool.function.name: tool.function.parameters or {} for tool in callable_}
         if self.tools and not self._is_forced and not dialect.tags_calls:
             raise RequestError(
                 'tool_choice "auto" needs a chat template with a known form of tool call, and '
@@ -64,7 +75,7 @@ class ToolPlan:
             )
 
     def format(self) -> Format | None:
-        given = (self._schemas, self._dialect, self.allows_several)
+        given = (self._schemas, self._dialect, self._allows_several)
         if self._is_forced:
             return Format(tool_grammar.only_calls(*given), "tools")
         if self.tools and self._answer:
@@ -72,11 +83,26 @@ class ToolPlan:
             return Format(sources, self._answer.field)
         if any(tool.function.strict for tool in self.tools):
             return Format(tool_grammar.text_then_calls(*given), "tools")
+        if self.tools and self._is_subset:  # the history may tempt the model with other names
+            any_arguments = dict.fromkeys(self._schemas, _ANY_OBJECT)
+            return Format(tool_grammar.text_then_calls(any_arguments, *given[1:]), "tools")
         return self._answer
 
-    def parser(self) -> ToolCallParser | None:
+    def parser(self, state: ReasoningState, has_grammar: bool) -> MessageParser:
         if not self.tools:
-            return None
-        return ToolCallParser(
-            self._schemas, tagged=self._dialect.tags_calls, only_at_start=self._answer is not None
+            return MessageParser(ReasoningParser(state), None, self._allows_several)
+        tagged = self._dialect.tags_calls
+        # A grammar takes hold of a call in the reasoning only if it begins in the grammar's way.
+        opening = f"{CALL}\n" if has_grammar else CALL
+        return MessageParser(
+            ReasoningParser(state, self._schemas if tagged else None, opening),
+            ToolCallParser(self._schemas, tagged=tagged, only_at_start=self._answer is not None),
+            self._allows_several,
         )
+
+
+def _named(tools: list[Tool], chosen: list[NamedTool]) -> list[Tool]:
+    names = {each.function.name for each in chosen}
+    if unknown := min(names - {tool.function.name for tool in tools}, default=None):
+        raise RequestError(f"tool_choice names {unknown}, which tools lacks", "tool_choice")
+    return [tool for tool in tools if tool.function.name in names]

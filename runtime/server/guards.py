@@ -1,10 +1,13 @@
 """What a request must pass before any work is done for it."""
 
+import asyncio
+import codecs
 import hmac
 from collections.abc import Callable, Collection, Coroutine
 from typing import Any
 
 import numpy as np
+from fastapi.exceptions import RequestValidationError
 from fastapi.routing import APIRoute
 from pydantic_core import from_json
 from starlette.datastructures import Headers
@@ -13,11 +16,14 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from aotpack.runtime.server.errors import HttpError, as_http_error
+from aotpack.runtime.sizes import format_size
 
 MAX_JSON_DEPTH = 64
 MAX_JSON_VALUES = 1_000_000
 MAX_FULL_BODIES = 16  # open requests may hold this many times --max-body-size between them
 SMALL_BODY = 64 << 10  # which is never refused for the sake of others
+# A body must bring this much in this time, so that one that drips counts as stalled too.
+BODY_PROGRESS, BODY_PROGRESS_SECONDS = 16 << 10, 20
 
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b"[]{},"))
 _DEPTH_CHANGE = bytes.maketrans(b"[{]},", b"\x01\x01\xff\xff\x00")
@@ -77,15 +83,26 @@ class GuardedRoute(APIRoute):
 
         async def guarded(request: Request) -> Response:
             try:
-                return await handler(_BoundedRequest(request.scope, request.receive))
+                return await handler(_BoundedRequest(request, self._validated))
             except Exception as error:
                 return as_http_error(error).response()
 
         return guarded
 
+    def _validated(self, text: bytes) -> Any:
+        assert self.body_field
+        given = parse_json(text)
+        body, problems = self.body_field.validate(given, loc=("body",))
+        if problems:
+            raise as_http_error(RequestValidationError(problems, body=given))
+        return body
+
 
 class _BoundedRequest(Request):
-    _received: bytes | None = None
+    def __init__(self, request: Request, validated: Callable[[bytes], Any]) -> None:
+        super().__init__(request.scope, request.receive)
+        self._validated = validated
+        self._received: bytes | None = None
 
     async def body(self) -> bytes:
         if self._received is None:
@@ -93,7 +110,10 @@ class _BoundedRequest(Request):
         return self._received
 
     async def json(self) -> Any:
-        return parse_json(await self.body())
+        """Validated already, since FastAPI would do that on the event loop."""
+        if len(text := await self.body()) <= SMALL_BODY:
+            return self._validated(text)
+        return await self.app.state.service.off_loop(self._validated, text, lane="body")
 
     async def _receive_body(self) -> bytes:
         # A page on another site can post any other type without the browser asking us first.
@@ -101,10 +121,21 @@ class _BoundedRequest(Request):
         if media_type.strip().lower() != "application/json":
             raise HttpError(415, "send the body with `Content-Type: application/json`")
         self._check_size(int(self.headers.get("content-length", 0)))
-        pieces, size = [], 0
-        async for piece in self.stream():
-            pieces.append(piece)
-            self._check_size(size := size + len(piece))
+        try:
+            return await self._receive_steadily()
+        except TimeoutError:
+            pace = f"{format_size(BODY_PROGRESS)} in {BODY_PROGRESS_SECONDS} seconds"
+            raise HttpError(408, f"the request body stopped coming: under {pace}") from None
+
+    async def _receive_steadily(self) -> bytes:
+        pieces, size, at_last_progress = [], 0, 0
+        async with asyncio.timeout(BODY_PROGRESS_SECONDS) as timeout:
+            async for piece in self.stream():
+                pieces.append(piece)
+                self._check_size(size := size + len(piece))
+                if size - at_last_progress >= BODY_PROGRESS:
+                    at_last_progress = size
+                    timeout.reschedule(asyncio.get_running_loop().time() + BODY_PROGRESS_SECONDS)
         return b"".join(pieces)
 
     def _check_size(self, size: int) -> None:
@@ -113,7 +144,17 @@ class _BoundedRequest(Request):
 
 
 def parse_json(text: bytes, field: str | None = None) -> Any:
-    """Measures first, since parsing holds the interpreter and so stops the engine."""
+    check_json_size(text, field)
+    try:
+        text = text.removeprefix(codecs.BOM_UTF8)
+        return from_json(text, allow_inf_nan=False, cache_strings="keys")
+    except ValueError as error:
+        message = f"{field or 'the request body'} is not valid JSON: {error}"
+        raise HttpError(400, message, field) from None
+
+
+def check_json_size(text: bytes, field: str | None) -> None:
+    """Before parsing, which holds the interpreter and so stops the engine."""
     what = field or "the request body"
     too_many = f"{what} holds more than {MAX_JSON_VALUES} JSON values"
     unescaped = text.replace(b"\\\\", b"").replace(b'\\"', b"") if b"\\" in text else text
@@ -125,7 +166,3 @@ def parse_json(text: bytes, field: str | None = None) -> Any:
     changes = np.frombuffer(structure, np.int8)[: 2 * MAX_JSON_VALUES]
     if changes.cumsum().max(initial=0) > MAX_JSON_DEPTH:
         raise HttpError(400, f"{what} is nested more than {MAX_JSON_DEPTH} deep", field)
-    try:
-        return from_json(text, allow_inf_nan=False, cache_strings="keys")
-    except ValueError as error:
-        raise HttpError(400, f"{what} is not valid JSON: {error}", field) from None

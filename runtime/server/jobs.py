@@ -1,25 +1,31 @@
 """Carries requests to the engine's thread, and their results back to the event loop."""
 
 import asyncio
+import logging
 import time
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from aotpack.runtime.engine.generation import Generation
 from aotpack.runtime.engine.request import Request
 from aotpack.runtime.engine.thread import EngineThread
-from aotpack.runtime.errors import AotpackError
+from aotpack.runtime.errors import AotpackError, EngineError
 from aotpack.runtime.outputs import CompletionOutput
 from aotpack.runtime.server.errors import HttpError
 from aotpack.runtime.server.metrics import Metrics
 
 _LONGEST_READ = 128  # outputs. A reader that has fallen behind takes turns with the others.
+FAILURES_IN_A_ROW = 5  # more than one bad request makes, as OpenAI's client tries it three times
+_TEXTS_AT_ONCE = 256  # of one request to pool, in the engine
 
+T = TypeVar("T")
 Kind = TypeVar("Kind", bound="Job")
+
+logger = logging.getLogger("aotpack")
 
 
 @dataclass
@@ -39,30 +45,55 @@ class Dispatcher:
     def __init__(self, thread: EngineThread, metrics: Metrics, capacity: int) -> None:
         self.thread = thread
         self.metrics = metrics
-        self._capacity = capacity
+        self.capacity = capacity
         self.load = 0  # sequences that are being prepared, waiting or running
         self._jobs: set[Job] = set()
         self._loop = asyncio.get_running_loop()
         self._mail: deque[tuple[Job, Any, float]] = deque()
         self._is_due = False
+        self.failures = 0  # jobs that the engine has failed since one succeeded
+
+    @property
+    def sickness(self) -> str | None:
+        """Why the server should be restarted, if it should."""
+        if self.thread.failure:
+            return str(self.thread.failure)
+        if self.failures >= FAILURES_IN_A_ROW:
+            return f"the engine has failed the last {self.failures} requests"
+        return None
 
     @contextmanager
     def job(self, kind: type[Kind], size: int, field: str) -> Iterator[Kind]:
         """Room for `size` sequences. However the block is left, the engine drops them."""
         if self.thread.failure:
             raise HttpError(503, str(self.thread.failure))
-        limit = f"{self._capacity} sequences (--max-num-seqs plus --max-num-queued-reqs)"
-        if size > self._capacity:
+        limit = f"{self.capacity} sequences (--max-num-seqs plus --max-num-queued-reqs)"
+        room = kind.room_for(size, self.capacity)
+        if room > self.capacity:
             raise HttpError(400, f"the request has {size} sequences; the limit is {limit}", field)
-        if self.load + size > self._capacity:
+        if self.load + room > self.capacity:
             raise HttpError(429, f"the queue is full, at {limit}; try again", code="queue_full")
-        job = kind(self, size)
+        job = kind(self, size, room)
         self._jobs.add(job)
         try:
             yield job
         finally:
             self._jobs.remove(job)
             job.close("abort")
+            job.let_go()
+
+    def after_step(self, callback: Callable[[], None]) -> None:
+        """Calls it on the loop, once the engine has dropped all that has been aborted."""
+
+        def hand_over() -> None:
+            self._loop.call_soon_threadsafe(callback)
+
+        self.thread.after_posts(hand_over)
+
+    def count_failure(self, error: EngineError) -> None:
+        self.failures += 1
+        if self.failures == FAILURES_IN_A_ROW:
+            logger.error("/health now fails, as %s. The last: %s", self.sickness, error)
 
     def fail_all(self, error: HttpError) -> None:
         for job in self._jobs:
@@ -85,28 +116,52 @@ class Dispatcher:
 class Job(ABC):
     """One HTTP request's sequences."""
 
-    def __init__(self, dispatcher: Dispatcher, size: int) -> None:
+    def __init__(self, dispatcher: Dispatcher, size: int, room: int) -> None:
+        """The engine has at most `room` of them at a time."""
+        self.held = ExitStack()  # what its prompts take, until the engine is done with them
         self._dispatcher = dispatcher
         self._requests: Sequence[Request] = ()
+        self._submitted = 0
         self._arrived = self._queued = time.monotonic()
-        self._unfinished = size
-        dispatcher.load += size
+        self._unfinished, self._room = size, room
+        dispatcher.load += room
+        self._preparing: asyncio.Task[Any] | None = None
         self._error: Exception | None = None
         self._has_news = asyncio.Event()
 
+    @staticmethod
+    def room_for(size: int, capacity: int) -> int:
+        return size
+
     def listener(self, event: Any) -> None:
         self._dispatcher.post(self, event)
+
+    async def prepared(self, preparation: Awaitable[T]) -> T:
+        """The job's failure, as at shutdown, ends the preparation too."""
+        self._preparing = asyncio.current_task()
+        try:
+            return await preparation
+        except asyncio.CancelledError:
+            if not self._error:
+                raise
+            raise self._error from None
+        finally:
+            self._preparing = None
 
     def start(self, requests: Sequence[Any]) -> None:
         if self._error:
             raise self._error
         self._requests, self._queued = requests, time.monotonic()
-        self._dispatcher.thread.submit(requests)
+        self._submit(self._room)
 
     def hear(self, event: Any, when: float) -> None:
+        if not self._unfinished:
+            return
+        if isinstance(event, EngineError):
+            self._dispatcher.count_failure(event)
         if isinstance(event, AotpackError):
             self.fail(event)
-        elif self._unfinished:
+        else:
             request, output = event
             self._take(request, output, when)
 
@@ -115,11 +170,25 @@ class Job(ABC):
             self._error = error
             self.close("error")
             self._has_news.set()
+            if self._preparing:
+                self._preparing.cancel()
 
     def close(self, reason: str) -> None:
         self._dispatcher.thread.abort(self._requests)
         self._release(self._unfinished, reason)
         self._requests = ()  # each refers back to this job, and the collector may be long in coming
+
+    def let_go(self) -> None:
+        """A step that is under way may still be reading the prompts."""
+        if self._submitted:
+            self._dispatcher.after_step(self.held.close)
+        else:
+            self.held.close()
+
+    def _submit(self, count: int) -> None:
+        if some := self._requests[self._submitted : self._submitted + count]:
+            self._submitted += len(some)
+            self._dispatcher.thread.submit(some)
 
     @abstractmethod
     def _take(self, request: Any, output: Any, when: float) -> None: ...
@@ -135,16 +204,26 @@ class Job(ABC):
         metrics.prompt_tokens.observe(len(request.prompt.token_ids))
         self._release(1, reason)
         if not self._unfinished:
+            self._dispatcher.failures = 0
+            self.held.close()  # a slow reader must not keep it from others
             self._has_news.set()
 
     def _release(self, count: int, reason: str) -> None:
         self._unfinished -= count
-        self._dispatcher.load -= count
+        freed = max(self._room - self._unfinished, 0)
+        self._room -= freed
+        self._dispatcher.load -= freed
         if self._requests:
             self._dispatcher.metrics.ended[reason].inc(count)
 
 
 class PoolingJob(Job):
+    """Its texts go in as others come out, so it may have more than the queue holds."""
+
+    @staticmethod
+    def room_for(size: int, capacity: int) -> int:
+        return min(size, capacity, max(_TEXTS_AT_ONCE, capacity // 4))
+
     async def wait(self) -> None:
         await self._has_news.wait()
         if self._error:
@@ -152,13 +231,17 @@ class PoolingJob(Job):
 
     def _take(self, request: Request, output: Any, when: float) -> None:
         self._finish(request, "stop", when, when)
+        try:
+            self._submit(1)
+        except EngineError as error:
+            self.fail(error)
 
 
 class CompletionJob(Job):
     """Output waits here, so a slow reader stalls nobody."""
 
-    def __init__(self, dispatcher: Dispatcher, size: int) -> None:
-        super().__init__(dispatcher, size)
+    def __init__(self, dispatcher: Dispatcher, size: int, room: int) -> None:
+        super().__init__(dispatcher, size, room)
         self.stream = False
         self.choices: dict[Generation, Choice] = {}
         self._unread: list[tuple[Choice, CompletionOutput]] = []

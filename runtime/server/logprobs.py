@@ -1,7 +1,7 @@
-"""Log-probabilities in the two forms of OpenAI's API."""
+"""Log-probabilities in the two forms of OpenAI's API. A token's row is made as it is encoded."""
 
 from collections.abc import Mapping, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 from tokenizers import Tokenizer
@@ -43,13 +43,11 @@ def chat_logprobs(names: TokenNames, output: CompletionOutput, as_ids: bool) -> 
             "bytes": list(names.bytes_of(token)),
         }
 
+    def row(token: int, logprob: float, top: Mapping[int, float]) -> dict[str, Any]:
+        return entry(token, logprob) | {"top_logprobs": [entry(*pair) for pair in top.items()]}
+
     rows = zip(output.token_ids, output.logprobs, output.top_logprobs, strict=True)
-    return {
-        "content": [
-            entry(token, logprob) | {"top_logprobs": [entry(*pair) for pair in top.items()]}
-            for token, logprob, top in rows
-        ]
-    }
+    return {"content": [partial(row, *each) for each in rows]}
 
 
 class CompletionLogprobs:
@@ -71,15 +69,16 @@ class CompletionLogprobs:
             "tokens": [self._names.name(token, self._as_ids) for token in tokens],
             "token_logprobs": [None if each is None else max(each, _LOWEST) for each in logprobs],
             "top_logprobs": [
-                None if logprob is None else self._named({**top, token: logprob})
+                None if logprob is None else partial(self._named, top, token, logprob)
                 for token, logprob, top in zip(tokens, logprobs, tops, strict=True)
             ],
             "text_offset": [self._advance(token) for token in tokens],
         }
 
-    def _named(self, top: Mapping[int, float]) -> dict[str, float]:
+    def _named(self, top: Mapping[int, float], drawn: int, its_logprob: float) -> dict[str, float]:
         named: dict[str, float] = {}
-        for token, logprob in top.items():  # where two tokens read alike, the likelier stays
+        for token, logprob in {**top, drawn: its_logprob}.items():
+            # Where two tokens read alike, the likelier stays.
             named.setdefault(self._names.name(token, self._as_ids), max(logprob, _LOWEST))
         return named
 

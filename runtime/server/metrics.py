@@ -5,7 +5,7 @@ import logging
 import time
 from collections.abc import Callable, Iterator, Sequence
 
-from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessCollector
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
@@ -51,6 +51,9 @@ class Metrics(Collector):
         )
         reasons = ("stop", "length", "abort", "error")
         self.ended = {reason: ended.labels(*self._labels, reason) for reason in reasons}
+        meaning = "What open requests have of --image-memory."
+        images = Gauge("aotpack:image_memory_bytes", meaning, _LABELS, registry=self.registry)
+        self.image_memory = images.labels(*self._labels)
 
     def collect(self) -> Iterator[Metric]:
         stats = self._stats()

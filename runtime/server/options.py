@@ -13,6 +13,7 @@ class ServerOptions:
     served_model_name: tuple[str, ...] = ()
     allowed_origins: tuple[str, ...] = ()
     max_body_size: int = 64 << 20  # eight photos of 6 MB, in base64
+    image_memory: int = 1 << 30
     max_num_queued_reqs: int = 1024
     shutdown_timeout: float = 25  # within the 30 seconds that Kubernetes allows by default
     log_stats_interval: float = 10

@@ -4,8 +4,9 @@ import base64
 import secrets
 import time
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import islice
 from typing import Any, ClassVar, Generic, TypeVar
 
 import numpy as np
@@ -18,6 +19,7 @@ from aotpack.runtime.engine.request import Listener
 from aotpack.runtime.errors import RequestError
 from aotpack.runtime.pooling_prompts import Naming, Pair, numbered, pooling_prompts
 from aotpack.runtime.scoring import Scoring
+from aotpack.runtime.server.foreign_ids import check_whose_ids
 from aotpack.runtime.server.jobs import PoolingJob
 from aotpack.runtime.server.pooling_protocol import (
     EmbeddingRequest,
@@ -30,6 +32,9 @@ from aotpack.runtime.server.reply import Json, WorkingResponse
 from aotpack.runtime.server.service import Service
 from aotpack.runtime.targets import Array
 from aotpack.runtime.tasks import Task, require_task
+
+MAX_INPUTS = 2048  # as OpenAI's
+_INPUTS_A_TURN = 64
 
 RequestBody = TypeVar("RequestBody", bound=PoolingRequest)
 
@@ -55,32 +60,43 @@ class PoolingReply(WorkingResponse, Generic[RequestBody]):
         """The reply's own fields, from one vector for each input."""
 
     async def work(self, send: Send) -> Response:
-        inputs, service = self.inputs(), self.service
+        service = self.service
+        inputs = await service.off_loop(self.inputs)
         with service.dispatcher.job(PoolingJob, len(inputs), self.input_field) as job:
-            poolings = await service.off_loop(self._poolings, inputs, job.listener)
+            poolings = await job.prepared(self._poolings(inputs, job.listener))
             job.start(poolings)
             await job.wait()
         body = await service.off_loop(self._render, poolings)
         return Response(body, media_type="application/json")
 
-    def _poolings(self, inputs: Sequence[Any], listener: Listener) -> list[Pooling]:
-        request, frontend = self.request, self.service.frontend
+    def check_count(self, count: int) -> None:
+        if count > (limit := max(MAX_INPUTS, self.service.dispatcher.capacity)):
+            field = self.input_field
+            raise RequestError(f"{field} has {count} items, and the limit is {limit}", field)
+
+    async def _poolings(self, inputs: Sequence[Any], listener: Listener) -> list[Pooling]:
+        """A few at a time, so that it stops when the client has gone."""
+        made, poolings = self._each_pooling(inputs, listener), list[Pooling]()
         try:
-            prompts = [
-                replace(prompt, priority=request.priority, cache_salt=request.cache_salt)
-                for prompt in pooling_prompts(
-                    frontend.prompts,
-                    [self._bounded(each) for each in inputs],
-                    frontend.engine.max_model_len,
-                    request.truncate_prompt_tokens,
-                    request.add_special_tokens,
-                    self.naming,
-                )
-            ]
+            while len(poolings) < len(inputs):
+                poolings += await self.service.off_loop(list, islice(made, _INPUTS_A_TURN))
         except RequestError as error:
             error.field = self.input_field if error.field == "prompt" else error.field
             raise
-        return frontend.poolings(prompts, listener, use_activation=request.use_activation)
+        return poolings
+
+    def _each_pooling(self, inputs: Sequence[Any], listener: Listener) -> Iterator[Pooling]:
+        request, frontend = self.request, self.service.frontend
+        for prompt in pooling_prompts(
+            frontend.prompts,
+            [self._bounded(each) for each in inputs],
+            frontend.engine.max_model_len,
+            request.truncate_prompt_tokens,
+            request.add_special_tokens,
+            self.naming,
+        ):
+            placed = replace(prompt, priority=request.priority, cache_salt=request.cache_salt)
+            yield from frontend.poolings([placed], listener, use_activation=request.use_activation)
 
     def _bounded(self, given: Any) -> Any:
         """A text that is far too long is never tokenized whole."""
@@ -89,7 +105,7 @@ class PoolingReply(WorkingResponse, Generic[RequestBody]):
         if isinstance(given, str) and self.request.truncate_prompt_tokens is not None:
             return given[: self.service.max_characters]
         if isinstance(given, str):
-            self.service.check_text_length(len(given), "prompt")
+            self.service.check_plain_text(given)
         return given
 
     def _render(self, poolings: list[Pooling]) -> bytes:
@@ -101,7 +117,9 @@ class PoolingReply(WorkingResponse, Generic[RequestBody]):
             "model": self.request.model or self.service.names[0],
             "usage": {"prompt_tokens": tokens, "completion_tokens": 0, "total_tokens": tokens},
         }
-        return to_json(head | self.results(np.array([pooling.vector for pooling in poolings])))
+        results = self.results(np.array([pooling.vector for pooling in poolings]))
+        # Other threads get their turn in each call of this function.
+        return to_json(head | results, fallback=lambda row: row.tolist())
 
 
 class EmbeddingReply(PoolingReply[EmbeddingRequest]):
@@ -112,7 +130,10 @@ class EmbeddingReply(PoolingReply[EmbeddingRequest]):
         if self.request.dimensions not in (None, width):
             message = f"dimensions is not supported: this model's embeddings have {width}"
             raise RequestError(message, "dimensions")
-        return self.request.inputs
+        self.check_count(len(inputs := self.request.inputs))
+        if self.request.add_special_tokens and not isinstance(inputs[0], str):
+            check_whose_ids(self.service, inputs)
+        return inputs
 
     def results(self, vectors: Array) -> Json:
         activation = self.service.frontend.model["pooling"]["activation"]
@@ -122,7 +143,7 @@ class EmbeddingReply(PoolingReply[EmbeddingRequest]):
         if self.request.encoding_format == "base64":
             embeddings = [base64.b64encode(row.tobytes()).decode() for row in vectors.astype("<f4")]
         else:
-            embeddings = vectors.tolist()
+            embeddings = list(vectors)
         return {
             "data": [
                 {"index": index, "object": "embedding", "embedding": embedding}
@@ -135,6 +156,7 @@ class ClassificationReply(PoolingReply[InputRequest]):
     task = "classify"
 
     def inputs(self) -> Sequence[Any]:
+        self.check_count(len(self.request.inputs))
         return self.request.inputs
 
     def results(self, vectors: Array) -> Json:
@@ -160,6 +182,7 @@ class ScoringReply(PoolingReply[RequestBody]):
         self._scoring = Scoring(self.service.frontend.model, queries, documents, query_field)
         if not self._scoring.documents:
             raise RequestError("documents is empty", "documents")
+        self.check_count(len(self._scoring.documents))
         self.naming = self._scoring.naming
         return self._scoring.inputs
 

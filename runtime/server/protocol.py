@@ -2,15 +2,17 @@
 
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, StrictInt, model_validator
+from pydantic import BaseModel, ConfigDict, Discriminator, Field, StrictInt, Tag, model_validator
 
 from aotpack.runtime.server.errors import HttpError
+from aotpack.runtime.text.messages import text_of
 
 MAX_N = 128
 MAX_LOGPROBS = 20
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 256
 MAX_TOOLS = 128
+MAX_MESSAGES = 32_768
 
 T = TypeVar("T")
 # One complaint is enough, and a million are slow to make.
@@ -124,7 +126,7 @@ class CompletionRequest(GenerationRequest):
 
 class CalledFunction(Body):
     name: str
-    arguments: str | dict[str, Any] = ""
+    arguments: str | dict[str, Any] | list[Any] = ""
 
 
 class ToolCall(Body):
@@ -163,27 +165,56 @@ class NamedTool(Body):
     function: FunctionName
 
 
+class ToolSubset(Body):
+    mode: Literal["auto", "required"] = "auto"
+    tools: Items[NamedTool] = Field(max_length=MAX_TOOLS)
+
+
+class AllowedTools(Body):
+    type: Literal["allowed_tools"]
+    allowed_tools: ToolSubset
+
+
+def _kind_of_choice(given: Any) -> str:
+    if not isinstance(given, dict):
+        return "word"
+    return "subset" if given.get("type") == "allowed_tools" else "named"
+
+
+ToolChoice = Annotated[
+    Annotated[Literal["none", "auto", "required"], Tag("word")]
+    | Annotated[NamedTool, Tag("named")]
+    | Annotated[AllowedTools, Tag("subset")],
+    Discriminator(_kind_of_choice),
+]
+
+
 class Conversation(Body):
     """The fields that decide a chat's prompt."""
 
     unsupported = {
-        **dict.fromkeys(("add_special_tokens", "continue_final_message"), (False,)),
+        "add_special_tokens": (False,),
         **dict.fromkeys(("documents", "functions"), ([],)),
         "chat_template": (),
         "media_io_kwargs": ({},),
     }
 
-    messages: Items[Message] = Field(min_length=1)
+    messages: Items[Message] = Field(min_length=1, max_length=MAX_MESSAGES)
     tools: Items[Tool] = Field([], max_length=MAX_TOOLS)
-    add_generation_prompt: bool = True
+    add_generation_prompt: bool | None = None  # true, unless the final message is continued
+    continue_final_message: bool = False
     reasoning_effort: str | None = None
     chat_template_kwargs: dict[str, Any] = {}
     mm_processor_kwargs: dict[str, Any] | None = None
 
     @property
-    def has_images(self) -> bool:
-        lists = (each.content for each in self.messages if isinstance(each.content, list))
-        return any(part.get("type") != "text" for parts in lists for part in parts)
+    def continued_text(self) -> str:
+        """What the model is to go on from, in its own turn."""
+        continues = self.chat_template_kwargs.get("continue_final_message")
+        if not (continues or self.continue_final_message):
+            return ""
+        content = self.messages[-1].content or ""
+        return content if isinstance(content, str) else "".join(map(text_of, content))
 
 
 class ChatRequest(GenerationRequest, Conversation):
@@ -199,7 +230,7 @@ class ChatRequest(GenerationRequest, Conversation):
 
     logprobs: bool = False
     top_logprobs: Alternatives = 0
-    tool_choice: Literal["none", "auto", "required"] | NamedTool = "auto"
+    tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
     include_reasoning: bool = True
 
@@ -212,6 +243,18 @@ class TokenizeText(ModelRequest):
 
 class TokenizeChat(ModelRequest, Conversation):
     return_token_strs: bool = False
+
+
+def _kind_to_tokenize(given: Any) -> str:
+    is_chat = isinstance(given, dict) and given.get("messages") is not None
+    return "chat" if is_chat or isinstance(given, TokenizeChat) else "text"
+
+
+# Told apart first, since a field that one form lacks may be the other's default.
+TokenizeRequest = Annotated[
+    Annotated[TokenizeText, Tag("text")] | Annotated[TokenizeChat, Tag("chat")],
+    Discriminator(_kind_to_tokenize),
+]
 
 
 class DetokenizeRequest(ModelRequest):

@@ -7,13 +7,14 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import fields, replace
+from functools import partial
 from typing import Any, ClassVar, Generic, TypeVar
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from aotpack.runtime.engine.generation import Generation
-from aotpack.runtime.engine.request import Listener, Prompt
+from aotpack.runtime.engine.request import Prompt
 from aotpack.runtime.outputs import CompletionOutput
 from aotpack.runtime.sampling_params import SamplingParams
 from aotpack.runtime.server.errors import as_http_error
@@ -31,7 +32,11 @@ _STREAM_HEADERS = [
     (b"x-accel-buffering", b"no"),  # or nginx holds the tokens back
 ]
 _SAMPLING_FIELDS = {field.name for field in fields(SamplingParams)} - {"structured_outputs"}
-_encode = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+# A function in a value stands for its result. So a large reply never exists whole as objects,
+# and other threads get their turn while it is encoded.
+_encode = json.JSONEncoder(
+    separators=(",", ":"), check_circular=False, default=lambda make: make()
+).encode
 
 
 class WorkingResponse(Response, ABC):
@@ -49,6 +54,7 @@ class WorkingResponse(Response, ABC):
         finally:
             leaving.cancel()
             answering.cancel()
+            await asyncio.wait([answering])  # the body counts against its budget until then
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
@@ -78,9 +84,10 @@ class Reply(WorkingResponse, Generic[RequestBody]):
             "model": request.model or service.names[0],
         }
         self._completion_tokens = 0
+        self._has_begun = False
 
     @abstractmethod
-    async def prepare(self, listener: Listener) -> list[Generation]:
+    async def prepare(self, job: CompletionJob) -> list[Generation]:
         """The engine's requests, in the order of the choices."""
 
     @abstractmethod
@@ -95,11 +102,17 @@ class Reply(WorkingResponse, Generic[RequestBody]):
         """More top-level fields for the whole reply, or for a stream's first chunk."""
         return {}
 
-    def sampling_params(self, **changes: Any) -> SamplingParams:
+    def is_slow_to_render(self, choice: Choice) -> bool:
+        """Whether its next chunk is too large to be made on the event loop."""
+        return False
+
+    async def sampling_params(self, **changes: Any) -> SamplingParams:
         given = {name: value for name, value in self.request if name in _SAMPLING_FIELDS}
         given["max_tokens"] = self.request.max_completion_tokens or self.request.max_tokens
         given["stop"] = self.request.stop or ()  # clients send "" for none
-        return SamplingParams(**(given | changes))
+        checked = partial(SamplingParams, **(given | changes))
+        # Only logit_bias can be long.
+        return await self.service.off_loop(checked) if self.request.logit_bias else checked()
 
     def placed(self, prompt: Prompt) -> Prompt:
         return replace(prompt, priority=self.request.priority, cache_salt=self.request.cache_salt)
@@ -107,51 +120,59 @@ class Reply(WorkingResponse, Generic[RequestBody]):
     async def work(self, send: Send) -> Response | None:
         with self.service.dispatcher.job(CompletionJob, self._size, "n") as job:
             job.stream = self.request.stream
-            job.start(await self.prepare(job.listener))
+            job.start(await job.prepared(self.prepare(job)))
             choices = list(job.choices.values())
             if self.request.stream:
                 await self._stream(job, choices, send)
                 return None
             outputs = await job.read()
-        body = await self.service.off_loop(self._render_whole, choices, outputs)
-        return Response(body, media_type="application/json")
+        return await self.service.off_loop(self._render_whole, choices, outputs)
 
     def _render_whole(
         self, choices: list[Choice], outputs: list[tuple[Choice, CompletionOutput]]
-    ) -> str:
+    ) -> Response:
         wholes = [CompletionOutput(index=choice.index) for choice in choices]
         for choice, output in outputs:
             _extend(wholes[choice.index], output)
             self._completion_tokens += len(output.token_ids)
         entries = [self.whole(*pair) for pair in zip(choices, wholes, strict=True)]
         rest = {"choices": entries, "usage": self._usage(choices)}
-        return _encode(self._head | rest | self.extras(choices[0]))
+        return json_response(self._head | rest | self.extras(choices[0]))
 
     async def _stream(self, job: CompletionJob, choices: list[Choice], send: Send) -> None:
         async def write(text: str, more: bool = True) -> None:
             await send({"type": "http.response.body", "body": text.encode(), "more_body": more})
 
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        options, extras, ending = self.request.stream_options, self.extras(choices[0]), ""
+        ending = ""
         try:
             while outputs := await job.read():
-                events = []
-                for choice, output in outputs:
-                    self._completion_tokens += len(output.token_ids)
-                    usage: Json = {}
-                    if options.include_usage:
-                        running = self._usage(choices) if options.continuous_usage_stats else None
-                        usage = {"usage": running}
-                    for delta in self.deltas(choice, output):
-                        events.append(_event({**self._head, "choices": [delta], **usage, **extras}))
-                        extras = {}
+                if any(self.is_slow_to_render(choice) for choice, _ in outputs):
+                    events = await self.service.off_loop(self._render_events, choices, outputs)
+                else:
+                    events = self._render_events(choices, outputs)
                 if events:
-                    await write("".join(events))
-            if options.include_usage:
+                    await write(events)
+            if self.request.stream_options.include_usage:
                 ending = _event(self._head | {"choices": [], "usage": self._usage(choices)})
         except Exception as error:
             ending = _event(as_http_error(error).body())
         await write(ending + "data: [DONE]\n\n", more=False)
+
+    def _render_events(
+        self, choices: list[Choice], outputs: list[tuple[Choice, CompletionOutput]]
+    ) -> str:
+        options, events = self.request.stream_options, []
+        for choice, output in outputs:
+            self._completion_tokens += len(output.token_ids)
+            usage: Json = {}
+            if options.include_usage:
+                usage = {"usage": self._usage(choices) if options.continuous_usage_stats else None}
+            for delta in self.deltas(choice, output):
+                extras = {} if self._has_begun else self.extras(choices[0])
+                events.append(_event({**self._head, "choices": [delta], **usage, **extras}))
+                self._has_begun = True
+        return "".join(events)
 
     def _usage(self, choices: list[Choice]) -> Json:
         firsts = [choice.generation for choice in choices[:: self.request.n]]
@@ -162,6 +183,10 @@ class Reply(WorkingResponse, Generic[RequestBody]):
             "total_tokens": prompt_tokens + self._completion_tokens,
             "prompt_tokens_details": {"cached_tokens": sum(g.cached_tokens or 0 for g in firsts)},
         }
+
+
+def json_response(body: Json) -> Response:
+    return Response(_encode(body), media_type="application/json")
 
 
 async def _until_disconnect(receive: Receive) -> None:

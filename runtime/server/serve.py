@@ -5,14 +5,17 @@ import gc
 import logging
 import signal
 import socket
+import string
 from contextlib import closing
 from ipaddress import ip_address
 from types import FrameType
+from urllib.parse import quote
 
 import uvicorn
 
 from aotpack.runtime.errors import OptionError
 from aotpack.runtime.frontend import Frontend
+from aotpack.runtime.host import share_one_heap
 from aotpack.runtime.options import EngineOptions
 from aotpack.runtime.package import Package
 from aotpack.runtime.server.app import create_app
@@ -23,6 +26,7 @@ from aotpack.runtime.server.service import Service
 STALLED_READER_SECONDS = 120
 # Longer than load balancers keep an idle connection, so that they never reuse one as it closes.
 KEEP_ALIVE_SECONDS = 120
+_SAFE_IN_LOG = string.punctuation.replace('"', "")
 
 logger = logging.getLogger("aotpack")
 
@@ -30,13 +34,13 @@ logger = logging.getLogger("aotpack")
 def serve(path: str, engine_options: EngineOptions, options: ServerOptions) -> None:
     """Returns once SIGTERM or SIGINT has come and the open requests have ended."""
     _set_up_log()
-    package = Package.open(path)
     # The port first: learning that it is taken should not wait for a large model to load.
-    with (
-        _bind(options) as listener,
-        closing(Frontend(package, engine_options, trust_grammars=False)) as frontend,
-    ):
-        asyncio.run(_serve(frontend, listener, options, engine_options.max_num_seqs))
+    with _bind(options) as listener:
+        package = Package.open(path, private=True)
+        if "vision" in package.manifest["model"]:
+            share_one_heap()  # or the image threads together would overrun --image-memory
+        with closing(Frontend(package, engine_options, trust_grammars=False)) as frontend:
+            asyncio.run(_serve(frontend, listener, options, engine_options.max_num_seqs))
 
 
 async def _serve(
@@ -127,12 +131,13 @@ def _set_up_log() -> None:
     logger.setLevel(logging.INFO)
     access = logging.getLogger("uvicorn.access")
     access.setLevel(logging.INFO)
-    access.addFilter(_without_query)
+    access.addFilter(_sanitize)
 
 
-def _without_query(record: logging.LogRecord) -> bool:
-    """No route reads a query string, but a client may put a key or a prompt in one."""
+def _sanitize(record: logging.LogRecord) -> bool:
+    """A client may put a key or a prompt in a query, and escape codes in X-Forwarded-For."""
     record.args = tuple(
-        each.partition("?")[0] if isinstance(each, str) else each for each in record.args or ()
+        quote(each.partition("?")[0], _SAFE_IN_LOG) if isinstance(each, str) else each
+        for each in record.args or ()
     )
     return True

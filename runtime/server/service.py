@@ -1,16 +1,20 @@
 """What every route shares."""
 
 import asyncio
+import logging
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from typing import Any, TypeVar
+from functools import partial
+from typing import Any, Literal, TypeVar
 
 from aotpack.runtime.chat.dialect import Dialect
+from aotpack.runtime.context_length import too_long
 from aotpack.runtime.errors import RequestError
 from aotpack.runtime.frontend import Frontend
 from aotpack.runtime.server.errors import HttpError
 from aotpack.runtime.server.formats import Format
+from aotpack.runtime.server.image_memory import ImageMemory
 from aotpack.runtime.server.jobs import Dispatcher
 from aotpack.runtime.server.logprobs import TokenNames
 from aotpack.runtime.server.metrics import Metrics
@@ -21,8 +25,15 @@ from aotpack.runtime.tasks import require_task
 # Text averages about four. Tokenizing is slow, so what is far too long is refused unread.
 MAX_CHARACTERS_PER_TOKEN = 32
 CHARACTERS_ALWAYS_READ = 1 << 16
+_TOKENS_A_CUT = 64  # more than cutting a text in two can add
+
+# Slow work has threads of its own, so that plain requests never queue behind it.
+Lane = Literal["prompt", "body", "image", "grammar"]
+_THREADS: dict[Lane, int] = {"prompt": 8, "body": 1, "image": 4, "grammar": 2}
 
 T = TypeVar("T")
+
+logger = logging.getLogger("aotpack")
 
 
 class Service:
@@ -43,23 +54,32 @@ class Service:
         with suppress(RequestError):
             require_task(frontend.model, "generate")
             frontend.grammar_compiler  # noqa: B018
-        # Slow work has threads of its own, so that plain requests never queue behind it.
-        self._prompt_threads = ThreadPoolExecutor(8, "aotpack-prompt")
-        self._image_threads = ThreadPoolExecutor(4, "aotpack-image")
-        self._grammar_threads = ThreadPoolExecutor(2, "aotpack-grammar")
+        self.image_memory = ImageMemory(options.image_memory)
+        self.metrics.image_memory.set_function(lambda: self.image_memory.used)
+        self._warnings: set[str] = set()
+        self._lanes = {
+            lane: ThreadPoolExecutor(count, f"aotpack-{lane}") for lane, count in _THREADS.items()
+        }
 
-    async def off_loop(
-        self, work: Callable[..., T], *arguments: Any, has_images: bool = False
-    ) -> T:
-        threads = self._image_threads if has_images else self._prompt_threads
-        return await asyncio.wrap_future(threads.submit(work, *arguments))
+    async def off_loop(self, work: Callable[..., T], *arguments: Any, lane: Lane = "prompt") -> T:
+        """If it is cancelled, it waits for work that has begun, which still holds its memory."""
+        future = self._lanes[lane].submit(work, *arguments)
+        result = asyncio.wrap_future(future)
+        try:
+            return await asyncio.shield(result)
+        except asyncio.CancelledError:
+            future.cancel()
+            await asyncio.gather(result, return_exceptions=True)
+            raise
+        finally:
+            del future, result  # they hold an error, whose traceback holds this frame
 
     async def grammar(self, wanted: Format | None) -> Grammar | None:
         if wanted is None:
             return None
         is_quick = self.frontend.grammar_compiler.is_quick(wanted.sources)
-        threads = self._prompt_threads if is_quick else self._grammar_threads
-        return await asyncio.wrap_future(threads.submit(self.frontend.grammar, *wanted))
+        lane: Lane = "prompt" if is_quick else "grammar"
+        return await self.off_loop(self.frontend.grammar, *wanted, lane=lane)
 
     def check_model(self, name: str | None) -> None:
         if name and name not in self.names:
@@ -67,14 +87,30 @@ class Service:
             raise HttpError(404, message, "model", "model_not_found")
 
     def check_text_length(self, characters: int, field: str) -> None:
-        tokens = self.frontend.engine.max_model_len
         if characters > self.max_characters:
-            raise RequestError(
-                f"the prompt is too long: it has {characters} characters, and the maximum "
-                f"context length (--max-model-len) is {tokens} tokens",
-                field,
-            )
+            limit = self.frontend.engine.max_model_len
+            raise too_long(f"it has {characters} characters", limit, field)
+
+    def check_token_count(self, text: str, field: str, encode: Callable[[str], list[int]]) -> None:
+        """Counts a huge text by slices, since tokenizing it whole could take gigabytes."""
+        if len(text) <= 4 * CHARACTERS_ALWAYS_READ:
+            return
+        limit, tokens = self.frontend.engine.max_model_len, 0
+        for start in range(0, len(text), CHARACTERS_ALWAYS_READ):
+            tokens += len(encode(text[start : start + CHARACTERS_ALWAYS_READ])) - _TOKENS_A_CUT
+            if tokens > limit:
+                raise too_long(f"it has over {tokens} tokens", limit, field)
+
+    def check_plain_text(self, text: str) -> None:
+        self.check_text_length(len(text), "prompt")
+        encode = partial(self.frontend.prompts.encode, add_special_tokens=False)
+        self.check_token_count(text, "prompt", encode)
+
+    def warn_once(self, message: str) -> None:
+        if message not in self._warnings:
+            self._warnings.add(message)
+            logger.warning(message)
 
     def close(self) -> None:
-        for threads in (self._prompt_threads, self._image_threads, self._grammar_threads):
+        for threads in self._lanes.values():
             threads.shutdown(wait=False, cancel_futures=True)

@@ -1,34 +1,51 @@
 """/tokenize and /detokenize, in vLLM's form."""
 
-from typing import Any
+from contextlib import ExitStack
+
+from starlette.responses import Response
+from starlette.types import Send
 
 from aotpack.runtime.errors import RequestError
 from aotpack.runtime.server.conversation import chat_prompt
 from aotpack.runtime.server.protocol import DetokenizeRequest, TokenizeChat, TokenizeText
+from aotpack.runtime.server.reply import WorkingResponse, json_response
 from aotpack.runtime.server.service import Service
 
 
-def tokenize(service: Service, request: TokenizeText | TokenizeChat) -> dict[str, Any]:
-    service.check_model(request.model)
-    prompts = service.frontend.prompts
-    if isinstance(request, TokenizeChat):
-        ids = chat_prompt(service, request, request.tools).token_ids
-    else:
-        service.check_text_length(len(request.prompt), "prompt")
-        ids = prompts.encode(request.prompt, add_special_tokens=request.add_special_tokens)
-    pieces = list(map(prompts.tokenizer.id_to_token, ids)) if request.return_token_strs else None
-    return {
-        "count": len(ids),
-        "max_model_len": service.frontend.engine.max_model_len,
-        "tokens": ids,
-        "token_strs": pieces,
-    }
+class TokenizeReply(WorkingResponse):
+    def __init__(self, service: Service, request: TokenizeText | TokenizeChat) -> None:
+        super().__init__()
+        service.check_model(request.model)
+        self._service = service
+        self._request = request
+
+    async def work(self, send: Send) -> Response:
+        service, request = self._service, self._request
+        if isinstance(request, TokenizeChat):
+            with ExitStack() as held:
+                prompt = await chat_prompt(service, request, request.tools, held, must_fit=False)
+            ids = prompt.token_ids
+        else:
+            ids = await service.off_loop(self._encode, request)
+        return await service.off_loop(self._render, ids)
+
+    def _encode(self, request: TokenizeText) -> list[int]:
+        self._service.check_text_length(len(request.prompt), "prompt")
+        prompts = self._service.frontend.prompts
+        return prompts.encode(request.prompt, add_special_tokens=request.add_special_tokens)
+
+    def _render(self, ids: list[int]) -> Response:
+        frontend, pieces = self._service.frontend, None
+        if self._request.return_token_strs:
+            pieces = [frontend.prompts.tokenizer.id_to_token(id_) for id_ in ids]
+        sizes = {"count": len(ids), "max_model_len": frontend.engine.max_model_len}
+        return json_response(sizes | {"tokens": ids, "token_strs": pieces})
 
 
-def detokenize(service: Service, request: DetokenizeRequest) -> dict[str, Any]:
+def detokenize(service: Service, request: DetokenizeRequest) -> Response:
     service.check_model(request.model)
     if len(request.tokens) > service.max_characters:
         raise RequestError(f"tokens may hold at most {service.max_characters} ids", "tokens")
     prompts = service.frontend.prompts
     ids = prompts.checked_ids(request.tokens, "tokens")
-    return {"prompt": prompts.tokenizer.decode(ids, skip_special_tokens=False)}
+    return json_response({"prompt": prompts.tokenizer.decode(ids, skip_special_tokens=False)})

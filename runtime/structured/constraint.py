@@ -26,6 +26,7 @@ class Thinking:
     closer: int
     gap: int | None  # the blank line that the model expects before its answer
     is_open: bool  # the prompt has opened it
+    call_opener: int | None = None  # a tool call that begins in the reasoning ends it
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,7 @@ class Constraint:
         self._stage = _Stage.ANSWERING
         if grammar.thinking:
             self._stage = _Stage.THINKING if grammar.thinking.is_open else _Stage.UNDECIDED
+        self._last_thought: int | None = None
         self.is_complete = False  # nothing more may follow
 
     def mask(self, logits: Array) -> None:
@@ -69,16 +71,27 @@ class Constraint:
 
     def advance(self, token: int) -> None:
         if self._stage is _Stage.THINKING:
-            if self._grammar.thinking and token == self._grammar.thinking.closer:
-                self._stage = _Stage.THOUGHT
+            self._think(token)
         elif token == self._bypass():
             self._stage = _Stage.THINKING if self._stage is _Stage.UNDECIDED else _Stage.ANSWERING
         else:
-            self._stage = _Stage.ANSWERING
-            started = time.thread_time()
-            self._matcher.consume_token(token)
-            self._check(started)
-            self.is_complete = self._matcher.is_stopped()
+            self._answer([token])
+
+    def _think(self, token: int) -> None:
+        thinking, last, self._last_thought = self._grammar.thinking, self._last_thought, token
+        assert thinking
+        pair = [last, token] if last is not None and last == thinking.call_opener else []
+        if token == thinking.closer:
+            self._stage = _Stage.THOUGHT
+        elif pair and self._matcher.validate_tokens(pair) == 2:  # a call, not a mention of the tag
+            self._answer(pair)
+
+    def _answer(self, tokens: list[int]) -> None:
+        self._stage = _Stage.ANSWERING
+        started = time.thread_time()
+        self._matcher.consume_tokens(tokens)
+        self._check(started)
+        self.is_complete = self._matcher.is_stopped()
 
     @cached_property
     def _matcher(self) -> "LLMatcher":

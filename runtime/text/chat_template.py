@@ -1,6 +1,7 @@
 """Renders a model's own chat template in a sandbox, in the dialect that transformers defines."""
 
 import json
+import secrets
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import Any, NoReturn
@@ -12,6 +13,9 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from aotpack.runtime.errors import RequestError
 
+# transformers' own arguments, which a template never sees, and which would change the prompt.
+_UNSUPPORTED = ("chat_template", "truncation")
+
 
 class ChatTemplate:
     def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
@@ -22,6 +26,20 @@ class ChatTemplate:
             raise RequestError(f"the model's chat template is not valid: {error}") from None
 
     def render(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]) -> str:
+        if name := next((name for name in _UNSUPPORTED if variables.get(name)), None):
+            raise RequestError(f"{name} is not supported", f"chat_template_kwargs.{name}")
+        if variables.get("continue_final_message"):
+            return self._render_unfinished(messages, variables)
+        return self._render(messages, variables)
+
+    def shows(self, messages: Sequence[Mapping[str, Any]], text: str) -> bool:
+        """Whether it takes these messages, and writes that text of theirs."""
+        try:
+            return text in self._render(messages, {})
+        except RequestError:
+            return False
+
+    def _render(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]) -> str:
         defaults = {"tools": None, "documents": None, "add_generation_prompt": True}
         try:
             return self._template.render(
@@ -31,6 +49,34 @@ class ChatTemplate:
             raise RequestError(
                 f"the model's chat template refused the messages: {error}", "messages"
             ) from None
+
+    def _render_unfinished(
+        self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]
+    ) -> str:
+        """Ends where the last message's text does, so that the model goes on with it."""
+        field = "continue_final_message"
+        if variables[field] not in (True, "content"):
+            raise RequestError(f"{field} must be true or false", field)
+        if variables.get("add_generation_prompt"):
+            raise RequestError(f"{field} and add_generation_prompt cannot both be true", field)
+        # The blank shows whether the template trims the text.
+        mark, (*earlier, last) = secrets.token_hex(8), messages
+        marked = {**last, "content": _ending_with(last["content"], f"{mark} ")}
+        rendered = self._render([*earlier, marked], {**variables, "add_generation_prompt": False})
+        text, found, rest = rendered.rpartition(mark)
+        if not found:
+            raise RequestError(f"{field} needs a last message whose text the prompt shows", field)
+        return text if rest.startswith(" ") else text.rstrip()
+
+
+def _ending_with(content: str | list[dict[str, str]], ending: str) -> Any:
+    if isinstance(content, str):
+        return content + ending
+    last = max((index for index, part in enumerate(content) if "text" in part), default=None)
+    return [
+        part | {"text": part["text"] + ending} if index == last else part
+        for index, part in enumerate(content)
+    ]
 
 
 def variables_of(source: str) -> frozenset[str]:

@@ -7,6 +7,8 @@ from aotpack.runtime.errors import RequestError
 
 Message = Mapping[str, Any]
 
+# The types of part that hold text, each with the key that holds it.
+_TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 _IMAGE_TYPES = ("image_url", "image", "image_pil")
 _VIDEO_TYPES = ("video_url", "video")
 
@@ -29,12 +31,34 @@ def normalize(
             raise RequestError(f"{where} must be an object with a role", where)
         # Templates test whether a key is there, and clients send null for those they don't use.
         result = {key: value for key, value in message.items() if value is not None}
-        if "content" not in result and message["role"] != "assistant":
+        if "content" not in result and message["role"] not in ("assistant", "tool"):
             raise RequestError(f"{where} has no content", f"{where}.content")
         content = result.get("content", "")
+        if not content and isinstance(result.get("refusal"), str):
+            content = result["refusal"]
         result["content"] = _content(content, f"{where}.content", images if takes_images else None)
         normalized.append(result)
     return normalized, images
+
+
+def text_of(part: Mapping[str, Any]) -> str:
+    """Of a part that has yet to be checked. An image has none."""
+    return str(part.get(_TEXT_KEYS.get(str(part.get("type")), "text"), ""))
+
+
+def with_parts(message: Message) -> Message:
+    is_plain = isinstance(content := message["content"], str)
+    return {**message, "content": [{"type": "text", "text": content}]} if is_plain else message
+
+
+def with_one_system_message(messages: Sequence[Message]) -> Sequence[Message]:
+    """Joins the system messages at the start. Those with images stay, to keep the images' order."""
+    system = [message for message in messages if message["role"] == "system"]
+    parts = [part for message in system for part in with_parts(message)["content"]]
+    if not parts or not all("text" in part for part in parts):
+        return messages
+    first = {**system[0], "content": "\n\n".join(part["text"] for part in parts)}
+    return [first, *(message for message in messages if message["role"] != "system")]
 
 
 def _content(content: Any, where: str, images: list[ImageSource] | None) -> Any:
@@ -50,10 +74,10 @@ def _content(content: Any, where: str, images: list[ImageSource] | None) -> Any:
 
 def _part(part: Any, where: str, images: list[ImageSource] | None) -> dict[str, str]:
     kind = part.get("type") if isinstance(part, Mapping) else None
-    if kind == "text":
-        if not isinstance(part.get("text"), str):
-            raise RequestError(f"{where}.text must be a string", f"{where}.text")
-        return {"type": "text", "text": part["text"]}
+    if key := _TEXT_KEYS.get(str(kind)):
+        if not isinstance(part.get(key), str):
+            raise RequestError(f"{where}.{key} must be a string", f"{where}.{key}")
+        return {"type": "text", "text": part[key]}
     if kind in _VIDEO_TYPES:
         raise RequestError(f"{where} is a video, and video is not supported", where)
     if kind not in _IMAGE_TYPES or images is None:

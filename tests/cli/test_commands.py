@@ -80,6 +80,22 @@ def test_embed_prints_a_vector_for_each_argument_or_line(package):
     assert "it has 202 tokens" in aotpack("embed", path, *texts).stderr
 
 
+def test_embed_names_a_text_that_is_too_long_as_a_person_counts(package):
+    path, long = package("bert_embedder"), "a " * 200
+    for lines in (2, 1030):
+        message = aotpack("embed", path, stdin="a\n" * lines + long).stderr
+        assert f"line {lines + 1} is too long" in message and "--truncate-prompt-tokens" in message
+    assert "text 2 is too long" in aotpack("embed", path, "a", long).stderr
+
+
+def test_chat_reads_a_piped_file_with_a_byte_order_mark(tiny_package):
+    clean, marked = (
+        aotpack("chat", tiny_package, *GREEDY, stdin="/clear\nHi\n".encode(encoding)).stdout
+        for encoding in ("utf-8", "utf-8-sig")
+    )
+    assert marked == clean != ""
+
+
 def test_embed_reads_lines_as_editors_save_them_and_refuses_other_encodings(package):
     path, text = package("qwen3_embedder"), "the cat\ncafé\n"  # its tokenizer drops nothing
     expected = aotpack("embed", path, *text.splitlines()).stdout

@@ -38,3 +38,9 @@ def user(*contents):
 def asking_about(url, question="What is it?"):
     parts = [{"type": "image_url", "image_url": {"url": url}}, {"type": "text", "text": question}]
     return [{"role": "user", "content": parts}]
+
+
+def about(*urls, **fields):
+    """The body of a chat request with nothing but these images."""
+    parts = [{"type": "image_url", "image_url": {"url": url}} for url in urls]
+    return {"messages": [{"role": "user", "content": parts}], "max_tokens": 2} | fields

@@ -2,7 +2,8 @@
 
 usage: puppet.py TEMPLATE run ..., where TEMPLATE is a key of TEMPLATES. A request directs the model
 through its `cache_salt`: "say:TEXT", "slow", "hold", "nan" or "die". Until `release`, those that
-say "hold" move only in a step with some other request, and a regex that begins so does not compile.
+say "hold" move only in a step with some other request, and a regex that begins so does not compile,
+a body with the field "hold" is not validated, and a PNG that is HELD_WIDTH wide is not decoded.
 """
 
 import json
@@ -35,6 +36,7 @@ TEMPLATES = {
     ),
 }
 TAGS = ("<think>", "</think>", "<tool_call>", "</tool_call>")
+HELD_WIDTH = 77
 
 
 def command(template="own"):
@@ -98,7 +100,10 @@ def _take_directions():
 
 
 def _hold_until_released():
+    from PIL.PngImagePlugin import PngImageFile
+
     from aotpack.runtime.engine.scheduler import Scheduler
+    from aotpack.runtime.server.protocol import CompletionRequest
     from aotpack.runtime.structured.compiler import GrammarCompiler
 
     add, schedule, compile_ = Scheduler.add, Scheduler.schedule, GrammarCompiler._compile
@@ -117,13 +122,31 @@ def _hold_until_released():
             return []
         return chunks
 
+    def hold(name):
+        held.add(token := object())
+        print(f"Holding {name}\n", end="", flush=True)
+        while token in held:
+            time.sleep(0.005)
+
     def compile_unless_held(self, sources):
         if sources[0].text.startswith("hold"):
-            held.add(sources)
-            print(f"Holding {sources[0].text}", flush=True)
-        while sources in held:
-            time.sleep(0.005)
+            hold(sources[0].text)
         return compile_(self, sources)
+
+    def decode_unless_held(self, decode=PngImageFile.load_prepare):
+        if self.width == HELD_WIDTH:
+            hold("a picture")
+        decode(self)
+
+    class HeldField:
+        """Among a field's harmless values, which validation looks through."""
+
+        def __eq__(self, value):
+            hold("a body")
+            return True
+
+    PngImageFile.load_prepare = decode_unless_held
+    CompletionRequest.unsupported["hold"] = (HeldField(),)
 
     Scheduler.add, Scheduler.schedule = add_and_hold, schedule_unless_held
     GrammarCompiler._compile = compile_unless_held
@@ -131,6 +154,7 @@ def _hold_until_released():
 
 if __name__ == "__main__":
     from aotpack.cli.main import main
+    from aotpack.runtime.server import guards
 
     name = sys.argv.pop(1)
     if TEMPLATES[name]:
@@ -138,4 +162,5 @@ if __name__ == "__main__":
         _use_template(TEMPLATES[name], with_tag_tokens=name == "json")
     _take_directions()
     _hold_until_released()
+    guards.BODY_PROGRESS_SECONDS = 2
     main()

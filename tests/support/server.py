@@ -10,9 +10,11 @@ import tempfile
 import time
 from contextlib import closing, contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 
 import httpx
 import openai
+import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 COMMAND = (sys.executable, "-c", "from aotpack.cli.main import main; main()")
@@ -58,6 +60,21 @@ class Server:
         ]
         assert values, f"there is no metric {name}"
         return sum(values)
+
+    @contextmanager
+    def memory_growth(self):
+        """Afterwards, its `peak` is the most MiB that the process had beyond those at the start."""
+        process = Path(f"/proc/{self.process.pid}")
+        if not process.exists():
+            pytest.skip("it reads a process's peak memory from /proc")
+
+        def peak():
+            return int(re.search(r"VmHWM:\s*(\d+)", (process / "status").read_text())[1]) / 1024
+
+        (process / "clear_refs").write_text("5")  # which brings the peak down to the present
+        growth, before = SimpleNamespace(), peak()
+        yield growth
+        growth.peak = peak() - before
 
     def is_idle(self):
         gauges = ("num_requests_running", "num_requests_waiting", "kv_cache_usage_perc")

@@ -1,12 +1,15 @@
 """Each text is read whole, a character at a time, and cut in two at every place."""
 
 import json
+from collections import defaultdict
+from itertools import chain
 from pathlib import Path
 
 import pytest
 from tokenizers import Tokenizer, models
 
 from aotpack.runtime.chat.dialect import Dialect
+from aotpack.runtime.chat.message_parser import MessageParser
 from aotpack.runtime.chat.reasoning import ReasoningParser
 from aotpack.runtime.chat.tool_calls import ToolCallParser
 from aotpack.runtime.text.chat_template import ChatTemplate
@@ -77,6 +80,10 @@ def test_reasoning(state, text, reasoning, answer):
         (CALL.replace("</tool_call>", "Done."), "Done.", ['{"a": 1}']),
         (CALL.replace("}}", "") + CALL, "", ['{"a": 1\n', '{"a": 1}']),
         (CALL[:42], "", ['{"a']),
+        (CALL.removesuffix("</tool_call>") + CALL, "", ['{"a": 1}'] * 2),
+        (f"With <tool_call> tags:\n{CALL}", "With <tool_call> tags:", ['{"a": 1}']),
+        (f"<tool_call>{{oops}}\n{xml()}", "<tool_call>{oops}", ["{}"]),
+        ('<tool_call>{"name": "f", "arguments": "null"}</tool_call>', "", ["{}"]),
         ('<tool_call>{"arguments": "{\\"a\\": 1}", "name": "f"}</tool_call>', "", ['{"a": 1}']),
         ('<tool_call>{"name": "f"}</tool_call>', "", ["{}"]),
         ("a <tool_call>b</tool_call> c <tool_ \n", None, []),
@@ -97,6 +104,57 @@ def test_tool_calls(text, content, arguments):
     expected = text if content is None else content, [("f", each) for each in arguments]
     for pieces in cuts(text):
         assert read_calls(pieces) == expected
+
+
+OTHER, QUOTING = CALL.replace("1", "2"), CALL.replace("1", '"</think>"')
+FORM = '<tool_call>\n{"name": <name>}\n</tool_call>'
+
+
+@pytest.mark.parametrize(
+    ("state", "text", "reasoning", "content", "arguments"),
+    [
+        ("open", f"Hm.\n{CALL}", "Hm.", "", [1]),
+        ("open", f"Hm.\n{CALL}\n{CALL}", "Hm.", "", [1, 1]),
+        ("open", f"Hm.\n{xml(a=1)}", "Hm.", "", [1]),
+        ("open", f"Hm.{CALL.removesuffix('</tool_call>')}", "Hm.", "", [1]),
+        ("open", f"Hm.{CALL.replace('</tool_call>', '</think>')}So.", "Hm.", "So.", [1]),
+        ("open", f"Hm.\n{QUOTING}", "Hm.", "", ["</think>"]),
+        ("open", f"Hm.\n{xml(a='</think>')}", "Hm.", "", ["</think>"]),
+        ("possible", f"<think>Hm. {CALL} Yes.</think>Done.", "Hm. Yes.", "Done.", [1]),
+        ("open", f"Hm.\n{CALL}</think>{CALL}", "Hm.", "", [1]),
+        ("open", f"Hm.\n{CALL}</think>{OTHER}", "Hm.", "", [1, 2]),
+        ("open", f"In <tool_call> tags.</think>{CALL}", "In <tool_call> tags.", "", [1]),
+        ("open", f"Like {FORM}</think>No.", f"Like {FORM}", "No.", []),
+        ("open", f"{CALL[:30]}</think>{CALL}", CALL[:30], "", [1]),
+        (
+            "over",
+            f"<think>In <tool_call>.</think>{CALL}",
+            "",
+            "<think>In <tool_call>.</think>",
+            [1],
+        ),
+    ],
+)
+def test_calls_in_and_around_the_reasoning(state, text, reasoning, content, arguments):
+    for pieces in cuts(text):
+        parser = MessageParser(ReasoningParser(state, SCHEMAS), ToolCallParser(SCHEMAS), True)
+        thoughts, answers, calls = zip(*pushed(parser, pieces), strict=True)
+        assert ("".join(thoughts), "".join(answers)) == (reasoning, content)
+        found = defaultdict(str)
+        for piece in chain(*calls):
+            found[piece.index] += piece.arguments
+        assert [json.loads(found[index])["a"] for index in range(len(found))] == arguments
+
+
+def test_where_one_call_is_allowed_the_answers_outranks_the_reasonings():
+    parser = MessageParser(ReasoningParser("open", SCHEMAS), ToolCallParser(SCHEMAS), False)
+    (call,) = parser.push(f"{CALL}</think>{OTHER}", final=True).calls
+    assert call.arguments == '{"a": 2}'
+
+
+def test_reasoning_that_quotes_the_form_of_a_call_goes_on_streaming():
+    text = f"Like {FORM} then"
+    assert ReasoningParser("open", SCHEMAS).push(text, final=False) == (text, "")
 
 
 def test_arguments_stream_before_the_call_ends():

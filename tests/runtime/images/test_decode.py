@@ -3,9 +3,9 @@ import zlib
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, PngImagePlugin
 
-from aotpack.runtime.images.decode import decode
+from aotpack.runtime.images.decode import decode, read_header
 from aotpack.runtime.images.errors import ImageError
 from support.pictures import noise, saved
 
@@ -135,3 +135,36 @@ def test_what_cannot_be_used_is_named(data, message):
 
 def test_the_largest_phone_photo_is_within_the_limit():
     assert decode(saved(Image.new("1", (16320, 12240)))).size == (16320, 12240)
+
+
+def with_metadata(kind, text):
+    info = PngImagePlugin.PngInfo()
+    if kind == "zTXt":
+        info.add_text("Raw profile type xmp", text, zip=True)
+    else:
+        info.add_itxt("XML:com.adobe.xmp", text, zip=kind == "iTXt")
+    return {"pnginfo": info}
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"icc_profile": bytes(2_000_000)},
+        *(with_metadata(kind, " " * 2_000_000) for kind in ("zTXt", "iTXt", "plain iTXt")),
+    ],
+    ids=["ICC", "zTXt", "iTXt", "plain iTXt"],
+)
+def test_a_png_with_megabytes_of_metadata_gives_the_same_pixels(options):
+    assert decode(saved(PICTURE, **options)).tobytes() == PICTURE.tobytes()
+
+
+@pytest.mark.parametrize("padding", [0, 2_000_000])
+def test_the_orientation_in_xmp_holds_however_long_it_is(padding):
+    options = with_metadata("iTXt", '<x tiff:Orientation="6"/>' + " " * padding)
+    data = saved(PICTURE.transpose(Turn.ROTATE_90), **options)
+    assert decode(data).tobytes() == PICTURE.tobytes()
+
+
+def test_the_largest_phone_photo_as_a_jpeg_is_decoded_at_half_size():
+    data = saved(Image.new("L", (16320, 12240)), "JPEG")
+    assert read_header(data).size == decode(data).size == (8160, 6120)

@@ -6,8 +6,10 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import numpy as np
 import pytest
+from PIL.PngImagePlugin import PngImageFile
 
-from aotpack.runtime import LLM, RequestError, SamplingParams
+from aotpack.runtime import LLM, EngineError, OptionError, RequestError, SamplingParams
+from aotpack.runtime.images import picture
 from aotpack.runtime.images import prompts as image_prompts
 from aotpack.runtime.options import EngineOptions
 from aotpack.runtime.package import Package
@@ -87,14 +89,14 @@ def test_plain_text_reaches_a_template_that_knows_only_parts(name, package):
 
 
 def test_the_engine_keeps_stepping_while_an_image_is_decoded(package, monkeypatch):
-    decoding, may_finish, decode = threading.Event(), threading.Event(), image_prompts.decode
+    decoding, may_finish, decode = threading.Event(), threading.Event(), picture.decode
 
     def slowly(data):
         decoding.set()
         assert may_finish.wait(60)
         return decode(data)
 
-    monkeypatch.setattr(image_prompts, "decode", slowly)
+    monkeypatch.setattr(picture, "decode", slowly)
     params = SamplingParams(max_tokens=3, ignore_eos=True)
     with LLM(package("qwen3_vl")) as llm, ThreadPoolExecutor() as threads:
         pending = threads.submit(llm.chat, user(saved(noise(9, 9))), params)
@@ -125,3 +127,55 @@ def test_the_server_refuses_a_bad_image_and_answers_the_rest(package, tmp_path):
         with ThreadPoolExecutor(len(cases)) as threads:
             assert list(threads.map(status, cases)) == list(cases.values())
         assert status(f"{server.url}/health") == 400
+
+
+@pytest.mark.parametrize(("name", "limit", "most"), [("qwen3_vl", 65536, 64), ("smolvlm", 4096, 4)])
+def test_no_request_can_raise_the_limit_on_pixels(name, limit, most, package):
+    maker = PromptMaker(Package.open(package(name)), EngineOptions(limit_pixels_per_image=limit))
+    for size in [(128, 96), (1000, 700)]:
+        for options in ({}, {"max_pixels": 16_000_000}, {"min_pixels": limit}):
+            prompt = maker.from_messages(user(noise(*size)), None, options)
+            assert 0 < sum(image.end - image.start for image in prompt.images) <= most
+    with pytest.raises(RequestError, match=f"above --limit-pixels-per-image {limit}"):
+        maker.from_messages(user(noise(128, 96)), None, {"min_pixels": 16_000_000})
+
+
+@pytest.mark.parametrize("limits", [{"image": 2, "video": 0}, {"image": {"count": 2, "width": 9}}])
+def test_the_limit_on_images_takes_vllms_forms(limits, package):
+    maker = PromptMaker(
+        Package.open(package("qwen3_vl")), EngineOptions(limit_mm_per_prompt=limits)
+    )
+    assert len(maker.from_messages(user(*[noise(9, 9)] * 2)).images) == 2
+    with pytest.raises(RequestError, match=r"3 images, and the limit is 2 \(--limit-mm"):
+        maker.from_messages(user(*[noise(9, 9)] * 3))
+
+
+@pytest.mark.parametrize("limits", [2, {"images": 2}, {"image": -1}, {"image": "2"}])
+def test_a_limit_on_images_that_makes_no_sense_is_refused(limits):
+    with pytest.raises(OptionError, match="--limit-mm-per-prompt"):
+        EngineOptions(limit_mm_per_prompt=limits)
+
+
+def test_images_too_long_for_the_context_are_refused_before_any_is_decoded(package, monkeypatch):
+    monkeypatch.setattr(PngImageFile, "load", None)
+    with pytest.raises(RequestError, match="maximum context length is 1024") as raised:
+        maker_of(package("qwen3_vl")).from_messages(user(*[saved(noise(512, 512))] * 4))
+    assert raised.value.code == "context_length_exceeded"
+
+
+@pytest.mark.parametrize(
+    ("step", "error"),
+    [
+        ("load", MemoryError()),
+        ("load", OSError("out of memory when reading image file")),
+        ("resize", MemoryError()),
+    ],
+)
+def test_running_out_of_memory_is_not_blamed_on_the_image(error, step, package, monkeypatch):
+    def fail(*_):
+        raise error
+
+    messages = user(saved(noise(9, 9)))
+    monkeypatch.setattr(PngImageFile, step, fail)
+    with pytest.raises(EngineError, match="not enough memory"):
+        maker_of(package("qwen3_vl")).from_messages(messages)

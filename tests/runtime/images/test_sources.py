@@ -47,6 +47,12 @@ def test_a_malformed_source_is_named(source, message):
         CLOSED.read(source)
 
 
+@pytest.mark.parametrize("shift", range(3))
+def test_a_long_data_url_of_escapes(shift):
+    content = b"a" * shift + b"\xff" * 50_000
+    assert CLOSED.read("data:," + quote(content)) == content
+
+
 def test_files_are_read_only_under_the_allowed_folder(tmp_path):
     (allowed := tmp_path / "media").mkdir()
     (allowed / "a b.png").write_bytes(CONTENT)

@@ -2,7 +2,9 @@
 
 import http.client
 import json
+import select
 import socket
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 
@@ -10,6 +12,7 @@ import openai
 import pytest
 
 from support import puppet
+from support.packages import altered
 from support.server import send_only, serving, wait_until
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated$:DeprecationWarning")
@@ -228,3 +231,89 @@ def test_a_grammar_that_overflows_its_trials_stack_is_refused(server):
     reply = post(server, QUICK | {"structured_outputs": wanted})
     assert reply.status_code == 400 and "too deep" in reply.text
     assert post(server, QUICK).status_code == 200
+
+
+def test_health_fails_while_the_engine_fails_one_request_after_another(narrow):
+    def health_after(count, body):
+        for _ in range(count):
+            post(narrow, body)
+        return narrow.http.get("/health").status_code
+
+    failing = QUICK | {"cache_salt": "nan", "n": 3}
+    assert health_after(1, QUICK) == health_after(4, failing) == 200
+    assert health_after(5, QUICK | {"n": 0}) == 200  # a refusal is no failure
+    assert health_after(1, failing) == 503
+    assert "/health now fails" in narrow.log
+    assert health_after(1, QUICK) == 200
+
+
+def test_uploads_that_stall_or_drip_are_timed_out_and_free_the_budget(narrow):
+    head = b"POST /v1/completions HTTP/1.1\r\nHost: a\r\nContent-Type: application/json\r\n"
+    with ExitStack() as stack:
+        clients = [
+            stack.enter_context(socket.create_connection(narrow.address, 30)) for _ in range(16)
+        ]
+        for client in clients:
+            client.sendall(head + b"Content-Length: 1048576\r\n\r\n" + b" " * 1_045_000)
+
+        def drips_until_answered():
+            return select.select(clients[:1], [], [], 0.1)[0] or clients[0].sendall(b" ")
+
+        wait_until(drips_until_answered, 30)
+        assert {client.recv(12) for client in clients} == {b"HTTP/1.1 408"}
+        assert post(narrow, QUICK | {"padding": "x" * 127_000}).status_code == 200
+
+
+def test_an_upload_that_is_slow_and_steady_is_taken(narrow):
+    def pieces():
+        for _ in range(6):  # for longer than the puppet's timeout
+            yield b" " * 20_000
+            time.sleep(0.4)
+        yield json.dumps(QUICK).encode()
+
+    assert narrow.http.post("/v1/completions", content=pieces(), headers=JSON).status_code == 200
+
+
+def test_health_answers_while_a_large_body_is_validated(server):
+    with send_only(server, QUICK | {"hold": 1, "padding": "x" * 100_000}) as held:
+        wait_until(lambda: "Holding a body" in server.log)
+        try:
+            assert server.http.get("/health", timeout=20).status_code == 200
+        finally:
+            puppet.release(server)
+        assert held.getresponse().status == 200
+
+
+def test_a_flood_of_messages_is_refused_by_their_number(server):
+    body = {"messages": [{"role": "user", "content": "a"}] * 300_000}
+    error = server.http.post("/v1/chat/completions", json=body).json()["error"]
+    assert error["param"] == "messages" and "at most 32768" in error["message"]
+
+
+def test_a_reply_full_of_logprobs_never_exists_whole_as_objects(server):
+    """Encoding so many at once would hold the interpreter, and with it /health."""
+    body = {"messages": [{"role": "user", "content": "Hi"}], "n": 40, "max_tokens": 300}
+    body |= {"ignore_eos": True, "logprobs": True, "top_logprobs": 20}
+    with server.memory_growth() as growth:
+        reply = server.http.post("/v1/chat/completions", json=body)
+    assert reply.content.count(b'"bytes"') == 40 * 300 * 21
+    assert growth.peak < 6 * len(reply.content) / 2**20
+
+
+def test_a_huge_prompt_for_a_long_context_is_refused_without_being_tokenized_whole(
+    tiny_package, tmp_path
+):
+    def lengthen(manifest):
+        manifest["model"]["max_model_len"] = 131_072
+
+    text = "a b " * 1_000_000
+    with serving(altered(tiny_package, tmp_path / "long.pkg", lengthen)) as server:
+        with server.memory_growth() as growth:
+            replies = [
+                post(server, {"prompt": text}),
+                server.http.post(
+                    "/v1/chat/completions", json={"messages": [{"role": "user", "content": text}]}
+                ),
+            ]
+        assert [r.json()["error"]["code"] for r in replies] == ["context_length_exceeded"] * 2
+        assert growth.peak < 200

@@ -174,3 +174,12 @@ def test_other_commands_do_not_load_the_servers_libraries():
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert "aotpack.cli.run" in loaded
     assert not {"fastapi", "pydantic", "uvicorn", "llguidance", "prometheus_client"} & set(loaded)
+
+
+def test_a_forwarded_address_reaches_the_log_as_plain_text(server):
+    with socket.create_connection(server.address) as client:
+        forwarded = b'X-Forwarded-For: \x1b[2J\x9b" 200 forged'
+        client.sendall(b"GET /forwarded HTTP/1.1\r\nHost: a\r\n" + forwarded + b"\r\n\r\n")
+        assert client.recv(12) == b"HTTP/1.1 404"
+    (line,) = [line for line in server.log.splitlines() if "/forwarded" in line]
+    assert line.isprintable() and "%1B[2J" in line and line.count('"') == 2

@@ -1,5 +1,7 @@
 """The pooling routes give what the Python API does, in vLLM's forms."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 
@@ -96,7 +98,7 @@ def test_classify_names_the_likeliest_label(package):
         ("/v1/embeddings", {"input": [[1], [1] * 129]}, "input", "1 is too long: it has 129"),
         ("/v1/embeddings", {"input": "a " * 40_000}, "input", "80000 characters"),
         ("/v1/embeddings", {"input": [10**6]}, "input", "token ids run"),
-        ("/v1/embeddings", {"input": ["a"] * 1089}, "input", "1089 sequences"),
+        ("/v1/embeddings", {"input": ["a"] * 2049}, "input", "2049 items, and the limit is 2048"),
         ("/v1/embeddings", {"input": "a", "dimensions": 8}, "dimensions", "72"),
         ("/v1/embeddings", {"input": "a", "embed_dtype": "float16"}, "embed_dtype", "supported"),
         ("/v1/embeddings", {"input": "a", "truncate_prompt_tokens": 1}, None, "2 special tokens"),
@@ -120,3 +122,37 @@ def test_a_bad_request_gets_a_400_that_names_the_cause(path, body, field, words,
 def test_a_chat_model_names_its_task(server):
     reply = server.http.post("/v1/embeddings", json={"input": "a"})
     assert reply.status_code == 400 and "its tasks are: generate" in reply.text
+
+
+def test_openais_2048_inputs_are_taken_beside_other_requests(embedder):
+    texts = [f"cat {number}" for number in range(2048)]
+    with ThreadPoolExecutor() as clients:
+        asked = [clients.submit(post, embedder, "/v1/embeddings", input=texts) for _ in range(2)]
+    for reply in asked:
+        vectors = [each["embedding"] for each in reply.result()["data"]]
+        np.testing.assert_array_equal(vectors, embedder.llm.embed(texts))
+    assert len(post(embedder, "/v1/rerank", query="cat", documents=texts)["results"]) == 2048
+    assert embedder.is_idle()
+
+
+def test_long_inputs_are_refused_before_all_are_tokenized(embedder):
+    with embedder.memory_growth() as growth:
+        reply = embedder.http.post("/v1/embeddings", json={"input": ["a " * 32_500] * 256})
+    error = reply.json()["error"]
+    assert "input 0 is too long" in error["message"]
+    assert growth.peak < 200
+    assert error["code"] == "context_length_exceeded"
+
+
+def test_ids_of_another_tokenizer_are_told_once_and_still_work(package):
+    cure = "check_embedding_ctx_length=False"
+    with serving(package("bert_embedder"), "--threads", 1) as server:
+        own = post(server, "/tokenize", prompt="the cat")["tokens"]
+        post(server, "/v1/embeddings", input=[own, own])
+        post(server, "/v1/embeddings", input=own[1:-1], add_special_tokens=False)
+        assert cure not in server.log
+        for ids in (own[:-1], own[1:], [own, own[1:-1]]):
+            post(server, "/v1/embeddings", input=ids)
+            assert server.log.count(cure) == 1
+        error = server.http.post("/v1/embeddings", json={"input": [[5, 99_999]]}).json()["error"]
+        assert "token ids run" in error["message"] and cure in error["message"]

@@ -253,3 +253,48 @@ def test_a_bad_prompt_is_refused(server, prompt):
     with pytest.raises(openai.BadRequestError) as raised:
         complete(server, prompt)
     assert raised.value.param.startswith("prompt")
+
+
+@pytest.mark.parametrize("special", [True, False])
+def test_tokenize_takes_add_special_tokens_with_a_prompt(server, special):
+    reply = server.http.post("/tokenize", json={"prompt": "hi", "add_special_tokens": special})
+    assert reply.json() == server.http.post("/tokenize", json={"prompt": "hi"}).json()
+
+
+@pytest.mark.parametrize("padding", [0, 100_000])
+def test_a_body_with_a_byte_order_mark_reads_as_without_one(server, padding):
+    def answer(encoding):
+        content = ('{"prompt": "café"}' + " " * padding).encode(encoding)
+        headers = {"Content-Type": "application/json"}
+        return server.http.post("/tokenize", content=content, headers=headers).raise_for_status()
+
+    assert answer("utf-8-sig").json() == answer("utf-8").json()
+
+
+@pytest.mark.parametrize("length", [600, 10**6])
+def test_a_prompt_that_is_too_long_has_the_code_and_the_words_that_clients_match(server, length):
+    for ask in (
+        lambda: complete(server, "x" * length),
+        lambda: chat(server, {"messages": [{"role": "user", "content": "x" * length}]}),
+    ):
+        with pytest.raises(openai.BadRequestError) as raised:
+            ask()
+        assert raised.value.code == "context_length_exceeded"
+        assert "This model's maximum context length is 512 tokens" in raised.value.message
+
+
+@pytest.mark.parametrize(
+    ("fields", "words"),
+    [
+        ({"stop": ["a"] * 65}, "at most 64"),
+        ({"stop": "a" * 257}, "at most 256"),
+        ({"tool_choice": {"type": "allowed_tools"}}, "tool_choice.allowed_tools: Field required"),
+        ({"tool_choice": "any"}, "'none', 'auto' or 'required'"),
+        ({"chat_template_kwargs": {"chat_template": "a"}}, "chat_template is not supported"),
+        ({"continue_final_message": True, "add_generation_prompt": True}, "cannot both"),
+    ],
+)
+def test_a_refusal_states_the_rule_that_was_broken(server, fields, words):
+    with pytest.raises(openai.BadRequestError) as raised:
+        chat(server, fields)
+    assert words in raised.value.body["message"]

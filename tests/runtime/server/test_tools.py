@@ -194,3 +194,77 @@ def test_a_grammar_waits_for_the_reasoning_to_end(json_server):
         ("So.</think>no", opened, "So."),
     ):
         assert summary(ask(json_server, said, extra)) == (reasoning, "yes", [], "stop")
+
+
+@pytest.mark.parametrize(("name", "call"), [("json_server", JSON_CALL), ("xml_server", XML_CALL)])
+def test_a_call_is_made_whatever_the_state_of_the_reasoning(request, name, call):
+    server = request.getfixturevalue(name)
+    opened = {"chat_template_kwargs": {"enable_thinking": True}}
+    for said, extra, content in (
+        (f"<think>\nHm.\n{call}", {}, ""),
+        (f"Hm.\n{call}", opened, ""),
+        (f"Hm.\n{call}\n</think>\n\nDone.", opened, "Done."),
+        (f"Hm.\n{call}\n</think>\n\n{call}", opened, ""),
+    ):
+        choice = ask(server, said, extra, tools=TOOLS)
+        assert summary(choice) == ("Hm.", content, [CALLED], "tool_calls")
+    unasked = ask(server, f"Hm.\n{call}", opened, tools=TOOLS, tool_choice="none")
+    assert summary(unasked) == (f"Hm.\n{call}", "", [], "stop")
+
+
+def test_a_grammar_takes_hold_of_a_call_in_the_reasoning(json_server):
+    opened = {"chat_template_kwargs": {"enable_thinking": True}}
+    fields = {"tools": [WEATHER], "tool_choice": "required", "parallel_tool_calls": False}
+    thought = "Use <tool_call> tags."
+    choice = ask(json_server, f"{thought}\n{JSON_CALL}", opened, **fields)
+    assert summary(choice) == (thought, "", [CALLED], "tool_calls")
+    wrong = JSON_CALL.replace('"days": 2', '"days": 9')
+    ((_, arguments),) = calls(ask(json_server, f"Hm.\n{wrong}", opened, **fields))
+    jsonschema.validate(arguments, PLACE)
+
+
+def test_allowed_tools_limits_what_is_called(json_server):
+    def allowing(mode, *tools):
+        subset = {"mode": mode, "tools": list(tools)}
+        return {"tools": TOOLS, "tool_choice": {"type": "allowed_tools", "allowed_tools": subset}}
+
+    once = {"parallel_tool_calls": False}
+    assert calls(ask(json_server, "No.", **allowing("required", CLOCK), **once)) == [("clock", {})]
+    assert calls(ask(json_server, JSON_CALL, **allowing("auto", WEATHER))) == [CALLED]
+    assert summary(ask(json_server, "No.", **allowing("auto", CLOCK))) == (None, "No.", [], "stop")
+    other = '<tool_call>\n{"name": "cloth", "arguments": {}}\n</tool_call>'
+    assert calls(ask(json_server, other, **allowing("auto", CLOCK), **once))[0][0] == "clock"
+    with pytest.raises(openai.BadRequestError, match="names absent"):
+        ask(json_server, **allowing("auto", {"function": {"name": "absent"}}))
+
+
+@pytest.mark.parametrize(
+    "arguments", [None, "", " ", {}, "{}", "null", "None", [], "[]", '""', '"{}"', "()"], ids=repr
+)
+def test_every_way_to_say_no_arguments_renders(json_server, arguments):
+    call = {"id": "a", "function": {"name": "clock", "arguments": arguments}}
+    history = [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": None}]
+    prompt = prompt_of(json_server, messages=[*MESSAGES, *history])
+    assert '{"name": "clock", "arguments": {}}' in prompt
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"content": [{"type": "refusal", "refusal": "I cannot."}]},
+        {"content": None, "refusal": "I cannot."},
+        {"content": [{"type": "output_text", "text": "I cannot."}]},
+    ],
+)
+def test_a_past_refusal_renders_as_the_assistants_text(server, fields):
+    prompt = prompt_of(server, messages=[*MESSAGES, {"role": "assistant"} | fields, *MESSAGES])
+    assert "assistant\nI cannot.<|im_end|>" in prompt
+
+
+def test_the_final_message_can_be_continued(json_server):
+    asked = {"continue_final_message": True}
+    messages = [*MESSAGES, {"role": "assistant", "content": "<think>It is"}]
+    for fields in (asked, {"chat_template_kwargs": asked}):
+        assert prompt_of(json_server, messages=messages, **fields).endswith("\n<think>It is")
+        choice = ask(json_server, " so.</think>Yes.", fields, messages=messages)
+        assert summary(choice)[:2] == (" so.", "Yes.")
