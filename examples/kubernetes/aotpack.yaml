@@ -17,7 +17,7 @@ spec:
       containers:
         - name: server
           image: REGISTRY/aotpack-server
-          args: [--host=0.0.0.0, --kv-cache-memory=1G, --shutdown-timeout=60]
+          args: [--host=0.0.0.0, --kv-cache-memory=1G, --shutdown-timeout=60, --split-special-tokens]
           env:
             - name: AOTPACK_API_KEY
               valueFrom:
@@ -34,7 +34,7 @@ spec:
             httpGet: {path: /health, port: http}
             periodSeconds: 5
             timeoutSeconds: 5
-          livenessProbe: # restarts a server whose engine has died
+          livenessProbe: # restarts a server whose engine has died, or keeps failing
             httpGet: {path: /health, port: http}
             timeoutSeconds: 5
           lifecycle:
