@@ -2,10 +2,14 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
+#include <time.h>
 #include <unistd.h>
+
+#include "checksum.h"
 
 static aotpack_status unreadable(const char *path, aotpack_error *error) {
   aotpack_status status = errno == ENOMEM ? AOTPACK_OUT_OF_MEMORY : AOTPACK_UNREADABLE;
@@ -24,12 +28,54 @@ static aotpack_status map_descriptor(int descriptor, const char *path, Mapping *
   return AOTPACK_OK;
 }
 
+static int open_to_read(const char *path) {
+  return open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);  // a pipe would wait for ever
+}
+
 aotpack_status map_file(const char *path, Mapping *mapping, aotpack_error *error) {
-  int descriptor = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);  // a pipe would wait for ever
+  int descriptor = open_to_read(path);
   if (descriptor < 0) return unreadable(path, error);
   aotpack_status status = map_descriptor(descriptor, path, mapping, error);
   close(descriptor);
   return status;
+}
+
+static int64_t change_time(const struct stat *status) {
+#ifdef __APPLE__
+  struct timespec changed = status->st_ctimespec;
+#else
+  struct timespec changed = status->st_ctim;
+#endif
+  return changed.tv_sec * INT64_C(1000000000) + changed.tv_nsec;
+}
+
+aotpack_status watch_file(const char *path, uint64_t checksum, WatchedFile *file,
+                          aotpack_error *error) {
+  *file = (WatchedFile){.descriptor = open_to_read(path), .checksum = checksum};
+  if (file->descriptor < 0) return unreadable(path, error);
+  struct stat opened;
+  if (!fstat(file->descriptor, &opened)) file->known_change = change_time(&opened);
+  aotpack_status status = map_descriptor(file->descriptor, path, &file->mapping, error);
+  if (status != AOTPACK_OK) close(file->descriptor);
+  return status;
+}
+
+bool was_overwritten(WatchedFile *file) {
+  struct stat now;
+  // Reading past the file's end would kill the process.
+  if (fstat(file->descriptor, &now) || (size_t)now.st_size < file->mapping.size) return true;
+  if (change_time(&now) == file->known_change) return false;
+  // The time changes when a write begins, and the bytes some time after.
+  bool has_settled = llabs(time(NULL) - now.st_ctime) > 1;
+  // A rename or a chmod changes only the time, so the checksum decides.
+  if (checksum(file->mapping.data, file->mapping.size) != file->checksum) return true;
+  if (has_settled) file->known_change = change_time(&now);
+  return false;
+}
+
+void unwatch(WatchedFile *file) {
+  if (file->mapping.data) close(file->descriptor);
+  unmap(&file->mapping);
 }
 
 bool reserve(Mapping *mapping, size_t size) {

@@ -69,18 +69,24 @@ aotpack_status native_open(Native *native, const Description *d, const char *var
     return fail(error, AOTPACK_UNSUPPORTED, "%s is for %s. Unpack it with --platform %s.",
                 d->folder, d->model->platform, PLATFORM);
   TRY(load_best(native, d, variant, error));
-  TRY(map_file(path_of(d, d->weights->path).text, &native->weights, error));
+  TRY(watch_file(path_of(d, d->weights->path).text, d->weights->checksum, &native->weights, error));
   aot_options options = {.size = sizeof options,
                          .threads = threads,
-                         .weights = native->weights.data,
-                         .weights_bytes = native->weights.size};
+                         .weights = native->weights.mapping.data,
+                         .weights_bytes = native->weights.mapping.size};
   const char *fault = native->open(&options, &native->session);
   return fault ? fail(error, AOTPACK_FAILED, "cannot open %s: %s", d->folder, fault) : AOTPACK_OK;
+}
+
+static aotpack_status check_weights(Native *native, aotpack_error *error) {
+  if (!was_overwritten(&native->weights)) return AOTPACK_OK;
+  return fail(error, AOTPACK_DAMAGED, "the model's weights were overwritten; open it again");
 }
 
 aotpack_status native_run(Native *native, const Program *program,
                           const aot_tensor inputs[INPUT_KINDS], aot_tensor output, size_t tallest,
                           aotpack_error *error) {
+  TRY(check_weights(native, error));
   aot_tensor tensors[INPUT_KINDS + 1];
   for (size_t i = 0; i < program->input_count; i++) tensors[i] = inputs[program->inputs[i]];
   tensors[program->input_count] = output;
@@ -94,7 +100,7 @@ aotpack_status native_run(Native *native, const Program *program,
                    .workspace_bytes = native->workspace.size};
   const char *fault = native->run(native->session, &call);
   if (fault) return fail(error, AOTPACK_FAILED, "the model refused its inputs: %s", fault);
-  return AOTPACK_OK;
+  return check_weights(native, error);
 }
 
 aotpack_status native_sample(Native *native, aot_tensor logits, aot_draw draw, int32_t *token,
@@ -107,6 +113,6 @@ aotpack_status native_sample(Native *native, aot_tensor logits, aot_draw draw, i
 void native_close(Native *native) {
   if (native->session) native->close(native->session);
   if (native->library) dlclose(native->library);
-  unmap(&native->weights);
+  unwatch(&native->weights);
   unmap(&native->workspace);
 }

@@ -14,7 +14,8 @@ typedef struct {
   __typeof__(aot_sample) *sample;
   __typeof__(aot_close) *close;
   aot_session *session;
-  Mapping weights, workspace;
+  WatchedFile weights;
+  Mapping workspace;
 } Native;
 
 // Loads the variant that is named, or if NULL the fastest that this CPU runs.

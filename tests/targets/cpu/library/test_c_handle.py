@@ -68,6 +68,18 @@ def test_a_later_version_is_refused_with_both(copy):
         Model(copy)
 
 
+@pytest.mark.parametrize("kept", [1, 0], ids=["other weights", "emptied"])
+def test_overwritten_weights_fail_the_call_and_touched_ones_do_not(copy, kept):
+    weights = copy / "cpu/weights.bin"
+    with Model(copy) as model:
+        expected = model.generate("a", max_tokens=4).token_ids
+        weights.touch()
+        assert model.generate("a", max_tokens=4).token_ids == expected
+        weights.write_bytes(bytes(kept * weights.stat().st_size))
+        with pytest.raises(LibraryError, match=r"DAMAGED: .* overwritten"):
+            model.generate("a", max_tokens=4)
+
+
 def test_weights_that_give_nan_fail_the_call(copy):
     weights = copy / "cpu/weights.bin"
     weights.write_bytes(b"\xff" * weights.stat().st_size)
