@@ -13,7 +13,7 @@ from aotpack.runtime.errors import RequestError
 from aotpack.runtime.outputs import CompletionOutput
 from aotpack.runtime.sampling_params import SamplingParams
 from aotpack.runtime.server.conversation import chat_prompt
-from aotpack.runtime.server.formats import ToolPlan
+from aotpack.runtime.server.formats import Format, ToolPlan
 from aotpack.runtime.server.jobs import Choice, CompletionJob
 from aotpack.runtime.server.logprobs import chat_logprobs
 from aotpack.runtime.server.protocol import ChatRequest
@@ -31,20 +31,15 @@ class ChatReply(Reply[ChatRequest]):
         super().__init__(service, request)
         if request.top_logprobs and not request.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
-        self._plan = ToolPlan(request, service.dialect)
         self._reasoning: ReasoningState = "over"
         self._has_grammar = False
         self._parsers: dict[int, MessageParser] = {}
 
     async def prepare(self, job: CompletionJob) -> list[Generation]:
-        service, request = self.service, self.request
-        params = await self.sampling_params(
-            logprobs=request.top_logprobs if request.logprobs else None,
-            skip_special_tokens=request.skip_special_tokens
-            and not service.dialect.has_special_tags,
-        )
-        grammar = await service.grammar(self._plan.format())
-        prompt = await chat_prompt(service, request, self._plan.tools, job.held)
+        service = self.service
+        params, wanted = await service.off_loop(self._settings)
+        grammar = await service.grammar(wanted)
+        prompt = await chat_prompt(service, self.request, self._plan.tools, job.held)
         return await service.off_loop(self._generations, prompt, params, grammar, job.listener)
 
     def whole(self, choice: Choice, output: CompletionOutput) -> Json:
@@ -66,6 +61,15 @@ class ChatReply(Reply[ChatRequest]):
     def extras(self, choice: Choice) -> Json:
         ids = choice.generation.prompt.token_ids
         return {"prompt_token_ids": ids} if self.request.return_token_ids else {}
+
+    def _settings(self) -> tuple[SamplingParams, Format | None]:
+        request, dialect = self.request, self.service.dialect
+        params = self.sampling_params(
+            logprobs=request.top_logprobs if request.logprobs else None,
+            skip_special_tokens=request.skip_special_tokens and not dialect.has_special_tags,
+        )
+        self._plan = ToolPlan(request, dialect)
+        return params, self._plan.format()
 
     def _generations(
         self, prompt: Prompt, params: SamplingParams, grammar: Grammar | None, listener: Listener

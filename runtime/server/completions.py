@@ -7,7 +7,7 @@ from aotpack.runtime.engine.generation import Generation
 from aotpack.runtime.engine.request import Listener
 from aotpack.runtime.outputs import CompletionOutput
 from aotpack.runtime.sampling_params import SamplingParams
-from aotpack.runtime.server.formats import answer_format
+from aotpack.runtime.server.formats import Format, answer_format
 from aotpack.runtime.server.jobs import Choice, CompletionJob
 from aotpack.runtime.server.logprobs import CompletionLogprobs
 from aotpack.runtime.server.protocol import CompletionRequest
@@ -28,13 +28,9 @@ class CompletionReply(Reply[CompletionRequest]):
         self._begun: dict[int, CompletionLogprobs] = {}
 
     async def prepare(self, job: CompletionJob) -> list[Generation]:
-        service, request = self.service, self.request
-        # The engine runs a prompt with no answer only to score it.
-        scores_prompt = request.echo and (request.logprobs is not None or request.max_tokens == 0)
-        params = await self.sampling_params(
-            prompt_logprobs=(request.logprobs or 0) if scores_prompt else None
-        )
-        grammar, generations = await service.grammar(answer_format(request)), []
+        service = self.service
+        params, wanted = await service.off_loop(self._settings)
+        grammar, generations = await service.grammar(wanted), []
         for given in self._prompts:  # one at a time, so that it stops when the client has gone
             generations += await service.off_loop(
                 self._generations, given, params, grammar, job.listener
@@ -74,6 +70,13 @@ class CompletionReply(Reply[CompletionRequest]):
 
     def is_slow_to_render(self, choice: Choice) -> bool:
         return self.request.echo and choice.index not in self._begun
+
+    def _settings(self) -> tuple[SamplingParams, Format | None]:
+        request = self.request
+        # The engine runs a prompt with no answer only to score it.
+        scores_prompt = request.echo and (request.logprobs is not None or request.max_tokens == 0)
+        prompt_logprobs = (request.logprobs or 0) if scores_prompt else None
+        return self.sampling_params(prompt_logprobs=prompt_logprobs), answer_format(request)
 
     def _generations(
         self,

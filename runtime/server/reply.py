@@ -7,7 +7,6 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import fields, replace
-from functools import partial
 from typing import Any, ClassVar, Generic, TypeVar
 
 from starlette.responses import Response
@@ -106,13 +105,11 @@ class Reply(WorkingResponse, Generic[RequestBody]):
         """Whether its next chunk is too large to be made on the event loop."""
         return False
 
-    async def sampling_params(self, **changes: Any) -> SamplingParams:
+    def sampling_params(self, **changes: Any) -> SamplingParams:
         given = {name: value for name, value in self.request if name in _SAMPLING_FIELDS}
         given["max_tokens"] = self.request.max_completion_tokens or self.request.max_tokens
         given["stop"] = self.request.stop or ()  # clients send "" for none
-        checked = partial(SamplingParams, **(given | changes))
-        # Only logit_bias can be long.
-        return await self.service.off_loop(checked) if self.request.logit_bias else checked()
+        return SamplingParams(**(given | changes))
 
     def placed(self, prompt: Prompt) -> Prompt:
         return replace(prompt, priority=self.request.priority, cache_salt=self.request.cache_salt)
