@@ -19,6 +19,7 @@ _NOT_JSON = object()
 _BODY_STARTS = ("{", "<function=")
 # A model may forget to close a call, and go on to the next or to its answer.
 _BODY_ENDS = re.compile("|".join(map(re.escape, (END_CALL, CALL, END_THINK))))
+_NEXT_FUNCTION = re.compile(rf"{CALL}\s*<function=")
 _NO_ARGUMENTS = ("", "null", "None", "none", "undefined", "()", "[]")
 
 Call = tuple[str, dict[str, Any]]
@@ -37,7 +38,7 @@ def leading_call(text: str, schemas: Schemas, final: bool) -> tuple[Call | None,
         body = text[: end.start()]
         if call := _whole_call(body, schemas):
             return call, end.end() if end[0] == END_CALL else end.start()
-        if not _may_end_in_a_value(body.strip()):
+        if not _may_end_in_a_value(body.strip(), text[end.start() :]):
             return None, 0
     if not final:
         return None
@@ -65,10 +66,12 @@ def _whole_call(body: str, schemas: Schemas) -> Call | None:
     return None if arguments is None else (call["name"], arguments)
 
 
-def _may_end_in_a_value(body: str) -> bool:
+def _may_end_in_a_value(body: str, rest: str) -> bool:
     """A tag there is only text."""
     if body.startswith("{"):
         return re.sub(r"\\.", "", body).count('"') % 2 == 1
+    if _NEXT_FUNCTION.match(rest):  # this form quotes nothing, so the model gave this call up
+        return False
     return "<parameter=" in body and not body.endswith("</function>")
 
 

@@ -46,7 +46,15 @@ class Dialect:
         """How a grammar can let the reasoning by, if it can."""
         if state == "over" or not {THINK, END_THINK} <= self.tag_ids.keys():
             return None
-        gap = self._tokenizer.encode("\n\n", add_special_tokens=False).ids
-        opener, closer = self.tag_ids[THINK], self.tag_ids[END_THINK]
-        call = self.tag_ids.get(CALL) if may_call and self.tags_calls else None
-        return Thinking(opener, closer, gap[0] if len(gap) == 1 else None, state == "open", call)
+        return Thinking(
+            opener=self.tag_ids[THINK],
+            closer=self.tag_ids[END_THINK],
+            gap=self._single_token("\n\n"),
+            is_open=state == "open",
+            call_opener=self.tag_ids.get(CALL) if may_call and self.tags_calls else None,
+            blank=self._single_token(" "),
+        )
+
+    def _single_token(self, text: str) -> int | None:
+        ids = self._tokenizer.encode(text, add_special_tokens=False).ids
+        return ids[0] if len(ids) == 1 else None

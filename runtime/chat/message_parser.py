@@ -48,10 +48,11 @@ class MessageParser:
     def _all_calls(self) -> list[CallPiece]:
         """Where only one may be made, the answer's is the model's last word."""
         answered = [(piece.name, arguments_of(piece.arguments)) for piece in self._waiting]
+        drafts = self._reasoning.calls if self._allows_several or not answered else []
+        if not self._reasoning.is_open:  # else they were the answer, and a repeat is meant
+            drafts = [call for at, call in enumerate(drafts) if call not in drafts[:at] + answered]
         calls: list[tuple[str | None, str]] = [
-            (name, json.dumps(arguments, ensure_ascii=False))
-            for name, arguments in self._reasoning.calls
-            if (name, arguments) not in answered and (self._allows_several or not answered)
+            (name, json.dumps(arguments, ensure_ascii=False)) for name, arguments in drafts
         ]
         calls += [(piece.name, piece.arguments) for piece in self._waiting]
         return [CallPiece(index, *call) for index, call in enumerate(calls)]

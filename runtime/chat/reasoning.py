@@ -19,6 +19,10 @@ class ReasoningParser:
         self._held = ""
         self._follows_tag = state == "open"  # line breaks after a tag belong to it
 
+    @property
+    def is_open(self) -> bool:
+        return self._state == "open"
+
     def push(self, text: str, final: bool) -> tuple[str, str]:
         """Gives what is new in the reasoning and in the answer."""
         text, self._held, reasoning = self._held + text, "", ""
@@ -39,7 +43,7 @@ class ReasoningParser:
             elif not tag or (found := leading_call(text, self._schemas, final)) is None:
                 self._held = tag + text
                 return reasoning, ""
-            elif call := found[0]:
+            elif (call := found[0]) and call[0] in self._schemas:  # or it only shows the form
                 self.calls.append(call)
                 text = text[found[1] :]
             else:

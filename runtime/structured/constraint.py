@@ -1,6 +1,7 @@
 """Holds one completion to a compiled grammar, on the engine's thread."""
 
 import time
+from collections import deque
 from dataclasses import dataclass
 from enum import Enum, auto
 from functools import cached_property
@@ -27,6 +28,7 @@ class Thinking:
     gap: int | None  # the blank line that the model expects before its answer
     is_open: bool  # the prompt has opened it
     call_opener: int | None = None  # a tool call that begins in the reasoning ends it
+    blank: int | None = None  # a space, which comes before a mere mention of that tag
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,7 @@ class Constraint:
         self._stage = _Stage.ANSWERING
         if grammar.thinking:
             self._stage = _Stage.THINKING if grammar.thinking.is_open else _Stage.UNDECIDED
-        self._last_thought: int | None = None
+        self._last_thoughts = deque[int](maxlen=3)
         self.is_complete = False  # nothing more may follow
 
     def mask(self, logits: Array) -> None:
@@ -78,13 +80,17 @@ class Constraint:
             self._answer([token])
 
     def _think(self, token: int) -> None:
-        thinking, last, self._last_thought = self._grammar.thinking, self._last_thought, token
+        thinking = self._grammar.thinking
         assert thinking
-        pair = [last, token] if last is not None and last == thinking.call_opener else []
+        self._last_thoughts.append(token)
         if token == thinking.closer:
             self._stage = _Stage.THOUGHT
-        elif pair and self._matcher.validate_tokens(pair) == 2:  # a call, not a mention of the tag
-            self._answer(pair)
+        elif thinking.call_opener in (last := list(self._last_thoughts)):
+            # One token that fits the grammar shows a call. After a space, it takes two.
+            call = last[last.index(thinking.call_opener) :]
+            needed = 3 if last[0] == thinking.blank else 2
+            if len(call) >= needed and self._matcher.validate_tokens(call) == len(call):
+                self._answer(call)
 
     def _answer(self, tokens: list[int]) -> None:
         self._stage = _Stage.ANSWERING

@@ -107,6 +107,8 @@ def test_tool_calls(text, content, arguments):
 
 
 OTHER, QUOTING = CALL.replace("1", "2"), CALL.replace("1", '"</think>"')
+EXAMPLE = CALL.replace('"f"', '"function_name"')
+GIVEN_UP = "<tool_call>\n<function=f>\n<parameter=a>\nand so on."
 FORM = '<tool_call>\n{"name": <name>}\n</tool_call>'
 
 
@@ -125,6 +127,9 @@ FORM = '<tool_call>\n{"name": <name>}\n</tool_call>'
         ("open", f"Hm.\n{CALL}</think>{OTHER}", "Hm.", "", [1, 2]),
         ("open", f"In <tool_call> tags.</think>{CALL}", "In <tool_call> tags.", "", [1]),
         ("open", f"Like {FORM}</think>No.", f"Like {FORM}", "No.", []),
+        ("open", f"{CALL} or {CALL}</think>", " or", "", [1]),
+        ("open", f"Like {EXAMPLE}</think>No.", f"Like {EXAMPLE}", "No.", []),
+        ("open", f"{GIVEN_UP}</think>So.{xml(a=1)}", GIVEN_UP, "So.", [1]),
         ("open", f"{CALL[:30]}</think>{CALL}", CALL[:30], "", [1]),
         (
             "over",

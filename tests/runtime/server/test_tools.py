@@ -215,12 +215,13 @@ def test_a_call_is_made_whatever_the_state_of_the_reasoning(request, name, call)
 def test_a_grammar_takes_hold_of_a_call_in_the_reasoning(json_server):
     opened = {"chat_template_kwargs": {"enable_thinking": True}}
     fields = {"tools": [WEATHER], "tool_choice": "required", "parallel_tool_calls": False}
-    thought = "Use <tool_call> tags."
+    thought = "Use <tool_call> tags, in a <tool_call>\nblock."
     choice = ask(json_server, f"{thought}\n{JSON_CALL}", opened, **fields)
     assert summary(choice) == (thought, "", [CALLED], "tool_calls")
     wrong = JSON_CALL.replace('"days": 2', '"days": 9')
-    ((_, arguments),) = calls(ask(json_server, f"Hm.\n{wrong}", opened, **fields))
-    jsonschema.validate(arguments, PLACE)
+    for said in (f"Hm.\n{wrong}", f"Hm. {wrong}"):
+        ((_, arguments),) = calls(ask(json_server, said, opened, **fields))
+        jsonschema.validate(arguments, PLACE)
 
 
 def test_allowed_tools_limits_what_is_called(json_server):
