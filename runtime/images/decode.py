@@ -1,6 +1,5 @@
 """Turns a file's bytes into the upright RGB picture that a person sees in a viewer."""
 
-import math
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,16 +12,16 @@ from PIL.BmpImagePlugin import BmpImageFile
 from PIL.GifImagePlugin import GifImageFile
 from PIL.JpegImagePlugin import JpegImageFile
 from PIL.PngImagePlugin import PngImageFile
-from PIL.TiffImagePlugin import TILELENGTH, TILEWIDTH, TiffImageFile
+from PIL.TiffImagePlugin import TiffImageFile
 from PIL.WebPImagePlugin import WebPImageFile
 
+from aotpack.runtime.images.decoding_memory import codec_memory, decoding_memory, is_deep_grey
 from aotpack.runtime.images.errors import ImageError
 from aotpack.runtime.images.png_metadata import without_large_metadata
 
 MAX_PIXELS = 210_000_000  # the largest phone cameras make 200 million
 # transformers opens none larger. Such a photo is decoded at half size, and so fits in a gigabyte.
 _LARGEST_WHOLE_JPEG = 179_000_000
-_DEEP_GREY_BYTES = 16  # a pixel: the image, its floats, and numpy's masks
 
 # Not through Image.open: its own limit is lower, and is one setting for the whole process.
 _READERS: dict[bytes, tuple[str, Callable[[bytes], Image.Image]]] = {
@@ -52,23 +51,24 @@ class Header(NamedTuple):
 
 def read_header(data: bytes | Image.Image) -> Header:
     with _explained(data):
-        image, codec_bytes = _open(data)
-    pixels = image.width * image.height
-    # Pillow keeps four bytes a pixel, and turning or converting makes a second copy.
-    converting = pixels * (_DEEP_GREY_BYTES if _is_deep_grey(image) else 8)
-    return Header(image.size, max(converting, 4 * pixels + codec_bytes))
+        image = _open(data)
+        if isinstance(data, Image.Image):
+            return Header(image.size, 0)  # a program's own, which no budget covers
+        codec_bytes = codec_memory(image, data)  # halving does not lessen this
+        image = _halved_if_huge(image)
+        return Header(image.size, decoding_memory(image, data, codec_bytes))
 
 
 def decode(data: bytes | Image.Image) -> Image.Image:
     """Of several frames or pages, the first. A program's own image is left as it is."""
     # Each step rebinds `image`, so that no more than two copies are ever alive.
     with _explained(data):
-        image = data.copy() if isinstance(data, Image.Image) else _open(data)[0]
+        image = data.copy() if isinstance(data, Image.Image) else _halved_if_huge(_open(data))
         image.load()
         if isinstance(image, WebPImageFile):
             image = image.copy()  # which leaves its codec's canvases behind
         _turn_upright(image)
-        if _is_deep_grey(image):
+        if is_deep_grey(image):
             image = _to_eight_bits(image)
         if image.has_transparency_data:
             image = image.convert("RGBA")
@@ -76,17 +76,19 @@ def decode(data: bytes | Image.Image) -> Image.Image:
         return image if image.mode == "RGB" else image.convert("RGB")
 
 
-def _open(data: bytes | Image.Image) -> tuple[Image.Image, int]:
-    """Also gives the bytes that its codec will take beside the pixels."""
+def _open(data: bytes | Image.Image) -> Image.Image:
     image = data if isinstance(data, Image.Image) else _reader(data)[1](data)
-    if not 0 < (pixels := image.width * image.height) <= MAX_PIXELS:
+    if not 0 < image.width * image.height <= MAX_PIXELS:
         raise ImageError(
             f"it has {image.width}x{image.height} pixels, and the limit is {MAX_PIXELS:,}"
         )
-    codec_bytes = _codec_bytes(image)
-    if pixels > _LARGEST_WHOLE_JPEG and image is not data:
+    return image
+
+
+def _halved_if_huge(image: Image.Image) -> Image.Image:
+    if image.width * image.height > _LARGEST_WHOLE_JPEG:
         image.draft(None, (image.width // 2, image.height // 2))  # other formats ignore this
-    return image, codec_bytes
+    return image
 
 
 def _reader(data: bytes) -> tuple[str, Callable[[bytes], Image.Image]]:
@@ -101,19 +103,6 @@ def _reader(data: bytes) -> tuple[str, Callable[[bytes], Image.Image]]:
     )
     formats = ", ".join(name for name, _ in _READERS.values())
     raise ImageError(f"{problem}; the supported image formats are {formats}")
-
-
-def _codec_bytes(image: Image.Image) -> int:
-    pixels = image.width * image.height
-    if isinstance(image, JpegImageFile):  # one with several scans keeps all of its coefficients
-        samples = [across * down for _, across, down, _ in image.layer]
-        return 2 * pixels * sum(samples) // max(samples)
-    if isinstance(image, WebPImageFile):  # two canvases, the lossless coder's own, and a copy
-        return 16 * pixels
-    if isinstance(image, TiffImageFile):  # one strip or tile, at up to 16 bits a channel
-        tile = math.prod(image.tag_v2.get(tag, 0) for tag in (TILEWIDTH, TILELENGTH))
-        return 8 * max(pixels, int(tile))
-    return 0
 
 
 @contextmanager
@@ -137,10 +126,6 @@ def _turn_upright(image: Image.Image) -> None:
         raise
     except Exception:  # broken metadata does not spoil the picture
         pass
-
-
-def _is_deep_grey(image: Image.Image) -> bool:
-    return image.mode.startswith(("I", "F"))
 
 
 def _on_white(foreground: Image.Image) -> Image.Image:

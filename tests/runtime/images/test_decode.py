@@ -168,3 +168,24 @@ def test_the_orientation_in_xmp_holds_however_long_it_is(padding):
 def test_the_largest_phone_photo_as_a_jpeg_is_decoded_at_half_size():
     data = saved(Image.new("L", (16320, 12240)), "JPEG")
     assert read_header(data).size == decode(data).size == (8160, 6120)
+
+
+TURNED = Image.Exif()
+TURNED[0x0112] = 6
+
+
+@pytest.mark.parametrize(
+    ("mode", "kind", "options", "bytes_a_pixel"),
+    [
+        ("RGB", "JPEG", {"subsampling": 0}, 4),
+        ("RGB", "JPEG", {"exif": TURNED}, 8),
+        ("RGB", "JPEG", {"progressive": True}, 7),
+        ("RGB", "PNG", {}, 4),
+        ("RGB", "PNG", {"exif": TURNED}, 8),
+        ("1", "PNG", {}, 5),
+        ("P", "PNG", {"transparency": 0}, 8),
+    ],
+)
+def test_an_image_is_charged_only_for_the_steps_that_it_needs(mode, kind, options, bytes_a_pixel):
+    header = read_header(saved(PICTURE.convert(mode), kind, **options))
+    assert header.decoding_bytes == bytes_a_pixel * 96 * 64

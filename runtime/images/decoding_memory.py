@@ -1,0 +1,59 @@
+"""How many bytes `decode` will take for an image, as its header tells."""
+
+import math
+
+from PIL import ExifTags
+from PIL.Image import Image
+from PIL.JpegImagePlugin import JpegImageFile
+from PIL.PngImagePlugin import PngImageFile
+from PIL.TiffImagePlugin import TILELENGTH, TILEWIDTH, TiffImageFile
+from PIL.WebPImagePlugin import WebPImageFile
+
+_COLOUR_BYTES = 4  # for a pixel in Pillow, even of RGB
+_DEEP_GREY_BYTES = 16  # the image, its floats, and numpy's masks
+
+
+def decoding_memory(image: Image, data: bytes, codec_bytes: int) -> int:
+    """The most of its steps, each of which makes a new image from the last."""
+    stored = 1 if image.mode in ("1", "L", "P") else _COLOUR_BYTES
+    steps = [
+        2 * stored if _may_be_turned(image, data) else 0,
+        _DEEP_GREY_BYTES if is_deep_grey(image) else 0,
+        2 * _COLOUR_BYTES if image.has_transparency_data else 0,
+        stored + _COLOUR_BYTES if image.mode != "RGB" else 0,
+    ]
+    pixels = image.width * image.height
+    return max(pixels * stored + codec_bytes, pixels * max(steps))
+
+
+def codec_memory(image: Image, data: bytes) -> int:
+    pixels = image.width * image.height
+    if isinstance(image, JpegImageFile) and _has_several_scans(image, data):
+        samples = [across * down for _, across, down, _ in image.layer]
+        return 2 * pixels * sum(samples) // max(samples)  # all of its coefficients
+    if isinstance(image, WebPImageFile):  # two canvases, and a copy
+        return 12 * pixels
+    if isinstance(image, TiffImageFile):  # one strip or tile, at up to 16 bits a channel
+        tile = math.prod(image.tag_v2.get(tag, 0) for tag in (TILEWIDTH, TILELENGTH))
+        return (1 if image.mode in ("1", "L", "P") else 8) * max(pixels, int(tile))
+    return 0
+
+
+def is_deep_grey(image: Image) -> bool:
+    return image.mode.startswith(("I", "F"))
+
+
+def _may_be_turned(image: Image, data: bytes) -> bool:
+    if isinstance(image, PngImageFile):  # whose `getexif` would decode it
+        return any(name in data for name in (b"eXIf", b"exif", b"com.adobe.xmp"))
+    try:
+        return bool(image.getexif().get(ExifTags.Base.Orientation, 1) != 1)
+    except Exception:  # broken metadata does not spoil the picture
+        return True
+
+
+def _has_several_scans(image: JpegImageFile, data: bytes) -> bool:
+    """Pillow has read just past the first scan's header, which counts the channels in it."""
+    assert image.fp
+    channels_in_scan = data[data.rindex(b"\xff\xda", 0, image.fp.tell()) + 4]
+    return "progressive" in image.info or channels_in_scan < image.layers
