@@ -16,6 +16,7 @@ from aotpack.runtime.text.messages import (
     ImageSource,
     Message,
     normalize,
+    with_developer_as_system,
     with_one_system_message,
     with_parts,
 )
@@ -85,6 +86,8 @@ class PromptMaker:
     def render(
         self, messages: Sequence[Message], variables: Mapping[str, Any] | None = None
     ) -> str:
+        if any(each["role"] == "developer" for each in messages) and not self._takes_developer:
+            messages = [with_developer_as_system(message) for message in messages]
         has_later_system = any(message["role"] == "system" for message in messages[1:])
         if has_later_system and not self._takes_later_system:
             messages = with_one_system_message(messages)
@@ -118,10 +121,8 @@ class PromptMaker:
 
     def encode_rendered(self, text: str) -> list[int]:
         """For what `render` gave."""
-        if not self._splitter:
-            return self.encode(text, add_special_tokens=False)
-        text = self._splitter.with_aliases(text)
-        return self._splitter.true_ids(self.encode(text, add_special_tokens=False))
+        text = self._splitter.with_aliases(text) if self._splitter else text
+        return self.encode(text, add_special_tokens=False)
 
     def encodings(
         self, texts: Sequence[str | tuple[str, str]], *, add_special_tokens: bool
@@ -178,6 +179,12 @@ class PromptMaker:
     @cached_property
     def _takes_later_system(self) -> bool:
         """Some templates refuse a system message that is not the first, and some drop it."""
-        turns = [("system", "a"), ("system", _PROBE), ("user", "b")]
+        return self._shows_probe(("system", "a"), ("system", _PROBE), ("user", "b"))
+
+    @cached_property
+    def _takes_developer(self) -> bool:
+        return self._shows_probe(("developer", _PROBE), ("user", "b"))
+
+    def _shows_probe(self, *turns: tuple[str, str]) -> bool:
         messages = [{"role": role, "content": text} for role, text in turns]
         return self._template.shows(self._in_its_form(messages), _PROBE)

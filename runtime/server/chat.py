@@ -31,13 +31,14 @@ class ChatReply(Reply[ChatRequest]):
         super().__init__(service, request)
         if request.top_logprobs and not request.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
+        self._plan: ToolPlan  # made off the event loop, as it may be large
         self._reasoning: ReasoningState = "over"
         self._has_grammar = False
         self._parsers: dict[int, MessageParser] = {}
 
     async def prepare(self, job: CompletionJob) -> list[Generation]:
         service = self.service
-        params, wanted = await service.off_loop(self._settings)
+        params, self._plan, wanted = await service.off_loop(self._settings)
         grammar = await service.grammar(wanted)
         prompt = await chat_prompt(service, self.request, self._plan.tools, job.held)
         return await service.off_loop(self._generations, prompt, params, grammar, job.listener)
@@ -62,14 +63,14 @@ class ChatReply(Reply[ChatRequest]):
         ids = choice.generation.prompt.token_ids
         return {"prompt_token_ids": ids} if self.request.return_token_ids else {}
 
-    def _settings(self) -> tuple[SamplingParams, Format | None]:
+    def _settings(self) -> tuple[SamplingParams, ToolPlan, Format | None]:
         request, dialect = self.request, self.service.dialect
         params = self.sampling_params(
             logprobs=request.top_logprobs if request.logprobs else None,
             skip_special_tokens=request.skip_special_tokens and not dialect.has_special_tags,
         )
-        self._plan = ToolPlan(request, dialect)
-        return params, self._plan.format()
+        plan = ToolPlan(request, dialect)
+        return params, plan, plan.format()
 
     def _generations(
         self, prompt: Prompt, params: SamplingParams, grammar: Grammar | None, listener: Listener

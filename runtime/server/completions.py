@@ -87,7 +87,7 @@ class CompletionReply(Reply[CompletionRequest]):
     ) -> list[Generation]:
         frontend = self.service.frontend
         if isinstance(given, str):
-            self.service.check_plain_text(given)
+            self.service.text_limits.check_plain(given)
             special = self.request.add_special_tokens
             given = frontend.prompts.encode(given, add_special_tokens=special)
         prompt = self.placed(frontend.prompts.from_text(given))

@@ -9,7 +9,7 @@ from aotpack.runtime.chat.plain_tools import with_calls_as_text, with_tools_list
 from aotpack.runtime.engine.request import Prompt
 from aotpack.runtime.errors import RequestError
 from aotpack.runtime.host import return_freed_memory
-from aotpack.runtime.server.guards import check_json_size, parse_json
+from aotpack.runtime.server.json_limits import check_json_size, parse_json
 from aotpack.runtime.server.protocol import Conversation, Message, Tool
 from aotpack.runtime.server.service import Service
 from aotpack.runtime.text.messages import normalize, text_of
@@ -61,7 +61,7 @@ def _begin(
     messages = [message.model_dump(exclude_none=True) for message in request.messages]
     listed = [tool.model_dump(exclude_none=True) for tool in tools]
     shown = [*map(_without_images, messages), listed, request.chat_template_kwargs]
-    service.check_text_length(_characters(shown), "messages")
+    service.text_limits.check_characters(_characters(shown), "messages")
 
     for index, message in enumerate(request.messages):
         _adapt(messages[index], message, f"messages[{index}]")
@@ -82,7 +82,7 @@ def _begin(
     messages, sources = normalize(messages, takes_images=prompts.takes_images)
     text = prompts.render(messages, variables)
     if must_fit:
-        service.check_token_count(text, "messages", prompts.encode_rendered)
+        service.text_limits.check_rendered(text)
     return prompts.begin(text, sources, request.mm_processor_kwargs)
 
 

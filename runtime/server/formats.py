@@ -85,7 +85,10 @@ class ToolPlan:
             return Format(tool_grammar.text_then_calls(*given), "tools")
         if self.tools and self._is_subset:  # the history may tempt the model with other names
             any_arguments = dict.fromkeys(self._schemas, _ANY_OBJECT)
-            return Format(tool_grammar.text_then_calls(any_arguments, *given[1:]), "tools")
+            sources = tool_grammar.text_then_calls(
+                any_arguments, self._dialect, self._allows_several
+            )
+            return Format(sources, "tools")
         return self._answer
 
     def parser(self, state: ReasoningState, has_grammar: bool) -> MessageParser:

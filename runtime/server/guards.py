@@ -1,32 +1,26 @@
 """What a request must pass before any work is done for it."""
 
 import asyncio
-import codecs
 import hmac
 from collections.abc import Callable, Collection, Coroutine
 from typing import Any
 
-import numpy as np
 from fastapi.exceptions import RequestValidationError
 from fastapi.routing import APIRoute
-from pydantic_core import from_json
 from starlette.datastructures import Headers
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from aotpack.runtime.server.errors import HttpError, as_http_error
+from aotpack.runtime.server.json_limits import parse_json
+from aotpack.runtime.server.service import Service
 from aotpack.runtime.sizes import format_size
 
-MAX_JSON_DEPTH = 64
-MAX_JSON_VALUES = 1_000_000
 MAX_FULL_BODIES = 16  # open requests may hold this many times --max-body-size between them
 SMALL_BODY = 64 << 10  # which is never refused for the sake of others
 # A body must bring this much in this time, so that one that drips counts as stalled too.
 BODY_PROGRESS, BODY_PROGRESS_SECONDS = 16 << 10, 20
-
-_NOT_STRUCTURE = bytes(set(range(256)) - set(b"[]{},"))
-_DEPTH_CHANGE = bytes.maketrans(b"[{]},", b"\x01\x01\xff\xff\x00")
 
 
 class KeyCheck:
@@ -113,7 +107,8 @@ class _BoundedRequest(Request):
         """Validated already, since FastAPI would do that on the event loop."""
         if len(text := await self.body()) <= SMALL_BODY:
             return self._validated(text)
-        return await self.app.state.service.off_loop(self._validated, text, lane="body")
+        service: Service = self.app.state.service
+        return await service.off_loop(self._validated, text, lane="body")
 
     async def _receive_body(self) -> bytes:
         # A page on another site can post any other type without the browser asking us first.
@@ -141,28 +136,3 @@ class _BoundedRequest(Request):
     def _check_size(self, size: int) -> None:
         if size > (limit := self.app.state.max_body_size):
             raise HttpError(413, f"the request body is over {limit} bytes (--max-body-size)")
-
-
-def parse_json(text: bytes, field: str | None = None) -> Any:
-    check_json_size(text, field)
-    try:
-        text = text.removeprefix(codecs.BOM_UTF8)
-        return from_json(text, allow_inf_nan=False, cache_strings="keys")
-    except ValueError as error:
-        message = f"{field or 'the request body'} is not valid JSON: {error}"
-        raise HttpError(400, message, field) from None
-
-
-def check_json_size(text: bytes, field: str | None) -> None:
-    """Before parsing, which holds the interpreter and so stops the engine."""
-    what = field or "the request body"
-    too_many = f"{what} holds more than {MAX_JSON_VALUES} JSON values"
-    unescaped = text.replace(b"\\\\", b"").replace(b'\\"', b"") if b"\\" in text else text
-    if unescaped.count(b'"') > 4 * MAX_JSON_VALUES:
-        raise HttpError(413, too_many, field)
-    structure = b"".join(unescaped.split(b'"')[::2]).translate(_DEPTH_CHANGE, _NOT_STRUCTURE)
-    if len(structure) - structure.count(b"\xff") > MAX_JSON_VALUES:
-        raise HttpError(413, too_many, field)
-    changes = np.frombuffer(structure, np.int8)[: 2 * MAX_JSON_VALUES]
-    if changes.cumsum().max(initial=0) > MAX_JSON_DEPTH:
-        raise HttpError(400, f"{what} is nested more than {MAX_JSON_DEPTH} deep", field)

@@ -1,31 +1,25 @@
-"""Carries requests to the engine's thread, and their results back to the event loop."""
+"""One HTTP request's sequences, as the event loop follows them through the engine."""
 
 import asyncio
-import logging
 import time
 from abc import ABC, abstractmethod
-from collections import deque
-from collections.abc import Awaitable, Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Awaitable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from aotpack.runtime.engine.generation import Generation
 from aotpack.runtime.engine.request import Request
-from aotpack.runtime.engine.thread import EngineThread
 from aotpack.runtime.errors import AotpackError, EngineError
 from aotpack.runtime.outputs import CompletionOutput
-from aotpack.runtime.server.errors import HttpError
-from aotpack.runtime.server.metrics import Metrics
+
+if TYPE_CHECKING:
+    from aotpack.runtime.server.dispatcher import Dispatcher
 
 _LONGEST_READ = 128  # outputs. A reader that has fallen behind takes turns with the others.
-FAILURES_IN_A_ROW = 5  # more than one bad request makes, as OpenAI's client tries it three times
 _TEXTS_AT_ONCE = 256  # of one request to pool, in the engine
 
 T = TypeVar("T")
-Kind = TypeVar("Kind", bound="Job")
-
-logger = logging.getLogger("aotpack")
 
 
 @dataclass
@@ -39,84 +33,8 @@ class Choice:
     last_at: float = 0
 
 
-class Dispatcher:
-    """Admits jobs while there is room, and hands each the engine's events."""
-
-    def __init__(self, thread: EngineThread, metrics: Metrics, capacity: int) -> None:
-        self.thread = thread
-        self.metrics = metrics
-        self.capacity = capacity
-        self.load = 0  # sequences that are being prepared, waiting or running
-        self._jobs: set[Job] = set()
-        self._loop = asyncio.get_running_loop()
-        self._mail: deque[tuple[Job, Any, float]] = deque()
-        self._is_due = False
-        self.failures = 0  # jobs that the engine has failed since one succeeded
-
-    @property
-    def sickness(self) -> str | None:
-        """Why the server should be restarted, if it should."""
-        if self.thread.failure:
-            return str(self.thread.failure)
-        if self.failures >= FAILURES_IN_A_ROW:
-            return f"the engine has failed the last {self.failures} requests"
-        return None
-
-    @contextmanager
-    def job(self, kind: type[Kind], size: int, field: str) -> Iterator[Kind]:
-        """Room for `size` sequences. However the block is left, the engine drops them."""
-        if self.thread.failure:
-            raise HttpError(503, str(self.thread.failure))
-        limit = f"{self.capacity} sequences (--max-num-seqs plus --max-num-queued-reqs)"
-        room = kind.room_for(size, self.capacity)
-        if room > self.capacity:
-            raise HttpError(400, f"the request has {size} sequences; the limit is {limit}", field)
-        if self.load + room > self.capacity:
-            raise HttpError(429, f"the queue is full, at {limit}; try again", code="queue_full")
-        job = kind(self, size, room)
-        self._jobs.add(job)
-        try:
-            yield job
-        finally:
-            self._jobs.remove(job)
-            job.close("abort")
-            job.let_go()
-
-    def after_step(self, callback: Callable[[], None]) -> None:
-        """Calls it on the loop, once the engine has dropped all that has been aborted."""
-
-        def hand_over() -> None:
-            self._loop.call_soon_threadsafe(callback)
-
-        self.thread.after_posts(hand_over)
-
-    def count_failure(self, error: EngineError) -> None:
-        self.failures += 1
-        if self.failures == FAILURES_IN_A_ROW:
-            logger.error("/health now fails, as %s. The last: %s", self.sickness, error)
-
-    def fail_all(self, error: HttpError) -> None:
-        for job in self._jobs:
-            job.fail(error)
-
-    def post(self, job: "Job", event: Any) -> None:
-        """Runs on the engine's thread. The loop is woken once for all that has piled up."""
-        self._mail.append((job, event, time.monotonic()))
-        if not self._is_due:
-            self._is_due = True
-            self._loop.call_soon_threadsafe(self._deliver)
-
-    def _deliver(self) -> None:
-        self._is_due = False
-        for _ in range(len(self._mail)):
-            job, event, when = self._mail.popleft()
-            job.hear(event, when)
-
-
 class Job(ABC):
-    """One HTTP request's sequences."""
-
-    def __init__(self, dispatcher: Dispatcher, size: int, room: int) -> None:
+    def __init__(self, dispatcher: "Dispatcher", size: int, room: int) -> None:
         """The engine has at most `room` of them at a time."""
         self.held = ExitStack()  # what its prompts take, until the engine is done with them
         self._dispatcher = dispatcher
@@ -240,7 +158,7 @@ class PoolingJob(Job):
 class CompletionJob(Job):
     """Output waits here, so a slow reader stalls nobody."""
 
-    def __init__(self, dispatcher: Dispatcher, size: int, room: int) -> None:
+    def __init__(self, dispatcher: "Dispatcher", size: int, room: int) -> None:
         super().__init__(dispatcher, size, room)
         self.stream = False
         self.choices: dict[Generation, Choice] = {}

@@ -89,7 +89,7 @@ class PoolingReply(WorkingResponse, Generic[RequestBody]):
         request, frontend = self.request, self.service.frontend
         for prompt in pooling_prompts(
             frontend.prompts,
-            [self._bounded(each) for each in inputs],
+            [self._bounded(each, index) for index, each in enumerate(inputs)],
             frontend.engine.max_model_len,
             request.truncate_prompt_tokens,
             request.add_special_tokens,
@@ -98,14 +98,14 @@ class PoolingReply(WorkingResponse, Generic[RequestBody]):
             placed = replace(prompt, priority=request.priority, cache_salt=request.cache_salt)
             yield from frontend.poolings([placed], listener, use_activation=request.use_activation)
 
-    def _bounded(self, given: Any) -> Any:
+    def _bounded(self, given: Any, index: int) -> Any:
         """A text that is far too long is never tokenized whole."""
         if isinstance(given, Pair):
-            return Pair(*map(self._bounded, given))
+            return Pair(*(self._bounded(text, index) for text in given))
         if isinstance(given, str) and self.request.truncate_prompt_tokens is not None:
-            return given[: self.service.max_characters]
+            return given[: self.service.text_limits.max_characters]
         if isinstance(given, str):
-            self.service.check_plain_text(given)
+            self.service.text_limits.check_plain(given, *self.naming(index))
         return given
 
     def _render(self, poolings: list[Pooling]) -> bytes:

@@ -246,8 +246,9 @@ class TokenizeChat(ModelRequest, Conversation):
 
 
 def _kind_to_tokenize(given: Any) -> str:
-    is_chat = isinstance(given, dict) and given.get("messages") is not None
-    return "chat" if is_chat or isinstance(given, TokenizeChat) else "text"
+    if not isinstance(given, dict):
+        return "chat" if isinstance(given, TokenizeChat) else "text"
+    return "chat" if given.get("messages") or given.get("prompt") is None else "text"
 
 
 # Told apart first, since a field that one form lacks may be the other's default.

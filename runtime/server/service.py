@@ -5,27 +5,21 @@ import logging
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from functools import partial
 from typing import Any, Literal, TypeVar
 
 from aotpack.runtime.chat.dialect import Dialect
-from aotpack.runtime.context_length import too_long
 from aotpack.runtime.errors import RequestError
 from aotpack.runtime.frontend import Frontend
+from aotpack.runtime.server.dispatcher import Dispatcher
 from aotpack.runtime.server.errors import HttpError
 from aotpack.runtime.server.formats import Format
 from aotpack.runtime.server.image_memory import ImageMemory
-from aotpack.runtime.server.jobs import Dispatcher
 from aotpack.runtime.server.logprobs import TokenNames
 from aotpack.runtime.server.metrics import Metrics
 from aotpack.runtime.server.options import ServerOptions
+from aotpack.runtime.server.text_limits import TextLimits
 from aotpack.runtime.structured.constraint import Grammar
 from aotpack.runtime.tasks import require_task
-
-# Text averages about four. Tokenizing is slow, so what is far too long is refused unread.
-MAX_CHARACTERS_PER_TOKEN = 32
-CHARACTERS_ALWAYS_READ = 1 << 16
-_TOKENS_A_CUT = 64  # more than cutting a text in two can add
 
 # Slow work has threads of its own, so that plain requests never queue behind it.
 Lane = Literal["prompt", "body", "image", "grammar"]
@@ -47,9 +41,7 @@ class Service:
         self.dispatcher = Dispatcher(frontend.thread, self.metrics, capacity)
         self.token_names = TokenNames(frontend.prompts.tokenizer)
         self.dialect = Dialect(frontend.prompts.chat_template, frontend.prompts.tokenizer)
-        self.max_characters = max(
-            CHARACTERS_ALWAYS_READ, MAX_CHARACTERS_PER_TOKEN * frontend.engine.max_model_len
-        )
+        self.text_limits = TextLimits(frontend.prompts, frontend.engine.max_model_len)
         # Loading it holds the interpreter, so it is done before there is a request to stall.
         with suppress(RequestError):
             require_task(frontend.model, "generate")
@@ -85,26 +77,6 @@ class Service:
         if name and name not in self.names:
             message = f"the model {name!r} does not exist; this server has {', '.join(self.names)}"
             raise HttpError(404, message, "model", "model_not_found")
-
-    def check_text_length(self, characters: int, field: str) -> None:
-        if characters > self.max_characters:
-            limit = self.frontend.engine.max_model_len
-            raise too_long(f"it has {characters} characters", limit, field)
-
-    def check_token_count(self, text: str, field: str, encode: Callable[[str], list[int]]) -> None:
-        """Counts a huge text by slices, since tokenizing it whole could take gigabytes."""
-        if len(text) <= 4 * CHARACTERS_ALWAYS_READ:
-            return
-        limit, tokens = self.frontend.engine.max_model_len, 0
-        for start in range(0, len(text), CHARACTERS_ALWAYS_READ):
-            tokens += len(encode(text[start : start + CHARACTERS_ALWAYS_READ])) - _TOKENS_A_CUT
-            if tokens > limit:
-                raise too_long(f"it has over {tokens} tokens", limit, field)
-
-    def check_plain_text(self, text: str) -> None:
-        self.check_text_length(len(text), "prompt")
-        encode = partial(self.frontend.prompts.encode, add_special_tokens=False)
-        self.check_token_count(text, "prompt", encode)
 
     def warn_once(self, message: str) -> None:
         if message not in self._warnings:

@@ -30,7 +30,7 @@ class TokenizeReply(WorkingResponse):
         return await service.off_loop(self._render, ids)
 
     def _encode(self, request: TokenizeText) -> list[int]:
-        self._service.check_text_length(len(request.prompt), "prompt")
+        self._service.text_limits.check_characters(len(request.prompt), "prompt")
         prompts = self._service.frontend.prompts
         return prompts.encode(request.prompt, add_special_tokens=request.add_special_tokens)
 
@@ -44,8 +44,8 @@ class TokenizeReply(WorkingResponse):
 
 def detokenize(service: Service, request: DetokenizeRequest) -> Response:
     service.check_model(request.model)
-    if len(request.tokens) > service.max_characters:
-        raise RequestError(f"tokens may hold at most {service.max_characters} ids", "tokens")
+    if len(request.tokens) > (limit := service.text_limits.max_characters):
+        raise RequestError(f"tokens may hold at most {limit} ids", "tokens")
     prompts = service.frontend.prompts
     ids = prompts.checked_ids(request.tokens, "tokens")
     return json_response({"prompt": prompts.tokenizer.decode(ids, skip_special_tokens=False)})

@@ -13,9 +13,6 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from aotpack.runtime.errors import RequestError
 
-# transformers' own arguments, which a template never sees, and which would change the prompt.
-_UNSUPPORTED = ("chat_template", "truncation")
-
 
 class ChatTemplate:
     def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
@@ -26,8 +23,9 @@ class ChatTemplate:
             raise RequestError(f"the model's chat template is not valid: {error}") from None
 
     def render(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]) -> str:
-        if name := next((name for name in _UNSUPPORTED if variables.get(name)), None):
-            raise RequestError(f"{name} is not supported", f"chat_template_kwargs.{name}")
+        # These two are arguments of transformers' own, which no template reads.
+        if variables.get("chat_template"):
+            raise RequestError("chat_template is not supported", "chat_template_kwargs")
         if variables.get("continue_final_message"):
             return self._render_unfinished(messages, variables)
         return self._render(messages, variables)

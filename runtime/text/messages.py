@@ -51,6 +51,10 @@ def with_parts(message: Message) -> Message:
     return {**message, "content": [{"type": "text", "text": content}]} if is_plain else message
 
 
+def with_developer_as_system(message: Message) -> Message:
+    return {**message, "role": "system"} if message["role"] == "developer" else message
+
+
 def with_one_system_message(messages: Sequence[Message]) -> Sequence[Message]:
     """Joins the system messages at the start. Those with images stay, to keep the images' order."""
     system = [message for message in messages if message["role"] == "system"]

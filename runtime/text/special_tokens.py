@@ -6,7 +6,7 @@ import secrets
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from tokenizers import AddedToken, Tokenizer
+from tokenizers import Tokenizer
 
 _TAG = re.compile(r"""<[^<>\s'"]+>|\[[^\[\]\s'"]+\]""")
 
@@ -23,23 +23,13 @@ class SpecialTokenSplitter:
 
     def __init__(self, original: Tokenizer, template: str, placeholders: Collection[str]) -> None:
         """An image's placeholder counts as special, whatever the tokenizer says."""
-        self.tokenizer = Tokenizer.from_str(described := original.to_str())
-        self.tokenizer.model = original.model  # one vocabulary serves both
-        added = original.get_added_tokens_decoder()
-        special = {i: t for i, t in added.items() if t.special or t.content in placeholders}
-        self.tokenizer.add_special_tokens([t for t in special.values() if not t.special])
-        self.tokenizer.encode_special_tokens = True
-
-        secret = _random_digits()
-        self._texts = {id_: token.content for id_, token in special.items()}
-        self._aliases = {text: f"<{secret}{id_}>" for id_, text in self._texts.items()}
-        self.tokenizer.add_tokens([_renamed(t, self._aliases[t.content]) for t in special.values()])
-        self._ids = {
-            self.tokenizer.token_to_id(self._aliases[text]): id_
-            for id_, text in self._texts.items()
+        added, secret = original.get_added_tokens_decoder(), _random_digits()
+        self._aliases = {
+            token.content: f"<{secret}{id_}>"
+            for id_, token in added.items()
+            if token.special or token.content in placeholders
         }
-        model = json.loads(described)["model"]
-        self._unknown = model.get("unk_id", original.token_to_id(model.get("unk_token") or ""))
+        self.tokenizer = _renamed(original, self._aliases)
         self._special = re.compile(_any_of(self._aliases))
 
         # Digits pass unchanged through any filter of a template's, such as tojson or lower.
@@ -62,40 +52,32 @@ class SpecialTokenSplitter:
             return [self.escaped(item) for item in value]
         return value
 
-    def unescaped(self, text: str) -> str:
+    def with_aliases(self, rendered: str) -> str:
+        """The text for `tokenizer`, from what the template made of escaped messages."""
+        text = self._special.sub(lambda found: self._aliases[found[0]], rendered)
         for character, escape in self._escapes.items():
             text = text.replace(escape, character)
         return text
-
-    def with_aliases(self, rendered: str) -> str:
-        """The text for `tokenizer`, from what the template made of escaped messages."""
-        return self.unescaped(self._special.sub(lambda found: self._aliases[found[0]], rendered))
-
-    def true_ids(self, ids: list[int]) -> list[int]:
-        """From what `tokenizer` made of that text."""
-        true: list[int] = []
-        for id_ in ids:
-            # A vocabulary such as Unigram's holds special tokens as pieces, and finds them itself.
-            was_found = id_ in self._texts and id_ != self._unknown
-            true += self._spelled(id_) if was_found else [self._ids.get(id_, id_)]
-        return true
-
-    def _spelled(self, id_: int) -> list[int]:
-        tokenize = self.tokenizer.model.tokenize
-        return [piece.id for character in self._texts[id_] for piece in tokenize(character)]
 
     def _overlaps_special(self, tag: str) -> bool:
         return any(tag in text or text in tag for text in self._aliases)
 
 
-def _renamed(token: AddedToken, name: str) -> AddedToken:
-    return AddedToken(
-        name,
-        single_word=token.single_word,
-        lstrip=token.lstrip,
-        rstrip=token.rstrip,
-        normalized=token.normalized,
-    )
+def _renamed(tokenizer: Tokenizer, names: Mapping[str, str]) -> Tokenizer:
+    """In the vocabulary too, since one such as Unigram's finds special tokens by itself."""
+    described = json.loads(tokenizer.to_str())
+    for token in described["added_tokens"]:
+        token["content"] = names.get(token["content"], token["content"])
+    model = described["model"]
+    if isinstance(model["vocab"], dict):
+        model["vocab"] = {names.get(text, text): id_ for text, id_ in model["vocab"].items()}
+    else:
+        model["vocab"] = [(names.get(text, text), score) for text, score in model["vocab"]]
+    if unknown := model.get("unk_token"):
+        model["unk_token"] = names.get(unknown, unknown)
+    if merges := model.get("merges"):
+        model["merges"] = [(a, b) for a, b in merges if names.keys().isdisjoint((a, b, a + b))]
+    return Tokenizer.from_str(json.dumps(described))
 
 
 def _any_of(texts: Collection[str]) -> str:

@@ -96,7 +96,7 @@ def test_classify_names_the_likeliest_label(package):
         ("/v1/embeddings", {"input": ["a", [1]]}, "input[0]", "valid"),
         ("/v1/embeddings", {"input": []}, "input", "empty"),
         ("/v1/embeddings", {"input": [[1], [1] * 129]}, "input", "1 is too long: it has 129"),
-        ("/v1/embeddings", {"input": "a " * 40_000}, "input", "80000 characters"),
+        ("/v1/embeddings", {"input": "a " * 40_000}, "input", "0 is too long: it has 80000 char"),
         ("/v1/embeddings", {"input": [10**6]}, "input", "token ids run"),
         ("/v1/embeddings", {"input": ["a"] * 2049}, "input", "2049 items, and the limit is 2048"),
         ("/v1/embeddings", {"input": "a", "dimensions": 8}, "dimensions", "72"),

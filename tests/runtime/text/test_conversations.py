@@ -120,6 +120,7 @@ def test_a_vocabulary_that_finds_special_tokens_by_itself_spells_them_out():
     for text in ("a</s>", "A</S>"):
         ids = maker.from_messages(turns(user=text)).token_ids
         assert tokenizer.convert_ids_to_tokens(ids) == [*"a</s>", "</s>"]
+        assert maker.from_text(text).token_ids == ids[:-1]
 
 
 @pytest.mark.parametrize(("name", "mark"), [("qwen3_vl", "<|image_pad|>"), ("smolvlm", "<image>")])
@@ -157,6 +158,15 @@ def test_system_messages_are_joined_for_a_template_that_takes_only_one(later_sys
     expected = maker.render(turns(system="A\n\nB", user="Hi"))
     assert maker.render(turns(system="A", system_="B", user="Hi")) == expected
     assert maker.render(turns(system="A", user="Hi", system_="B")) == expected
+
+
+def test_a_developer_speaks_as_the_system_where_the_template_lacks_that_role():
+    """Qwen3.5's lacks it, and takes only one system message."""
+    wrong = "{% if message.role == 'developer' or message.role == 'system' and not loop.first %}"
+    template = for_each(wrong + "{{ raise_exception('Unexpected') }}{% endif %}" + PLAIN_TURN)
+    maker = maker_of(tokenizers.byte_level(), template)
+    expected = maker.render(turns(system="A\n\nB", user="Hi"))
+    assert maker.render(turns(system="A", developer="B", user="Hi")) == expected
 
 
 def test_system_messages_stay_apart_where_the_template_takes_them():
