@@ -11,7 +11,7 @@ from transformers import PreTrainedConfig
 from aotpack.builder.errors import BuildError, UnsupportedModelError
 from aotpack.builder.source.files import read_json
 from aotpack.builder.source.plain_copy import plain_copy
-from aotpack.runtime.targets import is_installed
+from aotpack.runtime.targets import how_to_install, is_installed
 
 _MODEL_FILES = (
     *("tokenizer.model", "tiktoken.model"),
@@ -90,9 +90,8 @@ def _check_model_file(file: Path) -> None:
         from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
         from sentencepiece import sentencepiece_model_pb2
     except ImportError:
-        raise BuildError(
-            f"{file.name} needs sentencepiece and protobuf: install aotpack[build]"
-        ) from None
+        cure = how_to_install("aotpack[build]")
+        raise BuildError(f"{file.name} needs sentencepiece and protobuf: {cure}") from None
     schema: Any = sentencepiece_model_pb2
     try:
         # Its settings follow its pieces, so a file that is cut between two pieces lacks them.
