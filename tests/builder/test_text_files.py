@@ -147,7 +147,7 @@ def test_a_model_file_that_cannot_be_read_says_why(fault, message, folder, train
 
 def test_a_missing_sentencepiece_is_named(folder, monkeypatch):
     monkeypatch.setitem(sys.modules, "sentencepiece", None)
-    with pytest.raises(BuildError, match=r"needs sentencepiece.*aotpack\[build\]"):
+    with pytest.raises(BuildError, match=r'needs sentencepiece.*pip install "\.\[build\]"'):
         read_text_settings(Checkpoint(folder))
 
 
