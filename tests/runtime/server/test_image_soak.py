@@ -48,8 +48,8 @@ def soak(server, side, requests, patient_share):
         assert reply.status_code in (status, 429), reply.text
         return reply.status_code
 
-    # The tower's workspace is not in the budget, and is made at its first use.
-    server.http.post(CHAT, json=about(tiny), timeout=900).raise_for_status()
+    # The workspaces and the cache are not in the budget, and grow at their first use.
+    server.http.post(CHAT, json=about(*[tiny] * 7), timeout=900).raise_for_status()
     with server.memory_growth() as growth, ThreadPoolExecutor(24) as clients:
         ends = Counter(clients.map(act, range(requests)))
         wait_until(server.is_idle)
@@ -68,8 +68,5 @@ def test_image_soak(package):
 @pytest.mark.slow
 def test_image_soak_of_a_real_model_with_the_default_budget(package):
     with serving(package(SMOLVLM, "int8"), "--kv-cache-memory", "256M") as server:
-        assert (
-            soak(server, side=7000, requests=120, patient_share=0.3)
-            < 1024 + 256 + BESIDE_THE_BUDGET
-        )
+        assert soak(server, side=7000, requests=120, patient_share=0.3) < 1024 + BESIDE_THE_BUDGET
         wait_until(lambda: server.metric("aotpack:image_memory_bytes") == 0)
