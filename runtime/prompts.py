@@ -20,11 +20,11 @@ from aotpack.runtime.text.messages import (
     with_one_system_message,
     with_parts,
 )
-from aotpack.runtime.text.special_tokens import SpecialTokenSplitter
 
 if TYPE_CHECKING:
     from aotpack.runtime.images.prompts import ImagePrompt, ImageSettings
     from aotpack.runtime.text.chat_template import ChatTemplate
+    from aotpack.runtime.text.special_tokens import SpecialTokenSplitter
 
 TOKENIZER = "tokenizer.json"
 CHAT = "chat.json"
@@ -53,8 +53,12 @@ class PromptMaker:
             raise OptionError("--min-pixels and --max-pixels are for a model that takes images")
         self._splitter: SpecialTokenSplitter | None = None
         if options.split_special_tokens:
+            from aotpack.runtime.text import special_tokens  # few callers need it
+
             placeholders = [self.images.vision["placeholder"]] if self.images else []
-            self._splitter = SpecialTokenSplitter(self.tokenizer, self.chat_template, placeholders)
+            self._splitter = special_tokens.SpecialTokenSplitter(
+                self.tokenizer, self.chat_template, placeholders
+            )
 
     @property
     def can_chat(self) -> bool:

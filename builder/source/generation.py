@@ -59,7 +59,7 @@ _REQUEST_FIELDS = {
 }
 
 
-class Generation:
+class GenerationSettings:
     def __init__(self, folder: Path) -> None:
         """As in transformers, config.json has the settings when their own file is missing."""
         self._file = _OWN_FILE if (folder / _OWN_FILE).is_file() else "config.json"

@@ -7,7 +7,7 @@ from tokenizers import Tokenizer, normalizers
 
 from aotpack.builder.source.chat import read_chat
 from aotpack.builder.source.checkpoint import Checkpoint
-from aotpack.builder.source.generation import Generation
+from aotpack.builder.source.generation import GenerationSettings
 from aotpack.builder.source.tokenizer import refuse_lost_settings
 
 
@@ -32,7 +32,7 @@ def read_text_settings(checkpoint: Checkpoint) -> TextSettings:
             tokenizer.normalizer = normalizers.Sequence([normalizers.Lowercase(), *after])
         return TextSettings(tokenizer, {"templates": {}, "special_tokens": {}}, [], {})
 
-    generation = Generation(checkpoint.files.folder)
+    generation = GenerationSettings(checkpoint.files.folder)
     return TextSettings(
         tokenizer,
         read_chat(checkpoint, tokenizer),

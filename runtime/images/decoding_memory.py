@@ -9,13 +9,14 @@ from PIL.PngImagePlugin import PngImageFile
 from PIL.TiffImagePlugin import TILELENGTH, TILEWIDTH, TiffImageFile
 from PIL.WebPImagePlugin import WebPImageFile
 
+_ONE_BYTE_MODES = ("1", "L", "P")
 _COLOUR_BYTES = 4  # for a pixel in Pillow, even of RGB
 _DEEP_GREY_BYTES = 16  # the image, its floats, and numpy's masks
 
 
 def decoding_memory(image: Image, data: bytes, codec_bytes: int) -> int:
     """The most of its steps, each of which makes a new image from the last."""
-    stored = 1 if image.mode in ("1", "L", "P") else _COLOUR_BYTES
+    stored = 1 if image.mode in _ONE_BYTE_MODES else _COLOUR_BYTES
     steps = [
         2 * stored if _may_be_turned(image, data) else 0,
         _DEEP_GREY_BYTES if is_deep_grey(image) else 0,
@@ -35,7 +36,7 @@ def codec_memory(image: Image, data: bytes) -> int:
         return 12 * pixels
     if isinstance(image, TiffImageFile):  # one strip or tile, at up to 16 bits a channel
         tile = math.prod(image.tag_v2.get(tag, 0) for tag in (TILEWIDTH, TILELENGTH))
-        return (1 if image.mode in ("1", "L", "P") else 8) * max(pixels, int(tile))
+        return (1 if image.mode in _ONE_BYTE_MODES else 8) * max(pixels, int(tile))
     return 0
 
 

@@ -13,7 +13,7 @@ from aotpack.runtime.errors import RequestError
 from aotpack.runtime.outputs import CompletionOutput
 from aotpack.runtime.sampling_params import SamplingParams
 from aotpack.runtime.server.conversation import chat_prompt
-from aotpack.runtime.server.formats import Format, ToolPlan
+from aotpack.runtime.server.formats import ToolPlan
 from aotpack.runtime.server.jobs import Choice, CompletionJob
 from aotpack.runtime.server.logprobs import chat_logprobs
 from aotpack.runtime.server.protocol import ChatRequest
@@ -33,13 +33,12 @@ class ChatReply(Reply[ChatRequest]):
             raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
         self._plan: ToolPlan  # made off the event loop, as it may be large
         self._reasoning: ReasoningState = "over"
-        self._has_grammar = False
         self._parsers: dict[int, MessageParser] = {}
 
     async def prepare(self, job: CompletionJob) -> list[Generation]:
         service = self.service
-        params, self._plan, wanted = await service.off_loop(self._settings)
-        grammar = await service.grammar(wanted)
+        params, self._plan = await service.off_loop(self._settings)
+        grammar = await service.grammar(self._plan.format)
         prompt = await chat_prompt(service, self.request, self._plan.tools, job.held)
         return await service.off_loop(self._generations, prompt, params, grammar, job.listener)
 
@@ -63,14 +62,13 @@ class ChatReply(Reply[ChatRequest]):
         ids = choice.generation.prompt.token_ids
         return {"prompt_token_ids": ids} if self.request.return_token_ids else {}
 
-    def _settings(self) -> tuple[SamplingParams, ToolPlan, Format | None]:
+    def _settings(self) -> tuple[SamplingParams, ToolPlan]:
         request, dialect = self.request, self.service.dialect
         params = self.sampling_params(
             logprobs=request.top_logprobs if request.logprobs else None,
             skip_special_tokens=request.skip_special_tokens and not dialect.has_special_tags,
         )
-        plan = ToolPlan(request, dialect)
-        return params, plan, plan.format()
+        return params, ToolPlan(request, dialect)
 
     def _generations(
         self, prompt: Prompt, params: SamplingParams, grammar: Grammar | None, listener: Listener
@@ -79,7 +77,7 @@ class ChatReply(Reply[ChatRequest]):
         self._reasoning = dialect.reasoning_after(prompt.token_ids, self.request.continued_text)
         if grammar:
             thinking = dialect.thinking(self._reasoning, may_call=bool(self._plan.tools))
-            grammar, self._has_grammar = replace(grammar, thinking=thinking), True
+            grammar = replace(grammar, thinking=thinking)
             if not thinking:  # it holds from the first token, so all is answer
                 self._reasoning = "over"
         try:
@@ -93,7 +91,7 @@ class ChatReply(Reply[ChatRequest]):
     def _message(self, choice: Choice, output: CompletionOutput) -> Json:
         """The fields of the message to which `output` adds something."""
         if choice.index not in self._parsers:
-            self._parsers[choice.index] = self._plan.parser(self._reasoning, self._has_grammar)
+            self._parsers[choice.index] = self._plan.parser(self._reasoning)
         final = output.finish_reason is not None
         reasoning, content, pieces = self._parsers[choice.index].push(output.text, final)
 

@@ -73,8 +73,9 @@ class ToolPlan:
                 'this model has none. Use "required", or name a tool.',
                 "tool_choice",
             )
+        self.format = self._format()
 
-    def format(self) -> Format | None:
+    def _format(self) -> Format | None:
         given = (self._schemas, self._dialect, self._allows_several)
         if self._is_forced:
             return Format(tool_grammar.only_calls(*given), "tools")
@@ -91,12 +92,12 @@ class ToolPlan:
             return Format(sources, "tools")
         return self._answer
 
-    def parser(self, state: ReasoningState, has_grammar: bool) -> MessageParser:
+    def parser(self, state: ReasoningState) -> MessageParser:
         if not self.tools:
             return MessageParser(ReasoningParser(state), None, self._allows_several)
         tagged = self._dialect.tags_calls
         # A grammar takes hold of a call in the reasoning only if it begins in the grammar's way.
-        opening = f"{CALL}\n" if has_grammar else CALL
+        opening = f"{CALL}\n" if self.format else CALL
         return MessageParser(
             ReasoningParser(state, self._schemas if tagged else None, opening),
             ToolCallParser(self._schemas, tagged=tagged, only_at_start=self._answer is not None),
