@@ -9,7 +9,7 @@ C_SOURCES := $(wildcard targets/cpu/native/*.[ch] targets/cpu/native/*/*.[ch] te
 	targets/cpu/library/*.[ch] tests/targets/cpu/*.c tests/targets/cpu/library/*.c examples/c/*.c \
 	examples/plugins/*/*/*.c)
 
-.PHONY: demo test test-all test-webgpu lint format peers
+.PHONY: demo test test-all test-webgpu test-libtpu lint format peers
 # `make -j demo test` would run two pips in one environment.
 .NOTPARALLEL:
 
@@ -21,8 +21,13 @@ test: $(VENV)/.installed
 
 test-all: $(VENV)/.installed .venv-clients/.installed
 	@command -v chromium >/dev/null || echo "The page's tests need chromium: apt-get install chromium"
-	$(PYTEST) --ignore $(WEBGPU_TESTS)
+	$(PYTEST) --ignore $(WEBGPU_TESTS) -m "not libtpu"
 	$(MAKE) test-webgpu
+	$(MAKE) test-libtpu
+
+test-libtpu: $(VENV)/.installed
+	$(BIN)/pip install --quiet --editable ".[dev,tpu]"
+	$(PYTEST) -m libtpu tests/targets/tpu
 
 # The cuda target's file on WebGPU, over Mesa's software Vulkan. Debian 12's Mesa is too old for it.
 test-webgpu: $(VENV)/.installed

@@ -9,6 +9,7 @@ import sys
 
 import pytest
 from click.testing import CliRunner
+from packaging.requirements import Requirement
 
 from aotpack.cli.targets import targets
 from aotpack.runtime.errors import PluginError
@@ -40,6 +41,19 @@ STEPS = r"-m venv|\.\[\w+\]|aotpack \w+|^pytest"
 def test_an_extra_asks_only_for_what_exists_on_the_host(host, extra, names):
     wanted = requirements_on(HOSTS[host], project()["optional-dependencies"][extra])
     assert {requirement.name for requirement in wanted} == names
+
+
+def test_the_tests_install_the_pins_of_every_target_but_libtpu():
+    def pins(extra):
+        found = set()
+        for each in map(Requirement, project()["optional-dependencies"][extra]):
+            if each.name == "aotpack":
+                found.update(*map(pins, each.extras))
+            else:
+                found.add((each.name, each.specifier))
+        return found
+
+    assert [name for name, _ in pins("all") - pins("dev")] == ["libtpu"]
 
 
 @pytest.mark.parametrize(

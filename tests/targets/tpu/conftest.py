@@ -1,32 +1,64 @@
-"""libtpu takes seconds for each bucket, so these tests build few, and skip it where they can."""
+"""libtpu takes seconds for each bucket, so these tests build few, and skip it where they can.
+
+A test that needs libtpu has the `libtpu` mark. The others also run with JAX alone.
+"""
+
+from dataclasses import replace
 
 import pytest
 
 from aotpack.builder import build
 from aotpack.builder.conformance.op_checks import CompiledCases
-from aotpack.runtime.targets import why_not_installable
+from aotpack.runtime.targets import is_installed, why_not_installable
 from aotpack.targets.tpu import TARGET
 from aotpack.targets.tpu.build.compiler import TpuCompiler
 from aotpack.targets.tpu.build.stablehlo import StableHloCompiler
 
 ONE_BUCKET = {"token_buckets": "512", "encoder_buckets": "256"}
+HAS_LIBTPU = is_installed("libtpu")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("libtpu") and not HAS_LIBTPU:
+        pytest.skip("needs libtpu, which `make test-libtpu` installs")
+
+
+def require_only_jax(patch):
+    patch.setattr("aotpack.targets.tpu.TARGET", replace(TARGET, build_needs=("jax",)))
+
+
+def leave_out_executables(patch):
+    require_only_jax(patch)
+    patch.setattr(TpuCompiler, "compile", StableHloCompiler.compile)
 
 
 @pytest.fixture(scope="session", autouse=True)
 def skip_where_libtpu_does_not_exist():
-    """Where it does exist, these tests fail for want of it."""
     if reason := why_not_installable(TARGET, TARGET.build_needs):
         pytest.skip(f"the tpu target {reason}")
 
 
+@pytest.fixture(scope="module", autouse=True)
+def builds_start_without_libtpu():
+    """Most tests stop before libtpu compiles, or put something in its place."""
+    with pytest.MonkeyPatch.context() as patch:
+        require_only_jax(patch)
+        yield
+
+
 @pytest.fixture(scope="session")
 def tpu_package(store, checkpoint):
-    """Like `package`, with the target's options."""
+    """Like `package`, with the target's options. Without libtpu, it holds no executables."""
 
     def get(name, weights="f32", **options):
-        path = store / ("-".join(map(str, [name, weights, "tpu", *options.values()])) + ".pkg")
-        if not path.exists():
-            options = ONE_BUCKET | options
+        route = "tpu" if HAS_LIBTPU else "stablehlo"
+        path = store / ("-".join(map(str, [name, weights, route, *options.values()])) + ".pkg")
+        if path.exists():
+            return path
+        options = ONE_BUCKET | options
+        with pytest.MonkeyPatch.context() as patch:
+            if not HAS_LIBTPU:
+                leave_out_executables(patch)
             build(
                 checkpoint(name), target="tpu", weights=weights, output=path, target_options=options
             )
@@ -47,7 +79,7 @@ def sharded_v6e_package(tpu_package):
 
 @pytest.fixture
 def check_route_only(monkeypatch):
-    monkeypatch.setattr(TpuCompiler, "compile", StableHloCompiler.compile)
+    leave_out_executables(monkeypatch)
 
 
 @pytest.fixture

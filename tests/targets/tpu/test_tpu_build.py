@@ -37,6 +37,7 @@ def text_of(package, member):
         ("sharded_v6e_package", "v6e:2x2", "TPU v6 lite", [512]),
     ],
 )
+@pytest.mark.libtpu
 def test_each_bucket_has_an_executable_from_libtpu(request, fixture, name, kind, tokens):
     package = Package.open(request.getfixturevalue(fixture))
     assert f"TFRT {kind}" in package.manifest["target_settings"]["libtpu"]
@@ -53,12 +54,14 @@ def test_each_bucket_has_an_executable_from_libtpu(request, fixture, name, kind,
         assert donated == 2  # the cache of each layer
 
 
+@pytest.mark.libtpu
 def test_a_package_holds_no_path_of_this_machine(v5e_package):
     content = v5e_package.read_bytes()
     for folder in (sys.prefix, Path(libtpu.__file__).parent, v5e_package.parent, "/aotpack-"):
         assert os.fsencode(folder) not in content
 
 
+@pytest.mark.libtpu
 def test_shards_exchange_only_sums_and_logits(sharded_v6e_package):
     package = Package.open(sharded_v6e_package)
     text = text_of(package, buckets_of(package)[0]["pallas"])
@@ -73,6 +76,7 @@ def test_int8_stays_int8_and_tied_weights_are_stored_once(sharded_v6e_package):
 
 
 @pytest.mark.slow
+@pytest.mark.libtpu
 def test_builds_repeat(v5e_package, checkpoint, tmp_path):
     options = Package.open(v5e_package).manifest["target_options"]
     path = tmp_path / "again.pkg"
@@ -85,6 +89,7 @@ def test_builds_repeat(v5e_package, checkpoint, tmp_path):
     ("weights", "heads", "kv_heads", "head_dim"),
     [("f32", 32, 32, 96), ("bf16", 28, 4, 128), ("bf16", 40, 10, 128), ("bf16", 8, 4, 256)],
 )
+@pytest.mark.libtpu
 def test_libtpu_takes_the_head_shapes_of_real_models(
     check_cases, monkeypatch, weights, heads, kv_heads, head_dim
 ):
@@ -126,6 +131,7 @@ def test_an_encoder_gets_a_bucket_for_its_longest_text_and_all_of_its_rows():
 
 
 @pytest.mark.slow
+@pytest.mark.libtpu
 def test_the_programs_count_toward_the_fit(check_cases, monkeypatch):
     monkeypatch.setitem(topology.CHIPS, "v5e", topology.Chip("TPU v5 lite", 8000))
     with pytest.raises(BuildError, match=r"does not fit.*weights .*programs \d"):
@@ -133,6 +139,7 @@ def test_the_programs_count_toward_the_fit(check_cases, monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.libtpu
 def test_libtpu_scales_int8_inside_the_product_and_refuses_what_cannot_fit():
     compiler, exported = compiler_for("int8", encoder_buckets="16"), []
     for name, outputs in (("fits", 1 << 15), ("huge", 5 << 20)):

@@ -87,6 +87,7 @@ def test_four_shards_equal_transformers_in_every_way(tpu_package, checkpoint):
     ("name", "weights"),
     [("llama", "bf16"), (SMOLLM, "int8"), *((n, "int8") for n in VISION_MODELS)],
 )
+@pytest.mark.libtpu
 def test_builds_and_verifies_with_the_default_options(name, weights, package):
     record = Package.open(package(name, weights, "tpu")).manifest["verification"]
     assert record["verified"] and ("image" in record) == (name in VISION_MODELS)
@@ -132,6 +133,7 @@ def test_a_corrupt_lowering_fails_verification(checkpoint, check_route_only, mon
 
 @pytest.mark.device
 @pytest.mark.parametrize("shards", [1, 4])
+@pytest.mark.libtpu
 def test_a_tpu_equals_transformers_in_every_way(shards, tpu_package, checkpoint, caplog):
     attached = chips.attached_chips()
     if len(attached) < shards or attached[0] not in ("v5e", "v6e"):

@@ -24,6 +24,7 @@ def test_recurrent_ops_equal_their_references(check_cases, check_route_only):
 
 
 @pytest.mark.slow
+@pytest.mark.libtpu
 def test_libtpu_compiles_the_recurrent_ops_for_several_chips(check_cases):
     check_cases(list(RECURRENT_CASES), "f32", topology="v6e", tensor_parallel_size=4)
 
@@ -50,6 +51,7 @@ def test_quantized_ops_equal_their_references_on_four_shards(check_cases, check_
         ("int8", "v6e", 8),
     ],
 )
+@pytest.mark.libtpu
 def test_libtpu_compiles_every_op(check_cases, names, weights, topology, shards):
     check_cases(names, weights, topology=topology, tensor_parallel_size=shards)
 

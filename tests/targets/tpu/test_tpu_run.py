@@ -39,6 +39,7 @@ print(Path("/proc/self/maps").read_text())
 
 
 @without_a_tpu
+@pytest.mark.libtpu
 def test_running_loads_neither_libtpu_nor_torch(v5e_package):
     # Should libtpu be loaded after all, these keep it off the network.
     environment = os.environ | libtpu.ENVIRONMENT
@@ -49,6 +50,7 @@ def test_running_loads_neither_libtpu_nor_torch(v5e_package):
     assert "jaxlib" in result.stdout and "libtpu" not in result.stdout
 
 
+@pytest.mark.libtpu
 def test_only_a_tpu_on_the_pci_bus_counts(monkeypatch, tmp_path):
     def attach(slot, vendor, device):
         (tmp_path / slot).mkdir()
