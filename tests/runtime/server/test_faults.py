@@ -290,11 +290,12 @@ def test_a_flood_of_messages_is_refused_by_their_number(server):
     assert error["param"] == "messages" and "at most 32768" in error["message"]
 
 
-def test_a_reply_full_of_logprobs_never_exists_whole_as_objects(server):
+def test_a_reply_full_of_logprobs_never_exists_whole_as_objects(tiny_package):
     """Encoding so many at once would hold the interpreter, and with it /health."""
     body = {"messages": [{"role": "user", "content": "Hi"}], "n": 40, "max_tokens": 300}
     body |= {"ignore_eos": True, "logprobs": True, "top_logprobs": 20}
-    with server.memory_growth() as growth:
+    # A shared server would reuse the memory that earlier tests freed, and show no growth.
+    with serving(tiny_package, "--threads", 1) as server, server.memory_growth() as growth:
         reply = server.http.post("/v1/chat/completions", json=body)
     assert reply.content.count(b'"bytes"') == 40 * 300 * 21
     assert growth.peak < 6 * len(reply.content) / 2**20
