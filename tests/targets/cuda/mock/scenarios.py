@@ -1,0 +1,133 @@
+"""What the tests do on the mock GPU: `scenarios.py NAME ARGUMENTS` prints a result as JSON."""
+
+import json
+import sys
+from contextlib import redirect_stdout
+from ctypes import byref, c_size_t, c_void_p, create_string_buffer
+
+import numpy as np
+from journal import driver, runtime, take_activity
+
+from aotpack.runtime import LLM, SamplingParams
+from aotpack.runtime.errors import AotpackError
+from support.pictures import noise, user
+
+MOST_ROWS = 512
+BATCHES = range(1, 65)
+DECODE_STEPS = 3
+
+
+def serve(path, has_vision):
+    """Steps of every size, from loading to closing."""
+    with LLM(path, device="cuda", enable_prefix_caching=False) as llm:
+        phases = {"start": take_activity()}
+        phases["decodes"] = [_decode(llm, requests) for requests in BATCHES]
+        phases["prefills"] = [_prefill(llm, rows) for rows in range(1, MOST_ROWS + 1)]
+        # Prompts join running requests, and some grow into a second block.
+        _generate(llm, [1, 7, 100, 254, 255, 300, 500] * 3, max_tokens=8)
+        if has_vision:
+            chats = [user(noise(width, 64), "What is it?") for width in (64, 200)]
+            llm.chat(chats, _greedy(3))
+        phases["mixed"] = take_activity() | {"images": llm.stats().encoded_images}
+    return phases | {"end": take_activity()}
+
+
+def _decode(llm, requests):
+    """The same prompts three times. Decode steps are all that sets the last two apart."""
+    activities = {"requests": requests, "steps": DECODE_STEPS}
+    for name, steps in [("first", DECODE_STEPS), ("again", DECODE_STEPS), ("prompts_only", 0)]:
+        _generate(llm, [3] * requests, max_tokens=1 + steps)
+        activities[name] = take_activity()
+    return activities
+
+
+def _prefill(llm, rows):
+    """`logits` sends every row through the head too."""
+    llm.logits([5] * rows)
+    return {"rows": rows} | take_activity()
+
+
+def rising_prompts(path, lengths):
+    """The device's memory in use after each."""
+    with LLM(path, device="cuda", enable_prefix_caching=False, kv_cache_memory=64 << 20) as llm:
+        used = []
+        for length in lengths:
+            _generate(llm, [length], max_tokens=1)
+            used.append(take_activity()["memory"])
+    return used
+
+
+def fill_the_device(path, taken):
+    """Serves with the default cache, while another program holds `taken` bytes."""
+    if taken:
+        runtime.cudaMalloc(byref(c_void_p()), c_size_t(taken))
+    with LLM(path, device="cuda") as llm:
+        _generate(llm, [MOST_ROWS] + [3] * max(BATCHES), max_tokens=3)
+        return {"blocks": llm.stats().total_blocks} | take_activity()
+
+
+def load(path):
+    try:
+        LLM(path, device="cuda").close()
+    except AotpackError as error:
+        return {"error": type(error).__name__, "message": str(error)}
+    return {"error": None}
+
+
+def bare_product(bits, block_size, rows):
+    """One MatMulNBits, with no aotpack."""
+    import onnxruntime as ort
+    from onnx import numpy_helper, parser
+
+    width, groups = 256, 256 // block_size
+    model = parser.parse_model(f"""
+        <ir_version: 10, opset_import: ["": 21, "com.microsoft": 1]>
+        product (float16[rows, {width}] x) => (float16[rows, {width}] y) {{
+            y = com.microsoft.MatMulNBits
+                <K={width}, N={width}, bits={bits}, block_size={block_size}> (x, levels, scales)
+        }}""")
+    levels = np.zeros((width, groups, block_size * bits // 8), np.uint8)
+    model.graph.initializer.append(numpy_helper.from_array(levels, "levels"))
+    scales = np.ones((width, groups), np.float16)
+    model.graph.initializer.append(numpy_helper.from_array(scales, "scales"))
+    options = ort.SessionOptions()
+    options.add_session_config_entry("ep.cuda.fpa_intb_gemm", "1")
+    session = ort.InferenceSession(model.SerializeToString(), options, ["CUDAExecutionProvider"])
+    session.run(None, {"x": np.zeros((rows, width), np.float16)})
+    return take_activity()
+
+
+def break_rules():
+    """Calls that a GPU would refuse, or get wrong, with no ONNX Runtime."""
+    stream, buffer, graph, kernel = c_void_p(), c_void_p(), c_void_p(), c_void_p()
+    host, size = create_string_buffer(9), c_size_t(8)
+    driver.cuMemAlloc_v2(byref(buffer), size)
+    runtime.cudaStreamCreate(byref(stream))  # which gives this thread a context
+    driver.cuMemAlloc_v2(byref(buffer), size)
+    driver.cuMemcpyHtoD_v2(buffer, host, c_size_t(9))
+    driver.cuModuleGetFunction(byref(kernel), None, b"kernel")
+    driver.cuLaunchKernel(kernel, 1, 1, 1, 1024, 2, 1, 0, stream, None, None)
+    runtime.cudaStreamBeginCapture(stream, 0)
+    driver.cuMemAlloc_v2(byref(c_void_p()), size)
+    driver.cuMemcpyDtoHAsync_v2(host, buffer, size, stream)
+    driver.cuMemsetD8_v2(buffer, 0, size)
+    driver.cuStreamSynchronize(stream)
+    runtime.cudaStreamEndCapture(stream, byref(graph))
+    driver.cuMemFree_v2(buffer)
+    runtime.cudaGraphLaunch(graph, stream)
+    runtime.cudaMemPoolCreate(None, None)
+    return take_activity()
+
+
+def _generate(llm, lengths, max_tokens):
+    llm.generate([[5] * length for length in lengths], _greedy(max_tokens))
+
+
+def _greedy(max_tokens):
+    return SamplingParams(temperature=0, max_tokens=max_tokens, ignore_eos=True)
+
+
+if __name__ == "__main__":
+    with redirect_stdout(sys.stderr):
+        result = globals()[sys.argv[1]](*json.loads(sys.argv[2]))
+    print(json.dumps(result))

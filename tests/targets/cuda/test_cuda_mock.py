@@ -1,0 +1,164 @@
+"""Which kernels run, the rules of graph capture, and memory, on a mock GPU. No number is checked.
+
+`make test-cuda-mock` installs the GPU wheel of onnxruntime apart, and runs these.
+"""
+
+import functools
+import shutil
+
+import pytest
+
+from aotpack.builder import build
+from aotpack.runtime.package import Package
+from support.checkpoints import write_text_model
+from support.vision_checkpoints import VISION_MODELS
+
+from .mock.libraries import PROVIDER, build_libraries
+from .mock.process import run_scenario
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not PROVIDER.exists(), reason="needs .venv-cuda-mock: make test-cuda-mock"),
+    pytest.mark.skipif(not shutil.which("gcc"), reason="needs gcc, to build the mock"),
+]
+
+MIB, GIB = 1 << 20, 1 << 30
+QUANTIZED = [
+    ("qwen3", "int8"),
+    ("llama", "int4"),
+    ("qwen3_moe", "int4"),
+    ("qwen3_vl_moe", "int8"),
+    ("qwen3_next", "int8"),
+]
+MODELS = [*QUANTIZED, ("gemma2", "bf16"), ("qwen3_moe", "f16"), ("mamba2", "f16")]
+on_each_gpu = pytest.mark.parametrize("sm", [80, 90, 120], ids="sm_{}".format)
+for_each_model = pytest.mark.parametrize(("name", "weights"), MODELS)
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    return functools.partial(run_scenario, build_libraries(tmp_path_factory.mktemp("cuda_mock")))
+
+
+@pytest.fixture(scope="module")
+def served(run, package):
+    """served(name, weights, sm) is the record of one run, which several tests read."""
+
+    @functools.cache
+    def get(name, weights, sm):
+        return run("serve", package(name, weights, "cuda"), name in VISION_MODELS, sm=sm)
+
+    return get
+
+
+@pytest.fixture(scope="module")
+def long_package(tmp_path_factory):
+    """A tiny model whose sequences could fill any GPU."""
+    folder = tmp_path_factory.mktemp("long")
+    checkpoint = write_text_model("llama", folder / "llama", max_position_embeddings=1 << 22)
+    build(checkpoint, target="cuda", weights="int8", output=folder / "long.pkg")
+    return folder / "long.pkg"
+
+
+def expanding(activity):
+    """The kernels that write a whole matrix as float16, for cuBLAS to read."""
+    return [kernel for kernel in activity.kernels if "dequant" in kernel.lower()]
+
+
+@on_each_gpu
+@pytest.mark.parametrize(("name", "weights"), QUANTIZED)
+def test_no_step_of_1_to_512_rows_expands_the_weights(name, weights, sm, served):
+    record = served(name, weights, sm)
+    steps = {f"prefill of {x.rows}": x for x in record.prefills}
+    steps |= {f"decode of {x.requests}": x.again for x in record.decodes}
+    steps["mixed"] = record.mixed
+    assert all(step.kernels for step in steps.values())
+    assert not {label: kernels for label, step in steps.items() if (kernels := expanding(step))}
+
+
+@on_each_gpu
+@pytest.mark.parametrize("bits", [4, 8])
+def test_a_product_at_block_size_64_is_seen_to_expand_its_weights(bits, sm, run):
+    assert expanding(run("bare_product", bits, 64, 64, sm=sm)) == [f"Dequantize{bits}BitsKernel"]
+
+
+@on_each_gpu
+@for_each_model
+def test_no_capture_launch_or_copy_breaks_a_rule(name, weights, sm, served):
+    record = served(name, weights, sm)
+    activities = [record.start, *record.prefills, record.mixed, record.end]
+    activities += [
+        x for each in record.decodes for x in (each.first, each.again, each.prompts_only)
+    ]
+    assert any(activity.captures for activity in activities)
+    assert bool(record.mixed.images) == (name in VISION_MODELS)
+    assert not {fault for activity in activities for fault in activity.faults}
+
+
+def test_the_mock_sees_each_rule_broken(run):
+    assert run("break_rules", sm=90).faults == [
+        "a copy out of bounds",
+        "a host copy during capture",
+        "a replay of freed memory",
+        "a synchronization during capture",
+        "an allocation during capture",
+        "an invalid launch: grid 1x1x1, block 1024x2x1, 0 shared bytes, of kernel",
+        "cuMemAlloc_v2 with no context",
+        "the mock lacks cudaMemPoolCreate",
+        "work on another stream during capture",
+    ]
+
+
+@on_each_gpu
+@for_each_model
+def test_a_decode_step_is_one_replay_and_launches_nothing_else(name, weights, sm, served):
+    for decode in served(name, weights, sm).decodes:
+        replays = decode.again.replays - decode.prompts_only.replays
+        launches = decode.again.launches - decode.prompts_only.launches
+        assert (replays, launches) == (decode.steps, 0), f"{decode.requests} requests"
+
+
+@on_each_gpu
+@for_each_model
+def test_usual_decode_steps_capture_nothing_after_start_up(name, weights, sm, served):
+    record = served(name, weights, sm)
+    assert not [decode.requests for decode in record.decodes if decode.first.captures]
+    assert not record.mixed.captures
+
+
+@on_each_gpu
+def test_memory_is_flat_over_rising_prompt_lengths(sm, run, long_package):
+    lengths = [*range(2, 512, 3), *range(512, 8192, 250)]
+    used = run("rising_prompts", long_package, lengths, sm=sm)
+    assert max(used) == used[0]
+
+
+@on_each_gpu
+@pytest.mark.parametrize(("memory", "taken"), [(2 * GIB, 0), (24 * GIB, 0), (24 * GIB, 20 * GIB)])
+def test_the_default_cache_takes_most_of_the_free_memory(memory, taken, sm, run, long_package):
+    settings = Package.open(long_package).manifest["target_settings"]
+    token_bytes = sum(2 * 2 * x["heads"] * x["head_dim"] for x in settings["layers"]["decoder"])
+    record = run("fill_the_device", long_package, taken, sm=sm, memory=memory)
+    assert 0.5 < record.blocks * settings["block_size"] * token_bytes / (memory - taken) < 1
+    assert not record.faults
+
+
+@on_each_gpu
+@for_each_model
+def test_closing_gives_the_memory_back(name, weights, sm, served):
+    record = served(name, weights, sm)
+    # ONNX Runtime's arena for the whole process keeps the first mebibyte that it took.
+    assert record.end.memory <= MIB < record.start.memory
+    assert record.end.pinned_memory == 0
+
+
+@pytest.mark.parametrize(("name", "weights"), [("qwen3_moe", "f16"), ("gemma2", "bf16")])
+def test_sm_75_refuses_experts_and_bf16_at_load(name, weights, run, package):
+    outcome = run("load", package(name, weights, "cuda"), sm=75)
+    assert outcome.error == "PackageError"
+    assert "compute capability" in outcome.message
+    assert "7.5" in outcome.message
+
+
+def test_sm_75_loads_a_dense_package_in_float16(run, package):
+    assert run("load", package("qwen3", "int8", "cuda"), sm=75).error is None
