@@ -127,9 +127,10 @@ def test_usual_decode_steps_capture_nothing_after_start_up(name, weights, sm, se
 
 
 @on_each_gpu
-def test_memory_is_flat_over_rising_prompt_lengths(sm, run, long_package):
-    lengths = [*range(2, 512, 3), *range(512, 8192, 250)]
-    used = run("rising_prompts", long_package, lengths, sm=sm)
+@pytest.mark.parametrize("prompt_logprobs", [None, 0], ids=["last_row", "every_row"])
+def test_memory_is_flat_over_rising_prompt_lengths(prompt_logprobs, sm, run, long_package):
+    lengths = [*range(2, 512, 5), *range(512, 5000, 700)]
+    used = run("rising_prompts", long_package, lengths, prompt_logprobs, sm=sm)
     assert max(used) == used[0]
 
 

@@ -47,12 +47,14 @@ def _prefill(llm, rows):
     return {"rows": rows} | take_activity()
 
 
-def rising_prompts(path, lengths):
-    """The device's memory in use after each."""
+def rising_prompts(path, lengths, prompt_logprobs):
+    """The device's memory in use after each length."""
+    params = SamplingParams(temperature=0, max_tokens=1, prompt_logprobs=prompt_logprobs)
     with LLM(path, device="cuda", enable_prefix_caching=False, kv_cache_memory=64 << 20) as llm:
         used = []
         for length in lengths:
-            _generate(llm, [length], max_tokens=1)
+            for _ in range(2):  # ONNX Runtime can plan a shape's memory when it meets it again
+                llm.generate([[5] * length], params)
             used.append(take_activity()["memory"])
     return used
 
