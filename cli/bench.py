@@ -26,7 +26,7 @@ def bench(file: str, rounds: int, profile: bool, as_json: bool, **options: Any) 
     from aotpack.runtime.bench.measure import measure
 
     report = measure(Package.open(file), options, rounds, profile)
-    if profile and report.bytes_per_second is None:
+    if profile and report.workloads["prefill"].op_seconds is None:
         click.echo("Note: this package's target cannot time its ops.", err=True)
     if as_json:
         click.echo(json.dumps(asdict(report), indent=2))
@@ -40,11 +40,10 @@ def bench(file: str, rounds: int, profile: bool, as_json: bool, **options: Any) 
 
 def _summary(report: "Report") -> Rows:
     rows = [("Device", report.device)]
-    if report.bytes_per_second and report.int8_operations_per_second:
-        rows += [
-            ("Bandwidth", f"{report.bytes_per_second / 1e9:.1f} GB/s"),
-            ("Int8 peak", f"{report.int8_operations_per_second / 1e9:,.0f} GOP/s"),
-        ]
+    if report.bytes_per_second:
+        rows.append(("Bandwidth", f"{report.bytes_per_second / 1e9:,.1f} GB/s"))
+    if report.int8_operations_per_second:
+        rows.append(("Int8 peak", f"{report.int8_operations_per_second / 1e9:,.0f} GOP/s"))
     rows += [(name.capitalize(), _speed(result)) for name, result in report.workloads.items()]
     return [
         *rows,
@@ -55,8 +54,10 @@ def _summary(report: "Report") -> Rows:
 
 def _speed(result: "Result") -> str:
     text = f"{result.tokens_per_second:,.1f} tokens/s"
-    if result.bandwidth_share is not None and result.int8_peak_share is not None:
-        text += f", {result.bandwidth_share:.0%} of bandwidth, {result.int8_peak_share:.0%} of peak"
+    if result.bandwidth_share is not None:
+        text += f", {result.bandwidth_share:.0%} of bandwidth"
+    if result.int8_peak_share is not None:
+        text += f", {result.int8_peak_share:.0%} of peak"
     return f"{text} ({result.requests})"
 
 

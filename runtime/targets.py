@@ -107,6 +107,13 @@ class RecurrentExecutor(Executor, Protocol):
     def allocate_state(self, slots: int) -> None: ...
 
 
+class DeviceMemoryExecutor(Executor, Protocol):
+    """What an executor adds if its cache is not in the host's memory."""
+
+    def free_memory(self) -> int | None:
+        """Bytes, with the weights loaded. None where it runs on the host after all."""
+
+
 class Draw(NamedTuple):
     """How to draw one token. `engine/drawing.py` gives the meaning."""
 

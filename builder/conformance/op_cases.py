@@ -82,7 +82,10 @@ def _rotary(case: OpCase) -> list[Node]:
         table = op(
             "rotary_table", 2 * pairs, positions=positions, frequencies=frequencies, scale=1.2
         )
-        results += [table, op("apply_rotary_emb", 120, x=x, table=table, head_dim=head_dim)]
+        normed = op("rms_norm", 120, x=x, weight=case.weight(head_dim), epsilon=0.1)
+        results.append(table)
+        for heads in (x, normed):
+            results.append(op("apply_rotary_emb", 120, x=heads, table=table, head_dim=head_dim))
     return results
 
 

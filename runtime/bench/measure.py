@@ -30,6 +30,14 @@ class MeasuredExecutor(Protocol):
         """What it yields gets the nanoseconds spent in each kind of op, when the block ends."""
 
 
+@runtime_checkable
+class BandwidthExecutor(Protocol):
+    """What one may add that can measure no more than this."""
+
+    def bandwidth(self) -> float | None:
+        """The most bytes that its device's memory moves in a second."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Result:
     requests: str
@@ -62,7 +70,7 @@ def measure(package: Package, options: dict[str, Any], rounds: int, profile: boo
         bench.run(chosen[0], profile=False)  # brings the weights into memory
         runs = [[bench.run(workload, profile) for workload in chosen] for _ in range(rounds)]
         peak_memory = _peak_memory()  # before the ceilings, which take memory of their own
-        bandwidth, peak = bench.measured.ceilings() if bench.measured else (None, None)
+        bandwidth, peak = bench.ceilings()
         device = bench.device
 
     cost, results = cost_of(package), {}
@@ -94,6 +102,12 @@ class _Bench(LLM):
     def measured(self) -> MeasuredExecutor | None:
         executor = self._frontend.engine.executor
         return executor if isinstance(executor, MeasuredExecutor) else None
+
+    def ceilings(self) -> tuple[float | None, float | None]:
+        if self.measured:
+            return self.measured.ceilings()
+        executor = self._frontend.engine.executor
+        return executor.bandwidth() if isinstance(executor, BandwidthExecutor) else None, None
 
     def run(self, workload: Workload, profile: bool) -> _Run:
         """The prompts are random and salted, so that the prefix cache finds nothing."""

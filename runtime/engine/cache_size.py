@@ -8,11 +8,12 @@ from aotpack.runtime.host import usable_memory
 from aotpack.runtime.manifest import Manifest
 from aotpack.runtime.options import EngineOptions
 from aotpack.runtime.sizes import format_size, parse_size
-from aotpack.runtime.targets import Executor, RecurrentExecutor
+from aotpack.runtime.targets import DeviceMemoryExecutor, Executor, RecurrentExecutor
 from aotpack.runtime.tasks import is_recurrent, main_program
 
 DEFAULT_CACHE_BYTES = 4 << 30
 DEFAULT_SHARE_OF_MEMORY = 0.25
+DEFAULT_SHARE_OF_DEVICE = 0.75  # the rest is for a step's activations, and a tower's
 
 logger = logging.getLogger("aotpack")
 
@@ -84,8 +85,17 @@ def _budget(options: EngineOptions, executor: Executor, pages: int, state_bytes:
         return parse_size(options.kv_cache_memory, "--kv-cache-memory")
     if executor.max_blocks:
         return executor.max_blocks * executor.block_bytes + options.max_num_seqs * state_bytes
-    allowance = int(min(DEFAULT_CACHE_BYTES, usable_memory() * DEFAULT_SHARE_OF_MEMORY))
+    allowance, most = _default_and_most_memory(executor)
     sequence = pages + state_bytes
     budget = min(allowance, sequence * options.max_num_seqs)
-    is_asked_for = options.max_model_len and sequence <= usable_memory()
+    is_asked_for = options.max_model_len and sequence <= most
     return max(budget, sequence) if is_asked_for else budget
+
+
+def _default_and_most_memory(executor: Executor) -> tuple[int, int]:
+    if hasattr(executor, "free_memory"):
+        free = cast(DeviceMemoryExecutor, executor).free_memory()
+        if free is not None:
+            return int(free * DEFAULT_SHARE_OF_DEVICE), free
+    usable = usable_memory()
+    return int(min(DEFAULT_CACHE_BYTES, usable * DEFAULT_SHARE_OF_MEMORY)), usable

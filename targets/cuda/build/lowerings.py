@@ -34,6 +34,9 @@ def _norm(
     g: Emitter, node: Node, x: Node, weight: Node, epsilon: float, bias: Node | None = None
 ) -> Value:
     (length,) = weight_of(weight).shape
+    if rotary := _rotary_to_join(g, node, length):
+        g.results[rotary] = _normed_rotary(g, x, weight, epsilon, arguments_of(rotary)["table"])
+        return g.results[rotary]  # nothing else reads the norm
     is_whole = length == width_of(x)
     normal = g.op(
         _NORMS[str(op_name(node))],
@@ -44,6 +47,33 @@ def _norm(
         axis=-1,
     )
     return normal if is_whole else g.reshape(normal, -1, width_of(x))
+
+
+def _rotary_to_join(g: Emitter, norm: Node, length: int) -> Node | None:
+    """The rotation that alone reads an RMS norm of each head."""
+    user = next(iter(norm.users))
+    if op_name(norm) != "rms_norm" or len(norm.users) > 1:
+        return None
+    if g.lowerings.get(str(op_name(user))) is not _apply_rotary_emb:
+        return None
+    arguments = arguments_of(user)
+    return user if arguments["head_dim"] == length and arguments["table"] in g.results else None
+
+
+def _normed_rotary(g: Emitter, x: Node, weight: Node, epsilon: float, table: Node) -> Value:
+    (head_dim,) = weight_of(weight).shape
+    turned = g.op(
+        "RMSNormRotary",
+        g.reshape(g.value(x), 1, -1, width_of(x) // head_dim, head_dim),
+        g.value(weight, torch.float32),
+        g.constant([0]),
+        *_cosines_and_sines(g, table, torch.float32),
+        domain=FUSED,
+        epsilon=float(epsilon),
+        rotary_embedding_dim=width_of(table),
+        output_fp16=int(g.dtype == torch.float16),
+    )
+    return g.reshape(turned, -1, width_of(x))
 
 
 def _add(g: Emitter, node: Node, x: Node, other: Node) -> Value:
@@ -78,6 +108,8 @@ def _activation(g: Emitter, node: Node, x: Node, kind: str) -> Value:
 
 
 def _gated_activation(g: Emitter, node: Node, x: Node, kind: str) -> Value:
+    if kind == "silu":
+        return g.op("SwiGLU", g.value(x), domain=FUSED)
     halves = {"axis": 1, "num_outputs": 2}
     gate, up = g.op_with_outputs("Split", [g.value(x)], [g.dtype] * 2, attributes=halves)
     op_type, attributes = _ACTIVATIONS[kind]
@@ -113,23 +145,27 @@ def _rotary_table(
 
 
 def _apply_rotary_emb(g: Emitter, node: Node, x: Node, table: Node, head_dim: int) -> Value:
-    """The step is one sequence that starts at 0, so that row i takes row i of the table."""
-    pairs = width_of(table) // 2
-
-    def half(start: int) -> Value:
-        return g.shared((table, start), lambda: g.columns(g.value(table), start, start + pairs))
-
     turned = g.op(
         "RotaryEmbedding",
         g.reshape(g.value(x), 1, -1, width_of(x)),
         g.constant([0]),
-        half(0),
-        half(pairs),
+        *_cosines_and_sines(g, table, g.dtype),
         domain=FUSED,
         num_heads=width_of(x) // head_dim,
-        rotary_embedding_dim=2 * pairs,
+        rotary_embedding_dim=width_of(table),
     )
     return g.reshape(turned, -1, width_of(x))
+
+
+def _cosines_and_sines(g: Emitter, table: Node, dtype: torch.dtype) -> list[Value]:
+    """To the kernels, a step is one sequence that starts at 0, so row i takes row i of these."""
+    pairs = width_of(table) // 2
+
+    def half(start: int) -> Value:
+        whole = g.value(table, dtype)
+        return g.shared((whole, start), lambda: g.columns(whole, start, start + pairs))
+
+    return [half(0), half(pairs)]
 
 
 LOWERINGS: dict[str, Callable[..., Value]] = {

@@ -15,6 +15,8 @@ from aotpack.builder.weights import Matrix
 from aotpack.targets.cuda.build.emitter import FUSED, Emitter, Value
 
 _ZERO_LEVEL = 128  # ONNX Runtime's levels are unsigned
+# ONNX Runtime's tensor-core kernels want a scale for each 32 inputs, and whole tiles of outputs.
+_BLOCK, _TILE = 32, 64
 _GATINGS = {"silu": "swiglu", "gelu_tanh": "geglu"}
 _UNCHOSEN = -1e4  # a logit whose softmax is zero
 
@@ -25,19 +27,19 @@ def linear(g: Emitter, node: Node, x: Node, weight: Node, bias: Node | None) -> 
     if not scales:
         added = g.value(bias, values.dtype) if bias else None
         return g.op("Gemm", g.value(x, values.dtype), values, added, transB=1)
-    whole = round_up(inputs, GROUP)
+    rows, columns = round_up(outputs, _TILE), round_up(inputs, GROUP)
     product = g.op(
         "MatMulNBits",
-        g.resized(g.value(x), inputs, whole),
+        g.resized(g.value(x), inputs, columns),
         values,
         *scales,
         domain=FUSED,
-        K=whole,
-        N=outputs,
+        K=columns,
+        N=rows,
         bits=FORMAT_BITS[weight_of(weight).format],
-        block_size=GROUP,
+        block_size=_BLOCK if len(scales) == 1 else GROUP,
     )
-    # Only some of MatMulNBits' CUDA kernels take a bias.
+    product = g.resized(product, rows, outputs)
     return g.op("Add", product, g.value(bias)) if bias else product
 
 
@@ -69,10 +71,22 @@ def _parts(g: Emitter, matrix: Matrix) -> list[Value]:
     if matrix.format in FLOAT_FORMATS:
         slot = Slot(matrix.name, FLOAT_FORMATS[matrix.format], matrix.shape)
         return g.stored(matrix, [slot], lambda: [matrix.encoded().values])
-    outputs, groups = matrix.shape[0], -(-matrix.shape[1] // GROUP)
-    levels, *others = _level_slots(g, matrix, (outputs,), groups)
-    slots = [levels._replace(shape=(outputs, groups, levels.shape[1] // groups)), *others]
-    return g.stored(matrix, slots, lambda: _as_bytes(*in_whole_groups(matrix.encoded())))
+    rows, groups = round_up(matrix.shape[0], _TILE), -(-matrix.shape[1] // GROUP)
+    repeats = GROUP // _BLOCK if matrix.format == "int8" else 1
+    levels, scales, *others = _level_slots(g, matrix, (rows,), groups)
+    blocks = groups * repeats
+    slots = [
+        levels._replace(shape=(rows, blocks, levels.shape[1] // blocks)),
+        scales._replace(shape=(rows, blocks)),
+        *others,
+    ]
+
+    def read() -> Sequence[Tensor]:
+        levels, scales, *others = _as_bytes(*in_whole_groups(matrix.encoded()))
+        parts = [levels, scales.repeat_interleave(repeats, dim=1), *others]
+        return [functional.pad(part, (0, 0, 0, rows - len(part))) for part in parts]
+
+    return g.stored(matrix, slots, read)
 
 
 def _level_slots(g: Emitter, matrix: Matrix, leading: tuple[int, ...], groups: int) -> list[Slot]:

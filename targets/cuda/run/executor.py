@@ -13,11 +13,14 @@ from aotpack.runtime.errors import EngineError, OptionError, PackageError, Plugi
 from aotpack.runtime.package import Package
 from aotpack.runtime.sizes import format_size
 from aotpack.runtime.targets import Array, ExecutorOptions, how_to_install
-from aotpack.targets.cuda.run.gpu import count_gpus, has_provider, open_gpu
+from aotpack.targets.cuda.run.driver import count_gpus
+from aotpack.targets.cuda.run.gpu import Gpu, has_provider, open_gpu
 from aotpack.targets.cuda.run.gpu_program import GpuProgram
 from aotpack.targets.cuda.run.steps import EXTRA_STATE_ROWS, Layer, Pages, State, Step, make_step
+from aotpack.targets.cuda.run.warm_up import usual_steps
 
-LAYOUT_VERSION = 1
+LAYOUT_VERSION = 2
+_AMPERE = (8, 0)
 _ELEMENT_BYTES = {"float16": 2, "bfloat16": 2, "float32": 4}
 
 logger = logging.getLogger("aotpack")
@@ -45,10 +48,13 @@ class CudaExecutor:
                 f"{package.name} has cuda layout {settings['layout_version']}, and this runtime "
                 f"reads up to {LAYOUT_VERSION}. Upgrade aotpack."
             )
-        gpu = None if options.device == "cpu" else open_gpu(options.device)
+        self._gpu = gpu = None if options.device == "cpu" else open_gpu(options.device)
         self.device = gpu.name if gpu else "cpu"
-        if not gpu:
+        if gpu:
+            _require_capability(package, gpu)
+        else:
             _announce_check_route()
+        self._options = options
         self._package = package  # its mapping holds the weights
         self._specs = package.manifest["programs"]
         self._programs: dict[str, Program] = {}
@@ -82,12 +88,22 @@ class CudaExecutor:
     def find_device() -> str | None:
         return "cuda" if has_provider() and count_gpus() else None
 
+    def free_memory(self) -> int | None:
+        return self._gpu.driver.free_memory() if self._gpu else None
+
+    def bandwidth(self) -> float | None:
+        return self._gpu.driver.bandwidth() if self._gpu else None
+
     def allocate_cache(self, blocks: int) -> None:
         self._pages = Pages(self.block_size, spare_block=blocks)
         with self._allocating(blocks * self.block_bytes):
             for name, program in self._programs.items():
                 for part, shape in self._cache_shapes(name, blocks + 1).items():
                     program.allocate(part, shape, self._settings["activations"])
+        if self._gpu and "decoder" in self._programs:
+            spec, names = self._specs["decoder"], self._step_inputs["decoder"]
+            for step in usual_steps(spec, names, self._pages, self._options):
+                self._run_step("decoder", step)
 
     def allocate_state(self, slots: int) -> None:
         with self._allocating(slots * self.state_bytes):
@@ -98,13 +114,16 @@ class CudaExecutor:
 
     def run(self, program: str, inputs: Mapping[str, Array]) -> list[Array]:
         step = make_step(self._specs[program], inputs, self._step_inputs[program], self._pages)
+        return self._run_step(program, step)
+
+    def close(self) -> None:
+        self._programs = {}
+
+    def _run_step(self, program: str, step: Step) -> list[Array]:
         try:
             return self._programs[program].run(step)
         except Exception as error:
             raise EngineError(f"the {program} program failed on {self.device}: {error}") from error
-
-    def close(self) -> None:
-        self._programs = {}
 
     @contextmanager
     def _allocating(self, size: int) -> Iterator[None]:
@@ -123,6 +142,20 @@ class CudaExecutor:
             for layer in layers
             for part in ("keys", "values")
         }
+
+
+def _require_capability(package: Package, gpu: Gpu) -> None:
+    """ONNX Runtime would load such a package, and fail at its first request."""
+    needs = {
+        "its experts": "fused_moe" in package.manifest["ops"],
+        "its bfloat16": package.manifest["target_settings"]["activations"] == "bfloat16",
+    }
+    capability = gpu.driver.capability()
+    if capability < _AMPERE and (reasons := [reason for reason, holds in needs.items() if holds]):
+        raise PackageError(
+            f"{package.name} needs compute capability 8.0 for {' and '.join(reasons)}, and "
+            f"{gpu.name} has {capability[0]}.{capability[1]}"
+        )
 
 
 def _announce_check_route() -> None:

@@ -1,34 +1,34 @@
-"""Everything that names CUDA: finding a GPU, opening a session on it, and its memory."""
+"""Finding a GPU, opening a session on it, and its memory."""
 
-import ctypes
 import logging
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import redirect_stdout
+from functools import cached_property
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
 import onnxruntime as ort
 
 from aotpack.runtime.errors import OptionError, PackageError
-from aotpack.runtime.targets import how_to_install
+from aotpack.runtime.targets import Array, how_to_install
+from aotpack.targets.cuda.run.driver import Driver, count_gpus
 
 PROVIDER = "CUDAExecutionProvider"
 ONNX_TYPES = {"float32": 1, "int32": 6, "float16": 10, "bfloat16": 16}
 LOG_ERRORS_ONLY = 3
+_ALIGNMENT = 256  # as the driver aligns what it allocates
+_SESSION_CONFIG = {
+    "ep.cuda.fpa_intb_gemm": "1",  # int8 and int4 on tensor cores
+    # It would move a bias into its product, which those kernels then refuse.
+    "optimization.disable_specified_optimizers": "MatMulNBitsFusion",
+    # An arena grows by doubling, so weights in one could take twice their size.
+    "session.use_device_allocator_for_initializers": "1",
+}
 _OR_CHECK = "or pass --device cpu to run the package by its check route."
 
 logger = logging.getLogger("aotpack")
-
-
-def count_gpus() -> int:
-    try:
-        driver = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
-    except OSError:
-        return 0
-    count = ctypes.c_int()
-    failed = driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count))
-    return 0 if failed else count.value
 
 
 def has_provider() -> bool:
@@ -64,19 +64,24 @@ class Gpu:
         self.index = index
         self.name = f"{self.kind}:{index}" if index else self.kind
 
-    def open_session(self, model: bytes, options: Any, is_decoder: bool) -> Any:
-        options.add_session_config_entry("ep.cuda.fpa_intb_gemm", "1")  # int8 on tensor cores
-        # An arena grows by doubling, so weights or a cache in one could take twice their size.
-        options.add_session_config_entry("session.use_device_allocator_for_initializers", "1")
+    @cached_property
+    def driver(self) -> Driver:
+        return Driver(self.index)
+
+    def open_session(self, model: bytes, options: Any, is_decoder: bool) -> tuple[Any, bool]:
+        """The session, and whether it captures CUDA graphs."""
+        for key, value in _SESSION_CONFIG.items():
+            options.add_session_config_entry(key, value)
+        options.enable_mem_pattern = False  # it would keep one more block for each new length
         if not is_decoder:
-            return self._session(model, options)
-        exact = {"arena_extend_strategy": "kSameAsRequested"}
+            return self._session(model, options), False
+        exact = {"arena_extend_strategy": "kSameAsRequested"}  # since the cache is in the arena
         try:
-            return self._session(model, options, **exact, enable_cuda_graph=1)
+            return self._session(model, options, **exact, enable_cuda_graph=1), True
         except ort.capi.onnxruntime_pybind11_state.Fail as error:
             session = self._session(model, options, **exact)
             logger.warning("Decoding without CUDA graphs, which were refused: %s", error)
-            return session
+            return session, False
 
     def allocate(self, shape: Sequence[int], dtype: str) -> Any:
         return ort.OrtValue.ortvalue_from_shape_and_type(
@@ -91,11 +96,28 @@ class Gpu:
         pages = session.create_ortvalue_from_shape_and_type(
             list(shape), ONNX_TYPES[dtype], self.kind, self.index
         )
-        zeros = np.zeros(shape, np.float32 if dtype == "float32" else np.uint16)
-        pages.update_inplace(
-            ort.OrtValue.ortvalue_from_numpy_with_onnx_type(zeros, ONNX_TYPES[dtype])
-        )
+        self.driver.fill_with_zeros(pages.data_ptr(), pages.tensor_size_in_bytes())
         return pages
+
+    def bind_inputs(
+        self, binding: Any, arrays: Mapping[str, Array]
+    ) -> Callable[[Mapping[str, Array]], None]:
+        """Gives inputs like these fixed places, and returns what fills them all in one copy."""
+        sizes = (array.nbytes + -array.nbytes % _ALIGNMENT for array in arrays.values())
+        *offsets, total = accumulate(sizes, initial=0)
+        staged = np.zeros(total // 4, np.int32)
+        buffer, views = self.allocate(staged.shape, "int32"), {}
+        for (name, array), offset in zip(arrays.items(), offsets, strict=True):
+            views[name] = np.ndarray(array.shape, array.dtype, staged.data, offset)
+            address = buffer.data_ptr() + offset
+            binding.bind_input(name, self.kind, self.index, array.dtype, array.shape, address)
+
+        def fill(arrays: Mapping[str, Array]) -> None:
+            for name, view in views.items():
+                view[...] = arrays[name]
+            buffer.update_inplace(staged)
+
+        return fill
 
     def bind_rows(self, binding: Any, name: str, buffer: Any, rows: int) -> None:
         """Makes the first rows of a float32 buffer an output."""
@@ -103,11 +125,7 @@ class Gpu:
         binding.bind_output(name, self.kind, self.index, np.float32, shape, buffer.data_ptr())
 
     def _session(self, model: bytes, options: Any, **settings: str | int) -> Any:
-        settings |= {
-            "device_id": self.index,
-            "use_tf32": 0,  # routers are float32 for a reason
-            "enable_skip_layer_norm_strict_mode": 1,  # sums squares in float32
-        }
+        settings |= {"device_id": self.index, "use_tf32": 0}  # routers are float32 for a reason
         session = ort.InferenceSession(model, options, [(PROVIDER, settings)], enable_fallback=0)
         if PROVIDER not in session.get_providers():
             raise RuntimeError("its CUDA libraries did not load")

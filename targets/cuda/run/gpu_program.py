@@ -1,6 +1,6 @@
 """One program on the GPU. Its weights, its cache and its states never leave it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,7 +19,7 @@ class _Replay(NamedTuple):
 
     binding: Any
     options: Any
-    inputs: dict[str, Any]
+    fill_inputs: Callable[[Mapping[str, Array]], None]
     outputs: list[Any]
 
 
@@ -37,7 +37,7 @@ class GpuProgram:
         settings = package.manifest["target_settings"]
         self._states = [state["name"] for state in settings["states"][name]]
         model = bytes(package.view(f"cuda/{name}.onnx"))
-        self._session = gpu.open_session(
+        self._session, self._captures = gpu.open_session(
             model, options, is_decoder=bool(settings["layers"][name] or self._states)
         )
         self.input_names: list[str] = [tensor.name for tensor in self._session.get_inputs()]
@@ -53,7 +53,9 @@ class GpuProgram:
         self._kept[name] = self._gpu.allocate_pages(self._session, shape, dtype)
 
     def run(self, step: Step) -> list[Array]:
-        return self._replay(step, step.batch) if step.batch else self._run_eagerly(step)
+        if step.batch and self._captures:
+            return self._replay(step, step.batch)
+        return self._run_eagerly(step)
 
     def _run_eagerly(self, step: Step) -> list[Array]:
         binding = self._new_binding()
@@ -92,25 +94,20 @@ class GpuProgram:
         return list(wanted.copy_outputs_to_cpu())
 
     def _launch(self, replay: _Replay, arrays: Mapping[str, Array]) -> None:
-        for name, buffer in replay.inputs.items():
-            buffer.update_inplace(arrays[name])
-            # Each time, since binding is what copies an input for a node that runs on the host.
-            replay.binding.bind_ortvalue_input(name, buffer)
+        replay.fill_inputs(arrays)
         self._session.run_with_iobinding(replay.binding, replay.options)
 
     def _prepare_replay(self, step: Step, batch: int) -> _Replay:
-        binding, inputs = self._new_binding(), {}
-        for name, array in step.arrays.items():
-            if name == BOUNDS:
-                binding.bind_cpu_input(name, array)
-            else:
-                inputs[name] = self._gpu.allocate(array.shape, array.dtype.name)
+        binding, arrays = self._new_binding(), dict(step.arrays)
+        if BOUNDS in arrays:
+            binding.bind_cpu_input(BOUNDS, arrays.pop(BOUNDS))
+        fill_inputs = self._gpu.bind_inputs(binding, arrays)
         if not self._outputs or self._outputs[0].shape()[0] < batch:
             self._outputs = [self._gpu.allocate((batch, w), "float32") for w in self._widths]
         for name, buffer in zip(self._output_names, self._outputs, strict=True):
             self._gpu.bind_rows(binding, name, buffer, batch)
         self._captured += 1
-        return _Replay(binding, _run_options(self._captured), inputs, self._outputs)
+        return _Replay(binding, _run_options(self._captured), fill_inputs, self._outputs)
 
     def _new_binding(self) -> Any:
         binding = self._session.io_binding()

@@ -94,6 +94,33 @@ def _attend(
     return result.reshape(len(q), -1)
 
 
+def swiglu(x: Array) -> Array:
+    gate, up = np.split(x.astype(np.float32), 2, axis=-1)
+    return np.asarray(gate / (1 + np.exp(-gate)) * up)
+
+
+def normed_rotary(
+    x: Array,
+    scale: Array,
+    first_position: Array,
+    cos: Array,
+    sin: Array,
+    *,
+    epsilon: float,
+    rotary_embedding_dim: int,
+    output_fp16: int,
+) -> Array:
+    """`x` is [1, tokens, heads, head_dim]."""
+    _require(scale.dtype == cos.dtype == np.float32, "it would round between its two parts")
+    _require(output_fp16 == (x.dtype == np.float16), "it would change the type")
+    _require(first_position.tolist() == [0], "its rows are not the table's")
+    heads, cos, sin = x[0].astype(np.float32), cos[:, None], sin[:, None]
+    heads *= scale / np.sqrt(np.square(heads).mean(axis=-1, keepdims=True) + epsilon)
+    first, second, rest = np.split(heads, [rotary_embedding_dim // 2, rotary_embedding_dim], -1)
+    turned = [first * cos - second * sin, second * cos + first * sin, rest]
+    return np.concatenate(turned, axis=-1).reshape(1, len(heads), -1)
+
+
 def experts(
     x: Array,
     logits: Array,
@@ -169,6 +196,8 @@ def _require(condition: object, reason: str) -> None:
 REFERENCE_KERNELS: dict[str, Callable[..., Array]] = {
     "PagedAttention": paged_attention,
     "PackedMultiHeadAttention": packed_attention,
+    "SwiGLU": swiglu,
+    "RMSNormRotary": normed_rotary,
     "MoE": experts,
     "QMoE": experts,
 }

@@ -55,7 +55,7 @@ def make_step(
     sizes = {s["rows"]: len(arrays[s["name"]]) // s["multiple"] for s in specs}
     output_rows = [sizes[s["rows"]] * s["multiple"] for s in spec["outputs"]]
 
-    batch = _padded_batch(sizes["requests"]) if _STARTS in names and _is_decode(sizes) else None
+    batch = padded_batch(sizes["requests"]) if _STARTS in names and _is_decode(sizes) else None
     for tensor in specs:
         name, size = tensor["name"], tensor["rows"]
         units = batch if batch and size in _PER_REQUEST else 1  # not every kernel takes no rows
@@ -74,7 +74,10 @@ def make_step(
 
 def leaving_states(arrays: Mapping[str, Array]) -> dict[str, Array]:
     """The same step, with its new states thrown away."""
-    return {**arrays, STATE_WRITE: np.full_like(arrays[STATE_WRITE], _SPARE_ROW)}
+    return {
+        name: np.full_like(array, _SPARE_ROW) if name == STATE_WRITE else array
+        for name, array in arrays.items()
+    }
 
 
 def _is_decode(sizes: Mapping[str, int]) -> bool:
@@ -83,7 +86,7 @@ def _is_decode(sizes: Mapping[str, int]) -> bool:
     return all(count == usual.get(size, 1) for size, count in sizes.items())
 
 
-def _padded_batch(requests: int) -> int:
+def padded_batch(requests: int) -> int:
     if requests < _BATCH_MULTIPLE:
         return _power_of_two(requests)
     return requests + -requests % _BATCH_MULTIPLE

@@ -10,6 +10,7 @@ from aotpack.builder.conformance.op_cases import make_case
 from aotpack.builder.conformance.op_checks import TOLERANCES, CompiledCases
 from aotpack.builder.conformance.recurrent_cases import RECURRENT_CASES
 from aotpack.runtime.package import Package
+from aotpack.targets.cuda.build.lowerings import LOWERINGS
 from aotpack.targets.cuda.run import executor
 from aotpack.targets.cuda.run.gpu import Gpu, ort
 from aotpack.targets.cuda.run.gpu_program import GpuProgram
@@ -31,17 +32,28 @@ class CapturingSession(ort.InferenceSession):
         self.met |= {number}
 
 
+class HostDriver:
+    def capability(self):
+        return 9, 0
+
+    def fill_with_zeros(self, address, size):
+        ctypes.memset(address, 0, size)
+
+
 class Host(Gpu):
     kind = "cpu"
+    driver = HostDriver()
 
     def open_session(self, model, options, is_decoder):
-        return CapturingSession(model, options, ["CPUExecutionProvider"])
+        return CapturingSession(model, options, ["CPUExecutionProvider"]), True
 
 
 @pytest.fixture(scope="module")
 def program(tmp_path_factory):
     path = tmp_path_factory.mktemp("binding") / "case.pkg"
-    cases = CompiledCases(["products"], path, target="cuda", weights="f16")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.delitem(LOWERINGS, "gated_activation")  # only a GPU has SwiGLU
+        cases = CompiledCases(["products"], path, target="cuda", weights="f16")
     return GpuProgram(cases.package, "products", Host(0))
 
 

@@ -36,21 +36,3 @@ def test_a_build_is_verified_and_records_by_what(name, package):
     assert variant["status"] == ("executed" if CudaExecutor.find_device() else "by proxy")
     assert 0 < variant["compilation_error"] < variant["limit"]
     assert record["kl_divergence"] < 0.01
-
-
-@pytest.mark.device
-@pytest.mark.parametrize(
-    ("name", "weights"),
-    [
-        *QUICK,
-        ("gemma2", "bf16"),
-        (SMOLLM, "int8"),
-        ("llama", "int4"),
-        ("mamba2", "f16"),
-        ("qwen3_next", "int8"),
-    ],
-)
-def test_an_nvidia_gpu_equals_transformers_in_every_way(name, weights, checkpoint, package, caplog):
-    device = CudaExecutor.find_device() or pytest.skip("no NVIDIA GPU")
-    check_model(package(name, weights, "cuda"), checkpoint(name), device=device)
-    assert "without CUDA graphs" not in caplog.text

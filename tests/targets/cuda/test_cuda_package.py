@@ -4,6 +4,7 @@ import re
 import sys
 import zipfile
 from collections import Counter
+from pathlib import Path
 
 import onnx
 import pytest
@@ -14,7 +15,9 @@ from aotpack.builder.conformance.recurrent_cases import RECURRENT_CASES
 from aotpack.runtime import LLM
 from aotpack.runtime.errors import OptionError, PackageError
 from aotpack.runtime.package import Package
+from aotpack.runtime.replay import replay
 from aotpack.targets.cuda.run import gpu
+from aotpack.targets.cuda.run.executor import CudaExecutor
 from aotpack.targets.cuda.run.gpu import ort
 
 
@@ -29,8 +32,9 @@ def graph_of(package, program="decoder"):
 
 def test_the_decoder_is_made_of_fused_ops_and_asks_for_no_shape(path):
     counts = Counter(node.op_type for node in graph_of(Package.open(path)).node)
-    fused = ("PagedAttention", "MatMulNBits", "RotaryEmbedding", "SkipSimplifiedLayerNormalization")
-    assert [counts[op] for op in fused] == [2, 9, 4, 4]
+    fused = ("PagedAttention", "MatMulNBits", "RMSNormRotary", "SwiGLU")
+    assert [counts[op] for op in fused] == [2, 9, 4, 2]
+    assert counts["SkipSimplifiedLayerNormalization"] == 4
     assert not counts.keys() & {"Shape", "Gemm", "MatMul"}
 
 
@@ -38,7 +42,7 @@ def test_weights_are_external_and_a_tied_one_is_stored_once(path):
     package = Package.open(path)
     tensors = graph_of(package).initializer
     assert all(t.external_data for t in tensors if not t.name.startswith("constant_"))
-    assert [list(t.dims) for t in tensors].count([475, 2, 64]) == 1
+    assert [list(t.dims) for t in tensors].count([512, 4, 32]) == 1
 
 
 @pytest.mark.parametrize(("name", "tokens"), [("grouped_attention", 256), ("wide_attention", 128)])
@@ -63,6 +67,13 @@ def test_onnx_runtime_accepts_each_whole_file(weights, package, tmp_path):
             ort.InferenceSession(file, providers=["CPUExecutionProvider"], enable_fallback=0)
         except ort.capi.onnxruntime_pybind11_state.NotImplemented as error:
             assert re.search("Could not find an implementation|Failed to find kernel", str(error))
+
+
+def test_a_package_of_the_first_layout_still_runs():
+    """On the GPU, if there is one."""
+    package = Package.open(Path(__file__).parents[2] / "fixtures" / "format-1-cuda.pkg")
+    assert package.manifest["target_settings"]["layout_version"] == 1
+    assert "recorded logits" in replay(package, CudaExecutor.find_device() or "cpu")
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,88 @@
+"""What ONNX Runtime does not tell or do, asked of NVIDIA's driver."""
+
+import ctypes
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from ctypes import byref, c_char_p, c_int, c_size_t, c_uint64, c_void_p
+from functools import cache
+from typing import Any
+
+_CAPABILITY_ATTRIBUTES = (75, 76)  # major and minor
+_COPIED_BYTES = 512 << 20  # ten times an H100's cache
+_COPIES, _ROUNDS = 8, 5
+
+
+@cache
+def _library() -> ctypes.CDLL:
+    return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+
+
+def _call(function: str, *arguments: Any) -> None:
+    if code := _library()[function](*arguments):
+        reason = c_char_p()
+        _library().cuGetErrorString(code, byref(reason))
+        raise RuntimeError(f"{function} failed: {(reason.value or b'').decode()} ({code})")
+
+
+def count_gpus() -> int:
+    count = c_int()
+    try:
+        _call("cuInit", 0)
+        _call("cuDeviceGetCount", byref(count))
+    except (OSError, RuntimeError):
+        return 0
+    return count.value
+
+
+class Driver:
+    """For one GPU, once `count_gpus` has found it."""
+
+    def __init__(self, index: int) -> None:
+        self._device = c_int()
+        _call("cuDeviceGet", byref(self._device), index)
+
+    def capability(self) -> tuple[int, int]:
+        major, minor = c_int(), c_int()
+        for number, attribute in zip((major, minor), _CAPABILITY_ATTRIBUTES, strict=True):
+            _call("cuDeviceGetAttribute", byref(number), attribute, self._device)
+        return major.value, minor.value
+
+    def free_memory(self) -> int:
+        free, total = c_size_t(), c_size_t()
+        with self._current():
+            _call("cuMemGetInfo_v2", byref(free), byref(total))
+        return free.value
+
+    def fill_with_zeros(self, address: int, size: int) -> None:
+        with self._current():
+            _call("cuMemsetD8_v2", c_uint64(address), 0, c_size_t(size))
+            _call("cuCtxSynchronize")
+
+    def bandwidth(self) -> float:
+        """Bytes read plus bytes written in a second, by the fastest round of large copies."""
+        size = min(_COPIED_BYTES, self.free_memory() // 4)
+        source, copy, seconds = c_uint64(), c_uint64(), []
+        with self._current(), ExitStack() as buffers:
+            for address in (source, copy):
+                _call("cuMemAlloc_v2", byref(address), c_size_t(size))
+                buffers.callback(_call, "cuMemFree_v2", address)
+            for _ in range(_ROUNDS):
+                start = time.perf_counter()
+                for _ in range(_COPIES):
+                    _call("cuMemcpyDtoD_v2", copy, source, c_size_t(size))
+                _call("cuCtxSynchronize")
+                seconds.append(time.perf_counter() - start)
+        return 2 * size * _COPIES / min(seconds)
+
+    @contextmanager
+    def _current(self) -> Iterator[None]:
+        """The context that ONNX Runtime uses too, for the calling thread."""
+        context = c_void_p()
+        with ExitStack() as undo:
+            _call("cuDevicePrimaryCtxRetain", byref(context), self._device)
+            undo.callback(_call, "cuDevicePrimaryCtxRelease_v2", self._device)
+            _call("cuCtxPushCurrent_v2", context)
+            undo.callback(_call, "cuCtxPopCurrent_v2", byref(c_void_p()))
+            yield
