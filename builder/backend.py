@@ -9,6 +9,7 @@ from aotpack.builder.errors import UnsupportedModelError
 from aotpack.builder.graph import Graph, op_name
 from aotpack.builder.ops import ROWS_FROM
 from aotpack.builder.progress import Progress
+from aotpack.builder.residual_streams import scale_residual_streams
 from aotpack.runtime import targets
 from aotpack.runtime.errors import OptionError, PluginError
 
@@ -33,9 +34,13 @@ class Backend:
         self.lowerings, self.providers = find_lowerings(target, progress.warn)
         compiler: type[Compiler] = targets.resolve(target.compiler, name)
         self.compiler = compiler(weights, self.options, self.lowerings)
+        self.float16_activations: bool = getattr(self.compiler, "float16_activations", False)
 
     def prepare(self, graphs: Mapping[str, Graph]) -> dict[str, str]:
         """Leaves only ops that have a lowering. Returns which implementation each op got."""
+        # Only a tower: it costs two ops a layer, which would slow each step of a decoder.
+        if self.float16_activations and "vision" in graphs:
+            scale_residual_streams(graphs["vision"])
         chosen = {}
         for graph in graphs.values():
             for node in graph.calls():

@@ -24,9 +24,13 @@ class Variant:
     device: str | None  # the `--device` that runs it here, if any does
     by_proxy: bool = False  # that device runs a stand-in for it
     largest_activation: float | None = None  # if the stand-in would not overflow where it does
+    runs_on: str | None = None  # what `device` is, in words that follow "measured on"
 
 
 class Compiler(Protocol):
+    """One whose activations are float16 also sets `float16_activations = True`. The builder then
+    scales a vision tower's residual streams into range, and verifies it on a large picture."""
+
     def __init__(
         self, weights: str, options: Mapping[str, Any], lowerings: Mapping[str, Lowering]
     ) -> None:

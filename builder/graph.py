@@ -4,7 +4,7 @@ A node is an input, a weight, an op called with keywords only, or the output. It
 `Value` that it yields, or the `Weight` or `Matrix` that it is.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -132,15 +132,23 @@ class Graph(fx.Graph):
         layers = self.calls(*recurrent_ops.STATEFUL)
         return torch.zeros(len(layers), slots, max(map(floats, layers), default=0))
 
-    def evaluate(self, inputs: Mapping[str, Tensor]) -> list[Tensor]:
-        """Runs each op's reference: what a target's result is held to."""
+    def evaluate(
+        self, inputs: Mapping[str, Tensor], watch: Callable[[fx.Node, Tensor], None] | None = None
+    ) -> list[Tensor]:
+        """Runs each op's reference: what a target's result is held to. `watch` sees each result."""
         results = {node: inputs[node.name] for node in self.inputs}
+        last_readers = {x: node for node in self.nodes for x in node.all_input_nodes}
 
         def fetch(node: fx.Node) -> Any:
             return weight_of(node).values() if node.op == "get_attr" else results[node]
 
         for node in self.calls():
             results[node] = node.target(**fx.map_arg(node.kwargs, fetch))  # type: ignore[operator]
+            if watch:
+                watch(node, results[node])
+            for operand in node.all_input_nodes:
+                if last_readers[operand] is node:
+                    results.pop(operand, None)
         return [results[node] for node in self.outputs]
 
 

@@ -14,6 +14,7 @@ from aotpack.builder.model_spec import model_spec
 from aotpack.builder.package_writer import PackageWriter, writing
 from aotpack.builder.progress import Progress
 from aotpack.builder.quantize_graphs import is_calibrated, quantize_graphs
+from aotpack.builder.residual_streams import has_scaled_streams, scale_residual_streams
 from aotpack.builder.source.caveats import caveats
 from aotpack.builder.source.checkpoint import Checkpoint
 from aotpack.builder.source.pooling import Convert
@@ -109,13 +110,25 @@ def _compile(
     )
 
     package = writer.preview(manifest)
-    variants = compiler.variants(package)
     manifest["verification"] = (
-        verify_package(package, variants, checkpoint, graphs, progress)
+        _verify(package, backend, checkpoint, graphs, progress)
         if verify
-        else unverified(package, variants)
+        else unverified(package, compiler.variants(package))
     )
     writer.add_manifest(manifest)
+
+
+def _verify(
+    package: Package,
+    backend: Backend,
+    checkpoint: Checkpoint,
+    graphs: Mapping[str, Graph],
+    progress: Progress,
+) -> Verification:
+    variants, narrow = backend.compiler.variants(package), backend.float16_activations
+    return verify_package(
+        package, variants, checkpoint, graphs, progress, float16_activations=narrow
+    )
 
 
 def _warn_of_large_images(max_pixels: int | None, progress: Progress) -> None:
@@ -135,17 +148,20 @@ def verify_against(package: Package, model: str, progress: Progress) -> Verifica
 def _verify_again(package: Package, model: str, progress: Progress) -> Verification:
     manifest = package.manifest
     weights = manifest["weights"]
-    compiler = Backend(manifest["target"], weights, manifest["target_options"], progress).compiler
+    backend = Backend(manifest["target"], weights, manifest["target_options"], progress)
     progress.stage("Reading the checkpoint")
     checkpoint = source_of(package, model)
     built, given = manifest["source"]["architecture"], checkpoint.model_class.__name__
     if built != given:
         raise VerificationError(f"{package.name} was built from {built}, and {model} is {given}")
     if is_calibrated(checkpoint, weights):
-        return verify_calibrated(package, compiler.variants(package), checkpoint, progress)
+        return verify_calibrated(package, backend.compiler.variants(package), checkpoint, progress)
     progress.stage("Exporting the model")
     graphs = quantized_graphs(checkpoint, weights)
-    return verify_package(package, compiler.variants(package), checkpoint, graphs, progress)
+    # An older package's streams are not scaled, and it must be judged as it is.
+    if "vision" in graphs and has_scaled_streams(package.json("graphs/vision.json")):
+        scale_residual_streams(graphs["vision"])
+    return _verify(package, backend, checkpoint, graphs, progress)
 
 
 def source_of(package: Package, model: str | os.PathLike[str]) -> Checkpoint:

@@ -1,8 +1,11 @@
 """Prints facts about a package."""
 
+from collections.abc import Mapping
+from typing import Any
+
 import click
 
-from aotpack.runtime.manifest import VariantRecord, Verification
+from aotpack.runtime.manifest import Verification
 
 Rows = list[tuple[str, str]]
 
@@ -19,21 +22,48 @@ def verification_rows(record: Verification) -> Rows:
     rows = [("Verified", "no (--no-verify)")]
     if record["verified"]:
         rows = [("Verified", f"against {record['reference']}, on {record['tokens']} tokens")]
+    for variant in record["variants"]:
+        if variant["name"] == record.get("measured_on"):
+            stands_for = f", by proxy for {variant['name']}" if _is_proxy(variant) else ""
+            where = f"on {_ran_on(variant)}{stands_for}"
+            rows += [(name, f"{figure}, {where}") for name, figure in _loss_rows(record)]
+    return rows + [row for variant in record["variants"] for row in _variant_rows(variant)]
+
+
+def _loss_rows(record: Verification) -> Rows:
+    rows = []
     if "cosine" in record:
-        rows.append(("Lowest cosine", f"{record['cosine']:.5f}, on {record['measured_on']}"))
+        rows.append(("Lowest cosine", f"{record['cosine']:.5f}"))
     if "kl_divergence" in record:
         rows += [
-            ("KL divergence", f"{record['kl_divergence']:.2g}, on {record['measured_on']}"),
+            ("KL divergence", f"{record['kl_divergence']:.2g}"),
             ("Top-1 agreement", f"{record['top1_agreement']:.1%}"),
         ]
     if image := record.get("image"):
         loss = f"KL divergence {image['kl_divergence']:.2g}, top-1 {image['top1_agreement']:.1%}"
-        rows.append(("After an image", f"{loss}, on {image['tokens']} tokens"))
-    return rows + [(f"Variant {v['name']}", _variant_status(v)) for v in record["variants"]]
+        rows.append(("After an image", f"{loss} over {image['tokens']} tokens"))
+    return rows
 
 
-def _variant_status(variant: VariantRecord) -> str:
+def _variant_rows(variant: Mapping[str, Any]) -> Rows:
+    name = f"Variant {variant['name']}"
     if "compilation_error" not in variant:
-        return variant["status"]
-    error = f"compilation error {variant['compilation_error']:.2g} (limit {variant['limit']})"
-    return f"{variant['status']}, {error}"
+        return [(name, variant["status"])]
+    how = f"{variant['status']} on {_ran_on(variant)}"
+    rows = [(name, f"{how}, {_error(variant)}")]
+    if tower := variant.get("tower"):
+        rows.append(("  its tower alone", f"{how}, {_error(tower)} at {tower['pixels']} pixels"))
+    return rows
+
+
+def _error(check: Mapping[str, Any]) -> str:
+    return f"compilation error {check['compilation_error']:.2g} (limit {check['limit']})"
+
+
+def _ran_on(variant: Mapping[str, Any]) -> str:
+    """Older records do not say, but their every proxy ran on the host's CPU."""
+    return str(variant.get("ran_on", "the host's CPU" if _is_proxy(variant) else variant["name"]))
+
+
+def _is_proxy(variant: Mapping[str, Any]) -> bool:
+    return bool(variant["status"] == "by proxy")

@@ -14,11 +14,12 @@ from aotpack.builder.compiler import Variant
 from aotpack.builder.errors import VerificationError
 from aotpack.builder.progress import Progress
 from aotpack.builder.source.checkpoint import Checkpoint
-from aotpack.builder.verify.loss import record_loss, significant, warn_of_loss
+from aotpack.builder.verify.loss import record_loss, warn_of_loss
+from aotpack.builder.verify.records import checked
 from aotpack.builder.verify.reference import load_reference
 from aotpack.builder.verify.trials import make_trials, run_package
 from aotpack.runtime.engine.request import Prompt
-from aotpack.runtime.manifest import Verification
+from aotpack.runtime.manifest import VariantRecord, Verification
 from aotpack.runtime.package import Package
 from aotpack.runtime.replay import has_experts, relative_error
 
@@ -52,10 +53,12 @@ def verify_calibrated(
     progress.advance()
 
     excerpt = replace(prose, prompt=Prompt(sample["token_ids"]))
-    for variant, entry in zip(variants, record["variants"], strict=True):
-        entry.pop("compilation_error", None)
-        entry["status"] = "compiled only"
+    record["variants"] = entries = []  # anew, so that no figure of the build's host stays
+    for variant, entry in zip(variants, recorded["variants"], strict=True):
         if not variant.device:
+            entries.append(
+                VariantRecord(name=entry["name"], status="compiled only", limit=entry["limit"])
+            )
             continue
         (logits,) = run_package(package, variant.device, [excerpt])
         error = relative_error(
@@ -66,8 +69,7 @@ def verify_calibrated(
                 f"verification failed: the logits of variant {variant.name} are {error:.3g} from "
                 f"those that the build recorded of transformers, and the limit is {entry['limit']}."
             )
-        entry["status"] = "by proxy" if variant.by_proxy else "executed"
-        entry["compilation_error"] = significant(error)
+        entries.append(checked(variant, error, entry["limit"]))
         progress.advance()
     return record
 

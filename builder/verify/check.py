@@ -18,9 +18,11 @@ from aotpack.builder.picked_rows import picked_rows
 from aotpack.builder.progress import Progress
 from aotpack.builder.source.checkpoint import Checkpoint
 from aotpack.builder.verify.loss import record_loss, significant, warn_of_loss
-from aotpack.builder.verify.overflow import refusing_overflow
-from aotpack.builder.verify.reference import Rounding, load_reference
-from aotpack.builder.verify.trials import make_trials, run_package
+from aotpack.builder.verify.overflow import refuse_tower_overflow, refusing_overflow
+from aotpack.builder.verify.records import checked
+from aotpack.builder.verify.reference import Reference, Rounding, load_reference
+from aotpack.builder.verify.tower import TOWER_LIMIT, TowerTrial, tower_trial
+from aotpack.builder.verify.trials import make_trials, prompts_of, run_package
 from aotpack.builder.verify.yardstick import Yardstick, usual_limit
 from aotpack.builder.weights import Matrix, Weight
 from aotpack.runtime.manifest import Sample, VariantRecord, Verification
@@ -49,6 +51,8 @@ def verify_package(
     checkpoint: Checkpoint,
     graphs: Mapping[str, Graph],
     progress: Progress,
+    *,
+    float16_activations: bool = False,
 ) -> Verification:
     runnable = [variant for variant in variants if variant.device]
     if not runnable:
@@ -56,10 +60,15 @@ def verify_package(
     progress.stage("Verifying against transformers", total=2 + len(runnable))
     prose, others = make_trials(package, checkpoint)
     trials, reference = [prose, *others], load_reference(checkpoint)
-    with refusing_overflow(reference.model, variants):
+    tower = graphs.get("vision")
+    large = [tower_trial(package, checkpoint)] if tower and float16_activations else []
+    with refusing_overflow(reference.model, variants, has_tower=bool(tower)):
         original = rounded = [trial.expected(reference) for trial in trials]
     if not all(result.isfinite().all() for result in original):
         raise VerificationError("transformers' own results are not finite: the weights are broken")
+    if tower:
+        small = [image.tower_inputs() for prompt in prompts_of(trials) for image in prompt.images]
+        refuse_tower_overflow(tower, [*small, *(trial.inputs for trial in large)], variants)
     progress.advance()
     if package.manifest["weights"] != "f32":
         reference.round_weights(rounding_of(graphs))
@@ -75,8 +84,12 @@ def verify_package(
             entry["limit"] = significant(yardstick.limit(variant.arithmetic, None))
             continue
         is_default = variant is runnable[0]
-        results = run_package(package, variant.device, trials if is_default else [short, *others])
-        entry.update(_judge(variant, results, yardstick))
+        own = [prose if is_default else short, *others]
+        results = run_package(package, variant.device, [*own, *large])
+        # The tower first: its overflow would show in the logits as a NaN with no cause.
+        alone = _judge_tower(variant, large[0], results.pop(), reference) if large else None
+        error, limit = _judge(variant, results, yardstick)
+        entry.update(checked(variant, error, limit, alone))
         if is_default:
             record["measured_on"] = variant.name
             record_loss(record, trials, original, results)
@@ -109,7 +122,9 @@ def rounding_of(graphs: Mapping[str, Graph]) -> Rounding:
     return rounded
 
 
-def _judge(variant: Variant, results: Sequence[Tensor], yardstick: Yardstick) -> VariantRecord:
+def _judge(
+    variant: Variant, results: Sequence[Tensor], yardstick: Yardstick
+) -> tuple[float, float]:
     error = yardstick.error(results)
     limit = significant(yardstick.limit(variant.arithmetic, error))
     if not error <= limit:
@@ -118,9 +133,26 @@ def _judge(variant: Variant, results: Sequence[Tensor], yardstick: Yardstick) ->
             f"verification failed: the results of variant {variant.name} are {error:.3g} from "
             f"those of transformers with the same weights, and the limit is {limit}.{advice}"
         )
-    return VariantRecord(
-        name=variant.name,
-        status="by proxy" if variant.by_proxy else "executed",
-        compilation_error=significant(error),
-        limit=limit,
-    )
+    return error, limit
+
+
+def _judge_tower(
+    variant: Variant, trial: TowerTrial, result: Tensor, reference: Reference
+) -> dict[str, float]:
+    """By a yardstick of its own, so that what the tower earns does not raise the logits' limit."""
+    if not result.isfinite().all():
+        raise VerificationError(
+            f"verification failed: the vision tower of variant {variant.name} overflows float16 on "
+            f"a picture of {trial.pixels} pixels. Use wider --weights: bf16 or f32."
+        )
+    yardstick = Yardstick(reference, [trial], [trial.expected(reference)], with_experts=False)
+    error, limit = yardstick.error([result]), TOWER_LIMIT
+    if error > limit / 2:
+        limit = max(limit, significant(yardstick.limit(variant.arithmetic, error)))
+    if not error <= limit:
+        raise VerificationError(
+            f"verification failed: on a picture of {trial.pixels} pixels, the vision tower of "
+            f"variant {variant.name} is {error:.3g} from that of transformers with the same "
+            f"weights, and the limit is {limit}."
+        )
+    return {"pixels": trial.pixels, "compilation_error": significant(error), "limit": limit}

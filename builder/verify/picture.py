@@ -1,5 +1,6 @@
-"""The image that a vision model is verified on."""
+"""The images that a vision model is verified on."""
 
+import numpy as np
 from PIL import Image, ImageDraw
 
 CAPTION = (
@@ -16,3 +17,11 @@ def draw_picture() -> Image.Image:
     pen.rectangle((130, 70, 205, 145), fill=(30, 60, 210))
     pen.line((10, 160, 220, 15), fill=(30, 170, 60), width=5)
     return picture
+
+
+def draw_large_picture() -> Image.Image:
+    """0.63 megapixels. As in a photo, part of it is smooth and part has fine detail."""
+    pixels = np.array(draw_picture().resize((920, 680)))
+    grain = np.random.RandomState(0).randint(-40, 41, pixels[340:].shape)
+    pixels[340:] = (pixels[340:] + grain).clip(0, 255)
+    return Image.fromarray(pixels)

@@ -1,7 +1,8 @@
 """Runs unmodified transformers in float32."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, ClassVar
 
@@ -34,6 +35,13 @@ class Reference(ABC):
 
     def hidden_rows(self, inputs: Mapping[str, Tensor]) -> Tensor:
         return _first(self.model.base_model, inputs, "last_hidden_state")
+
+    def image_features(self, inputs: Mapping[str, Tensor]) -> Tensor:
+        """Of one image: its embeddings, and beside them any for the decoder's first layers."""
+        with _running():
+            output = self.model.base_model.get_image_features(**inputs, return_dict=True)
+        outputs = [output.pooler_output, *(output.get("deepstack_features") or ())]
+        return torch.cat([by_image[0] for by_image in outputs], dim=1)
 
 
 class WholeReference(Reference):
@@ -95,10 +103,16 @@ def load_reference(checkpoint: Checkpoint) -> Reference:
 
 
 def _first(model: Any, inputs: Mapping[str, Tensor], output: str) -> Tensor:
+    with _running():
+        result: Tensor = model(**inputs, use_cache=False, return_dict=True)[output][0]
+    return result
+
+
+@contextmanager
+def _running() -> Iterator[None]:
     try:
         with torch.no_grad():
-            result: Tensor = model(**inputs, use_cache=False, return_dict=True)[output][0]
+            yield
     except (RuntimeError, IndexError, ValueError) as error:  # sizes that disagree, or no memory
         reason = str(error).strip().partition("\n")[0]
         raise VerificationError(f"transformers cannot run the checkpoint: {reason}") from error
-    return result

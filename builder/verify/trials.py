@@ -7,6 +7,7 @@ from importlib.resources import files
 from queue import SimpleQueue
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,6 +16,7 @@ from aotpack.builder.source.checkpoint import Checkpoint
 from aotpack.builder.verify.picture import CAPTION, draw_picture
 from aotpack.builder.verify.pooled import PooledTrial, pooled_trial
 from aotpack.builder.verify.reference import Reference
+from aotpack.builder.verify.tower import TowerTrial
 from aotpack.runtime.engine.request import Prompt
 from aotpack.runtime.errors import AotpackError
 from aotpack.runtime.frontend import Frontend
@@ -58,7 +60,7 @@ class RowsTrial:
         return self.prompt.images[-1].end if self.prompt.images else 0
 
 
-Trial = RowsTrial | PooledTrial
+Trial = RowsTrial | PooledTrial | TowerTrial
 
 
 def make_trials(package: Package, checkpoint: Checkpoint) -> tuple[RowsTrial, list[Trial]]:
@@ -97,10 +99,15 @@ def make_trials(package: Package, checkpoint: Checkpoint) -> tuple[RowsTrial, li
     return prose, trials
 
 
+def prompts_of(trials: Sequence[Trial]) -> list[Prompt]:
+    pooled = [prompt for t in trials if isinstance(t, PooledTrial) for prompt in t.prompts]
+    return [trial.prompt for trial in trials if isinstance(trial, RowsTrial)] + pooled
+
+
 def run_package(package: Package, device: str | None, trials: Sequence[Trial]) -> list[Tensor]:
     """In chunks, and the first prompt's last token alone, so that the cache and the decode path
     both count."""
-    prompts = [p for t in trials for p in (t.prompts if isinstance(t, PooledTrial) else [t.prompt])]
+    prompts = prompts_of(trials)
     lengths = [len(prompt.token_ids) for prompt in prompts]
     is_encoder = "encoder" in package.manifest["programs"]  # which packs whole texts instead
     options = EngineOptions(
@@ -121,6 +128,8 @@ def _run(frontend: Frontend, trial: Trial) -> Tensor:
             raise report
         return report
 
+    if isinstance(trial, TowerTrial):  # the engine is idle, so its executor is free
+        return torch.from_numpy(np.hstack(frontend.engine.executor.run("vision", trial.inputs)))
     if isinstance(trial, RowsTrial):
         frontend.thread.submit([frontend.evaluation(trial.prompt, reports.put)])
         return torch.from_numpy(next_report())

@@ -12,6 +12,7 @@ from torch.nn import functional
 
 from aotpack.builder.compiler import Arithmetic
 from aotpack.builder.errors import VerificationError
+from aotpack.builder.residual_streams import STREAM_SCALE
 from aotpack.builder.verify.reference import Reference
 from aotpack.builder.verify.trials import Trial
 
@@ -90,4 +91,9 @@ def _input(arithmetic: Arithmetic, _: nn.Module, arguments: tuple[Any, ...]) -> 
 
 
 def _output(arithmetic: Arithmetic, _: nn.Module, arguments: Any, y: Tensor) -> Tensor:
-    return y if arithmetic == "int8" else y.to(getattr(torch, arithmetic)).float()
+    if arithmetic == "int8":
+        return y
+    dtype = getattr(torch, arithmetic)
+    rounded = y.to(dtype).float()
+    # A package may hold such a value in a scaled stream. If it does not, its own error shows that.
+    return rounded.where(rounded.isfinite(), (y * STREAM_SCALE).to(dtype).float() / STREAM_SCALE)

@@ -72,6 +72,13 @@ class Adapter(ABC):
             "std": _by_channel(processor.image_std if processor.do_normalize else 1),
         }
 
+    def large_trial_pixels(self, max_pixels: int | None) -> PixelRange:
+        """What keeps the tower's input as large as the model, or a build's `max_pixels`, allows.
+
+        It must leave one piece. By default, all pieces are of one size.
+        """
+        return self.trial_pixels
+
     @abstractmethod
     def inputs(self) -> dict[str, Value]:
         """The tower's. The size "tokens" is the number of rows that it gives."""
@@ -81,8 +88,12 @@ class Adapter(ABC):
         """The image's embeddings, and then any that are added after the decoder's first layers."""
 
     @abstractmethod
+    def processed(self, image: Image, pixels: PixelRange) -> dict[str, Tensor]:
+        """What the unmodified tower takes for this image, made by its own processor."""
+
     def reference_inputs(self, image: Image, token_ids: Tensor) -> dict[str, Tensor]:
-        """What the unmodified model takes for this image, made by its own processor."""
+        """What the unmodified model takes for this image, beside the tokens."""
+        return self.processed(image, self.trial_pixels)
 
 
 def _by_channel(given: Any) -> list[float]:

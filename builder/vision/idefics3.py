@@ -53,7 +53,7 @@ class Idefics3(Adapter):
             hidden = tower(inputs["patches"][None], torch.ones(1, dtype=torch.bool))
             return [connector(hidden.last_hidden_state)]
 
-    def reference_inputs(self, image: Image, token_ids: Tensor) -> dict[str, Tensor]:
+    def processed(self, image: Image, pixels: PixelRange) -> dict[str, Tensor]:
         return dict(self.processor(image, size={"longest_edge": self._tile}, return_tensors="pt"))
 
     @property

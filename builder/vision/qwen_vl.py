@@ -50,13 +50,18 @@ class Qwen2VL(Adapter):
     def call_tower(self, model: Any, inputs: Mapping[str, Tensor]) -> Sequence[Tensor]:
         return [self._call(model.model.visual, inputs).pooler_output]
 
+    def large_trial_pixels(self, max_pixels: int | None) -> PixelRange:
+        # A run may raise the build's limit again.
+        limits = (max_pixels, self.pixel_range().max_pixels, self.trial_pixels.max_pixels)
+        return self.trial_pixels._replace(max_pixels=max(filter(None, limits)))
+
+    def processed(self, image: Image, pixels: PixelRange) -> dict[str, Tensor]:
+        size = dict(zip(_BOUNDS, pixels, strict=True))
+        return dict(self.processor(image, size=size, return_tensors="pt"))
+
     def reference_inputs(self, image: Image, token_ids: Tensor) -> dict[str, Tensor]:
-        size = dict(zip(_BOUNDS, self.trial_pixels, strict=True))
         is_image = token_ids == self.model.config.image_token_id
-        return {
-            **self.processor(image, size=size, return_tensors="pt"),
-            "mm_token_type_ids": is_image.int(),
-        }
+        return super().reference_inputs(image, token_ids) | {"mm_token_type_ids": is_image.int()}
 
     @property
     def _patches(self) -> Rows:

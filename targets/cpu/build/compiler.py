@@ -73,17 +73,22 @@ class CpuCompiler:
         settings, missing = package.manifest["target_settings"], missing_features(package)
         arithmetic = {each["variant"]: self._arithmetic(each) for each in settings["libraries"]}
         runnable = [name for name, lacking in missing.items() if not lacking]
-        variants = [
-            Variant(name=name, arithmetic=arithmetic[name], device=None if lacking else name)
-            for name, lacking in missing.items()
-        ]
+
+        def variant(name: str, device: str | None, by_proxy: bool = False) -> Variant:
+            return Variant(
+                name=name,
+                arithmetic=arithmetic[name],
+                device=device,
+                by_proxy=by_proxy,
+                runs_on=device and f"the host's CPU ({device})",
+            )
+
+        variants = [variant(name, None if lacking else name) for name, lacking in missing.items()]
         has_twin = "twin" in settings and settings["twin"]["platform"] == host_platform()
         fallback = runnable[-1] if runnable else TWIN if has_twin else None
         for name in (name for name in arithmetic if name not in missing):
             proxy = next((n for n in runnable if arithmetic[n] == arithmetic[name]), fallback)
-            variants.append(
-                Variant(name=name, arithmetic=arithmetic[name], device=proxy, by_proxy=True)
-            )
+            variants.append(variant(name, proxy, by_proxy=True))
         return variants
 
     def _arithmetic(self, library: Library) -> Arithmetic:

@@ -21,6 +21,7 @@ class CudaCompiler:
         self._weights = weights
         self._lowerings = lowerings
         self._arithmetic: Arithmetic = "bfloat16" if weights == "bf16" else "float16"
+        self.float16_activations = self._arithmetic == "float16"
 
     def check(self, graphs: Mapping[str, Graph]) -> None:
         self._lower(graphs)
@@ -52,6 +53,7 @@ class CudaCompiler:
                 arithmetic=self._arithmetic,
                 device=device or "cpu",
                 by_proxy=not device,
+                runs_on="an NVIDIA GPU" if device else "the host's CPU (check route)",
             )
         ]
 

@@ -98,6 +98,7 @@ class TpuCompiler(StableHloCompiler):
                 arithmetic=self.arithmetic,
                 device="tpu" if here else "cpu",
                 by_proxy=not here,
+                runs_on=f"a {self._topology.chip.kind}" if here else "the host's CPU (check route)",
             )
         ]
 

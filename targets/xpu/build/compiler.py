@@ -30,6 +30,7 @@ class XpuCompiler:
         self._weights = weights
         self._lowerings = lowerings
         self._precision = "f32" if weights == "f32" else "f16"
+        self.float16_activations = self._precision == "f16"
 
     def check(self, graphs: Mapping[str, Graph]) -> None:
         """Every size is padded to what OpenVINO takes, so there is nothing to refuse."""
@@ -61,13 +62,14 @@ class XpuCompiler:
         device = XpuExecutor.find_device()
         if device and gpu_refusal(ov.Core(), device, package):
             device = None
-        is_narrow = self._weights != "f32"
+        is_narrow = self.float16_activations
         return [
             Variant(
                 name="gpu",
                 arithmetic="float16" if is_narrow else "float32",
                 device=device or "cpu",
                 by_proxy=not device,
+                runs_on="an Intel GPU" if device else "the host's CPU (check route)",
                 largest_activation=_LARGEST_FLOAT16 if is_narrow and not device else None,
             )
         ]

@@ -75,6 +75,8 @@ def test_a_cross_build_is_verified_by_its_twin_and_never_falls_back_to_it(arm_pa
     assert {v["name"]: v["status"] for v in records} == dict.fromkeys(
         ARM_CORES.values(), "by proxy"
     )
+    printed = CliRunner().invoke(main, ["inspect", str(arm_package)]).stdout
+    assert "on the host's CPU (twin), by proxy for dotprod" in printed
     assert replay(package, "twin").startswith("twin is ")
     with pytest.raises(PackageError, match=r"linux-aarch64.*--platform linux-x86_64"):
         LLM(arm_package)
