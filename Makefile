@@ -3,13 +3,14 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 WEBGPU_TESTS := tests/targets/cuda/test_webgpu.py
+CUDA_MOCK_TESTS := tests/targets/cuda/test_cuda_mock.py
 MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 PACKAGE := artifacts/SmolLM2-135M-Instruct-cpu.pkg
 C_SOURCES := $(wildcard targets/cpu/native/*.[ch] targets/cpu/native/*/*.[ch] tests/targets/cpu/*.h \
 	targets/cpu/library/*.[ch] tests/targets/cpu/*.c tests/targets/cpu/library/*.c examples/c/*.c \
-	examples/plugins/*/*/*.c)
+	examples/plugins/*/*/*.c tests/targets/cuda/mock/*.[ch])
 
-.PHONY: demo test test-all test-webgpu test-libtpu lint format peers
+.PHONY: demo test test-all test-webgpu test-cuda-mock test-gpu test-libtpu lint format peers
 # `make -j demo test` would run two pips in one environment.
 .NOTPARALLEL:
 
@@ -21,8 +22,9 @@ test: $(VENV)/.installed
 
 test-all: $(VENV)/.installed .venv-clients/.installed
 	@command -v chromium >/dev/null || echo "The page's tests need chromium: apt-get install chromium"
-	$(PYTEST) --ignore $(WEBGPU_TESTS) -m "not libtpu"
+	$(PYTEST) --ignore $(WEBGPU_TESTS) --ignore $(CUDA_MOCK_TESTS) -m "not libtpu"
 	$(MAKE) test-webgpu
+	$(MAKE) test-cuda-mock
 	$(MAKE) test-libtpu
 
 test-libtpu: $(VENV)/.installed
@@ -35,6 +37,13 @@ test-webgpu: $(VENV)/.installed
 		micromamba create -qy -p $(CURDIR)/.venv-vulkan -c conda-forge mesa-lavapipe libvulkan-loader
 	LD_LIBRARY_PATH=$(CURDIR)/.venv-vulkan/lib \
 		VK_ADD_DRIVER_FILES=$(CURDIR)/.venv-vulkan/share/vulkan/icd.d $(BIN)/pytest -rs $(WEBGPU_TESTS)
+
+test-cuda-mock: $(VENV)/.installed .venv-cuda-mock/.installed
+	$(BIN)/pytest -rs $(CUDA_MOCK_TESTS)
+
+# It installs nothing, and so runs with no network: docs/cuda.md says what $(PYTHON) must have.
+test-gpu:
+	PYTHONPATH=tests:$$PYTHONPATH $(PYTHON) benchmarks/gpu.py
 
 # mypy cannot follow the mapping of folders to packages, so it gets a tree of links.
 lint: $(VENV)/.installed
@@ -62,6 +71,12 @@ peers: $(VENV)/.installed
 	$(PYTHON) -m venv .venv-clients
 	.venv-clients/bin/pip install --quiet torch==2.13.0
 	.venv-clients/bin/pip install --quiet -r $<
+	touch $@
+
+# ONNX Runtime's GPU wheel clashes with its CPU one, so it lies apart.
+.venv-cuda-mock/.installed: tests/targets/cuda/mock/requirements.txt | $(BIN)/pip
+	rm -rf .venv-cuda-mock
+	$(BIN)/pip install --quiet --no-deps --target .venv-cuda-mock/site -r $<
 	touch $@
 
 $(PACKAGE): pyproject.toml | $(VENV)/.installed-build

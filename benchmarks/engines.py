@@ -11,6 +11,7 @@ from collections import deque
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from workload import CONCURRENCY, LONG_ANSWER, LONG_PROMPT
@@ -157,15 +158,23 @@ class Transformers:
             group, count = prompts[i : i + CONCURRENCY], max(outputs[i : i + CONCURRENCY])
             width = max(map(len, group))
             ids = self.torch.tensor([[0] * (width - len(prompt)) + prompt for prompt in group])
-            lengths = {"min_new_tokens": count, "max_new_tokens": count}
-            self.model.generate(ids, attention_mask=ids != 0, do_sample=False, **lengths)
+            self.complete(ids, count)
+
+    def complete(self, ids: Any, count: int, **options: Any) -> None:
+        lengths = {"min_new_tokens": count, "max_new_tokens": count}
+        ids = ids.to(self.model.device)
+        self.model.generate(
+            ids, attention_mask=ids != 0, do_sample=False, **lengths, **options
+        ).cpu()
 
     def logits(self, tokens: list[int]) -> np.ndarray:
         return self.model(self.torch.tensor([tokens])).logits[0].float().numpy()
 
 
 class Aotpack:
-    def __init__(self, source: str, form: str, path: Path, is_long: bool = False) -> None:
+    def __init__(
+        self, source: str, form: str, path: Path, is_long: bool = False, device: str | None = None
+    ) -> None:
         from aotpack.runtime import LLM, SamplingParams
 
         if not path.exists():
@@ -173,7 +182,13 @@ class Aotpack:
             subprocess.run([*command, "--weights", form, "-o", path], check=True, stdout=sys.stderr)
         self.params = partial(SamplingParams, temperature=0, ignore_eos=True)
         # Neither peer keeps a prefix cache.
-        self.llm = LLM(path, threads=THREADS, max_num_seqs=CONCURRENCY, enable_prefix_caching=False)
+        self.llm = LLM(
+            path,
+            device=device,
+            threads=THREADS,
+            max_num_seqs=CONCURRENCY,
+            enable_prefix_caching=False,
+        )
 
     def generate(self, prompts: Prompts, outputs: Sequence[int]) -> None:
         self.llm.generate(prompts, [self.params(max_tokens=count) for count in outputs])

@@ -1,7 +1,8 @@
 """Holds one engine loaded for first_token.py. Each call takes a picture, and gives the number of
 prompt tokens once the first token of the answer is there.
 
-usage: first_token_worker.py SOURCE ENGINE:FORMAT FOLDER, with a line "WIDTHxHEIGHT SEED" a turn
+usage: first_token_worker.py SOURCE ENGINE:FORMAT FOLDER [DEVICE]
+Each turn is a line "WIDTHxHEIGHT SEED".
 """
 
 import json
@@ -14,6 +15,7 @@ from typing import Any
 
 import numpy as np
 from engines import Aotpack
+from gpu_engines import Vllm
 from PIL import Image
 from workers import answer_questions
 
@@ -27,16 +29,18 @@ def messages(picture: Image.Image) -> list[dict[str, Any]]:
     return [{"role": "user", "content": parts}]
 
 
-def aotpack(source: Path, form: str, path: Path) -> Ask:
-    engine = Aotpack(str(source), form, path)
+def aotpack(source: Path, form: str, path: Path, device: str | None) -> Ask:
+    engine = Aotpack(str(source), form, path, device=device)
     params = engine.params(max_tokens=1)
     return lambda picture: len(engine.llm.chat(messages(picture), params)[0].prompt_token_ids)
 
 
-def transformers(source: Path, form: str, path: Path) -> Ask:
+def transformers(source: Path, form: str, path: Path, device: str | None) -> Ask:
     import transformers as library
 
-    model = library.AutoModelForImageTextToText.from_pretrained(source, dtype=form)
+    model = library.AutoModelForImageTextToText.from_pretrained(source, dtype=form).to(
+        device or "cpu"
+    )
     parts = {
         "tokenizer": library.AutoTokenizer.from_pretrained(source),
         "chat_template": json.loads((source / "chat_template.json").read_text())["chat_template"],
@@ -52,13 +56,25 @@ def transformers(source: Path, form: str, path: Path) -> Ask:
 
     def ask(picture: Image.Image) -> int:
         text = processor.apply_chat_template(messages(picture), add_generation_prompt=True)
-        inputs = processor(text=[text], images=[picture], return_tensors="pt")
-        return model.generate(**inputs, max_new_tokens=1, do_sample=False).shape[1] - 1
+        inputs = processor(text=[text], images=[picture], return_tensors="pt").to(model.device)
+        return model.generate(**inputs, max_new_tokens=1, do_sample=False).cpu().shape[1] - 1
 
     return ask
 
 
-def openvino(source: Path, form: str, path: Path) -> Ask:
+def vllm(source: Path, form: str, path: Path, device: str | None) -> Ask:
+    engine = Vllm(str(source), form)
+    params = engine.params(max_tokens=1)
+
+    def ask(picture: Image.Image) -> int:
+        parts = [{"type": "image_pil", "image_pil": picture}, {"type": "text", "text": QUESTION}]
+        (result,) = engine.llm.chat([{"role": "user", "content": parts}], params, use_tqdm=False)
+        return len(result.prompt_token_ids)
+
+    return ask
+
+
+def openvino(source: Path, form: str, path: Path, device: str | None) -> Ask:
     import openvino as ov
     import openvino_genai as genai
 
@@ -83,10 +99,10 @@ def openvino(source: Path, form: str, path: Path) -> Ask:
     return ask
 
 
-def load(source: str, name: str, folder: str) -> Callable[[str], Any]:
+def load(source: str, name: str, folder: str, device: str | None = None) -> Callable[[str], Any]:
     kind, form = name.split(":")
-    engines = {"aotpack": aotpack, "transformers": transformers, "openvino": openvino}
-    ask = engines[kind](Path(source), form, Path(folder, f"{kind}-{form}"))
+    engines = {"aotpack": aotpack, "transformers": transformers, "openvino": openvino, "vllm": vllm}
+    ask = engines[kind](Path(source), form, Path(folder, f"{kind}-{form}"), device)
 
     def measure(question: str) -> dict[str, float]:
         size, seed = question.split()

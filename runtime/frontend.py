@@ -1,7 +1,7 @@
 """A loaded package with its engine running: what the Python API and the server share."""
 
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
 from aotpack.runtime.context_length import too_long
@@ -41,11 +41,11 @@ class Frontend:
         is_encoder = main_program(self.manifest) == "encoder"
         executor = open_executor(package, options.for_executor(longest if is_encoder else 0))
         try:
-            self.engine = Engine(executor, package, options)
+            self.thread = EngineThread(partial(Engine, executor, package, options))
         except BaseException:
             executor.close()
             raise
-        self.thread = EngineThread(self.engine)
+        self.engine = self.thread.engine
 
     def generations(
         self,

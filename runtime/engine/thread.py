@@ -4,6 +4,7 @@ import logging
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
 from contextlib import contextmanager
 from queue import SimpleQueue
 
@@ -17,15 +18,23 @@ logger = logging.getLogger("aotpack")
 
 
 class EngineThread:
-    def __init__(self, engine: Engine) -> None:
-        self.engine = engine
+    def __init__(self, make_engine: Callable[[], Engine]) -> None:
+        """The engine is made there too, since a device may keep what it prepares for one thread."""
         self.failure: EngineError | None = None  # set for good once the thread stops
         self._inbox: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         # Reentrant, because the collector may abort a dropped stream in the midst of a post.
         self._posting = threading.RLock()
-        self._thread = threading.Thread(target=self._run, name="aotpack-engine", daemon=True)
+        made: Future[Engine] = Future()
+        self._thread = threading.Thread(
+            target=self._run, args=(make_engine, made), name="aotpack-engine", daemon=True
+        )
         self._process = os.getpid()
         self._thread.start()
+        try:
+            made.result()
+        except BaseException:
+            self.close()
+            raise
 
     def submit(self, requests: Sequence[Request]) -> None:
         """The requests arrive together. Each one's listener then hears of its end."""
@@ -71,7 +80,13 @@ class EngineThread:
                 self._inbox.put(command)
             return self.failure
 
-    def _run(self) -> None:
+    def _run(self, make_engine: Callable[[], Engine], made: Future[Engine]) -> None:
+        try:
+            self.engine = make_engine()
+        except BaseException as error:
+            made.set_exception(error)
+            return
+        made.set_result(self.engine)
         failure = EngineError("the engine is closed")
         try:
             with np.errstate(all="ignore"):  # what is not finite fails its request, unprinted

@@ -27,9 +27,11 @@ SPECIAL_TOKENS = [
 _PAIRS = list(itertools.product("aeiotnsr", string.ascii_lowercase))[:200]
 
 
-def byte_level():
-    """Like Qwen's and SmolLM's: no start token, and the special tokens last."""
+def byte_level(fillers=0):
+    """Like Qwen's and SmolLM's: no start token, and the special tokens last. No text gives a
+    filler, but a model may write one."""
     tokens = sorted(pre_tokenizers.ByteLevel.alphabet()) + [a + b for a, b in _PAIRS]
+    tokens += [f"Ġword{index}" for index in range(fillers)]
     vocab = {token: index for index, token in enumerate(tokens)}
     tokenizer = transformers.Qwen2Tokenizer(vocab, _PAIRS, eos_token="<|im_end|>")
     tokenizer.add_special_tokens({"extra_special_tokens": SPECIAL_TOKENS})

@@ -69,14 +69,18 @@ QWEN_VL = [name for name in VISION_MODELS if name.startswith("qwen")]
 def write_vision_model(name, folder):
     model_type, text, vision = (VISION_MODELS | RECURRENT_VISION_MODELS)[name]
     tokenizer = tokenizers.byte_level()
-    describe = _describe_qwen if name.startswith("qwen") else _describe_smolvlm
+    describe = describe_qwen if name.startswith("qwen") else _describe_smolvlm
     settings, preprocessor, template = describe(name, tokenizer)
     config = transformers.AutoConfig.for_model(
         model_type, text_config=dict(text), vision_config=dict(vision), **settings
     )
     model = randomized(transformers.AutoModelForImageTextToText.from_config(config))
-    config.architectures = [type(model).__name__]
-    config.save_pretrained(folder)
+    return save_vision_model(name, folder, model, tokenizer, preprocessor, template)
+
+
+def save_vision_model(name, folder, model, tokenizer, preprocessor, template):
+    model.config.architectures = [type(model).__name__]
+    model.config.save_pretrained(folder)
     save_file(dict(_as_published(name, model)), folder / "model.safetensors", {"format": "pt"})
 
     # The processor's template is the one that knows images, and is in a file of its own.
@@ -87,7 +91,7 @@ def write_vision_model(name, folder):
     return folder
 
 
-def _describe_qwen(name, tokenizer):
+def describe_qwen(name, tokenizer):
     token_id = tokenizer.convert_tokens_to_ids
     settings = {
         "tie_word_embeddings": name != "qwen3_vl_moe",

@@ -65,7 +65,7 @@ class GpuProgram:
             binding.bind_output(name, self._gpu.kind, self._gpu.index)
         self._session.run_with_iobinding(binding, self._eager_options)
         if not any(step.output_rows):
-            return [np.empty((0, width), np.float32) for width in self._widths]
+            return self._no_rows()
 
         # A binding that never runs, to copy back the results and not the states.
         wanted, outputs = self._session.io_binding(), binding.get_outputs()[len(self._states) :]
@@ -84,6 +84,8 @@ class GpuProgram:
                 self._launch(self._replays[shapes], leaving_states(step.arrays))
         replay = self._replays[shapes]
         self._launch(replay, step.arrays)
+        if not any(step.output_rows):
+            return self._no_rows()
 
         # A binding that never runs, to copy back the requests' rows and not the padding's.
         wanted = self._session.io_binding()
@@ -92,6 +94,9 @@ class GpuProgram:
         ):
             self._gpu.bind_rows(wanted, name, buffer, rows)
         return list(wanted.copy_outputs_to_cpu())
+
+    def _no_rows(self) -> list[Array]:
+        return [np.empty((0, width), np.float32) for width in self._widths]
 
     def _launch(self, replay: _Replay, arrays: Mapping[str, Array]) -> None:
         replay.fill_inputs(arrays)

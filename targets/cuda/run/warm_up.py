@@ -10,6 +10,7 @@ from aotpack.runtime.targets import ExecutorOptions
 from aotpack.targets.cuda.run.steps import Pages, Step, leaving_states, make_step, padded_batch
 
 USUAL_CONTEXT = 2048  # tokens. A longer one's graph is captured when it is first met.
+_MOST_OUTPUTS = 512  # for scoring a prompt. Rows of logits are too wide to set more aside.
 
 
 def usual_steps(
@@ -17,10 +18,10 @@ def usual_steps(
 ) -> Iterator[Step]:
     """The largest come first, so that the others fit in their memory."""
 
-    def step(new: list[int], context: int) -> Step:
+    def step(new: list[int], context: int, outputs: int) -> Step:
         """Each request brings its `new` tokens, which end a context of at least that length."""
         count, lengths = len(new), np.maximum(new, context)
-        sizes = {"tokens": sum(new), "outputs": count, "requests": count}
+        sizes = {"tokens": sum(new), "outputs": outputs, "requests": count}
         inputs = {
             s["name"]: np.zeros((sizes.get(s["rows"], 1) * s["multiple"], s["width"] or 1))
             for s in spec["inputs"]
@@ -31,14 +32,16 @@ def usual_steps(
             "block_table": np.full((count, -(-lengths.max() // pages.block_size)), spare),
         }
         idle = make_step(spec, inputs, names, pages)
-        return idle._replace(arrays=leaving_states(idle.arrays))
+        return Step(leaving_states(idle.arrays), [0] * len(idle.output_rows), idle.batch)
 
     spare = pages.spare_block  # which is also the number of the others
     tokens = min(options.max_num_batched_tokens, spare * pages.block_size)
     requests = min(options.max_num_seqs, tokens)
-    yield step([tokens - requests + 1] + [1] * (requests - 1), 0)
+    yield step(
+        [tokens - requests + 1] + [1] * (requests - 1), 0, max(requests, min(tokens, _MOST_OUTPUTS))
+    )
     most_blocks = min(USUAL_CONTEXT // pages.block_size, spare)
     batches = {padded_batch(count) for count in range(1, requests + 1)}
     for batch in sorted(batches, reverse=True):
         for power in reversed(range((most_blocks - 1).bit_length() + 1)):
-            yield step([1] * batch, pages.block_size << power)
+            yield step([1] * batch, pages.block_size << power, batch)
