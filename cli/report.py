@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from aotpack.runtime.manifest import Verification
+from aotpack.runtime.manifest import VariantRecord, Verification
 
 Rows = list[tuple[str, str]]
 
@@ -45,7 +45,7 @@ def _loss_rows(record: Verification) -> Rows:
     return rows
 
 
-def _variant_rows(variant: Mapping[str, Any]) -> Rows:
+def _variant_rows(variant: VariantRecord) -> Rows:
     name = f"Variant {variant['name']}"
     if "compilation_error" not in variant:
         return [(name, variant["status"])]
@@ -60,10 +60,10 @@ def _error(check: Mapping[str, Any]) -> str:
     return f"compilation error {check['compilation_error']:.2g} (limit {check['limit']})"
 
 
-def _ran_on(variant: Mapping[str, Any]) -> str:
+def _ran_on(variant: VariantRecord) -> str:
     """Older records do not say, but their every proxy ran on the host's CPU."""
-    return str(variant.get("ran_on", "the host's CPU" if _is_proxy(variant) else variant["name"]))
+    return variant.get("ran_on", "the host's CPU" if _is_proxy(variant) else variant["name"])
 
 
-def _is_proxy(variant: Mapping[str, Any]) -> bool:
-    return bool(variant["status"] == "by proxy")
+def _is_proxy(variant: VariantRecord) -> bool:
+    return variant["status"] == "by proxy"

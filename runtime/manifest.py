@@ -70,6 +70,8 @@ class VariantRecord(TypedDict):
     status: VariantStatus
     limit: float
     compilation_error: NotRequired[float]
+    ran_on: NotRequired[str]
+    tower: NotRequired[dict[str, float]]  # the same check of it alone, on a large picture
 
 
 class Sample(TypedDict):

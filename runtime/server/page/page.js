@@ -86,7 +86,10 @@ async function loadPackage() {
     ["KL divergence", verification.kl_divergence?.toPrecision(3)],
     ["Lowest cosine", verification.cosine?.toFixed(5)],
     ["Top-1 agreement", agreement == null ? null : `${(100 * agreement).toFixed(1)}%`],
-    ...verification.variants.map(({ name, status }) => [name, status]),
+    ...verification.variants.map(({ name, status, ran_on }) => [
+      name,
+      ran_on ? `${status} on ${ran_on}` : status,
+    ]),
   ]);
   if (!facts.can_chat) $("message").placeholder = "Text to continue";
   $("attach").hidden = !facts.takes_images;

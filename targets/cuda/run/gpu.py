@@ -124,6 +124,10 @@ class Gpu:
         shape = [rows, buffer.shape()[1]]
         binding.bind_output(name, self.kind, self.index, np.float32, shape, buffer.data_ptr())
 
+    def read_rows(self, buffer: Any, rows: int) -> Array:
+        """The first rows of a float32 buffer, on the host."""
+        return self.driver.read(buffer.data_ptr(), (rows, buffer.shape()[1]))
+
     def _session(self, model: bytes, options: Any, **settings: str | int) -> Any:
         settings |= {"device_id": self.index, "use_tf32": 0}  # routers are float32 for a reason
         session = ort.InferenceSession(model, options, [(PROVIDER, settings)], enable_fallback=0)

@@ -54,27 +54,25 @@ class GpuProgram:
 
     def run(self, step: Step) -> list[Array]:
         if step.batch and self._captures:
-            return self._replay(step, step.batch)
-        return self._run_eagerly(step)
+            outputs = self._replay(step, step.batch)
+        else:
+            binding = self._run_eagerly(step)  # which owns its outputs
+            outputs = binding.get_outputs()[len(self._states) :]
+        return [
+            self._gpu.read_rows(output, rows) if rows else np.empty((0, width), np.float32)
+            for output, rows, width in zip(outputs, step.output_rows, self._widths, strict=True)
+        ]
 
-    def _run_eagerly(self, step: Step) -> list[Array]:
+    def _run_eagerly(self, step: Step) -> Any:
         binding = self._new_binding()
         for name, array in step.arrays.items():
             binding.bind_cpu_input(name, array)
         for name in self._output_names:
             binding.bind_output(name, self._gpu.kind, self._gpu.index)
         self._session.run_with_iobinding(binding, self._eager_options)
-        if not any(step.output_rows):
-            return self._no_rows()
+        return binding
 
-        # A binding that never runs, to copy back the results and not the states.
-        wanted, outputs = self._session.io_binding(), binding.get_outputs()[len(self._states) :]
-        for name, output in zip(self._output_names, outputs, strict=True):
-            wanted.bind_ortvalue_output(name, output)
-        results = wanted.copy_outputs_to_cpu()
-        return [result[:rows] for result, rows in zip(results, step.output_rows, strict=True)]
-
-    def _replay(self, step: Step, batch: int) -> list[Array]:
+    def _replay(self, step: Step, batch: int) -> list[Any]:
         """ONNX Runtime captures a graph the first time that it meets its number, and to do so runs
         it several times. Keys may be written again, but a state must advance only once."""
         shapes = tuple(array.shape for array in step.arrays.values())
@@ -84,19 +82,7 @@ class GpuProgram:
                 self._launch(self._replays[shapes], leaving_states(step.arrays))
         replay = self._replays[shapes]
         self._launch(replay, step.arrays)
-        if not any(step.output_rows):
-            return self._no_rows()
-
-        # A binding that never runs, to copy back the requests' rows and not the padding's.
-        wanted = self._session.io_binding()
-        for name, buffer, rows in zip(
-            self._output_names, replay.outputs, step.output_rows, strict=True
-        ):
-            self._gpu.bind_rows(wanted, name, buffer, rows)
-        return list(wanted.copy_outputs_to_cpu())
-
-    def _no_rows(self) -> list[Array]:
-        return [np.empty((0, width), np.float32) for width in self._widths]
+        return replay.outputs
 
     def _launch(self, replay: _Replay, arrays: Mapping[str, Array]) -> None:
         replay.fill_inputs(arrays)

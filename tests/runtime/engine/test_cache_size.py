@@ -27,6 +27,24 @@ def test_the_cache_and_the_length_bound_each_other(options, max_blocks, expected
 
 
 @pytest.mark.parametrize(
+    ("free", "options", "expected"),
+    [
+        (40000 * MIB, {}, (30000, 100000)),
+        (100 * MIB, {}, (75, 1200)),
+        (100 * MIB, {"max_model_len": 1600}, (100, 1600)),
+        (None, {}, (4096, 65536)),
+    ],
+    ids=str,
+)
+def test_a_devices_free_memory_takes_the_place_of_the_hosts(free, options, expected, monkeypatch):
+    monkeypatch.setattr(cache_size, "usable_memory", lambda: 65536 * MIB)
+    executor = SimpleNamespace(
+        block_size=16, block_bytes=MIB, max_blocks=None, free_memory=lambda: free
+    )
+    assert cache_size.size_cache(EngineOptions(**options), executor, 100000)[:2] == expected
+
+
+@pytest.mark.parametrize(
     ("options", "block_bytes", "expected"),
     [
         ({"kv_cache_memory": "100M"}, MIB, (50, 800, 5)),

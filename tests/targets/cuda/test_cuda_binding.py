@@ -39,6 +39,11 @@ class HostDriver:
     def fill_with_zeros(self, address, size):
         ctypes.memset(address, 0, size)
 
+    def read(self, address, shape):
+        floats = np.empty(shape, np.float32)
+        ctypes.memmove(floats.ctypes.data, address, floats.nbytes)
+        return floats
+
 
 class Host(Gpu):
     kind = "cpu"

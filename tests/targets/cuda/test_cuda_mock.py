@@ -153,6 +153,11 @@ def test_closing_gives_the_memory_back(name, weights, sm, served):
     assert record.end.pinned_memory == 0
 
 
+def test_pinned_memory_is_used_again_only_when_nobody_holds_it(run):
+    record = run("read_and_keep", sm=90)
+    assert (record.reused, record.kept) == ([True, False], [[2, 2], [3, 3]])
+
+
 @pytest.mark.parametrize(("name", "weights"), [("qwen3_moe", "f16"), ("gemma2", "bf16")])
 def test_sm_75_refuses_experts_and_bf16_at_load(name, weights, run, package):
     outcome = run("load", package(name, weights, "cuda"), sm=75)

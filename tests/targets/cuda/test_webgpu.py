@@ -6,12 +6,15 @@ binds buffers and keeps the cache on a device. `make test-webgpu` brings a softw
 
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import onnxruntime_ep_webgpu as plugin
 import pytest
 from onnx import parser
 
+from aotpack.builder import build
 from aotpack.builder.conformance.op_cases import CASES
 from aotpack.builder.conformance.op_checks import CompiledCases
 from aotpack.builder.conformance.recurrent_cases import RECURRENT_CASES
@@ -22,6 +25,7 @@ from aotpack.runtime.options import EngineOptions
 from aotpack.runtime.package import Package
 from aotpack.runtime.replay import relative_error
 from aotpack.runtime.targets import open_executor
+from aotpack.targets.cuda.build.lowerings import LOWERINGS
 from aotpack.targets.cuda.run import executor
 from aotpack.targets.cuda.run.gpu import ONNX_TYPES, Gpu, ort
 from support import reference
@@ -31,6 +35,7 @@ pytestmark = pytest.mark.slow
 
 class WebGpu(Gpu):
     kind = "webgpu"
+    driver = SimpleNamespace(capability=lambda: (9, 0), free_memory=lambda: 1 << 30)
 
     def __init__(self, device):
         super().__init__(0)
@@ -38,7 +43,8 @@ class WebGpu(Gpu):
 
     def open_session(self, model, options, is_decoder):
         options.add_provider_for_devices([self.device], {})
-        return ort.InferenceSession(model, options, enable_fallback=0)
+        self.session = ort.InferenceSession(model, options, enable_fallback=0)
+        return self.session, True
 
     def allocate(self, shape, dtype):
         memory = self.device.memory_info(ort.OrtDeviceMemoryType.DEFAULT)
@@ -48,6 +54,23 @@ class WebGpu(Gpu):
 
     def allocate_pages(self, session, shape, dtype):
         return self.allocate(shape, dtype)  # WebGPU's buffers start as zeros
+
+    def bind_inputs(self, binding, arrays):
+        """A buffer each, since WebGPU's have no addresses."""
+        buffers = {name: self.allocate(x.shape, x.dtype.name) for name, x in arrays.items()}
+
+        def fill(arrays):
+            for name, buffer in buffers.items():
+                buffer.update_inplace(arrays[name])
+                # Each time, since binding is what copies an input for a node on the host.
+                binding.bind_ortvalue_input(name, buffer)
+
+        return fill
+
+    def read_rows(self, buffer, rows):
+        reader = self.session.io_binding()
+        self.bind_rows(reader, "output_0", buffer, rows)
+        return reader.copy_outputs_to_cpu()[0]
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -64,7 +87,18 @@ def webgpu():
         except ort.capi.onnxruntime_pybind11_state.EPFail:
             pytest.skip("WebGPU has no Vulkan driver: install micromamba, and `make test-webgpu`")
         patch.setattr(executor, "open_gpu", lambda _: gpu)
+        # Only CUDA has SwiGLU and RMSNormRotary. A rotary that is not ours is joined to nothing.
+        patch.delitem(LOWERINGS, "gated_activation")
+        patch.setitem(LOWERINGS, "apply_rotary_emb", partial(LOWERINGS["apply_rotary_emb"]))
         yield
+
+
+@pytest.fixture
+def package(checkpoint, tmp_path):
+    """Built anew, since the shared ones have those two ops."""
+    return lambda name, weights, target: build(
+        checkpoint(name), target=target, weights=weights, output=tmp_path / "model.pkg"
+    )
 
 
 @pytest.mark.parametrize(("name", "weights"), [("llama", "f16"), ("qwen3", "int8")])

@@ -10,6 +10,7 @@ from journal import driver, runtime, take_activity
 
 from aotpack.runtime import LLM, SamplingParams
 from aotpack.runtime.errors import AotpackError
+from aotpack.targets.cuda.run.driver import Driver
 from support.pictures import noise, user
 
 MOST_ROWS = 512
@@ -66,6 +67,21 @@ def fill_the_device(path, taken):
     with LLM(path, device="cuda") as llm:
         _generate(llm, [MOST_ROWS] + [3] * max(BATCHES), max_tokens=3)
         return {"blocks": llm.stats().total_blocks} | take_activity()
+
+
+def read_and_keep():
+    """Three reads of the device, of which the first is dropped."""
+    device, buffer = Driver(0), c_void_p()
+    runtime.cudaMalloc(byref(buffer), c_size_t(8))
+
+    def read(number):
+        floats = np.full(2, number, np.float32)
+        driver.cuMemcpyHtoD_v2(buffer, c_void_p(floats.ctypes.data), c_size_t(8))
+        return device.read(buffer.value, (1, 2))[0]
+
+    first = read(1).ctypes.data
+    kept = [read(2), read(3)]
+    return {"reused": [x.ctypes.data == first for x in kept], "kept": [x.tolist() for x in kept]}
 
 
 def load(path):
