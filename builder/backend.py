@@ -35,6 +35,7 @@ class Backend:
         compiler: type[Compiler] = targets.resolve(target.compiler, name)
         self.compiler = compiler(weights, self.options, self.lowerings)
         self.float16_activations: bool = getattr(self.compiler, "float16_activations", False)
+        self.centered_int4: bool = getattr(self.compiler, "centered_int4", False)
 
     def prepare(self, graphs: Mapping[str, Graph]) -> dict[str, str]:
         """Leaves only ops that have a lowering. Returns which implementation each op got."""

@@ -187,7 +187,10 @@ def _node_to_json(node: fx.Node) -> dict[str, Any]:
             return {"value": argument.name}
         weight = weight_of(argument)
         weight_format = weight.format if isinstance(weight, Matrix) else "f32"
-        return {"weight": weight.name, "shape": weight.shape, "format": weight_format}
+        described = {"weight": weight.name, "shape": weight.shape, "format": weight_format}
+        return described | (
+            {"centered": True} if weight_format == "int4" and weight.centered else {}
+        )
 
     arguments = fx.map_arg(node.kwargs, reference)
     return {**_spec(node.name, value_of(node)), "op": op_name(node), "arguments": arguments}

@@ -13,7 +13,7 @@ from aotpack.builder.graph import Graph
 from aotpack.builder.model_spec import model_spec
 from aotpack.builder.package_writer import PackageWriter, writing
 from aotpack.builder.progress import Progress
-from aotpack.builder.quantize_graphs import is_calibrated, quantize_graphs
+from aotpack.builder.quantize_graphs import has_centered_int4, is_calibrated, quantize_graphs
 from aotpack.builder.residual_streams import has_scaled_streams, scale_residual_streams
 from aotpack.builder.source.caveats import caveats
 from aotpack.builder.source.checkpoint import Checkpoint
@@ -83,7 +83,7 @@ def _compile(
         _warn_of_large_images(spec["vision"]["max_pixels"], progress)
 
     progress.stage("Fetching the weights")
-    quantize_graphs(graphs, checkpoint, weights, progress)
+    quantize_graphs(graphs, checkpoint, weights, progress, backend.centered_int4)
     if unused := checkpoint.tensors.unused:
         progress.warn(f"config.json has no place for {len(unused)} tensors, such as {unused[0]}.")
     writer.add(TOKENIZER, text.tokenizer.to_str().encode())
@@ -157,7 +157,7 @@ def _verify_again(package: Package, model: str, progress: Progress) -> Verificat
     if is_calibrated(checkpoint, weights):
         return verify_calibrated(package, backend.compiler.variants(package), checkpoint, progress)
     progress.stage("Exporting the model")
-    graphs = quantized_graphs(checkpoint, weights)
+    graphs = quantized_graphs(checkpoint, weights, has_centered_int4(package))
     # An older package's streams are not scaled, and it must be judged as it is.
     if "vision" in graphs and has_scaled_streams(package.json("graphs/vision.json")):
         scale_residual_streams(graphs["vision"])
@@ -171,7 +171,9 @@ def source_of(package: Package, model: str | os.PathLike[str]) -> Checkpoint:
     return Checkpoint(model, revision, "embed" if pooling and pooling["task"] == "embed" else None)
 
 
-def quantized_graphs(checkpoint: Checkpoint, weights: str) -> dict[str, Graph]:
+def quantized_graphs(
+    checkpoint: Checkpoint, weights: str, centered_int4: bool = False
+) -> dict[str, Graph]:
     graphs = capture_programs(checkpoint)
-    quantize_graphs(graphs, checkpoint, weights, Progress())
+    quantize_graphs(graphs, checkpoint, weights, Progress(), centered_int4)
     return graphs

@@ -1,6 +1,7 @@
 """Weight formats. Every target gets its numbers from here, and differs only in their order."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -12,10 +13,12 @@ FORMAT_BITS = {"f32": 32, "bf16": 16, "f16": 16, "int8": 8, "int4": 4}
 
 # Inputs that share a scale. One scale for a whole row doubles a small model's loss.
 GROUP = 64
-INT4_TOP = 15
+INT4_TOP, INT4_MIDDLE = 15, 8
 # So that a kernel may keep a scale in 12 bits, and its zero point in the other 4.
 INT4_SCALE_RANGE = (2.0**-27, 16.0)
 _INT4_SPANS = torch.linspace(0.83, 1.01, 10)  # shares of a group's range that a grid may cover
+# Shares of a group's largest weight that the longer side of a centered grid may reach.
+_CENTERED_SPANS = torch.linspace(0.8, 1.16, 10)
 _INT8_TOP = 127
 _CHUNK_ELEMENTS = 1 << 20
 
@@ -27,36 +30,50 @@ class Encoded(NamedTuple):
     scales: Tensor | None = None  # for levels: bfloat16 [outputs, groups]
     zero_points: Tensor | None = None  # for int4, whose levels are 0 to 15: uint8 [outputs, groups]
 
+    @property
+    def group(self) -> int:
+        return group_size(centered=isinstance(self, CenteredInt4))
+
     def decode(self) -> Tensor:
         decoded = self.values.float()
         if self.scales is not None:
             inputs = decoded.shape[1]
             for rows in row_chunks(*decoded.shape):
                 if self.zero_points is not None:
-                    decoded[rows] -= per_input(self.zero_points[rows], inputs)
-                decoded[rows] *= per_input(self.scales[rows], inputs)
+                    decoded[rows] -= per_input(self.zero_points[rows], inputs, self.group)
+                decoded[rows] *= per_input(self.scales[rows], inputs, self.group)
         return decoded
 
     def rows(self, chosen: slice | Tensor) -> "Encoded":
         values, scales, zero_points = (x if x is None else x[chosen] for x in self)
         assert values is not None
-        return Encoded(values, scales, zero_points)
+        return type(self)(values, scales, zero_points)
+
+
+class CenteredInt4(Encoded):
+    """For kernels that take no zero points. Each is 8, or 7, which is 8 with the levels mirrored
+    and the scale negated. Groups of half the size more than make up for that."""
+
+
+def group_size(centered: bool) -> int:
+    return GROUP // 2 if centered else GROUP
 
 
 def stacked(parts: Sequence[Encoded]) -> Encoded:
     """The rows of `parts`, one after another."""
     if len(parts) == 1:
         return parts[0]
-    return Encoded(
+    return type(parts[0])(
         *(torch.cat(field) for field in zip(*parts, strict=True) if field[0] is not None)
     )
 
 
-def encode(matrix: Tensor, weight_format: str) -> Encoded:
+def encode(matrix: Tensor, weight_format: str, centered: bool = False) -> Encoded:
     """Rounds each weight to the nearest that the format has."""
     if weight_format in FLOAT_FORMATS:
         return Encoded(matrix.to(FLOAT_FORMATS[weight_format]))
-    rounding = {"int8": _round_to_int8, "int4": _round_to_int4}[weight_format]
+    to_int4 = partial(_round_to_int4, centered=centered)
+    rounding = _round_to_int8 if weight_format == "int8" else to_int4
     return stacked([rounding(matrix[rows].float()) for rows in row_chunks(*matrix.shape)])
 
 
@@ -68,27 +85,31 @@ def _round_to_int8(matrix: Tensor) -> Encoded:
     return Encoded(levels.to(torch.int8), scales)
 
 
-def _round_to_int4(matrix: Tensor) -> Encoded:
-    groups = in_groups(matrix)
-    grids = int4_grids(groups.flatten(0, 1).T.contiguous(), torch.ones(GROUP))
+def _round_to_int4(matrix: Tensor, centered: bool) -> Encoded:
+    groups = in_groups(matrix, group_size(centered))
+    grids = int4_grids(groups.flatten(0, 1).T.contiguous(), torch.ones(groups.shape[2]), centered)
     scales, zero_points = (x.view(*groups.shape[:2], 1) for x in grids)
     levels = (groups / scales).round_().add_(zero_points).clamp_(0, INT4_TOP)
-    return Encoded(
+    return (CenteredInt4 if centered else Encoded)(
         levels.flatten(1)[:, : matrix.shape[1]].to(torch.int8),
         scales[..., 0].bfloat16(),
         zero_points[..., 0].to(torch.uint8),
     )
 
 
-def int4_grids(groups: Tensor, importance: Tensor) -> tuple[Tensor, Tensor]:
+def int4_grids(groups: Tensor, importance: Tensor, centered: bool) -> tuple[Tensor, Tensor]:
     """The scale and zero point for each column of `groups`, as floats.
 
     A grid that clips the extremes is finer for the rest. Of several, this takes the one with the
     least squared error, where each row counts by its `importance`.
     """
     low, high = groups.amin(dim=0).clamp_max(0), groups.amax(dim=0).clamp_min(0)
-    scales = int4_scales((high - low) / INT4_TOP * _INT4_SPANS[:, None]).float()
-    zero_points = (INT4_TOP / 2 - (high + low) / 2 / scales).round_().clamp_(0, INT4_TOP)
+    if centered:
+        scales = int4_scales(high.maximum(-low) / INT4_MIDDLE * _CENTERED_SPANS[:, None]).float()
+        zero_points = (INT4_MIDDLE - (high > -low).float()).expand_as(scales)
+    else:
+        scales = int4_scales((high - low) / INT4_TOP * _INT4_SPANS[:, None]).float()
+        zero_points = (INT4_TOP / 2 - (high + low) / 2 / scales).round_().clamp_(0, INT4_TOP)
     errors, steps, rounded = torch.empty_like(scales), *torch.empty(2, *groups.shape)
     for scale, zero_point, error in zip(scales, zero_points, errors, strict=True):
         torch.mul(groups, 1 / scale, out=steps)
@@ -103,13 +124,13 @@ def int4_scales(wanted: Tensor) -> Tensor:
     return wanted.clamp(*INT4_SCALE_RANGE).bfloat16()
 
 
-def in_groups(matrix: Tensor) -> Tensor:
-    """[..., groups, GROUP], with zeros to fill the last group."""
-    return torch.unflatten(functional.pad(matrix, (0, -matrix.shape[-1] % GROUP)), -1, (-1, GROUP))
+def in_groups(matrix: Tensor, group: int = GROUP) -> Tensor:
+    """[..., groups, group], with zeros to fill the last group."""
+    return torch.unflatten(functional.pad(matrix, (0, -matrix.shape[-1] % group)), -1, (-1, group))
 
 
-def per_input(per_group: Tensor, inputs: int) -> Tensor:
-    return per_group.repeat_interleave(GROUP, dim=1)[:, :inputs]
+def per_input(per_group: Tensor, inputs: int, group: int) -> Tensor:
+    return per_group.repeat_interleave(group, dim=1)[:, :inputs]
 
 
 def row_chunks(rows: int, width: int, multiple: int = 1) -> Iterator[slice]:

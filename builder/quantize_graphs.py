@@ -6,16 +6,21 @@ from dataclasses import replace
 from torch import fx
 
 from aotpack.builder.calibration.calibrate import calibrate
-from aotpack.builder.graph import Graph, arguments_of, weight_of
+from aotpack.builder.graph import Graph, arguments_of, op_name, weight_of
 from aotpack.builder.passes import is_router
 from aotpack.builder.progress import Progress
 from aotpack.builder.quantize import INT4_SCALE_RANGE, INT4_TOP
 from aotpack.builder.source.checkpoint import Checkpoint
 from aotpack.builder.weights import Matrix
+from aotpack.runtime.package import Package
 
 
 def quantize_graphs(
-    graphs: Mapping[str, Graph], checkpoint: Checkpoint, weight_format: str, progress: Progress
+    graphs: Mapping[str, Graph],
+    checkpoint: Checkpoint,
+    weight_format: str,
+    progress: Progress,
+    centered_int4: bool = False,
 ) -> None:
     """A matrix that the model computes from its parameters stays float32: verification could not
     hand the source model its rounded form. So does a router's, which is small, and where a little
@@ -31,8 +36,26 @@ def quantize_graphs(
     for node in nodes:
         if weight_of(node) in wide:
             node.meta["weight"] = replace(weight_of(node), format="int8")
+    if centered_int4:
+        center_int4_linears(graphs)
     if is_calibrated(checkpoint, weight_format):
         calibrate(graphs["decoder"], checkpoint, progress)
+
+
+def center_int4_linears(graphs: Mapping[str, Graph]) -> None:
+    """Not a matrix that another op reads too: verification gives transformers one rounding."""
+    nodes = [node for graph in graphs.values() for node in graph.weights()]
+    elsewhere = {weight_of(n) for n in nodes if any(op_name(user) != "linear" for user in n.users)}
+    for node in nodes:
+        matrix = weight_of(node)
+        if isinstance(matrix, Matrix) and matrix.format == "int4" and matrix not in elsewhere:
+            node.meta["weight"] = replace(matrix, centered=True)
+
+
+def has_centered_int4(package: Package) -> bool:
+    graphs = (package.json(f"graphs/{name}.json") for name in package.manifest["programs"])
+    linears = (node for graph in graphs for node in graph["nodes"] if node["op"] == "linear")
+    return any("centered" in node["arguments"]["weight"] for node in linears)
 
 
 def is_calibrated(checkpoint: Checkpoint, weight_format: str) -> bool:

@@ -44,6 +44,7 @@ class Matrix:
     parts: tuple[Weight, ...]
     format: str = "f32"
     calibrated: Calibrated | None = None
+    centered: bool = False  # it is int4, and encodes as `CenteredInt4`
 
     @property
     def name(self) -> str:
@@ -59,7 +60,10 @@ class Matrix:
             return self.calibrated.encoded
         inputs = self.shape[1]
         return stacked(
-            [encode(part.read().reshape(-1, inputs), self.format) for part in self.parts]
+            [
+                encode(part.read().reshape(-1, inputs), self.format, self.centered)
+                for part in self.parts
+            ]
         )
 
     def values(self) -> Tensor:
@@ -67,7 +71,7 @@ class Matrix:
 
     def rounded_part(self, index: int) -> Tensor:
         """What the source model must hold in that part's place, to compute as the graph does."""
-        part = Matrix((self.parts[index],), self.format)
+        part = Matrix((self.parts[index],), self.format, centered=self.centered)
         if not self.calibrated:
             return part.values()
         start = Matrix(self.parts[:index]).shape[0] if index else 0

@@ -73,4 +73,4 @@ def _widen(sensitivities: Mapping[fx.Node, Sensitivity], budget: float) -> None:
         matrix = matrix_of(node)
         if prod(matrix.shape) <= budget:
             budget -= prod(matrix.shape)
-            set_matrix(node, replace(matrix, format="int8"))
+            set_matrix(node, replace(matrix, format="int8", centered=False))

@@ -11,7 +11,14 @@ from torch import Tensor
 
 from aotpack.builder.calibration.products import FAST, product, solve_lower
 from aotpack.builder.errors import BuildError
-from aotpack.builder.quantize import GROUP, INT4_TOP, Encoded, int4_grids, stacked
+from aotpack.builder.quantize import (
+    INT4_TOP,
+    CenteredInt4,
+    Encoded,
+    group_size,
+    int4_grids,
+    stacked,
+)
 
 # Correlations are shrunk towards zero by this much, since the sample of inputs is small.
 _SHRINKAGE = 0.3
@@ -24,12 +31,14 @@ _ROWS_AT_ONCE = 4096  # so that a group stays in the cache
 class Statistics:
     """What a layer's inputs are like, with inputs in the reverse of the order of rounding."""
 
-    def __init__(self, gram: Tensor) -> None:
+    def __init__(self, gram: Tensor, centered: bool = False) -> None:
         """`gram` is x.T @ x. Only its lower triangle is read, and it is overwritten."""
+        self.centered = centered  # the form of int4 that the groups are for
         power = gram.diagonal().clone()
         damped = power * (1 + _SHRINKAGE) + _FLOOR * power.median() + 1e-8 * power.max() + 1e-30
         # Loud groups are rounded first, and loud inputs first in each: more is left to mend them.
-        groups = sorted(torch.arange(len(gram)).split(GROUP), key=lambda g: float(power[g].mean()))
+        runs = torch.arange(len(gram)).split(group_size(centered))
+        groups = sorted(runs, key=lambda group: float(power[group].mean()))
         self.groups = [group[power[group].argsort(stable=True)] for group in groups]
         self.order = torch.cat(self.groups)
         # A transpose is fast only as a copy.
@@ -75,31 +84,32 @@ def round_matrix(
     for start in range(0, len(weight), _ROWS_AT_ONCE):
         rows = slice(start, start + _ROWS_AT_ONCE)
         columns = weight[rows].T.contiguous()[order] * factors
-        parts.append(_round_rows(columns, pulls[:, rows], feedback, pivots**2, statistics.groups))
+        parts.append(_round_rows(columns, pulls[:, rows], feedback, pivots**2, statistics))
     return stacked(parts)
 
 
 def _round_rows(
-    columns: Tensor, pulls: Tensor, feedback: Tensor, importance: Tensor, groups: list[Tensor]
+    columns: Tensor, pulls: Tensor, feedback: Tensor, importance: Tensor, statistics: Statistics
 ) -> Encoded:
     """`columns` is [inputs, outputs]. A group's grid is chosen once its turn has come."""
-    inputs, outputs = columns.shape
+    (inputs, outputs), groups, centered = columns.shape, statistics.groups, statistics.centered
     errors = torch.empty_like(columns, dtype=FAST)
     levels = torch.empty_like(columns, dtype=torch.int8)
     scales, zero_points = torch.empty(2, len(groups), outputs)
     end = inputs
     for group in reversed(groups):
-        own, index = slice(end - len(group), end), int(group[0]) // GROUP
+        own, index = slice(end - len(group), end), int(group[0]) // group_size(centered)
         wanted = columns[own] + pulls[own]
         if end < inputs:
             wanted += product(feedback[own, end:], errors[end:])
-        scale, zero_point = scales[index], zero_points[index] = int4_grids(wanted, importance[own])
+        scale, zero_point = int4_grids(wanted, importance[own], centered)
+        scales[index], zero_points[index] = scale, zero_point
         steps = columns[own] / scale
         chosen = _round_group(wanted / scale, steps, feedback[own, own].float(), zero_point)
         errors[own] = (steps - chosen).mul_(scale)
         levels[group] = chosen.add_(zero_point).to(torch.int8)
         end = own.start
-    return Encoded(
+    return (CenteredInt4 if centered else Encoded)(
         levels.T.contiguous(),
         scales.T.contiguous().bfloat16(),
         zero_points.T.contiguous().to(torch.uint8),

@@ -99,7 +99,9 @@ def _observe(
         if residual:
             error += before[residual] - after[residual]
         drift += product(x.T, error.to(FAST).mul_(roots))
-    return Statistics(gram), (drift if by_token else product(drift, weight.T).float()) * _MENDED
+    return Statistics(gram, matrix_of(node).centered), (
+        drift if by_token else product(drift, weight.T).float()
+    ) * _MENDED
 
 
 def _residual(node: fx.Node) -> fx.Node | None:

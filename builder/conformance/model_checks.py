@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from aotpack.builder.pipeline import quantized_graphs, source_of
+from aotpack.builder.quantize_graphs import has_centered_int4
 from aotpack.builder.source.checkpoint import Checkpoint
 from aotpack.builder.verify.check import rounding_of
 from aotpack.builder.verify.reference import Reference, load_reference
@@ -57,7 +58,8 @@ def limit_on(path: Path, device: str | None) -> float:
 
 def rounded_reference(package: Package, checkpoint: Checkpoint) -> Reference:
     reference = load_reference(checkpoint)
-    reference.round_weights(rounding_of(quantized_graphs(checkpoint, package.manifest["weights"])))
+    graphs = quantized_graphs(checkpoint, package.manifest["weights"], has_centered_int4(package))
+    reference.round_weights(rounding_of(graphs))
     return reference
 
 

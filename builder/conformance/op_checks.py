@@ -16,6 +16,7 @@ from aotpack.builder.conformance.recurrent_cases import RECURRENT_CASES, STATE_S
 from aotpack.builder.graph import op_name, width_of
 from aotpack.builder.package_writer import writing
 from aotpack.builder.progress import Progress
+from aotpack.builder.quantize_graphs import center_int4_linears
 from aotpack.builder.recurrent_ops import STATEFUL
 from aotpack.runtime.manifest import FORMAT_VERSION, Manifest
 from aotpack.runtime.options import EngineOptions
@@ -64,7 +65,8 @@ class CompiledCases:
         target_options: Mapping[str, str | int] | None = None,
     ) -> None:
         backend = Backend(target, weights, target_options or {}, Progress())
-        graphs = {name: make_case(name, weights).graph for name in names}
+        self._weights, self._centered_int4 = weights, backend.centered_int4
+        graphs = {name: self._case(name).graph for name in names}
         implementations = backend.prepare(graphs)
         with writing(path) as writer:
             manifest: dict[str, Any] = dict.fromkeys(Manifest.__required_keys__) | {
@@ -80,11 +82,10 @@ class CompiledCases:
             writer.add_manifest(cast(Manifest, dict(sorted(manifest.items()))))
         self.package = Package.open(path)
         self.variants = [v for v in backend.compiler.variants(self.package) if v.device]
-        self._weights = weights
 
     def check(self, name: str, variant: Variant) -> None:
         """Raises AssertionError, naming the op, where a result is not the reference's."""
-        case = make_case(name, self._weights)
+        case = self._case(name)
         executor = open_executor(self.package, EngineOptions(device=variant.device).for_executor())
         try:
             executor.allocate_cache(CACHE_TOKENS // executor.block_size)
@@ -104,6 +105,12 @@ class CompiledCases:
                     )
         finally:
             executor.close()
+
+    def _case(self, name: str) -> OpCase:
+        case = make_case(name, self._weights)
+        if self._centered_int4:
+            center_int4_linears({name: case.graph})
+        return case
 
 
 def reference_steps(

@@ -279,3 +279,25 @@ def test_one_very_loud_token_in_bfloat16_still_gives_a_factor():
     assert calibrated.norm() < nearest.norm()
     with pytest.raises(BuildError, match="not finite"):
         Statistics(torch.full((64, 64), math.nan))
+
+
+@pytest.mark.parametrize("inputs", [20, 70, 256])
+def test_centered_int4_needs_no_zero_points_and_loses_no_more(inputs):
+    matrix = normal(200, inputs)
+    plain, centered = encode(matrix, "int4"), encode(matrix, "int4", centered=True)
+    assert set(centered.zero_points.unique().tolist()) == {7, 8}
+    assert centered.scales.shape[1] == math.ceil(inputs / 32)
+    assert torch.equal(centered.rows(slice(3, 9)).decode(), centered.decode()[3:9])
+    if inputs > 64:
+        assert (centered.decode() - matrix).norm() < (plain.decode() - matrix).norm()
+
+
+def test_only_linear_layers_are_centered_and_only_for_a_target_that_asks(package):
+    def centered_ops(path):
+        nodes = Package.open(path).json("graphs/decoder.json")["nodes"]
+        weights = [(n["op"], x) for n in nodes for x in n["arguments"].values() if type(x) is dict]
+        return {(op, "centered" in x) for op, x in weights if x.get("format") == "int4"}
+
+    path = package("llama", "int4", "cuda")
+    assert centered_ops(path) == {("linear", True), ("embedding", False)}
+    assert centered_ops(package("llama", "int4")) == {("linear", False), ("embedding", False)}

@@ -11,6 +11,7 @@ from aotpack.builder.package_writer import PackageWriter
 from aotpack.builder.progress import Progress
 from aotpack.runtime.package import Package
 from aotpack.targets.cuda.build.emitter import Emitter
+from aotpack.targets.cuda.build.matrices import linear
 from aotpack.targets.cuda.run.executor import LAYOUT_VERSION, CudaExecutor
 
 
@@ -22,6 +23,8 @@ class CudaCompiler:
         self._lowerings = lowerings
         self._arithmetic: Arithmetic = "bfloat16" if weights == "bf16" else "float16"
         self.float16_activations = self._arithmetic == "float16"
+        # A plugin's products get the int4 that every other target does.
+        self.centered_int4 = lowerings["linear"] is linear
 
     def check(self, graphs: Mapping[str, Graph]) -> None:
         self._lower(graphs)

@@ -9,13 +9,21 @@ from torch.nn import functional
 
 from aotpack.builder.errors import UnsupportedModelError
 from aotpack.builder.graph import weight_of, width_of
-from aotpack.builder.quantize import FLOAT_FORMATS, FORMAT_BITS, GROUP
+from aotpack.builder.quantize import (
+    FLOAT_FORMATS,
+    FORMAT_BITS,
+    GROUP,
+    INT4_MIDDLE,
+    INT4_TOP,
+    per_input,
+)
 from aotpack.builder.weight_file import Slot, in_whole_groups, nibbles, round_up
 from aotpack.builder.weights import Matrix
 from aotpack.targets.cuda.build.emitter import FUSED, Emitter, Value
 
 _ZERO_LEVEL = 128  # ONNX Runtime's levels are unsigned
-# ONNX Runtime's tensor-core kernels want a scale for each 32 inputs, and whole tiles of outputs.
+# ONNX Runtime's tensor-core kernels want a scale for each 32 inputs, no zero points, and whole
+# tiles of outputs.
 _BLOCK, _TILE = 32, 64
 _GATINGS = {"silu": "swiglu", "gelu_tanh": "geglu"}
 _UNCHOSEN = -1e4  # a logit whose softmax is zero
@@ -37,7 +45,7 @@ def linear(g: Emitter, node: Node, x: Node, weight: Node, bias: Node | None) -> 
         K=columns,
         N=rows,
         bits=FORMAT_BITS[weight_of(weight).format],
-        block_size=_BLOCK if len(scales) == 1 else GROUP,
+        block_size=_block_size(weight_of(weight)),
     )
     product = g.resized(product, rows, outputs)
     return g.op("Add", product, g.value(bias)) if bias else product
@@ -71,22 +79,46 @@ def _parts(g: Emitter, matrix: Matrix) -> list[Value]:
     if matrix.format in FLOAT_FORMATS:
         slot = Slot(matrix.name, FLOAT_FORMATS[matrix.format], matrix.shape)
         return g.stored(matrix, [slot], lambda: [matrix.encoded().values])
-    rows, groups = round_up(matrix.shape[0], _TILE), -(-matrix.shape[1] // GROUP)
-    repeats = GROUP // _BLOCK if matrix.format == "int8" else 1
-    levels, scales, *others = _level_slots(g, matrix, (rows,), groups)
-    blocks = groups * repeats
+    rows, columns = round_up(matrix.shape[0], _TILE), round_up(matrix.shape[1], GROUP)
+    block = _block_size(matrix)
+    blocks = (rows, columns // block)
     slots = [
-        levels._replace(shape=(rows, blocks, levels.shape[1] // blocks)),
-        scales._replace(shape=(rows, blocks)),
-        *others,
+        Slot(matrix.name, torch.uint8, (*blocks, block * FORMAT_BITS[matrix.format] // 8)),
+        Slot(f"{matrix.name}.scales", g.dtype, blocks),
     ]
+    if _has_zero_points(matrix):
+        slots.append(_level_slots(g, matrix, (rows,), blocks[1])[2])
 
     def read() -> Sequence[Tensor]:
-        levels, scales, *others = _as_bytes(*in_whole_groups(matrix.encoded()))
-        parts = [levels, scales.repeat_interleave(repeats, dim=1), *others]
+        parts = _in_blocks(matrix)
         return [functional.pad(part, (0, 0, 0, rows - len(part))) for part in parts]
 
     return g.stored(matrix, slots, read)
+
+
+def _has_zero_points(matrix: Matrix) -> bool:
+    return matrix.format == "int4" and not matrix.centered
+
+
+def _block_size(matrix: Matrix) -> int:
+    return GROUP if _has_zero_points(matrix) else _BLOCK
+
+
+def _in_blocks(matrix: Matrix) -> list[Tensor]:
+    encoded = matrix.encoded()
+    if _has_zero_points(matrix):
+        return _as_bytes(*in_whole_groups(encoded))
+    if not matrix.centered:
+        levels, scales = _as_bytes(*in_whole_groups(encoded))
+        return [levels, scales.repeat_interleave(GROUP // _BLOCK, dim=1)]
+    assert encoded.scales is not None and encoded.zero_points is not None
+    levels, inputs = encoded.values, matrix.shape[1]
+    is_mirrored = encoded.zero_points != INT4_MIDDLE
+    levels = torch.where(per_input(is_mirrored, inputs, _BLOCK), INT4_TOP - levels, levels)
+    levels = functional.pad(levels, (0, -inputs % GROUP), value=INT4_MIDDLE)
+    scales = torch.where(is_mirrored, -encoded.scales, encoded.scales)
+    missing = levels.shape[1] // _BLOCK - scales.shape[1]
+    return [nibbles(levels), functional.pad(scales, (0, missing))]
 
 
 def _level_slots(g: Emitter, matrix: Matrix, leading: tuple[int, ...], groups: int) -> list[Slot]:
