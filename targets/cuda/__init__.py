@@ -20,6 +20,6 @@ TARGET = Target(
     requirement="aotpack[cuda]",
     hardware=(
         "has not run on an NVIDIA GPU; the same file has run on ONNX Runtime's CPU kernels with "
-        "reference attention, and on its WebGPU kernels in software"
+        "reference attention, and on its CUDA provider over a mock that checks no numbers"
     ),
 )

@@ -68,12 +68,17 @@ def expanding(activity):
 @on_each_gpu
 @pytest.mark.parametrize(("name", "weights"), QUANTIZED)
 def test_no_step_of_1_to_512_rows_expands_the_weights(name, weights, sm, served):
+    """But for the case that docs/cuda.md names: int8 matrices, on sm_90, from 512 rows."""
     record = served(name, weights, sm)
     steps = {f"prefill of {x.rows}": x for x in record.prefills}
     steps |= {f"decode of {x.requests}": x.again for x in record.decodes}
     steps["mixed"] = record.mixed
     assert all(step.kernels for step in steps.values())
-    assert not {label: kernels for label, step in steps.items() if (kernels := expanding(step))}
+    found = {label: kernels for label, step in steps.items() if (kernels := expanding(step))}
+    full_steps = ["prefill of 512", "mixed"] if sm == 90 else []
+    for label in found.keys() & full_steps:
+        assert found.pop(label) == ["DequantizeInt8InterleavedKernel"]
+    assert not found
 
 
 @on_each_gpu
@@ -151,6 +156,13 @@ def test_closing_gives_the_memory_back(name, weights, sm, served):
     # ONNX Runtime's arena for the whole process keeps the first mebibyte that it took.
     assert record.end.memory <= MIB < record.start.memory
     assert record.end.pinned_memory == 0
+
+
+def test_bench_gives_a_share_of_the_devices_bandwidth(run, package):
+    record = run("bench", package("qwen3", "int8", "cuda"), sm=90)
+    assert record.bytes_per_second > 0 and record.workloads.decode.bandwidth_share > 0
+    assert record.workloads.decode.int8_peak_share is None
+    assert not record.faults and record.memory <= MIB
 
 
 def test_pinned_memory_is_used_again_only_when_nobody_holds_it(run):

@@ -4,12 +4,15 @@ import json
 import sys
 from contextlib import redirect_stdout
 from ctypes import byref, c_size_t, c_void_p, create_string_buffer
+from dataclasses import asdict
 
 import numpy as np
 from journal import driver, runtime, take_activity
 
 from aotpack.runtime import LLM, SamplingParams
+from aotpack.runtime.bench.measure import measure
 from aotpack.runtime.errors import AotpackError
+from aotpack.runtime.package import Package
 from aotpack.targets.cuda.run.driver import Driver
 from support.pictures import noise, user
 
@@ -67,6 +70,11 @@ def fill_the_device(path, taken):
     with LLM(path, device="cuda") as llm:
         _generate(llm, [MOST_ROWS] + [3] * max(BATCHES), max_tokens=3)
         return {"blocks": llm.stats().total_blocks} | take_activity()
+
+
+def bench(path):
+    options = {"device": "cuda", "max_model_len": 16}
+    return asdict(measure(Package.open(path), options, rounds=1, profile=False)) | take_activity()
 
 
 def read_and_keep():
