@@ -64,6 +64,7 @@ def test_a_conversation_with_a_real_model(browser, smollm_package, tmp_path):
     with serving(smollm_package) as server, visit(browser, server, tmp_path / "page.png") as page:
         expect(page.locator("#build")).to_contain_text("LlamaForCausalLM")
         expect(page.locator("#verification")).to_contain_text(re.compile(r"KL divergence0\.\d"))
+        expect(page.locator("#verification")).to_contain_text("executed on the host's CPU")
         expect(page.locator("#attach")).to_be_hidden()
         page.fill("#temperature", "0")
         page.fill("#max-tokens", "80")
