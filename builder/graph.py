@@ -13,7 +13,7 @@ from torch import Tensor, fx
 
 from aotpack.builder import ops, recurrent_ops
 from aotpack.builder.weights import Matrix, Weight
-from aotpack.runtime.manifest import ProgramSpec, TensorSpec
+from aotpack.runtime.package.manifest import ProgramSpec, TensorSpec
 
 GRAPH_VERSION = 1
 

@@ -13,8 +13,8 @@ from typing import IO, Any
 import xxhash
 
 from aotpack.builder.errors import BuildError
-from aotpack.runtime.manifest import MANIFEST, Manifest, Member
-from aotpack.runtime.package import LOCAL_HEADER, Package
+from aotpack.runtime.package.manifest import MANIFEST, Manifest, Member
+from aotpack.runtime.package.reader import LOCAL_HEADER, Package
 
 ALIGNMENT = 16384  # the largest page among the hosts
 _PADDING_FIELD = struct.Struct("<HH")

@@ -5,27 +5,27 @@ from collections.abc import Mapping
 from importlib.metadata import version
 from pathlib import Path
 
-from aotpack.builder.backend import Backend
+from aotpack.builder.capture.model_spec import model_spec
 from aotpack.builder.capture.programs import capture_programs
 from aotpack.builder.errors import BuildError, VerificationError
 from aotpack.builder.failures import naming_failures
 from aotpack.builder.graph import Graph
-from aotpack.builder.model_spec import model_spec
+from aotpack.builder.lowering.backend import Backend
 from aotpack.builder.package_writer import PackageWriter, writing
+from aotpack.builder.passes.residual_streams import has_scaled_streams, scale_residual_streams
 from aotpack.builder.progress import Progress
-from aotpack.builder.quantize_graphs import has_centered_int4, is_calibrated, quantize_graphs
-from aotpack.builder.residual_streams import has_scaled_streams, scale_residual_streams
+from aotpack.builder.quantization.quantize import has_centered_int4, is_calibrated, quantize_graphs
 from aotpack.builder.source.caveats import caveats
 from aotpack.builder.source.checkpoint import Checkpoint
 from aotpack.builder.source.pooling import Convert
 from aotpack.builder.source.text_settings import read_text_settings
 from aotpack.builder.verify.calibrated import verify_calibrated
 from aotpack.builder.verify.check import unverified, verify_package
-from aotpack.runtime.images.family import PixelRange
-from aotpack.runtime.images.prompts import MODEST_PIXELS
-from aotpack.runtime.manifest import FORMAT_VERSION, Manifest, Verification
+from aotpack.runtime.inputs.images.family import PixelRange
+from aotpack.runtime.inputs.images.prompts import MODEST_PIXELS
+from aotpack.runtime.inputs.prompts import CHAT, TOKENIZER
 from aotpack.runtime.package import Package
-from aotpack.runtime.prompts import CHAT, TOKENIZER
+from aotpack.runtime.package.manifest import FORMAT_VERSION, Manifest, Verification
 
 _PHONE_PHOTO_PIXELS = 4032 * 3024
 

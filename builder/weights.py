@@ -7,7 +7,7 @@ from typing import Self
 
 from torch import Tensor
 
-from aotpack.builder.quantize import Encoded, encode, stacked
+from aotpack.builder.quantization.formats import Encoded, encode, stacked
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,11 +6,11 @@ import click
 
 from aotpack.cli.report import Rows, print_rows, verification_rows
 from aotpack.runtime.errors import AotpackError
-from aotpack.runtime.manifest import Manifest, ModelSpec
 from aotpack.runtime.package import Package
+from aotpack.runtime.package.manifest import Manifest, ModelSpec
+from aotpack.runtime.package.tasks import is_recurrent, main_program, tasks_of
 from aotpack.runtime.sizes import format_size
 from aotpack.runtime.targets import find_target
-from aotpack.runtime.tasks import is_recurrent, main_program, tasks_of
 
 
 @click.command()

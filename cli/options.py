@@ -8,14 +8,14 @@ from typing import Any, TypeVar
 
 import click
 
+from aotpack.runtime.api.llm import LLM
 from aotpack.runtime.errors import OptionError, RequestError
-from aotpack.runtime.llm import LLM
-from aotpack.runtime.options import DEFAULT_MAX_IMAGES, EngineOptions, parse_image_limit
 from aotpack.runtime.package import Package
-from aotpack.runtime.sampling_params import SamplingParams
+from aotpack.runtime.package.tasks import Task, require_task
+from aotpack.runtime.params.engine import DEFAULT_MAX_IMAGES, EngineOptions, parse_image_limit
+from aotpack.runtime.params.sampling import SamplingParams
+from aotpack.runtime.params.speculation import parse_speculation
 from aotpack.runtime.sizes import parse_size
-from aotpack.runtime.speculation import parse_speculation
-from aotpack.runtime.tasks import Task, require_task
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from aotpack.runtime.manifest import VariantRecord, Verification
+from aotpack.runtime.package.manifest import VariantRecord, Verification
 
 Rows = list[tuple[str, str]]
 

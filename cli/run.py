@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from aotpack.cli.options import engine_options, media_options, size_in_bytes
-from aotpack.runtime.options import EngineOptions
+from aotpack.runtime.params.engine import EngineOptions
 from aotpack.runtime.server.options import ServerOptions
 
 

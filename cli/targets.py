@@ -45,8 +45,8 @@ def _rows(target: Target) -> Rows:
 
 
 def _op_rows(target: Target) -> Rows:
-    from aotpack.builder.backend import BUILT_IN, DECOMPOSED, find_lowerings
-    from aotpack.builder.decompositions import DECOMPOSITIONS
+    from aotpack.builder.lowering.backend import BUILT_IN, DECOMPOSED, find_lowerings
+    from aotpack.builder.passes.decompositions import DECOMPOSITIONS
 
     warnings: list[str] = []
     _, providers = find_lowerings(target, warnings.append)

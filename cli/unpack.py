@@ -11,8 +11,8 @@ import click
 
 from aotpack.runtime import targets
 from aotpack.runtime.errors import OptionError, PackageError
-from aotpack.runtime.manifest import MANIFEST
 from aotpack.runtime.package import Package
+from aotpack.runtime.package.manifest import MANIFEST
 
 # A part of a name that means the same on every system: no dots alone, drive or backslash.
 _PLAIN_PART = re.compile(r"(?!\.+$)[^\\:\x00-\x1f\x7f]+")

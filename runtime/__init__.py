@@ -3,6 +3,7 @@
 import logging
 from typing import TYPE_CHECKING, Any
 
+from aotpack.runtime.api.llm import LLM
 from aotpack.runtime.errors import (
     AotpackError,
     EngineError,
@@ -11,13 +12,12 @@ from aotpack.runtime.errors import (
     PluginError,
     RequestError,
 )
-from aotpack.runtime.llm import LLM
-from aotpack.runtime.outputs import CompletionOutput, RequestOutput, Stats
-from aotpack.runtime.sampling_params import SamplingParams
-from aotpack.runtime.structured.params import StructuredOutputsParams
+from aotpack.runtime.outputs.results import CompletionOutput, RequestOutput, Stats
+from aotpack.runtime.params.sampling import SamplingParams
+from aotpack.runtime.params.structured_outputs import StructuredOutputsParams
 
 if TYPE_CHECKING:
-    from aotpack.runtime.async_llm import AsyncLLM
+    from aotpack.runtime.api.async_llm import AsyncLLM
 
 __all__ = [
     "LLM",
@@ -42,6 +42,6 @@ logging.getLogger("aotpack").addHandler(logging.NullHandler())
 def __getattr__(name: str) -> Any:
     if name != "AsyncLLM":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    from aotpack.runtime.async_llm import AsyncLLM  # asyncio is slow to import
+    from aotpack.runtime.api.async_llm import AsyncLLM  # asyncio is slow to import
 
     return AsyncLLM

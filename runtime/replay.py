@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from aotpack.runtime.api.llm import LLM
 from aotpack.runtime.errors import EngineError
-from aotpack.runtime.llm import LLM
 from aotpack.runtime.package import Package
 from aotpack.runtime.targets import Array
 

@@ -13,7 +13,7 @@ from torch import Tensor, fx
 
 from aotpack.builder.errors import UnsupportedModelError
 from aotpack.builder.graph import Graph, arguments_of, op_name, value_of, weight_of, width_of
-from aotpack.builder.picked_rows import pick_rows
+from aotpack.builder.source.picked_rows import pick_rows
 from aotpack.builder.weights import Matrix, Weight
 
 

@@ -1,11 +1,11 @@
 """The graphs of all the programs that a checkpoint needs."""
 
-from aotpack.builder import passes
 from aotpack.builder.capture.decoder import capture_decoder
 from aotpack.builder.capture.encoder import capture_encoder
 from aotpack.builder.capture.export import capture
 from aotpack.builder.capture.head import capture_head
 from aotpack.builder.graph import Graph, width_of
+from aotpack.builder.passes.simplify import simplify
 from aotpack.builder.source.checkpoint import Checkpoint
 
 
@@ -24,5 +24,5 @@ def capture_programs(checkpoint: Checkpoint) -> dict[str, Graph]:
         if head := capture_head(checkpoint, width_of(body.outputs[0])):
             graphs["head"] = head
     for graph in graphs.values():
-        passes.simplify(graph)
+        simplify(graph)
     return graphs

@@ -11,18 +11,18 @@ import numpy as np
 import torch
 
 from aotpack.builder.pipeline import quantized_graphs, source_of
-from aotpack.builder.quantize_graphs import has_centered_int4
+from aotpack.builder.quantization.quantize import has_centered_int4
 from aotpack.builder.source.checkpoint import Checkpoint
 from aotpack.builder.verify.check import rounding_of
 from aotpack.builder.verify.reference import Reference, load_reference
 from aotpack.runtime import LLM, CompletionOutput, RequestOutput, SamplingParams
 from aotpack.runtime.engine.request import Request
 from aotpack.runtime.engine.scheduler import Chunk
-from aotpack.runtime.options import EngineOptions
 from aotpack.runtime.package import Package
+from aotpack.runtime.package.tasks import is_recurrent
+from aotpack.runtime.params.engine import EngineOptions
 from aotpack.runtime.replay import has_experts, over_tokens
 from aotpack.runtime.targets import open_executor
-from aotpack.runtime.tasks import is_recurrent
 
 NEW_TOKENS = 20
 _PARAMS = SamplingParams(temperature=0, max_tokens=NEW_TOKENS, ignore_eos=True, logprobs=5)

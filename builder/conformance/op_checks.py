@@ -8,19 +8,19 @@ from typing import Any, cast
 import numpy as np
 import torch
 
-from aotpack.builder.backend import Backend
 from aotpack.builder.compiler import Arithmetic, Variant
 from aotpack.builder.conformance.op_case import OpCase
 from aotpack.builder.conformance.op_cases import CACHE_TOKENS, CASES, make_case
 from aotpack.builder.conformance.recurrent_cases import RECURRENT_CASES, STATE_SLOTS
 from aotpack.builder.graph import op_name, width_of
+from aotpack.builder.lowering.backend import Backend
 from aotpack.builder.package_writer import writing
 from aotpack.builder.progress import Progress
-from aotpack.builder.quantize_graphs import center_int4_linears
+from aotpack.builder.quantization.quantize import center_int4_linears
 from aotpack.builder.recurrent_ops import STATEFUL
-from aotpack.runtime.manifest import FORMAT_VERSION, Manifest
-from aotpack.runtime.options import EngineOptions
 from aotpack.runtime.package import Package
+from aotpack.runtime.package.manifest import FORMAT_VERSION, Manifest
+from aotpack.runtime.params.engine import EngineOptions
 from aotpack.runtime.targets import Array, RecurrentExecutor, open_executor
 
 # On any element's error, as a share of its size plus the result's typical size.

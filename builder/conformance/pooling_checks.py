@@ -14,9 +14,9 @@ from aotpack.builder.verify.pooled import PooledTrial
 from aotpack.runtime import LLM
 from aotpack.runtime.engine.request import Prompt
 from aotpack.runtime.package import Package
+from aotpack.runtime.package.tasks import is_recurrent
 from aotpack.runtime.replay import has_experts
 from aotpack.runtime.targets import Array
-from aotpack.runtime.tasks import is_recurrent
 
 _LENGTHS = (1, 2, 16, 33, 70, 5, 300)
 

@@ -8,7 +8,7 @@ from aotpack.builder.errors import BuildError
 from aotpack.builder.source.checkpoint import Checkpoint
 from aotpack.builder.source.files import read_json
 from aotpack.runtime.errors import RequestError
-from aotpack.runtime.text.chat_template import ChatTemplate
+from aotpack.runtime.inputs.chat_template import ChatTemplate
 
 _CONVERSATION = [
     {"role": "user", "content": "Hello!  What is 12 + 3?"},

@@ -7,13 +7,13 @@ from typing import Any
 
 from torch import Tensor
 
-from aotpack.builder.picked_rows import picked_rows
 from aotpack.builder.source.files import CheckpointFiles
+from aotpack.builder.source.picked_rows import picked_rows
 from aotpack.builder.source.pooling import Convert, find_pooling, is_encoder
 from aotpack.builder.source.skeleton import make_skeleton, model_class, read_config
 from aotpack.builder.source.tensors import TensorStore
 from aotpack.builder.source.tokenizer import load_tokenizer
-from aotpack.builder.vision import adapter_class
+from aotpack.builder.source.vision import adapter_class
 from aotpack.builder.weights import Weight
 
 

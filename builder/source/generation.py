@@ -8,7 +8,7 @@ from typing import Any
 from aotpack.builder.errors import BuildError, UnsupportedModelError
 from aotpack.builder.source.files import read_json
 from aotpack.runtime.errors import RequestError
-from aotpack.runtime.sampling_params import NEUTRAL, SamplingParams
+from aotpack.runtime.params.sampling import NEUTRAL, SamplingParams
 
 _OWN_FILE = "generation_config.json"
 

@@ -13,7 +13,7 @@ from aotpack.builder.errors import BuildError, UnsupportedModelError
 from aotpack.builder.source.files import CheckpointFiles, read_json
 from aotpack.builder.source.plain_copy import plain_copy
 from aotpack.builder.source.task import Pooling
-from aotpack.builder.vision import adapter_class
+from aotpack.builder.source.vision import adapter_class
 
 SUPPORTED = (
     "Supported: Llama, Qwen2, Qwen3, Qwen3-MoE, Mistral, Phi-3, Gemma 3 text, Qwen3-Next, Mamba2, "

@@ -19,8 +19,8 @@ from aotpack.builder.verify.records import checked
 from aotpack.builder.verify.reference import load_reference
 from aotpack.builder.verify.trials import make_trials, run_package
 from aotpack.runtime.engine.request import Prompt
-from aotpack.runtime.manifest import VariantRecord, Verification
 from aotpack.runtime.package import Package
+from aotpack.runtime.package.manifest import VariantRecord, Verification
 from aotpack.runtime.replay import has_experts, relative_error
 
 # How far another variant's arithmetic may raise the recorded KL divergence.

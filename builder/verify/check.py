@@ -14,9 +14,9 @@ from torch import Tensor
 from aotpack.builder.compiler import Variant
 from aotpack.builder.errors import VerificationError
 from aotpack.builder.graph import Graph, weight_of
-from aotpack.builder.picked_rows import picked_rows
 from aotpack.builder.progress import Progress
 from aotpack.builder.source.checkpoint import Checkpoint
+from aotpack.builder.source.picked_rows import picked_rows
 from aotpack.builder.verify.loss import record_loss, significant, warn_of_loss
 from aotpack.builder.verify.overflow import refuse_tower_overflow, refusing_overflow
 from aotpack.builder.verify.records import checked
@@ -25,8 +25,8 @@ from aotpack.builder.verify.tower import TOWER_LIMIT, TowerTrial, tower_trial
 from aotpack.builder.verify.trials import make_trials, prompts_of, run_package
 from aotpack.builder.verify.yardstick import Yardstick, usual_limit
 from aotpack.builder.weights import Matrix, Weight
-from aotpack.runtime.manifest import Sample, VariantRecord, Verification
 from aotpack.runtime.package import Package
+from aotpack.runtime.package.manifest import Sample, VariantRecord, Verification
 from aotpack.runtime.replay import has_experts
 
 _RECORDED_COLUMNS = 32

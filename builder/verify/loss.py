@@ -9,7 +9,7 @@ from torch.nn import functional
 from aotpack.builder.progress import Progress
 from aotpack.builder.verify.pooled import PooledTrial
 from aotpack.builder.verify.trials import RowsTrial, Trial
-from aotpack.runtime.manifest import Loss, Verification
+from aotpack.runtime.package.manifest import Loss, Verification
 
 HIGH_KL_DIVERGENCE = 0.05
 LOW_COSINE = 0.99

@@ -2,7 +2,7 @@
 
 from aotpack.builder.compiler import Variant
 from aotpack.builder.verify.loss import significant
-from aotpack.runtime.manifest import VariantRecord
+from aotpack.runtime.package.manifest import VariantRecord
 
 
 def checked(

@@ -17,14 +17,14 @@ from aotpack.builder.verify.picture import CAPTION, draw_picture
 from aotpack.builder.verify.pooled import PooledTrial, pooled_trial
 from aotpack.builder.verify.reference import Reference
 from aotpack.builder.verify.tower import TowerTrial
+from aotpack.runtime.api.frontend import Frontend
 from aotpack.runtime.engine.request import Prompt
 from aotpack.runtime.errors import AotpackError
-from aotpack.runtime.frontend import Frontend
-from aotpack.runtime.options import EngineOptions
+from aotpack.runtime.inputs.messages import ImageSource
+from aotpack.runtime.inputs.prompts import PromptMaker
 from aotpack.runtime.package import Package
-from aotpack.runtime.prompts import PromptMaker
+from aotpack.runtime.params.engine import EngineOptions
 from aotpack.runtime.replay import relative_error
-from aotpack.runtime.text.messages import ImageSource
 
 _TOKENS = 256
 _SHORT_TOKENS = 34  # for the record, and for variants that this host would not choose

@@ -12,7 +12,7 @@ from torch.nn import functional
 
 from aotpack.builder.compiler import Arithmetic
 from aotpack.builder.errors import VerificationError
-from aotpack.builder.residual_streams import STREAM_SCALE
+from aotpack.builder.passes.residual_streams import STREAM_SCALE
 from aotpack.builder.verify.reference import Reference
 from aotpack.builder.verify.trials import Trial
 

@@ -5,7 +5,7 @@ import math
 from typing import Any, NamedTuple
 
 from aotpack.runtime.package import Package
-from aotpack.runtime.tasks import main_program
+from aotpack.runtime.package.tasks import main_program
 
 _BITS = {"f32": 32, "bf16": 16, "f16": 16, "int8": 8.25, "int4": 4.25}  # with their scales
 

@@ -12,11 +12,11 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
+from aotpack.runtime.api.llm import LLM
 from aotpack.runtime.bench.cost import cost_of
 from aotpack.runtime.bench.workloads import Workload, workloads
-from aotpack.runtime.llm import LLM
 from aotpack.runtime.package import Package
-from aotpack.runtime.sampling_params import SamplingParams
+from aotpack.runtime.params.sampling import SamplingParams
 
 
 @runtime_checkable

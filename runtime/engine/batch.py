@@ -6,7 +6,7 @@ import numpy as np
 
 from aotpack.runtime.engine.encoder_cache import EncoderCache
 from aotpack.runtime.engine.scheduler import Chunk
-from aotpack.runtime.manifest import ModelSpec
+from aotpack.runtime.package.manifest import ModelSpec
 from aotpack.runtime.targets import Array
 
 

@@ -5,11 +5,11 @@ from typing import NamedTuple, cast
 
 from aotpack.runtime.errors import OptionError
 from aotpack.runtime.host import usable_memory
-from aotpack.runtime.manifest import Manifest
-from aotpack.runtime.options import EngineOptions
+from aotpack.runtime.package.manifest import Manifest
+from aotpack.runtime.package.tasks import is_recurrent, main_program
+from aotpack.runtime.params.engine import EngineOptions
 from aotpack.runtime.sizes import format_size, parse_size
 from aotpack.runtime.targets import DeviceMemoryExecutor, Executor, RecurrentExecutor
-from aotpack.runtime.tasks import is_recurrent, main_program
 
 DEFAULT_CACHE_BYTES = 4 << 30
 DEFAULT_SHARE_OF_MEMORY = 0.25

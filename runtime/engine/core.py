@@ -18,12 +18,12 @@ from aotpack.runtime.engine.pooling import finish_poolings
 from aotpack.runtime.engine.request import Request
 from aotpack.runtime.engine.scheduler import Chunk, Scheduler
 from aotpack.runtime.errors import AotpackError, EngineError, PackageError
-from aotpack.runtime.options import EngineOptions
-from aotpack.runtime.outputs import Stats
+from aotpack.runtime.outputs.results import Stats
 from aotpack.runtime.package import Package
-from aotpack.runtime.speculation import parse_speculation
+from aotpack.runtime.package.tasks import is_recurrent, main_program, step_inputs
+from aotpack.runtime.params.engine import EngineOptions
+from aotpack.runtime.params.speculation import parse_speculation
 from aotpack.runtime.targets import Array, Executor, SamplingExecutor
-from aotpack.runtime.tasks import is_recurrent, main_program, step_inputs
 
 ENCODER_CACHE_BYTES = 256 << 20
 

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Sequence
 from itertools import cycle, islice
 
-from aotpack.runtime.speculation import Speculation
+from aotpack.runtime.params.speculation import Speculation
 
 _STEP_IN_ROWS = 12  # what a step costs before its first row: on a CPU, and more elsewhere
 _MEMORY = 0.95  # what is left of the record after each token that is added to it

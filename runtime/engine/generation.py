@@ -5,16 +5,16 @@ from collections.abc import Collection
 from tokenizers import Tokenizer
 
 from aotpack.runtime.engine.drafter import Drafter
+from aotpack.runtime.engine.grammars.constraint import Constraint, Grammar
 from aotpack.runtime.engine.request import Listener, Prompt, Request
 from aotpack.runtime.engine.sampler import NOT_FINITE_MESSAGE, Sampler, logprobs_of, require_finite
 from aotpack.runtime.errors import EngineError
-from aotpack.runtime.outputs import CompletionOutput, FinishReason, RequestOutput
-from aotpack.runtime.sampling_params import SamplingParams
-from aotpack.runtime.speculation import Speculation
-from aotpack.runtime.structured.constraint import Constraint, Grammar
+from aotpack.runtime.outputs.detokenizer import Detokenizer
+from aotpack.runtime.outputs.results import CompletionOutput, FinishReason, RequestOutput
+from aotpack.runtime.outputs.stop_strings import StopStrings
+from aotpack.runtime.params.sampling import SamplingParams
+from aotpack.runtime.params.speculation import Speculation
 from aotpack.runtime.targets import NOT_FINITE, Array, Draw
-from aotpack.runtime.text.detokenizer import Detokenizer
-from aotpack.runtime.text.stop_strings import StopStrings
 
 
 class Generation(Request):

@@ -7,7 +7,7 @@ import numpy as np
 
 from aotpack.runtime.engine.request import Listener, Prompt, Request
 from aotpack.runtime.errors import EngineError
-from aotpack.runtime.manifest import PoolingSpec
+from aotpack.runtime.package.manifest import PoolingSpec
 from aotpack.runtime.targets import Array
 
 Program = Callable[[dict[str, Array]], list[Array]]

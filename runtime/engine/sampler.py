@@ -11,7 +11,7 @@ import numpy as np
 
 from aotpack.runtime.engine.drawing import top_tokens
 from aotpack.runtime.errors import EngineError
-from aotpack.runtime.sampling_params import SamplingParams
+from aotpack.runtime.params.sampling import SamplingParams
 from aotpack.runtime.targets import Array, Draw
 
 GREEDY_BELOW = 1e-5  # a temperature

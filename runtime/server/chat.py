@@ -4,14 +4,15 @@ import secrets
 from collections.abc import Iterator
 from dataclasses import replace
 
-from aotpack.runtime.chat.dialect import ReasoningState
-from aotpack.runtime.chat.message_parser import MessageParser
-from aotpack.runtime.chat.tool_calls import CallPiece
 from aotpack.runtime.engine.generation import Generation
+from aotpack.runtime.engine.grammars.constraint import Grammar
 from aotpack.runtime.engine.request import Listener, Prompt
 from aotpack.runtime.errors import RequestError
-from aotpack.runtime.outputs import CompletionOutput
-from aotpack.runtime.sampling_params import SamplingParams
+from aotpack.runtime.outputs.dialect import ReasoningState
+from aotpack.runtime.outputs.message_parser import MessageParser
+from aotpack.runtime.outputs.results import CompletionOutput
+from aotpack.runtime.outputs.tool_calls import CallPiece
+from aotpack.runtime.params.sampling import SamplingParams
 from aotpack.runtime.server.conversation import chat_prompt
 from aotpack.runtime.server.formats import ToolPlan
 from aotpack.runtime.server.jobs import Choice, CompletionJob
@@ -19,7 +20,6 @@ from aotpack.runtime.server.logprobs import chat_logprobs
 from aotpack.runtime.server.protocol import ChatRequest
 from aotpack.runtime.server.reply import Json, Reply
 from aotpack.runtime.server.service import Service
-from aotpack.runtime.structured.constraint import Grammar
 
 
 class ChatReply(Reply[ChatRequest]):

@@ -4,16 +4,16 @@ from collections.abc import Iterator
 from typing import cast
 
 from aotpack.runtime.engine.generation import Generation
+from aotpack.runtime.engine.grammars.constraint import Grammar
 from aotpack.runtime.engine.request import Listener
-from aotpack.runtime.outputs import CompletionOutput
-from aotpack.runtime.sampling_params import SamplingParams
+from aotpack.runtime.outputs.results import CompletionOutput
+from aotpack.runtime.params.sampling import SamplingParams
 from aotpack.runtime.server.formats import Format, answer_format
 from aotpack.runtime.server.jobs import Choice, CompletionJob
 from aotpack.runtime.server.logprobs import CompletionLogprobs
 from aotpack.runtime.server.protocol import CompletionRequest
 from aotpack.runtime.server.reply import Json, Reply
 from aotpack.runtime.server.service import Service
-from aotpack.runtime.structured.constraint import Grammar
 
 
 class CompletionReply(Reply[CompletionRequest]):

@@ -4,19 +4,19 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
-from aotpack.runtime.chat.call_bodies import arguments_of
-from aotpack.runtime.chat.plain_tools import with_calls_as_text, with_tools_listed
 from aotpack.runtime.engine.request import Prompt
 from aotpack.runtime.errors import RequestError
 from aotpack.runtime.host import return_freed_memory
+from aotpack.runtime.inputs.messages import normalize, text_of
+from aotpack.runtime.inputs.plain_tools import with_calls_as_text, with_tools_listed
+from aotpack.runtime.outputs.call_bodies import arguments_of
 from aotpack.runtime.server.json_limits import check_json_size, parse_json
 from aotpack.runtime.server.protocol import Conversation, Message, Tool
 from aotpack.runtime.server.service import Service
-from aotpack.runtime.text.messages import normalize, text_of
 
 if TYPE_CHECKING:
-    from aotpack.runtime.images.picture import Picture
-    from aotpack.runtime.images.prompts import ImagePrompt
+    from aotpack.runtime.inputs.images.picture import Picture
+    from aotpack.runtime.inputs.images.prompts import ImagePrompt
 
 
 async def chat_prompt(

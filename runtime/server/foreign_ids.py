@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from aotpack.runtime.errors import RequestError
-from aotpack.runtime.prompts import PromptMaker
+from aotpack.runtime.inputs.prompts import PromptMaker
 from aotpack.runtime.server.service import Service
 
 _LIKELY_CAUSE = (

@@ -2,12 +2,14 @@
 
 from typing import NamedTuple
 
-from aotpack.runtime.chat import tool_grammar
-from aotpack.runtime.chat.dialect import CALL, Dialect, ReasoningState
-from aotpack.runtime.chat.message_parser import MessageParser
-from aotpack.runtime.chat.reasoning import ReasoningParser
-from aotpack.runtime.chat.tool_calls import ToolCallParser
+from aotpack.runtime.engine.grammars.sources import Source, source_of
 from aotpack.runtime.errors import RequestError
+from aotpack.runtime.inputs import tool_grammar
+from aotpack.runtime.outputs.dialect import CALL, Dialect, ReasoningState
+from aotpack.runtime.outputs.message_parser import MessageParser
+from aotpack.runtime.outputs.reasoning import ReasoningParser
+from aotpack.runtime.outputs.tool_calls import ToolCallParser
+from aotpack.runtime.params.structured_outputs import StructuredOutputsParams
 from aotpack.runtime.server.protocol import (
     AllowedTools,
     ChatRequest,
@@ -15,8 +17,6 @@ from aotpack.runtime.server.protocol import (
     NamedTool,
     Tool,
 )
-from aotpack.runtime.structured.params import StructuredOutputsParams
-from aotpack.runtime.structured.sources import Source, source_of
 
 _ANY_OBJECT = {"type": "object"}
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from aotpack.runtime.engine.generation import Generation
 from aotpack.runtime.engine.request import Request
 from aotpack.runtime.errors import AotpackError, EngineError
-from aotpack.runtime.outputs import CompletionOutput
+from aotpack.runtime.outputs.results import CompletionOutput
 
 if TYPE_CHECKING:
     from aotpack.runtime.server.dispatcher import Dispatcher

@@ -6,8 +6,8 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from aotpack.runtime.outputs import CompletionOutput
-from aotpack.runtime.text.token_bytes import INCOMPLETE, plain_anchor, spelled_bytes
+from aotpack.runtime.outputs.results import CompletionOutput
+from aotpack.runtime.outputs.token_bytes import INCOMPLETE, plain_anchor, spelled_bytes
 
 _LOWEST = -9999.0  # JSON has no infinity
 

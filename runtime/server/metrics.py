@@ -9,7 +9,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Proc
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from aotpack.runtime.outputs import Stats
+from aotpack.runtime.outputs.results import Stats
 
 # vLLM's labels. Its `engine` numbers the data-parallel ranks, and here there is one.
 _LABELS = ("model_name", "engine")

@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from aotpack.runtime.sampling_params import RANGES
+from aotpack.runtime.params.sampling import RANGES
 from aotpack.runtime.server.service import Service
 
 _CHAT = {"messages": [{"role": "user", "content": "Hello"}]}

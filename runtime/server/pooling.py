@@ -14,11 +14,12 @@ from pydantic_core import to_json
 from starlette.responses import Response
 from starlette.types import Send
 
+from aotpack.runtime.api.scoring import Scoring
 from aotpack.runtime.engine.pooling import Pooling, normalized
 from aotpack.runtime.engine.request import Listener
 from aotpack.runtime.errors import RequestError
-from aotpack.runtime.pooling_prompts import Naming, Pair, numbered, pooling_prompts
-from aotpack.runtime.scoring import Scoring
+from aotpack.runtime.inputs.pooling_prompts import Naming, Pair, numbered, pooling_prompts
+from aotpack.runtime.package.tasks import Task, require_task
 from aotpack.runtime.server.foreign_ids import check_whose_ids
 from aotpack.runtime.server.jobs import PoolingJob
 from aotpack.runtime.server.pooling_protocol import (
@@ -31,7 +32,6 @@ from aotpack.runtime.server.pooling_protocol import (
 from aotpack.runtime.server.reply import Json, WorkingResponse
 from aotpack.runtime.server.service import Service
 from aotpack.runtime.targets import Array
-from aotpack.runtime.tasks import Task, require_task
 
 MAX_INPUTS = 2048  # as OpenAI's
 _INPUTS_A_TURN = 64

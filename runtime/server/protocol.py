@@ -4,8 +4,8 @@ from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Discriminator, Field, StrictInt, Tag, model_validator
 
+from aotpack.runtime.inputs.messages import text_of
 from aotpack.runtime.server.errors import HttpError
-from aotpack.runtime.text.messages import text_of
 
 MAX_N = 128
 MAX_LOGPROBS = 20

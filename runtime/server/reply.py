@@ -14,13 +14,13 @@ from starlette.types import Receive, Scope, Send
 
 from aotpack.runtime.engine.generation import Generation
 from aotpack.runtime.engine.request import Prompt
-from aotpack.runtime.outputs import CompletionOutput
-from aotpack.runtime.sampling_params import SamplingParams
+from aotpack.runtime.outputs.results import CompletionOutput
+from aotpack.runtime.package.tasks import require_task
+from aotpack.runtime.params.sampling import SamplingParams
 from aotpack.runtime.server.errors import as_http_error
 from aotpack.runtime.server.jobs import Choice, CompletionJob
 from aotpack.runtime.server.protocol import GenerationRequest
 from aotpack.runtime.server.service import Service
-from aotpack.runtime.tasks import require_task
 
 Json = dict[str, Any]
 RequestBody = TypeVar("RequestBody", bound=GenerationRequest)

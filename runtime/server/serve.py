@@ -13,11 +13,11 @@ from urllib.parse import quote
 
 import uvicorn
 
+from aotpack.runtime.api.frontend import Frontend
 from aotpack.runtime.errors import OptionError
-from aotpack.runtime.frontend import Frontend
 from aotpack.runtime.host import share_one_heap
-from aotpack.runtime.options import EngineOptions
 from aotpack.runtime.package import Package
+from aotpack.runtime.params.engine import EngineOptions
 from aotpack.runtime.server.app import create_app
 from aotpack.runtime.server.errors import HttpError
 from aotpack.runtime.server.options import ServerOptions

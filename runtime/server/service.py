@@ -7,9 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any, Literal, TypeVar
 
-from aotpack.runtime.chat.dialect import Dialect
+from aotpack.runtime.api.frontend import Frontend
+from aotpack.runtime.engine.grammars.constraint import Grammar
 from aotpack.runtime.errors import RequestError
-from aotpack.runtime.frontend import Frontend
+from aotpack.runtime.outputs.dialect import Dialect
+from aotpack.runtime.package.tasks import require_task
 from aotpack.runtime.server.dispatcher import Dispatcher
 from aotpack.runtime.server.errors import HttpError
 from aotpack.runtime.server.formats import Format
@@ -18,8 +20,6 @@ from aotpack.runtime.server.logprobs import TokenNames
 from aotpack.runtime.server.metrics import Metrics
 from aotpack.runtime.server.options import ServerOptions
 from aotpack.runtime.server.text_limits import TextLimits
-from aotpack.runtime.structured.constraint import Grammar
-from aotpack.runtime.tasks import require_task
 
 # Slow work has threads of its own, so that plain requests never queue behind it.
 Lane = Literal["prompt", "body", "image", "grammar"]

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from functools import partial
 
-from aotpack.runtime.context_length import too_long
-from aotpack.runtime.prompts import PromptMaker
+from aotpack.runtime.inputs.context_length import too_long
+from aotpack.runtime.inputs.prompts import PromptMaker
 
 MAX_CHARACTERS_PER_TOKEN = 32  # text averages about four
 CHARACTERS_ALWAYS_READ = 1 << 16

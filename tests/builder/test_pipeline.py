@@ -14,7 +14,7 @@ from transformers.models.gemma3 import modeling_gemma3
 from aotpack.builder import BuildError, Progress, VerificationError, build
 from aotpack.builder.capture.programs import capture_programs
 from aotpack.builder.pipeline import verify_against
-from aotpack.builder.quantize import encode
+from aotpack.builder.quantization.formats import encode
 from aotpack.builder.source.checkpoint import Checkpoint
 from aotpack.builder.verify import loss, reference
 from aotpack.runtime import OptionError

@@ -7,7 +7,7 @@ import pytest
 from click.testing import CliRunner
 
 from aotpack.builder import Progress
-from aotpack.builder.backend import Backend
+from aotpack.builder.lowering.backend import Backend
 from aotpack.builder.verify.records import checked
 from aotpack.cli.main import main
 from aotpack.cli.report import verification_rows

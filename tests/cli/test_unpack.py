@@ -8,7 +8,7 @@ from click.testing import CliRunner
 
 from aotpack.builder.package_writer import writing
 from aotpack.cli.main import main
-from aotpack.runtime.manifest import FORMAT_VERSION, Manifest
+from aotpack.runtime.package.manifest import FORMAT_VERSION, Manifest
 
 MEMBERS = {"a.json": b"{}", "deep/er/empty": b"", "deep/code.so": b"precious bytes"}
 

@@ -102,9 +102,9 @@ def _take_directions():
 def _hold_until_released():
     from PIL.PngImagePlugin import PngImageFile
 
+    from aotpack.runtime.engine.grammars.compiler import GrammarCompiler
     from aotpack.runtime.engine.scheduler import Scheduler
     from aotpack.runtime.server.protocol import CompletionRequest
-    from aotpack.runtime.structured.compiler import GrammarCompiler
 
     add, schedule, compile_ = Scheduler.add, Scheduler.schedule, GrammarCompiler._compile
     held = set()

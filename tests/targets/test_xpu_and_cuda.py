@@ -18,8 +18,8 @@ from aotpack.builder.errors import VerificationError
 from aotpack.builder.verify.yardstick import ERROR_LIMITS
 from aotpack.runtime import LLM, SamplingParams
 from aotpack.runtime.errors import PackageError
-from aotpack.runtime.options import EngineOptions
 from aotpack.runtime.package import Package
+from aotpack.runtime.params.engine import EngineOptions
 from aotpack.runtime.targets import find_target, open_executor
 from support import reference
 from support.pictures import noise, user

@@ -7,8 +7,8 @@ from typing import Any
 from fastapi import APIRouter
 from starlette.responses import Response
 
+from aotpack.runtime.package.tasks import tasks_of
 from aotpack.runtime.server.service import Service
-from aotpack.runtime.tasks import tasks_of
 
 FILES = {
     "/": ("index.html", "text/html"),

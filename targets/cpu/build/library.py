@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from aotpack.builder.package_writer import PackageWriter
-from aotpack.runtime.prompts import TOKENIZER
+from aotpack.runtime.inputs.prompts import TOKENIZER
 from aotpack.targets.cpu.build.library_tokenizer import tokenizer_tables
 from aotpack.targets.cpu.build.toolchain import NATIVE, PLATFORMS, run_zig
 from aotpack.targets.cpu.run.unpack import (

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from tokenizers import Tokenizer
 
-from aotpack.runtime.text.token_bytes import BYTE_OF
+from aotpack.runtime.outputs.token_bytes import BYTE_OF
 from aotpack.targets.cpu.build.library_unicode import character_classes, normalization
 from aotpack.targets.cpu.run.sections import pack_sections
 

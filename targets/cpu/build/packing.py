@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from aotpack.builder.progress import Progress
-from aotpack.builder.quantize import GROUP, Encoded, in_groups, row_chunks
+from aotpack.builder.quantization.formats import GROUP, Encoded, in_groups, row_chunks
 from aotpack.builder.weights import Matrix, Weight
 
 PANEL = 32

@@ -7,8 +7,8 @@ from pathlib import PurePosixPath
 import xxhash
 
 from aotpack.runtime.errors import OptionError
-from aotpack.runtime.manifest import Manifest, ProgramSpec
 from aotpack.runtime.package import Package
+from aotpack.runtime.package.manifest import Manifest, ProgramSpec
 from aotpack.targets.cpu.run.executor import WEIGHTS
 from aotpack.targets.cpu.run.libraries import Library, host_platform
 from aotpack.targets.cpu.run.sections import c_string, pack_sections

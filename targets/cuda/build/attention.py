@@ -6,7 +6,7 @@ from torch.fx import Node
 
 from aotpack.builder.errors import UnsupportedModelError
 from aotpack.builder.graph import width_of
-from aotpack.builder.weight_file import round_up
+from aotpack.builder.lowering.weight_file import round_up
 from aotpack.targets.cuda.build.emitter import FUSED, Emitter, Value
 from aotpack.targets.cuda.run.steps import BOUNDS, Layer
 

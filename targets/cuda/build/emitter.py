@@ -12,7 +12,7 @@ from torch.fx import Node
 
 from aotpack.builder.compiler import Lowering
 from aotpack.builder.graph import Graph, op_name, value_of, weight_of, width_of
-from aotpack.builder.weight_file import Slot, WeightFile
+from aotpack.builder.lowering.weight_file import Slot, WeightFile
 from aotpack.targets.cuda.run.steps import UPDATED, Layer, State
 
 FUSED = "com.microsoft"  # the domain of ONNX Runtime's own ops

@@ -9,7 +9,8 @@ from torch.nn import functional
 
 from aotpack.builder.errors import UnsupportedModelError
 from aotpack.builder.graph import weight_of, width_of
-from aotpack.builder.quantize import (
+from aotpack.builder.lowering.weight_file import Slot, in_whole_groups, nibbles, round_up
+from aotpack.builder.quantization.formats import (
     FLOAT_FORMATS,
     FORMAT_BITS,
     GROUP,
@@ -17,7 +18,6 @@ from aotpack.builder.quantize import (
     INT4_TOP,
     per_input,
 )
-from aotpack.builder.weight_file import Slot, in_whole_groups, nibbles, round_up
 from aotpack.builder.weights import Matrix
 from aotpack.targets.cuda.build.emitter import FUSED, Emitter, Value
 

@@ -10,8 +10,8 @@ from torch.fx import Node
 
 from aotpack.builder.errors import UnsupportedModelError
 from aotpack.builder.graph import weight_of, width_of
+from aotpack.builder.lowering.weight_file import Slot
 from aotpack.builder.recurrent_ops import NORM_EPSILON
-from aotpack.builder.weight_file import Slot
 from aotpack.targets.cuda.build.emitter import FUSED, Emitter, Value
 from aotpack.targets.cuda.run.steps import STATE_READ, STATE_WRITE, State
 

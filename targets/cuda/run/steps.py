@@ -5,7 +5,7 @@ from typing import NamedTuple, TypedDict
 
 import numpy as np
 
-from aotpack.runtime.manifest import ProgramSpec
+from aotpack.runtime.package.manifest import ProgramSpec
 from aotpack.runtime.targets import Array
 
 BOUNDS = "paging.bounds"  # the one input that stays on the host

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator
 
 import numpy as np
 
-from aotpack.runtime.manifest import ProgramSpec
+from aotpack.runtime.package.manifest import ProgramSpec
 from aotpack.runtime.targets import ExecutorOptions
 from aotpack.targets.cuda.run.steps import Pages, Step, leaving_states, make_step, padded_batch
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from aotpack.builder.graph import Graph, value_of
 from aotpack.runtime.errors import OptionError
-from aotpack.runtime.manifest import ProgramSpec
-from aotpack.runtime.options import EngineOptions
+from aotpack.runtime.package.manifest import ProgramSpec
+from aotpack.runtime.params.engine import EngineOptions
 from aotpack.targets.tpu.run.padding import CHOSEN_ROWS, TEXT_PROGRAMS, given_inputs
 
 _SUBLANES = 8

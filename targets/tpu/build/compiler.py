@@ -7,7 +7,7 @@ from aotpack.builder.compiler import Lowering, Variant
 from aotpack.builder.graph import Graph, op_name, value_of, weight_of
 from aotpack.builder.package_writer import PackageWriter
 from aotpack.builder.progress import Progress
-from aotpack.builder.quantize import FORMAT_BITS
+from aotpack.builder.quantization.formats import FORMAT_BITS
 from aotpack.builder.weights import Matrix
 from aotpack.runtime.errors import OptionError
 from aotpack.runtime.package import Package

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from aotpack.builder.progress import Progress
-from aotpack.builder.quantize import GROUP
+from aotpack.builder.quantization.formats import GROUP
 from aotpack.builder.weights import Matrix, Weight
 from aotpack.targets.tpu.build.sharding import PADDING, Share, deal
 from aotpack.targets.tpu.run.index import StoredArray

@@ -11,7 +11,7 @@ from torch.fx import Node
 
 from aotpack.builder.compiler import Lowering
 from aotpack.builder.graph import Graph, arguments_of, op_name, value_of, weight_of, width_of
-from aotpack.builder.quantize import GROUP
+from aotpack.builder.quantization.formats import GROUP
 from aotpack.builder.recurrent_ops import STATEFUL
 from aotpack.builder.weights import Matrix
 from aotpack.targets.tpu.build.collectives import redistribute

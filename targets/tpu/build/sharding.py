@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch.fx import Node
 
 from aotpack.builder.graph import Graph, arguments_of, op_name, weight_of, width_of
-from aotpack.builder.quantize import GROUP
+from aotpack.builder.quantization.formats import GROUP
 
 # [shards, columns of one shard]: the column of the whole that each one is, or PADDING for zeros.
 Share = NDArray[np.int64]

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from aotpack.runtime.errors import EngineError
-from aotpack.runtime.manifest import ProgramSpec, TensorSpec
+from aotpack.runtime.package.manifest import ProgramSpec, TensorSpec
 from aotpack.runtime.targets import Array
 from aotpack.targets.tpu.run.index import Bucket, Program
 

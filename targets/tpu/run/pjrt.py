@@ -9,8 +9,8 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxlib import xla_client
 
 from aotpack.runtime.errors import EngineError, OptionError, PackageError
-from aotpack.runtime.manifest import TensorSpec
 from aotpack.runtime.package import Package
+from aotpack.runtime.package.manifest import TensorSpec
 from aotpack.runtime.sizes import format_size
 from aotpack.runtime.targets import Array, ExecutorOptions
 from aotpack.targets.tpu.run import modules, padding

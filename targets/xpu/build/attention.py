@@ -7,7 +7,7 @@ from openvino.op import _PagedAttentionExtension
 from torch.fx import Node
 
 from aotpack.builder.graph import width_of
-from aotpack.builder.weight_file import round_up
+from aotpack.builder.lowering.weight_file import round_up
 from aotpack.targets.xpu.build.emitter import Emitter, Output, floats, resized
 from aotpack.targets.xpu.run.ir import ELEMENT_TYPES, UNUSED_INPUTS, Layer
 

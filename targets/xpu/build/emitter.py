@@ -12,8 +12,14 @@ from torch.fx import Node
 
 from aotpack.builder.compiler import Lowering
 from aotpack.builder.graph import Graph, op_name, value_of, weight_of
-from aotpack.builder.quantize import FLOAT_FORMATS, GROUP
-from aotpack.builder.weight_file import Slot, WeightFile, in_whole_groups, nibbles, round_up
+from aotpack.builder.lowering.weight_file import (
+    Slot,
+    WeightFile,
+    in_whole_groups,
+    nibbles,
+    round_up,
+)
+from aotpack.builder.quantization.formats import FLOAT_FORMATS, GROUP
 from aotpack.builder.weights import Matrix, Weight
 from aotpack.targets.xpu.run.ir import ZERO_BYTES, Layer
 

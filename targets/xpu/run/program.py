@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import openvino as ov
 
-from aotpack.runtime.manifest import ProgramSpec
+from aotpack.runtime.package.manifest import ProgramSpec
 from aotpack.runtime.targets import Array
 from aotpack.targets.xpu.run.inputs import derive, new_slots
 from aotpack.targets.xpu.run.ir import Layer

@@ -4,7 +4,7 @@ import pytest
 
 from aotpack.runtime import OptionError
 from aotpack.runtime.engine import cache_size
-from aotpack.runtime.options import EngineOptions
+from aotpack.runtime.params.engine import EngineOptions
 
 MIB = 1 << 20
 

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from aotpack.runtime.options import EngineOptions
 from aotpack.runtime.package import Package
+from aotpack.runtime.params.engine import EngineOptions
 from aotpack.targets.cpu.run import executor as cpu
 from aotpack.targets.cpu.run.libraries import missing_features
 

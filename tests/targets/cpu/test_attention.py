@@ -12,8 +12,8 @@ from aotpack.builder.conformance.op_cases import CASES, make_case
 from aotpack.builder.conformance.op_checks import CompiledCases
 from aotpack.builder.graph import PAGING
 from aotpack.runtime import OptionError
-from aotpack.runtime.options import EngineOptions
 from aotpack.runtime.package import Package
+from aotpack.runtime.params.engine import EngineOptions
 from aotpack.runtime.targets import open_executor
 from support.checkpoints import edit_tensors, write_text_model
 

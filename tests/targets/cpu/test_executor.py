@@ -10,8 +10,8 @@ import pytest
 from aotpack.builder import build
 from aotpack.builder.conformance.model_checks import five_ways, prompts_for
 from aotpack.runtime import LLM, EngineError, PackageError
-from aotpack.runtime.options import EngineOptions
 from aotpack.runtime.package import Package
+from aotpack.runtime.params.engine import EngineOptions
 from aotpack.runtime.targets import open_executor
 from support.instruction_sets import is_x86, with_emulated_avx512
 from support.packages import altered

@@ -10,7 +10,7 @@ import pytest
 from aotpack.builder.conformance.op_cases import CACHE_TOKENS, CASES, make_case
 from aotpack.builder.conformance.op_checks import CompiledCases, reference_steps
 from aotpack.builder.conformance.recurrent_cases import RECURRENT_CASES
-from aotpack.runtime.options import EngineOptions
+from aotpack.runtime.params.engine import EngineOptions
 from aotpack.runtime.targets import open_executor
 from aotpack.targets.cpu.build import toolchain
 from aotpack.targets.cpu.build.compiler import CpuCompiler

@@ -9,7 +9,7 @@ from aotpack.builder.conformance.op_cases import make_case
 from aotpack.builder.conformance.op_checks import CompiledCases
 from aotpack.builder.conformance.recurrent_cases import RECURRENT_CASES, STATE_SLOTS
 from aotpack.runtime import EngineError
-from aotpack.runtime.options import EngineOptions
+from aotpack.runtime.params.engine import EngineOptions
 from aotpack.runtime.targets import open_executor
 from support.instruction_sets import with_emulated_avx512
 

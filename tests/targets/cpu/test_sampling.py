@@ -7,8 +7,8 @@ import pytest
 
 from aotpack.runtime import EngineError
 from aotpack.runtime.engine.drawing import draw_tokens
-from aotpack.runtime.options import EngineOptions
 from aotpack.runtime.package import Package
+from aotpack.runtime.params.engine import EngineOptions
 from aotpack.runtime.targets import NOT_FINITE, Draw, open_executor
 from aotpack.targets.cpu.run.libraries import missing_features
 

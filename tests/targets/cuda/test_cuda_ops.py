@@ -10,7 +10,7 @@ from aotpack.builder.conformance.op_cases import CASES
 from aotpack.builder.conformance.op_checks import CompiledCases
 from aotpack.builder.conformance.recurrent_cases import RECURRENT_CASES
 from aotpack.builder.errors import UnsupportedModelError
-from aotpack.runtime.options import EngineOptions
+from aotpack.runtime.params.engine import EngineOptions
 from aotpack.runtime.targets import open_executor
 from aotpack.targets.cuda import TARGET
 from aotpack.targets.cuda.build.lowerings import LOWERINGS

@@ -21,8 +21,8 @@ from aotpack.builder.conformance.recurrent_cases import RECURRENT_CASES
 from aotpack.builder.graph import PAGING
 from aotpack.builder.verify.yardstick import ERROR_LIMITS
 from aotpack.runtime import LLM, SamplingParams
-from aotpack.runtime.options import EngineOptions
 from aotpack.runtime.package import Package
+from aotpack.runtime.params.engine import EngineOptions
 from aotpack.runtime.replay import relative_error
 from aotpack.runtime.targets import open_executor
 from aotpack.targets.cuda.build.lowerings import LOWERINGS

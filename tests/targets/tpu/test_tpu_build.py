@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 
 from aotpack.builder import build
-from aotpack.builder.backend import Backend
 from aotpack.builder.conformance import op_cases
 from aotpack.builder.errors import BuildError
 from aotpack.builder.graph import Graph, Rows, Value
+from aotpack.builder.lowering.backend import Backend
 from aotpack.builder.progress import Progress
 from aotpack.builder.weights import Matrix, Weight
 from aotpack.runtime.errors import OptionError

@@ -10,8 +10,8 @@ import pytest
 from aotpack.builder import build
 from aotpack.runtime import LLM
 from aotpack.runtime.errors import EngineError, OptionError, PackageError
-from aotpack.runtime.options import EngineOptions
 from aotpack.runtime.package import Package
+from aotpack.runtime.params.engine import EngineOptions
 from aotpack.runtime.replay import replay
 from aotpack.targets.tpu.build import compiler, libtpu
 from aotpack.targets.tpu.run import chips, executor, modules

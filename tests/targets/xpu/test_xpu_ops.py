@@ -7,7 +7,7 @@ import pytest
 from aotpack.builder.conformance.op_cases import CASES, make_case
 from aotpack.builder.conformance.op_checks import CompiledCases
 from aotpack.builder.conformance.recurrent_cases import RECURRENT_CASES
-from aotpack.runtime.options import EngineOptions
+from aotpack.runtime.params.engine import EngineOptions
 from aotpack.runtime.targets import open_executor
 from aotpack.targets.xpu import TARGET
 

@@ -10,8 +10,8 @@ from aotpack.builder.conformance.op_checks import CompiledCases
 from aotpack.builder.conformance.recurrent_cases import RECURRENT_CASES
 from aotpack.runtime import LLM
 from aotpack.runtime.errors import OptionError, PackageError
-from aotpack.runtime.options import EngineOptions
 from aotpack.runtime.package import Package
+from aotpack.runtime.params.engine import EngineOptions
 from aotpack.targets.xpu.build import serialize
 from aotpack.targets.xpu.run import executor, ir
 from aotpack.targets.xpu.run.ir import ov

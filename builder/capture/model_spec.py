@@ -1,0 +1,90 @@
+"""What the manifest tells the runtime about the model."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from aotpack.builder.capture import rotary
+from aotpack.builder.capture.decoder import max_model_len
+from aotpack.builder.capture.encoder import learned_positions
+from aotpack.builder.errors import BuildError, UnsupportedModelError
+from aotpack.builder.graph import Graph, width_of
+from aotpack.builder.source.checkpoint import Checkpoint
+from aotpack.builder.source.text_settings import TextSettings
+from aotpack.runtime.errors import OptionError
+from aotpack.runtime.inputs.images.family import PixelRange
+from aotpack.runtime.inputs.images.prompts import overridden
+from aotpack.runtime.package.manifest import ModelSpec, PoolingSpec, VisionSpec
+
+
+def model_spec(
+    checkpoint: Checkpoint, graphs: Mapping[str, Graph], text: TextSettings, pixels: PixelRange
+) -> ModelSpec:
+    config = checkpoint.config.get_text_config()
+    body = next(iter(graphs.values()))
+    spec = ModelSpec(
+        vocab_size=config.vocab_size if checkpoint.pooling else width_of(body.outputs[0]),
+        max_model_len=_usable_length(checkpoint),
+        long_context_after=rotary.long_context_after(config),
+        end_token_ids=text.end_token_ids,
+        sampling_defaults=text.sampling_defaults,
+    )
+    if checkpoint.pooling:
+        spec["pooling"] = _pooling_spec(checkpoint, graphs.get("head", body), text)
+    if checkpoint.vision:
+        spec["vision"] = _vision_spec(checkpoint, graphs["vision"], text, pixels)
+    elif any(pixels):
+        raise OptionError("--min-pixels and --max-pixels are for a model that takes images")
+    return spec
+
+
+def _usable_length(checkpoint: Checkpoint) -> int:
+    if checkpoint.is_encoder:
+        _, length = learned_positions(checkpoint.skeleton.base_model)
+    else:
+        length = max_model_len(checkpoint.config.get_text_config())
+    if pooling := checkpoint.pooling:
+        return int(min(length, pooling.max_length or checkpoint.tokenizer.model_max_length))
+    return length
+
+
+def _pooling_spec(checkpoint: Checkpoint, last: Graph, text: TextSettings) -> PoolingSpec:
+    pooling, config = checkpoint.pooling, checkpoint.config
+    assert pooling
+    width, classifies = width_of(last.outputs[0]), pooling.task == "classify"
+    if classifies and pooling.method == "last":
+        padding = getattr(config, "pad_token_id", None)
+        if text.tokenizer.encode("a").ids[-1] == padding:
+            raise UnsupportedModelError(
+                f"its tokenizer ends each text with the pad_token_id ({padding}), so that "
+                "transformers classifies by another token than the last"
+            )
+    labels: Any = config.id2label
+    return PoolingSpec(
+        task=pooling.task,
+        method=pooling.method,
+        activation=pooling.activation,
+        width=width,
+        labels=[str(labels.get(index, index)) for index in range(width) if classifies],
+    )
+
+
+def _vision_spec(
+    checkpoint: Checkpoint, tower: Graph, text: TextSettings, pixels: PixelRange
+) -> VisionSpec:
+    vision = checkpoint.vision
+    assert vision
+    token_id = checkpoint.config.image_token_id
+    placeholder = text.tokenizer.id_to_token(token_id)
+    if placeholder is None:
+        raise BuildError(f"the tokenizer has no token {token_id}, which is the image_token_id")
+    pixels = overridden(vision.pixel_range(), *pixels)
+    return VisionSpec(
+        family=vision.family,
+        placeholder=placeholder,
+        token_id=token_id,
+        feature_width=sum(map(width_of, tower.outputs)),
+        position_axes=rotary.position_axes(checkpoint.skeleton, takes_images=True),
+        min_pixels=pixels.min_pixels,
+        max_pixels=pixels.max_pixels,
+        settings=vision.settings(),
+    )

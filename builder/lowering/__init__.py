@@ -1,0 +1,1 @@
+"""Chooses a target's lowerings, and holds what the targets' emitters share."""

@@ -1,0 +1,92 @@
+"""A target's build half, with the lowerings that plugins put in place of its own."""
+
+from collections.abc import Callable, Mapping
+from importlib.metadata import entry_points
+
+from aotpack.builder.compiler import Compiler, Lowering
+from aotpack.builder.errors import UnsupportedModelError
+from aotpack.builder.graph import Graph, op_name
+from aotpack.builder.ops import ROWS_FROM
+from aotpack.builder.passes.decompositions import DECOMPOSITIONS
+from aotpack.builder.passes.residual_streams import scale_residual_streams
+from aotpack.builder.progress import Progress
+from aotpack.runtime import targets
+from aotpack.runtime.errors import OptionError, PluginError
+
+BUILT_IN, DECOMPOSED = "built in", "decomposed"
+
+
+class Backend:
+    def __init__(
+        self, name: str, weights: str, options: Mapping[str, str | int], progress: Progress
+    ) -> None:
+        self.target = target = targets.find_target(name)
+        if weights not in target.weight_formats:
+            formats = ", ".join(target.weight_formats)
+            raise OptionError(f"--weights {weights} is not among the {name} target's: {formats}")
+        self.options = {option.name: option.default for option in target.options}
+        if unknown := min(options.keys() - self.options.keys(), default=None):
+            raise OptionError(
+                f"--{unknown.replace('_', '-')} is not an option of the {name} target"
+            )
+        self.options.update(options)
+        targets.require_modules(target, target.build_needs)
+        self.lowerings, self.providers = find_lowerings(target, progress.warn)
+        compiler: type[Compiler] = targets.resolve(target.compiler, name)
+        self.compiler = compiler(weights, self.options, self.lowerings)
+        self.float16_activations: bool = getattr(self.compiler, "float16_activations", False)
+        self.centered_int4: bool = getattr(self.compiler, "centered_int4", False)
+
+    def prepare(self, graphs: Mapping[str, Graph]) -> dict[str, str]:
+        """Leaves only ops that have a lowering. Returns which implementation each op got."""
+        # Only a tower: it costs two ops a layer, which would slow each step of a decoder.
+        if self.float16_activations and "vision" in graphs:
+            scale_residual_streams(graphs["vision"])
+        chosen = {}
+        for graph in graphs.values():
+            for node in graph.calls():
+                name = str(op_name(node))
+                if name not in self.lowerings and name in DECOMPOSITIONS:
+                    chosen[name] = DECOMPOSED
+                    with graph.inserting_before(node):
+                        node.replace_all_uses_with(DECOMPOSITIONS[name](graph, node, **node.kwargs))
+            graph.prune()
+            for name in (str(op_name(node)) for node in graph.calls()):
+                if name not in self.lowerings:
+                    raise UnsupportedModelError(
+                        f"the {self.target.name} target has no lowering for the op {name}"
+                    )
+                chosen[name] = self.providers[name]
+        self.compiler.check(graphs)
+        return dict(sorted(chosen.items()))
+
+
+def find_lowerings(
+    target: targets.Target, warn: Callable[[str], None]
+) -> tuple[dict[str, Lowering], dict[str, str]]:
+    """Each op's lowering, and who provides it. A broken plugin is reported and left out."""
+    lowerings = dict(targets.resolve(target.lowerings, target.name))
+    providers = dict.fromkeys(lowerings, BUILT_IN)
+    for entry in sorted(entry_points(group=targets.OVERRIDES_GROUP), key=lambda entry: entry.name):
+        try:
+            plugin = targets.load_plugin(entry, targets.OpOverrides)
+            if plugin.target != target.name:
+                continue
+            overrides = targets.resolve(plugin.lowerings, entry.name)
+            _check_overrides(entry.name, overrides, providers)
+        except PluginError as error:
+            warn(f"{error}. It is left out.")
+            continue
+        lowerings.update(overrides)
+        providers.update(dict.fromkeys(overrides, f"plugin {entry.name}"))
+    return lowerings, providers
+
+
+def _check_overrides(plugin: str, overrides: object, providers: Mapping[str, str]) -> None:
+    if not isinstance(overrides, Mapping):
+        raise PluginError(f"plugin {plugin} is broken: its lowerings are not a mapping")
+    for name in overrides:
+        if name not in ROWS_FROM:
+            raise PluginError(f"plugin {plugin} is broken: there is no op {name!r}")
+        if providers.get(name, BUILT_IN) != BUILT_IN:
+            raise PluginError(f"plugin {plugin} overrides {name}, and so does {providers[name]}")

@@ -1,0 +1,56 @@
+"""Moves a factor for each input of a linear layer into the weights that produce that input."""
+
+from collections.abc import Container
+from dataclasses import replace
+
+import torch
+from torch import Tensor, fx
+
+from aotpack.builder.graph import Graph, arguments_of, op_name, weight_of, width_of
+from aotpack.builder.quantization.calibration.layers import matrix_of, set_matrix
+from aotpack.builder.quantization.formats import int4_scales
+from aotpack.builder.weights import Matrix, Weight
+
+
+def can_balance(linear: fx.Node, calibrated: Container[fx.Node]) -> bool:
+    """Whether its input comes from a norm or a gated layer, and goes nowhere else."""
+    x = arguments_of(linear)["x"]
+    if len(x.users) > 1:
+        return False
+    if op_name(x) in ("rms_norm", "layer_norm"):
+        return bool(weight_of(arguments_of(x)["weight"]).shape == (width_of(x),))
+    source = arguments_of(x)["x"] if op_name(x) == "gated_activation" else None
+    return source is not None and source in calibrated and len(source.users) == 1
+
+
+def divide_input(graph: Graph, linear: fx.Node) -> None:
+    """By the factors that its calibrated matrix was multiplied by."""
+    x, calibrated = arguments_of(linear)["x"], matrix_of(linear).calibrated
+    assert calibrated
+    inverses = 1 / calibrated.input_factors
+    if op_name(x) == "gated_activation":
+        source = arguments_of(x)["x"]
+        by_row = torch.cat([torch.ones_like(inverses), inverses])  # the gates stay as they are
+        set_matrix(source, _with_rows_multiplied(matrix_of(source), by_row))
+        _multiply(graph, source, "bias", by_row)
+    else:
+        _multiply(graph, x, "weight", inverses)
+        _multiply(graph, x, "bias", inverses)
+
+
+def _multiply(graph: Graph, node: fx.Node, argument: str, factors: Tensor) -> None:
+    """In a node of its own, since others may share the weight."""
+    if old := arguments_of(node).get(argument):
+        weight = Weight.of(weight_of(old).name, weight_of(old).values() * factors)
+        with graph.inserting_before(node):
+            node.update_kwarg(argument, graph.add_weight(weight))
+
+
+def _with_rows_multiplied(matrix: Matrix, factors: Tensor) -> Matrix:
+    """Only the scales change. Rounding them again adds little to the error of the levels."""
+    calibrated = matrix.calibrated
+    assert calibrated and calibrated.encoded.scales is not None
+    wanted = calibrated.encoded.scales * factors[:, None]
+    scales = int4_scales(wanted) if matrix.format == "int4" else wanted.bfloat16()
+    encoded = calibrated.encoded._replace(scales=scales)
+    return replace(matrix, calibrated=replace(calibrated, encoded=encoded, output_factors=factors))

@@ -1,0 +1,200 @@
+"""Runs a decoder's graph in PyTorch on texts of equal length: fast, roughly, and differentiably."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+
+from aotpack.builder import ops
+from aotpack.builder.graph import Graph, arguments_of, op_name, weight_of, width_of
+from aotpack.builder.quantization.calibration.products import FAST, FAST_FORMAT, product
+from aotpack.builder.quantization.calibration.store import Store
+from aotpack.builder.recurrent_ops import STATEFUL
+from aotpack.builder.weights import Matrix, Weight
+
+Values = dict[fx.Node, Tensor]
+# For an attention, [2, texts, KV heads, tokens, head_dim]. For a recurrent op, its state.
+Cache = Mapping[fx.Node, Tensor]
+
+# The rest get float32, which the residual stream needs.
+_TAKE_ANY_FLOAT = {"linear", "columns", "gated_activation", "select_rows", "paged_attention"}
+
+
+class Interpreter:
+    def __init__(self, graph: Graph, store: Store, has_long_axis: bool) -> None:
+        """With LongRoPE, short texts leave the last axis of the positions at 0."""
+        self.graph = graph
+        self.store = store
+        self.calls = graph.calls()
+        self._inputs = {node.name: node for node in graph.inputs}
+        self._axes = torch.ones(width_of(self._inputs["positions"]), dtype=torch.int64)
+        self._axes[-1] = not has_long_axis
+        self._weights: dict[Weight | Matrix, Tensor] = {}
+        last_users = {operand: node for node in self.calls for operand in node.all_input_nodes}
+        self._spent = {
+            node: [
+                x for x in node.all_input_nodes if last_users[x] is node and x.op != "placeholder"
+            ]
+            for node in self.calls
+        }
+
+    def weight(self, node: fx.Node) -> Tensor:
+        """Unrounded, whatever format the graph gives it."""
+        weight = _unrounded(node)
+        if weight not in self._weights:
+            is_matrix = isinstance(weight, Matrix)
+            self._weights[weight] = (
+                self.store.keep(weight.encoded().values) if is_matrix else weight.values()
+            )
+        return self._weights[weight]
+
+    def unload(self, node: fx.Node) -> None:
+        """Drops the op's weights."""
+        for operand in node.all_input_nodes:
+            if operand.op == "get_attr":
+                self._weights.pop(_unrounded(operand), None)
+
+    def inputs(self, ids: Tensor, start: int = 0) -> Values:
+        """For the tokens [texts, count] that follow `start` others in each text."""
+        texts, count = ids.shape
+        rows = torch.arange(ids.numel())[:, None]
+        known = {
+            "token_ids": ids.reshape(-1, 1),
+            "positions": (start + rows % count) * self._axes,
+            "output_rows": rows,
+            "query_starts": torch.arange(texts + 1)[:, None] * count,
+            "context_lengths": torch.full((texts, 1), start + count),
+            "state_slots": torch.arange(texts)[:, None],
+            "image_rows": torch.zeros_like(rows),
+        }
+        if features := self._inputs.get("image_features"):
+            known["image_features"] = torch.zeros(1, width_of(features))
+        return {node: known.get(name, torch.empty(0)) for name, node in self._inputs.items()}
+
+    def new_cache(self, texts: int, length: int) -> Cache:
+        stateful = self.graph.calls(*STATEFUL)
+        cache = {
+            node: self.store.zeros(_state_shape(node, texts), torch.float32) for node in stateful
+        }
+        for node in self.graph.calls("paged_attention"):
+            arguments = arguments_of(node)
+            head_dim = arguments["head_dim"]
+            shape = (2, texts, width_of(arguments["k"]) // head_dim, length, head_dim)
+            cache[node] = self.store.zeros(shape, FAST)
+        return cache
+
+    def run(
+        self,
+        values: Values,
+        cache: Cache | None = None,
+        watch: Callable[[fx.Node, Values], None] | None = None,
+    ) -> Tensor:
+        """The logits. `watch` sees each result while its operands are still there."""
+        for node in self.calls:
+            values[node] = self.call(node, values, cache)
+            if watch:
+                watch(node, values)
+            self.forget(node, values)
+        return values[self.graph.outputs[0]]
+
+    def call(
+        self,
+        node: fx.Node,
+        values: Values,
+        cache: Cache | None = None,
+        instead: Mapping[fx.Node, Tensor] | None = None,
+    ) -> Tensor:
+        """One op. `instead` replaces some of its weights."""
+        name = str(op_name(node))
+
+        def fetch(operand: fx.Node) -> Tensor:
+            if operand.op == "get_attr":
+                return instead[operand] if instead and operand in instead else self.weight(operand)
+            value = values[operand]
+            return value.float() if value.dtype == FAST and name not in _TAKE_ANY_FLOAT else value
+
+        arguments: Any = {
+            k: fetch(v) if isinstance(v, fx.Node) else v for k, v in node.kwargs.items()
+        }
+        if name == "paged_attention":
+            return _attention(cache[node] if cache else None, **arguments)
+        body = _BODIES.get(name) or ops.BODIES[name]
+        if name in STATEFUL:
+            shape = _state_shape(node, len(arguments["state_slots"]))
+            arguments |= {"state": cache[node] if cache else torch.zeros(shape), "layer": 0}
+            if torch.is_grad_enabled():  # which would keep every token's state in every layer
+                body = partial(checkpoint, body, use_reentrant=False)
+        result: Tensor = body(**arguments)
+        return result
+
+    def forget(self, node: fx.Node, values: Values) -> None:
+        """Drops the operands that nothing after `node` needs."""
+        for operand in self._spent[node]:
+            values.pop(operand, None)
+
+
+def _unrounded(node: fx.Node) -> Any:
+    weight = weight_of(node)
+    return Matrix(weight.parts, FAST_FORMAT) if isinstance(weight, Matrix) else weight
+
+
+def _state_shape(node: fx.Node, texts: int) -> tuple[int, ...]:
+    arguments = arguments_of(node)
+    rows = arguments.get("key_dim") or weight_of(arguments["taps"]).shape[0]
+    return 1, texts, rows * width_of(node)
+
+
+def _embedding(ids: Tensor, weight: Tensor) -> Tensor:
+    return weight[ids[:, 0]].float()
+
+
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    result = product(x, weight.T)
+    return result if bias is None else result + bias
+
+
+def _fused_moe(x: Tensor, router_logits: Tensor, **others: Any) -> Tensor:
+    return ops.BODIES["fused_moe"](x=x.to(FAST), router_logits=router_logits.to(FAST), **others)
+
+
+def _attention(
+    cache: Tensor | None,
+    /,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    context_lengths: Tensor,
+    head_dim: int,
+    scale: float,
+    window: int,
+    softcap: float,
+    **_: Any,
+) -> Tensor:
+    texts, length = len(context_lengths), int(context_lengths[0])
+    count = len(q) // texts
+    q, k, v = (x.to(FAST).reshape(texts, count, -1, head_dim).transpose(1, 2) for x in (q, k, v))
+    if cache is not None:
+        cache[:, :, :, length - count : length] = torch.stack([k, v])
+        k, v = cache[:, :, :, :length]
+    distance = torch.arange(length - count, length)[:, None] - torch.arange(length)
+    visible = (distance >= 0) & (distance < (window or length))
+    # The heads that share a KV head are more rows of it.
+    sharing = q.shape[1] // k.shape[1]
+    rows, visible = q.reshape(texts, k.shape[1], -1, head_dim), visible.repeat(sharing, 1)
+    if softcap:
+        scores = torch.tanh((rows @ k.mT).float() * (scale / softcap)) * softcap
+        result = scores.masked_fill(~visible, -torch.inf).softmax(dim=-1).to(FAST) @ v
+    else:
+        result = functional.scaled_dot_product_attention(rows, k, v, visible, scale=scale)
+    return result.reshape(q.shape).transpose(1, 2).reshape(texts * count, -1)
+
+
+_BODIES: dict[str, Callable[..., Tensor]] = {
+    "embedding": _embedding,
+    "linear": _linear,
+    "fused_moe": _fused_moe,
+}

@@ -1,0 +1,82 @@
+"""Measures, by one backward pass, how much each linear layer's error matters to the answers.
+
+On text drawn from the model itself, the squared gradient of the log-likelihood is the Fisher
+information: to second order, the KL divergence that a small error causes.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch import Tensor, fx
+from torch.nn import functional
+
+from aotpack.builder.graph import arguments_of, op_name
+from aotpack.builder.progress import Progress
+from aotpack.builder.quantization.calibration.interpreter import Interpreter, Values
+from aotpack.builder.quantization.formats import row_chunks
+
+_TINY = 1e-30
+
+
+@dataclass(frozen=True)
+class Sensitivity:
+    harm: float  # that int4 would do, for each weight, in no particular unit
+    first_token: float  # how many other tokens a text's first is worth: all of them attend to it
+
+
+@dataclass
+class _Squares:
+    """Sums of the squared gradient at a layer's output."""
+
+    by_position: Tensor | float = 0.0
+    by_output: Tensor | float = 0.0
+    by_input: Tensor | float = 0.0  # each token's, times the input's square
+
+    def add(self, x: Tensor, texts: int, gradient: Tensor) -> None:
+        squares = gradient.float().square()
+        by_token = squares.sum(dim=1)
+        self.by_position += by_token.view(texts, -1).sum(dim=0)
+        self.by_output += squares.sum(dim=0)
+        self.by_input += by_token @ x.float().square()
+
+
+def survey(
+    model: Interpreter, linears: list[fx.Node], batches: Sequence[Tensor], progress: Progress
+) -> dict[fx.Node, Sensitivity]:
+    sums = {node: _Squares() for node in linears}
+
+    def watch(texts: int, node: fx.Node, values: Values) -> None:
+        if op_name(node) == "embedding":
+            values[node].requires_grad_()
+        elif node in sums:
+            x = values[arguments_of(node)["x"]].detach()
+            values[node].register_hook(partial(sums[node].add, x, texts))
+
+    with torch.enable_grad():
+        for ids in batches:
+            logits = model.run(model.inputs(ids), watch=partial(watch, len(ids)))
+            following = functional.pad(ids[:, 1:], (0, 1), value=-1).flatten()
+            loss = functional.cross_entropy(
+                logits.float(), following, ignore_index=-1, reduction="sum"
+            )
+            torch.autograd.backward(loss)
+            progress.advance()
+    return {
+        node: _sensitivity(squares, model.weight(arguments_of(node)["weight"]))
+        for node, squares in sums.items()
+    }
+
+
+def _sensitivity(squares: _Squares, weight: Tensor) -> Sensitivity:
+    by_position, by_output, by_input = (
+        torch.as_tensor(x).double() + _TINY
+        for x in (squares.by_position, squares.by_output, squares.by_input)
+    )
+    chunks = row_chunks(*weight.shape)
+    row_squares = torch.cat([weight[rows].float().square().mean(dim=1) for rows in chunks])
+    # Compensation spares a few loud inputs, so they count for less than in a plain mean.
+    loudness = by_input.sqrt().mean().square()
+    harm = loudness * (by_output * row_squares).mean() / by_output.sum()
+    return Sensitivity(float(harm), float(by_position[0] / by_position[1:].mean()))

@@ -1,0 +1,83 @@
+"""Gives each matrix of a model its format."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from torch import fx
+
+from aotpack.builder.graph import Graph, arguments_of, op_name, weight_of
+from aotpack.builder.passes.simplify import is_router
+from aotpack.builder.progress import Progress
+from aotpack.builder.quantization.calibration.calibrate import calibrate
+from aotpack.builder.quantization.formats import INT4_SCALE_RANGE, INT4_TOP
+from aotpack.builder.source.checkpoint import Checkpoint
+from aotpack.builder.weights import Matrix
+from aotpack.runtime.package import Package
+
+
+def quantize_graphs(
+    graphs: Mapping[str, Graph],
+    checkpoint: Checkpoint,
+    weight_format: str,
+    progress: Progress,
+    centered_int4: bool = False,
+) -> None:
+    """A matrix that the model computes from its parameters stays float32: verification could not
+    hand the source model its rounded form. So does a router's, which is small, and where a little
+    error picks another expert.
+    """
+    nodes = [node for graph in graphs.values() for node in graph.weights() if _is_rounded(node)]
+    for node in nodes:
+        parts = tuple(map(checkpoint.original, weight_of(node).parts))
+        node.meta["weight"] = Matrix(parts, weight_format)
+    if weight_format != "int4":
+        return
+    wide = _unfit_for_int4(graphs, checkpoint) | set(filter(_overflows, map(weight_of, nodes)))
+    for node in nodes:
+        if weight_of(node) in wide:
+            node.meta["weight"] = replace(weight_of(node), format="int8")
+    if centered_int4:
+        center_int4_linears(graphs)
+    if is_calibrated(checkpoint, weight_format):
+        calibrate(graphs["decoder"], checkpoint, progress)
+
+
+def center_int4_linears(graphs: Mapping[str, Graph]) -> None:
+    """Not a matrix that another op reads too: verification gives transformers one rounding."""
+    nodes = [node for graph in graphs.values() for node in graph.weights()]
+    elsewhere = {weight_of(n) for n in nodes if any(op_name(user) != "linear" for user in n.users)}
+    for node in nodes:
+        matrix = weight_of(node)
+        if isinstance(matrix, Matrix) and matrix.format == "int4" and matrix not in elsewhere:
+            node.meta["weight"] = replace(matrix, centered=True)
+
+
+def has_centered_int4(package: Package) -> bool:
+    graphs = (package.json(f"graphs/{name}.json") for name in package.manifest["programs"])
+    linears = (node for graph in graphs for node in graph["nodes"] if node["op"] == "linear")
+    return any("centered" in node["arguments"]["weight"] for node in linears)
+
+
+def is_calibrated(checkpoint: Checkpoint, weight_format: str) -> bool:
+    """Only a model that writes text can be."""
+    return weight_format == "int4" and not checkpoint.pooling
+
+
+def _is_rounded(node: fx.Node) -> bool:
+    matrix = weight_of(node)
+    if not isinstance(matrix, Matrix) or any(map(is_router, node.users)):
+        return False
+    return all(part.parameter for part in matrix.parts)
+
+
+def _unfit_for_int4(graphs: Mapping[str, Graph], checkpoint: Checkpoint) -> set[object]:
+    """A vision tower, which text cannot calibrate, and the last layer, which no other can mend."""
+    nodes = list(graphs["vision"].weights()) if "vision" in graphs else []
+    if not checkpoint.pooling:
+        nodes.append(arguments_of(graphs["decoder"].calls("linear")[-1])["weight"])
+    return set(map(weight_of, nodes))
+
+
+def _overflows(matrix: Matrix) -> bool:
+    limit = INT4_SCALE_RANGE[1] * INT4_TOP / 2
+    return any(abs(end) > limit for part in matrix.parts for end in part.read().aminmax())

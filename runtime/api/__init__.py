@@ -1,0 +1,1 @@
+"""`LLM` and `AsyncLLM`, and the running engine that the server shares with them."""

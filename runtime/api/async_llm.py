@@ -1,0 +1,109 @@
+"""The Python API, for asyncio."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any, Self, Unpack
+
+from aotpack.runtime.api import calls
+from aotpack.runtime.api.calls import (
+    Call,
+    ChatKeywords,
+    Conversations,
+    Params,
+    Placement,
+    PoolingKeywords,
+    Prompts,
+    Result,
+    TextOrIds,
+)
+from aotpack.runtime.api.llm import RunningPackage
+from aotpack.runtime.errors import AotpackError
+from aotpack.runtime.inputs.messages import Message
+from aotpack.runtime.outputs.results import CompletionOutput, RequestOutput, Stats
+from aotpack.runtime.params.sampling import SamplingParams
+from aotpack.runtime.targets import Array
+
+
+class AsyncLLM(RunningPackage):
+    """`LLM`, with methods to await. Cancelling one aborts its requests.
+
+    Prompts are made on the loop's default executor, and no thread waits for an answer.
+    """
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        await asyncio.to_thread(self._close)
+
+    async def generate(
+        self, prompts: Prompts, params: Params = None, **keywords: Unpack[Placement]
+    ) -> list[RequestOutput]:
+        return await self._run(partial(calls.generate, self._frontend, prompts, params, **keywords))
+
+    async def chat(
+        self, messages: Conversations, params: Params = None, **keywords: Unpack[ChatKeywords]
+    ) -> list[RequestOutput]:
+        return await self._run(partial(calls.chat, self._frontend, messages, params, **keywords))
+
+    async def stream(
+        self,
+        prompt: TextOrIds | Sequence[Message],
+        params: SamplingParams | None = None,
+        **keywords: Unpack[ChatKeywords],
+    ) -> AsyncGenerator[CompletionOutput, None]:
+        frontend, events = self._frontend, asyncio.Queue[Any]()
+        listener = _from_any_thread(events.put_nowait)
+        requests = await asyncio.to_thread(
+            calls.stream, frontend, prompt, params, listener, **keywords
+        )
+        with frontend.thread.running(requests):
+            unfinished = len(requests)
+            while unfinished:
+                if isinstance(event := await events.get(), AotpackError):
+                    raise event
+                _, output = event
+                unfinished -= output.finish_reason is not None
+                yield output
+
+    async def embed(self, prompts: Prompts, **keywords: Unpack[PoolingKeywords]) -> Array:
+        return await self._run(partial(calls.pool, self._frontend, "embed", prompts, **keywords))
+
+    async def classify(self, prompts: Prompts, **keywords: Unpack[PoolingKeywords]) -> Array:
+        return await self._run(partial(calls.pool, self._frontend, "classify", prompts, **keywords))
+
+    async def score(
+        self,
+        queries: str | Sequence[str],
+        documents: str | Sequence[str],
+        **keywords: Unpack[PoolingKeywords],
+    ) -> Array:
+        return await self._run(partial(calls.score, self._frontend, queries, documents, **keywords))
+
+    async def logits(self, prompt: TextOrIds) -> Array:
+        return await self._run(partial(calls.logits, self._frontend, prompt))
+
+    async def stats(self) -> Stats:
+        return await asyncio.to_thread(self._stats)
+
+    async def _run(self, prepare: Callable[[], Call[Result]]) -> Result:
+        call, ended = await asyncio.to_thread(prepare), asyncio.Event()
+        call.gathering.ended.add_done_callback(_from_any_thread(lambda _: ended.set()))
+        with self._frontend.thread.running(call.requests):
+            await ended.wait()
+        return call.result()
+
+
+def _from_any_thread(callback: Callable[[Any], object]) -> Callable[[Any], None]:
+    loop = asyncio.get_running_loop()
+
+    def post(event: Any) -> None:
+        with suppress(RuntimeError):  # the loop has closed, so nobody is waiting
+            loop.call_soon_threadsafe(callback, event)
+
+    return post

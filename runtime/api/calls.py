@@ -1,0 +1,222 @@
+"""Turns the arguments of the Python API into requests, and their events into results."""
+
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, replace
+from numbers import Integral
+from typing import Any, Generic, TypedDict, TypeVar, Unpack, cast
+
+import numpy as np
+
+from aotpack.runtime.api.frontend import Frontend
+from aotpack.runtime.api.scoring import Scoring
+from aotpack.runtime.engine.request import Listener, Prompt, Request
+from aotpack.runtime.errors import AotpackError, RequestError
+from aotpack.runtime.inputs.messages import Message
+from aotpack.runtime.inputs.pooling_prompts import Naming, numbered, pooling_prompts
+from aotpack.runtime.inputs.prompts import is_series
+from aotpack.runtime.outputs.results import RequestOutput
+from aotpack.runtime.package.tasks import Task, require_task
+from aotpack.runtime.params.sampling import SamplingParams
+from aotpack.runtime.targets import Array
+
+TextOrIds = str | Sequence[int]
+Prompts = TextOrIds | Sequence[TextOrIds]
+Conversations = Sequence[Message] | Sequence[Sequence[Message]]
+Params = SamplingParams | Sequence[SamplingParams] | None
+
+Result = TypeVar("Result")
+
+
+class Placement(TypedDict, total=False):
+    priority: int | Sequence[int]
+    cache_salt: str
+
+
+class ChatKeywords(Placement, total=False):
+    chat_template_kwargs: Mapping[str, Any] | None
+    mm_processor_kwargs: Mapping[str, int] | None
+
+
+class PoolingKeywords(Placement, total=False):
+    truncate_prompt_tokens: int | None
+    use_activation: bool
+
+
+class Gathering:
+    """A listener that wakes its caller only once: when all have reported, or one has failed."""
+
+    def __init__(self) -> None:
+        self.ended: Future[None] = Future()
+        self.ended.set_running_or_notify_cancel()  # so that a caller cannot settle it
+        self.expected = 0
+        self.events: list[Any] = []
+
+    def __call__(self, event: Any) -> None:
+        if not isinstance(event, AotpackError):
+            self.events.append(event)
+            if len(self.events) == self.expected:
+                self.ended.set_result(None)
+        elif not self.ended.done():
+            self.ended.set_exception(event)
+
+
+@dataclass(frozen=True)
+class Call(Generic[Result]):
+    """Requests to submit, and the way to their result."""
+
+    requests: Sequence[Request]
+    gathering: Gathering
+    combine: Callable[[list[Any]], Result]
+
+    def __post_init__(self) -> None:
+        self.gathering.expected = len(self.requests)
+        if not self.requests:
+            self.gathering.ended.set_result(None)
+
+    def result(self) -> Result:
+        self.gathering.ended.result()  # it waits, or raises the first failure
+        # The events refer back to their listener, and the collector may be long in coming.
+        events, self.gathering.events = self.gathering.events, []
+        return self.combine(events)
+
+
+def generate(
+    frontend: Frontend, prompts: Prompts, params: Params, **placement: Unpack[Placement]
+) -> Call[list[RequestOutput]]:
+    require_task(frontend.model, "generate")
+    made = [frontend.prompts.from_text(prompt) for prompt in _several(prompts)]
+    return _complete(frontend, _placed(made, **placement), params)
+
+
+def chat(
+    frontend: Frontend, messages: Conversations, params: Params, **keywords: Unpack[ChatKeywords]
+) -> Call[list[RequestOutput]]:
+    require_task(frontend.model, "generate")
+    is_several = isinstance(messages, list) and messages and isinstance(messages[0], list)
+    several = cast(Sequence[Sequence[Message]], messages if is_several else [messages])
+    return _complete(frontend, _prompts_of(frontend, several, **keywords), params)
+
+
+def stream(
+    frontend: Frontend,
+    prompt: TextOrIds | Sequence[Message],
+    params: SamplingParams | None,
+    listener: Listener,
+    **keywords: Unpack[ChatKeywords],
+) -> Sequence[Request]:
+    require_task(frontend.model, "generate")
+    (made,) = _prompts_of(frontend, [prompt], plain_too=True, **keywords)
+    return frontend.generations(made, params or SamplingParams(), listener, stream=True)
+
+
+def logits(frontend: Frontend, prompt: TextOrIds) -> Call[Array]:
+    gathering = Gathering()
+    request = frontend.evaluation(frontend.prompts.from_text(prompt), gathering)
+    return Call([request], gathering, lambda events: events[0])
+
+
+def pool(
+    frontend: Frontend, task: Task, prompts: Prompts, **keywords: Unpack[PoolingKeywords]
+) -> Call[Array]:
+    require_task(frontend.model, task)
+    return _pool(frontend, _several(prompts), numbered, lambda vectors: vectors, **keywords)
+
+
+def score(
+    frontend: Frontend,
+    queries: str | Sequence[str],
+    documents: str | Sequence[str],
+    **keywords: Unpack[PoolingKeywords],
+) -> Call[Array]:
+    scoring = Scoring(frontend.model, queries, documents)
+    return _pool(frontend, scoring.inputs, scoring.naming, scoring.scores, **keywords)
+
+
+def _complete(
+    frontend: Frontend, prompts: list[Prompt], params: Params
+) -> Call[list[RequestOutput]]:
+    gathering = Gathering()
+    each = _one_each(SamplingParams() if params is None else params, len(prompts), "params")
+    groups = [
+        frontend.generations(prompt, own, gathering, stream=False)
+        for prompt, own in zip(prompts, each, strict=True)
+    ]
+
+    def combine(events: list[Any]) -> list[RequestOutput]:
+        outputs = dict(events)
+        return [group[0].result([outputs[request] for request in group]) for group in groups]
+
+    return Call([request for group in groups for request in group], gathering, combine)
+
+
+def _pool(
+    frontend: Frontend,
+    inputs: Sequence[Any],
+    naming: Naming,
+    finish: Callable[[Array], Array],
+    truncate_prompt_tokens: int | None = None,
+    use_activation: bool = True,
+    **placement: Unpack[Placement],
+) -> Call[Array]:
+    if not isinstance(use_activation, bool):
+        message = f"use_activation must be True or False, not {use_activation!r}"
+        raise RequestError(message, "use_activation")
+    maker, limit, gathering = frontend.prompts, frontend.engine.max_model_len, Gathering()
+    prompts = list(pooling_prompts(maker, inputs, limit, truncate_prompt_tokens, naming=naming))
+    requests = frontend.poolings(
+        _placed(prompts, **placement), gathering, use_activation=use_activation
+    )
+
+    def combine(events: list[Any]) -> Array:
+        vectors = np.array([request.vector for request in requests], np.float32)
+        return finish(vectors.reshape(len(requests), frontend.model["pooling"]["width"]))
+
+    return Call(requests, gathering, combine)
+
+
+def _prompts_of(
+    frontend: Frontend,
+    given: Sequence[Any],
+    plain_too: bool = False,
+    chat_template_kwargs: Mapping[str, Any] | None = None,
+    mm_processor_kwargs: Mapping[str, int] | None = None,
+    **placement: Unpack[Placement],
+) -> list[Prompt]:
+    prompts = [
+        frontend.prompts.from_text(one)
+        if plain_too and not (isinstance(one, Sequence) and one and isinstance(one[0], Mapping))
+        else frontend.prompts.from_messages(one, chat_template_kwargs, mm_processor_kwargs)
+        for one in given
+    ]
+    return _placed(prompts, **placement)
+
+
+def _several(prompts: Any) -> Sequence[Any]:
+    if not is_series(prompts):
+        return [prompts]  # text, or what is refused as one prompt
+    prompts = list(prompts)
+    return [prompts] if prompts and isinstance(prompts[0], Integral) else prompts
+
+
+def _one_each(value: Any, count: int, name: str) -> Sequence[Any]:
+    values = value if isinstance(value, Sequence) else [value] * count
+    if len(values) != count:
+        raise RequestError(f"there are {count} prompts and {len(values)} values of {name}", name)
+    return values
+
+
+def _placed(
+    prompts: list[Prompt], priority: int | Sequence[int] = 0, cache_salt: str = ""
+) -> list[Prompt]:
+    if not isinstance(cache_salt, str):
+        raise RequestError(f"cache_salt must be a string, not {cache_salt!r}", "cache_salt")
+    if isinstance(priority, int) and not priority and not cache_salt:
+        return prompts
+    ranks = _one_each(priority, len(prompts), "priority")
+    if not all(isinstance(rank, Integral) for rank in ranks):
+        raise RequestError(f"priority must be an integer, not {priority!r}", "priority")
+    return [
+        replace(prompt, priority=rank, cache_salt=cache_salt)
+        for prompt, rank in zip(prompts, ranks, strict=True)
+    ]

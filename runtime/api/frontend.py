@@ -1,0 +1,126 @@
+"""A loaded package with its engine running: what the Python API and the server share."""
+
+from collections.abc import Sequence
+from functools import cached_property, partial
+from typing import TYPE_CHECKING
+
+from aotpack.runtime.engine.cache_size import longest_sequence
+from aotpack.runtime.engine.core import Engine
+from aotpack.runtime.engine.evaluation import Evaluation
+from aotpack.runtime.engine.generation import Generation
+from aotpack.runtime.engine.grammars.constraint import Grammar
+from aotpack.runtime.engine.grammars.sources import Source, source_of
+from aotpack.runtime.engine.pooling import Pooling
+from aotpack.runtime.engine.request import Listener, Prompt
+from aotpack.runtime.engine.thread import EngineThread
+from aotpack.runtime.errors import RequestError
+from aotpack.runtime.inputs.context_length import too_long
+from aotpack.runtime.inputs.prompts import PromptMaker
+from aotpack.runtime.package import Package
+from aotpack.runtime.package.tasks import main_program
+from aotpack.runtime.params.engine import EngineOptions
+from aotpack.runtime.params.sampling import SamplingParams
+from aotpack.runtime.targets import open_executor
+
+if TYPE_CHECKING:
+    from aotpack.runtime.engine.grammars.compiler import GrammarCompiler
+
+
+class Frontend:
+    """Checks each request on its caller's thread, so that none can hurt the engine's."""
+
+    def __init__(
+        self, package: Package, options: EngineOptions, *, trust_grammars: bool = True
+    ) -> None:
+        self._trusts_grammars = trust_grammars
+        package.check_members()
+        self.manifest = package.manifest
+        self.model = package.manifest["model"]
+        self.prompts = PromptMaker(package, options)
+        longest = longest_sequence(options, self.model["max_model_len"])
+        is_encoder = main_program(self.manifest) == "encoder"
+        executor = open_executor(package, options.for_executor(longest if is_encoder else 0))
+        try:
+            self.thread = EngineThread(partial(Engine, executor, package, options))
+        except BaseException:
+            executor.close()
+            raise
+        self.engine = self.thread.engine
+
+    def generations(
+        self,
+        prompt: Prompt,
+        params: SamplingParams,
+        listener: Listener,
+        *,
+        stream: bool,
+        grammar: Grammar | None = None,
+    ) -> list[Generation]:
+        """One request for each of the `n` completions, ready to submit.
+
+        `grammar` takes the place of the one that `params` may ask for.
+        """
+        if not isinstance(params, SamplingParams):
+            raise RequestError(f"params must be a SamplingParams, not {params!r}", "params")
+        self._check_length(prompt, room=0 if params.max_tokens == 0 else 1)
+        self.prompts.checked_ids(list(params.logit_bias), "logit_bias")
+        self.prompts.checked_ids(list(params.stop_token_ids), "stop_token_ids")
+        params = params._with_defaults(self.model["sampling_defaults"])
+        if params.structured_outputs and not grammar:
+            grammar = self.grammar([source_of(params.structured_outputs)], "structured_outputs")
+        return [
+            Generation(
+                prompt,
+                listener,
+                params=params,
+                index=index,
+                stream=stream,
+                tokenizer=self.prompts.tokenizer,
+                end_ids=self.model["end_token_ids"],
+                max_model_len=self.engine.max_model_len,
+                grammar=grammar,
+                speculation=self.engine.speculation,
+            )
+            for index in range(params.n)
+        ]
+
+    def grammar(self, sources: Sequence[Source], field: str) -> Grammar:
+        """May take seconds, while the engine runs on. An error names `field`."""
+        start = self.grammar_compiler.compile(sources, field)
+        return Grammar(start, field, tuple(self.model["end_token_ids"]))
+
+    @cached_property
+    def grammar_compiler(self) -> "GrammarCompiler":
+        from aotpack.runtime.engine.grammars.compiler import GrammarCompiler  # few requests need it
+
+        model = self.model
+        return GrammarCompiler(
+            self.prompts.tokenizer,
+            model["vocab_size"],
+            model["end_token_ids"],
+            self._trusts_grammars,
+        )
+
+    def evaluation(self, prompt: Prompt, listener: Listener) -> Evaluation:
+        self._check_length(prompt, room=0)
+        (output,) = self.manifest["programs"][main_program(self.manifest)]["outputs"]
+        return Evaluation(prompt, listener, output["width"] or 0)
+
+    def poolings(
+        self, prompts: Sequence[Prompt], listener: Listener, *, use_activation: bool = True
+    ) -> list[Pooling]:
+        for prompt in prompts:
+            self._check_length(prompt, room=0)
+        method = self.model["pooling"]["method"]
+        return [Pooling(prompt, listener, method, use_activation) for prompt in prompts]
+
+    def close(self) -> None:
+        self.thread.close()
+
+    def _check_length(self, prompt: Prompt, room: int) -> None:
+        length, limit = len(prompt.token_ids), self.engine.max_model_len
+        if not length:
+            raise RequestError("the prompt is empty", "prompt")
+        if length + room > limit:
+            advice = "The answer needs room in it too." if room else ""
+            raise too_long(f"it has {length} tokens", limit, "prompt", advice=advice)

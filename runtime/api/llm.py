@@ -1,0 +1,148 @@
+"""The Python API."""
+
+import os
+import weakref
+from collections.abc import Generator, Sequence
+from contextlib import suppress
+from queue import SimpleQueue
+from typing import Any, Self, Unpack
+
+from aotpack.runtime.api import calls
+from aotpack.runtime.api.calls import (
+    Call,
+    ChatKeywords,
+    Conversations,
+    Params,
+    Placement,
+    PoolingKeywords,
+    Prompts,
+    Result,
+    TextOrIds,
+)
+from aotpack.runtime.api.frontend import Frontend
+from aotpack.runtime.engine.request import Request
+from aotpack.runtime.errors import AotpackError, EngineError
+from aotpack.runtime.host import return_freed_memory
+from aotpack.runtime.inputs.messages import Message
+from aotpack.runtime.outputs.results import CompletionOutput, RequestOutput, Stats
+from aotpack.runtime.package import Package
+from aotpack.runtime.package.tasks import tasks_of
+from aotpack.runtime.params.engine import EngineKeywords, EngineOptions
+from aotpack.runtime.params.sampling import SamplingParams
+from aotpack.runtime.targets import Array
+
+
+class RunningPackage:
+    """What `LLM` and its async twin have in common."""
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str] | Package,
+        *,
+        trust_grammars: bool = True,
+        **options: Unpack[EngineKeywords],
+    ) -> None:
+        package = path if isinstance(path, Package) else Package.open(path)
+        frontend = Frontend(package, EngineOptions(**options), trust_grammars=trust_grammars)
+        self._open: Frontend | None = frontend
+        self._finalizer = weakref.finalize(self, frontend.close)
+        self.device = frontend.engine.executor.device
+        self.has_chat_template = frontend.prompts.can_chat
+        self.max_model_len = frontend.engine.max_model_len
+        self.tasks: tuple[str, ...] = tasks_of(frontend.model)
+        pooling = frontend.model.get("pooling")
+        self.labels = tuple(pooling["labels"]) if pooling else ()  # of the columns of `classify`
+
+    @property
+    def _frontend(self) -> Frontend:
+        if (frontend := self._open) is None:
+            raise EngineError("the engine is closed")
+        return frontend
+
+    def _close(self) -> None:
+        self._finalizer.detach()
+        with suppress(EngineError):  # it is closed already
+            self._frontend.close()
+        self._open = None  # and with it the tokenizer and the package's mapping
+        return_freed_memory()
+
+    def _stats(self) -> Stats:
+        self._frontend.thread.wait_for_posts()
+        return self._frontend.engine.stats()
+
+
+class LLM(RunningPackage):
+    """A running package. Calls from several threads are batched together."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Fails any open request, and releases the threads and the memory."""
+        self._close()
+
+    def generate(
+        self, prompts: Prompts, params: Params = None, **keywords: Unpack[Placement]
+    ) -> list[RequestOutput]:
+        """Continues one prompt or several, with no chat template."""
+        return self._run(calls.generate(self._frontend, prompts, params, **keywords))
+
+    def chat(
+        self, messages: Conversations, params: Params = None, **keywords: Unpack[ChatKeywords]
+    ) -> list[RequestOutput]:
+        """Answers one conversation or several."""
+        return self._run(calls.chat(self._frontend, messages, params, **keywords))
+
+    def stream(
+        self,
+        prompt: TextOrIds | Sequence[Message],
+        params: SamplingParams | None = None,
+        **keywords: Unpack[ChatKeywords],
+    ) -> Generator[CompletionOutput, None, None]:
+        """Yields what each step adds to a prompt or a conversation. Closing it aborts."""
+        events: SimpleQueue[Any] = SimpleQueue()
+        requests = calls.stream(self._frontend, prompt, params, events.put, **keywords)
+        return self._stream(requests, events)
+
+    def embed(self, prompts: Prompts, **keywords: Unpack[PoolingKeywords]) -> Array:
+        """The float32 embedding of one prompt or of several, as [prompts, width]."""
+        return self._run(calls.pool(self._frontend, "embed", prompts, **keywords))
+
+    def classify(self, prompts: Prompts, **keywords: Unpack[PoolingKeywords]) -> Array:
+        """The probability of each label, as [prompts, labels]."""
+        return self._run(calls.pool(self._frontend, "classify", prompts, **keywords))
+
+    def score(
+        self,
+        queries: str | Sequence[str],
+        documents: str | Sequence[str],
+        **keywords: Unpack[PoolingKeywords],
+    ) -> Array:
+        """How well each document fits the one query, or its own, as [documents]."""
+        return self._run(calls.score(self._frontend, queries, documents, **keywords))
+
+    def logits(self, prompt: TextOrIds) -> Array:
+        """The float32 logits after each token, or a pooling model's hidden rows."""
+        return self._run(calls.logits(self._frontend, prompt))
+
+    def stats(self) -> Stats:
+        return self._stats()
+
+    def _run(self, call: Call[Result]) -> Result:
+        with self._frontend.thread.running(call.requests):
+            return call.result()
+
+    def _stream(
+        self, requests: Sequence[Request], events: SimpleQueue[Any]
+    ) -> Generator[CompletionOutput, None, None]:
+        with self._frontend.thread.running(requests):
+            unfinished = len(requests)
+            while unfinished:
+                if isinstance(event := events.get(), AotpackError):
+                    raise event
+                _, output = event
+                unfinished -= output.finish_reason is not None
+                yield output

@@ -1,0 +1,67 @@
+"""Two ways to keep a grammar from crashing its host. llguidance recurses once for each rule in a
+chain, with no limit, and takes minutes over some short grammars."""
+
+import json
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from typing import TypeVar
+
+from aotpack.runtime.engine.grammars import trial
+from aotpack.runtime.engine.grammars.sources import Source
+from aotpack.runtime.errors import EngineError
+
+_TRIAL_WAIT = 60  # seconds, however busy the machine
+_LEAST_STACK = 16 << 20
+_STACK_PER_CHARACTER = 4096  # the densest chains that we know take about 1,200 bytes
+_PAGE = 1 << 16  # a multiple of every system's
+
+Result = TypeVar("Result")
+_sizing = threading.Lock()
+
+
+def problem_in_subprocess(sources: Sequence[Source], outline: tuple[int, list[str]]) -> str | None:
+    """What is wrong with the grammar, if anything. `outline` is of the model's vocabulary."""
+    try:
+        ended = subprocess.run(
+            [sys.executable, "-P", trial.__file__],
+            input=json.dumps({"sources": sources, "vocabulary": outline}).encode(),
+            capture_output=True,
+            timeout=_TRIAL_WAIT,
+            start_new_session=True,  # so that Ctrl-C is not taken for the grammar's fault
+        )
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise EngineError(f"cannot check the grammar: {error}") from None
+    if ended.returncode > 0:
+        raise EngineError(f"cannot check the grammar: {ended.stderr.decode()[-200:]}")
+    if ended.returncode or not ended.stdout:
+        limits = f"{trial.CPU_SECONDS} seconds and {trial.MEMORY_BYTES >> 20} MB"
+        return f"it is too deep, or too complex to compile in {limits}"
+    problem: str | None = json.loads(ended.stdout)
+    return problem
+
+
+def on_deep_stack(work: Callable[[], Result], characters: int) -> Result:
+    """Runs it on a stack that no grammar of this size can fill. Only what it touches is memory."""
+    outcome: Future[Result] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(work())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    thread = threading.Thread(target=run, name="aotpack-grammar", daemon=True)
+    size = _LEAST_STACK + characters * _STACK_PER_CHARACTER // _PAGE * _PAGE
+    with _sizing:  # the size is one setting for the whole process
+        usual = threading.stack_size(size)
+        try:
+            thread.start()
+        except RuntimeError as error:
+            raise EngineError(f"cannot compile the grammar: {error}") from None
+        finally:
+            threading.stack_size(usual)
+    thread.join()
+    return outcome.result()

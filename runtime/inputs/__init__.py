@@ -1,0 +1,1 @@
+"""Turns messages, templates, tokens and pictures into a prompt."""

@@ -1,0 +1,97 @@
+"""Gets an image's bytes from where a request points, if it may point there."""
+
+import base64
+import os
+import re
+import stat
+from collections.abc import Sequence
+from pathlib import Path
+from urllib.parse import unquote, unquote_to_bytes, urlsplit
+
+from aotpack.runtime.errors import OptionError
+from aotpack.runtime.inputs.images.errors import ImageError
+from aotpack.runtime.sizes import format_size
+
+MAX_BYTES = 64 << 20
+TOO_MANY_BYTES = f"it is larger than the limit of {format_size(MAX_BYTES)}"
+# Unquoting makes an object of each escape, so it goes by runs. None ends inside an escape.
+_RUNS = re.compile(r".{1,65536}[^%]{0,2}", re.DOTALL)
+
+
+class MediaPolicy:
+    def __init__(self, domains: Sequence[str], folder: str | os.PathLike[str] | None) -> None:
+        listed = domains if isinstance(domains, str) else ",".join(domains)
+        self._domains = {host.strip("[]").lower() for host in re.findall(r"[^\s,]+", listed)}
+        if wrong := [host for host in self._domains if "/" in host or host.count(":") == 1]:
+            raise OptionError(f"--allowed-media-domains takes bare host names, not {wrong[0]}")
+        self._folder = Path(folder).resolve() if folder else None
+        if self._folder and not self._folder.is_dir():
+            raise OptionError(f"--allowed-local-media-path {folder} is not a folder")
+
+    def read(self, source: object) -> bytes:
+        """A string is a client's URL. Bytes and paths can only come from the program itself."""
+        if isinstance(source, os.PathLike):
+            return _read_file(Path(source))
+        if isinstance(source, bytes | bytearray):
+            return _within_limit(bytes(source))
+        if not isinstance(source, str):
+            raise ImageError("it has no URL")
+        scheme = source[:8].partition(":")[0].lower()
+        if scheme == "data":
+            return _within_limit(_decode_data_url(source))
+        if scheme == "file":
+            return _read_file(self._allowed_file(source))
+        if scheme in ("http", "https"):
+            from aotpack.runtime.inputs.images.fetch import fetch  # ssl is slow to import
+
+            return _within_limit(fetch(source, self._domains, MAX_BYTES + 1))
+        raise ImageError(
+            "it is not a data:, http:, https: or file: URL. In Python, give a file as a Path."
+        )
+
+    def _allowed_file(self, url: str) -> Path:
+        if not self._folder:
+            raise ImageError("file: URLs are read only under --allowed-local-media-path")
+        try:
+            parts = urlsplit(url)
+            path = Path(unquote(parts.path)).resolve()
+        except (ValueError, RuntimeError, OSError):
+            raise ImageError("it is not a valid file: URL") from None
+        if parts.netloc not in ("", "localhost") or not path.is_relative_to(self._folder):
+            raise ImageError("the file is outside --allowed-local-media-path")
+        return path
+
+
+def _decode_data_url(url: str) -> bytes:
+    """The MIME type is ignored: clients often get it wrong, and the bytes say what they are."""
+    header, comma, payload = url.partition(",")
+    if not comma:
+        raise ImageError("its data: URL has no comma")
+    try:
+        data = b"".join(unquote_to_bytes(run[0]) for run in _RUNS.finditer(payload))
+        if not header.lower().rstrip().endswith(";base64"):
+            return data
+        digits = data.translate(bytes.maketrans(b"-_", b"+/"), b" \t\r\n").rstrip(b"=")
+        return base64.b64decode(digits + b"=" * (-len(digits) % 4), validate=True)
+    except ValueError:
+        raise ImageError("its data: URL is not valid base64") from None
+
+
+def _read_file(path: Path) -> bytes:
+    try:
+        status = path.stat()
+        if not stat.S_ISREG(status.st_mode):
+            raise ImageError("it is not a regular file")
+        if status.st_size > MAX_BYTES:
+            raise ImageError(TOO_MANY_BYTES)
+        return path.read_bytes()
+    except OSError as error:
+        raise ImageError(f"cannot read it: {error.strerror}") from None
+    except ValueError:
+        raise ImageError("it is not a valid path") from None
+
+
+def _within_limit(data: bytes) -> bytes:
+    if len(data) > MAX_BYTES:
+        raise ImageError(TOO_MANY_BYTES)
+    return data

@@ -1,0 +1,104 @@
+"""Tokenizes the texts and pairs of a pooling request, many at a time."""
+
+from collections.abc import Callable, Iterator, Sequence
+from numbers import Integral
+from typing import Any, NamedTuple
+
+from tokenizers import Encoding
+
+from aotpack.runtime.engine.request import Prompt
+from aotpack.runtime.errors import RequestError
+from aotpack.runtime.inputs.context_length import too_long
+from aotpack.runtime.inputs.prompts import PromptMaker
+
+# Encodings take far more memory than their ids: some hundreds of bytes for each character.
+_TEXTS_AT_ONCE = 256
+_CHARACTERS_AT_ONCE = 128_000
+
+# From an input's index to what an error calls it, and the field that it came in.
+Naming = Callable[[int], tuple[str, str]]
+
+
+class Pair(NamedTuple):
+    query: str
+    document: str
+
+
+def numbered(index: int) -> tuple[str, str]:
+    return f"input {index}", "prompt"
+
+
+def pooling_prompts(
+    maker: PromptMaker,
+    inputs: Sequence[Any],
+    max_model_len: int,
+    truncate_to: int | None = None,
+    add_special_tokens: bool = True,
+    naming: Naming = numbered,
+) -> Iterator[Prompt]:
+    """Each input is a text, a `Pair` or token ids."""
+    limit = _truncation_limit(truncate_to, max_model_len)
+    for first, some in _batches(inputs):
+        texts = [each for each in some if isinstance(each, str | Pair)]
+        encodings = iter(maker.encodings(texts, add_special_tokens=add_special_tokens))
+        for index, each in enumerate(some, first):
+            if isinstance(each, str | Pair):
+                ids, types = _truncated(next(encodings), limit)
+                if max(ids, default=0) >= maker.vocab_size:
+                    maker.checked_ids(ids, "prompt")
+                prompt = Prompt(ids, token_types=types)
+            else:
+                prompt = Prompt(maker.checked_ids(each, "prompt")[:limit])
+            _check_length(len(prompt.token_ids), max_model_len, index, naming)
+            yield prompt
+
+
+def _batches(inputs: Sequence[Any]) -> Iterator[tuple[int, Sequence[Any]]]:
+    """Each with the index of its first input."""
+    first = characters = 0
+    for end, each in enumerate(inputs, 1):
+        texts = each if isinstance(each, Pair) else [each]
+        characters += sum(len(text) for text in texts if isinstance(text, str))
+        if characters >= _CHARACTERS_AT_ONCE or end in (first + _TEXTS_AT_ONCE, len(inputs)):
+            yield first, inputs[first:end]
+            first, characters = end, 0
+
+
+def _truncation_limit(asked: int | None, max_model_len: int) -> int | None:
+    if asked is None:
+        return None
+    is_integer = isinstance(asked, Integral) and not isinstance(asked, bool)
+    if not is_integer or not (asked == -1 or 1 <= asked <= max_model_len):
+        raise RequestError(
+            f"truncate_prompt_tokens must be from 1 to {max_model_len}, or -1 for {max_model_len}, "
+            f"not {asked!r}",
+            "truncate_prompt_tokens",
+        )
+    return max_model_len if asked == -1 else int(asked)
+
+
+def _truncated(encoding: Encoding, limit: int | None) -> tuple[list[int], list[int]]:
+    """Ids and type ids. As in transformers, special tokens stay, and the longer text gives way."""
+    ids, types = encoding.ids, encoding.type_ids
+    if limit is None or len(ids) <= limit:
+        return ids, types
+    places: dict[int | None, list[int]] = {None: [], 0: [], 1: []}
+    for place, text in enumerate(encoding.sequence_ids):
+        places[text].append(place)
+    special = places.pop(None)
+    if (room := limit - len(special)) < 0:
+        message = f"truncate_prompt_tokens must leave room for {len(special)} special tokens"
+        raise RequestError(message, "truncate_prompt_tokens")
+    shorter, longer = sorted(places.values(), key=len)
+    shorter = shorter[: room // 2]
+    kept = sorted(special + shorter + longer[: room - len(shorter)])
+    return [ids[place] for place in kept], [types[place] for place in kept]
+
+
+def _check_length(length: int, limit: int, index: int, naming: Naming) -> None:
+    name, field = naming(index)
+    if not length:
+        raise RequestError(f"{name} is empty", field, index=index)
+    if length > limit:
+        reason, advice = f"it has {length} tokens", "truncate_prompt_tokens would cut it."
+        raise too_long(reason, limit, field, name=name, advice=advice, index=index)

@@ -1,0 +1,194 @@
+"""Turns text, token ids or messages into a prompt that is safe to run."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence, Set
+from functools import cached_property
+from numbers import Integral
+from typing import TYPE_CHECKING, Any
+
+from tokenizers import Encoding, Tokenizer
+
+from aotpack.runtime.engine.request import Prompt
+from aotpack.runtime.errors import OptionError, RequestError
+from aotpack.runtime.inputs.messages import (
+    ImageSource,
+    Message,
+    normalize,
+    with_developer_as_system,
+    with_one_system_message,
+    with_parts,
+)
+from aotpack.runtime.package import Package
+from aotpack.runtime.params.engine import EngineOptions
+
+if TYPE_CHECKING:
+    from aotpack.runtime.inputs.chat_template import ChatTemplate
+    from aotpack.runtime.inputs.images.prompts import ImagePrompt, ImageSettings
+    from aotpack.runtime.inputs.special_tokens import SpecialTokenSplitter
+
+TOKENIZER = "tokenizer.json"
+CHAT = "chat.json"
+_PARALLELISM = "TOKENIZERS_PARALLELISM"  # the environment variable that the library reads
+_LONG_TEXT = 20_000  # bytes, which take about a step to tokenize
+_PROBE = "a plain string"
+
+
+def is_series(given: object) -> bool:
+    """Bytes would pass for token ids, a dict for its keys, and a set for any order."""
+    impostors = (str, bytes, bytearray, Mapping, Set)
+    return isinstance(given, Iterable) and not isinstance(given, impostors)
+
+
+class PromptMaker:
+    def __init__(self, package: Package, options: EngineOptions) -> None:
+        self.tokenizer = Tokenizer.from_str(package.text(TOKENIZER))
+        self.vocab_size = package.manifest["model"]["vocab_size"]
+        self._chat = package.json(CHAT)
+        self.images: ImageSettings | None = None
+        if "vision" in package.manifest["model"]:
+            from aotpack.runtime.inputs.images import prompts  # Pillow is slow to import
+
+            self.images = prompts.ImageSettings(package.manifest["model"], options)
+        elif options.min_pixels or options.max_pixels:
+            raise OptionError("--min-pixels and --max-pixels are for a model that takes images")
+        self._splitter: SpecialTokenSplitter | None = None
+        if options.split_special_tokens:
+            from aotpack.runtime.inputs import special_tokens  # few callers need it
+
+            placeholders = [self.images.vision["placeholder"]] if self.images else []
+            self._splitter = special_tokens.SpecialTokenSplitter(
+                self.tokenizer, self.chat_template, placeholders
+            )
+
+    @property
+    def can_chat(self) -> bool:
+        return "default" in self._chat["templates"]
+
+    @property
+    def chat_template(self) -> str:
+        """Its source, or nothing."""
+        return str(self._chat["templates"].get("default", ""))
+
+    @property
+    def takes_images(self) -> bool:
+        return self.images is not None
+
+    def from_text(self, prompt: str | Iterable[int]) -> Prompt:
+        """Text gets the tokenizer's start token, if it has one. Token ids are taken as they are."""
+        ids = self.encode(prompt, add_special_tokens=True) if isinstance(prompt, str) else prompt
+        return Prompt(self.checked_ids(ids, "prompt"))
+
+    def from_messages(
+        self,
+        messages: Sequence[Message],
+        variables: Mapping[str, Any] | None = None,
+        image_options: Mapping[str, int] | None = None,
+    ) -> Prompt:
+        normalized, sources = normalize(messages, takes_images=self.takes_images)
+        return self.from_rendered(self.render(normalized, variables), sources, image_options)
+
+    def render(
+        self, messages: Sequence[Message], variables: Mapping[str, Any] | None = None
+    ) -> str:
+        if any(each["role"] == "developer" for each in messages) and not self._takes_developer:
+            messages = [with_developer_as_system(message) for message in messages]
+        has_later_system = any(message["role"] == "system" for message in messages[1:])
+        if has_later_system and not self._takes_later_system:
+            messages = with_one_system_message(messages)
+        if not self._splitter:
+            return self._template.render(self._in_its_form(messages), variables or {})
+        escaped = self._splitter.escaped
+        return self._template.render(escaped(self._in_its_form(messages)), escaped(variables or {}))
+
+    def from_rendered(
+        self, text: str, sources: Sequence[ImageSource], image_options: Mapping[str, int] | None
+    ) -> Prompt:
+        begun = self.begin(text, sources, image_options)
+        return begun if isinstance(begun, Prompt) else begun.whole()
+
+    def begin(
+        self, text: str, sources: Sequence[ImageSource], image_options: Mapping[str, int] | None
+    ) -> "Prompt | ImagePrompt":
+        """`text` has its start token already, and a placeholder for each image."""
+        if self.images and sources:
+            from aotpack.runtime.inputs.images.prompts import ImagePrompt
+
+            return ImagePrompt(self.images, text, sources, image_options or {}, self._rendered_ids)
+        if self.images:
+            self.images.pixels_for(image_options or {})  # wrong ones are refused all the same
+        elif image_options:
+            raise RequestError("this model takes no images", "mm_processor_kwargs")
+        return Prompt(self._rendered_ids(text))
+
+    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        return list(self.encodings([text], add_special_tokens=add_special_tokens)[0].ids)
+
+    def encode_rendered(self, text: str) -> list[int]:
+        """For what `render` gave."""
+        text = self._splitter.with_aliases(text) if self._splitter else text
+        return self.encode(text, add_special_tokens=False)
+
+    def encodings(
+        self, texts: Sequence[str | tuple[str, str]], *, add_special_tokens: bool
+    ) -> list[Encoding]:
+        pairs = [(text, None) if isinstance(text, str) else text for text in texts]
+        try:
+            size = sum(len(part.encode()) for pair in pairs for part in pair if part)
+        except UnicodeEncodeError:
+            raise RequestError("the prompt is not valid Unicode text", "prompt") from None
+        tokenizer = self._splitter.tokenizer if self._splitter else self.tokenizer
+        special = add_special_tokens
+        if size < _LONG_TEXT or _PARALLELISM not in os.environ:
+            return [tokenizer.encode(a, b, add_special_tokens=special) for a, b in pairs]
+        # This form releases the GIL. But it starts a pool of threads that nothing can end, unless
+        # that variable forbids it, so the process's owner must have had a say.
+        return list(tokenizer.encode_batch_fast(list(texts), add_special_tokens=special))
+
+    def checked_ids(self, ids: Iterable[Any], field: str) -> list[int]:
+        if not is_series(ids):
+            message = f"{field} must be text or a list of token ids, not {type(ids).__name__}"
+            raise RequestError(message, field)
+        ids = list(ids)
+        for token in ids:
+            is_integer = type(token) is int or (
+                isinstance(token, Integral) and not isinstance(token, bool)
+            )
+            if not is_integer or not 0 <= token < self.vocab_size:
+                raise RequestError(
+                    f"{field} holds {token!r}, and token ids run from 0 to {self.vocab_size - 1}",
+                    field,
+                )
+        return [int(token) for token in ids]
+
+    def _rendered_ids(self, text: str) -> list[int]:
+        return self.checked_ids(self.encode_rendered(text), "messages")
+
+    def _in_its_form(self, messages: Sequence[Message]) -> Sequence[Message]:
+        needs_parts = self.takes_images and self._needs_parts
+        return [with_parts(message) for message in messages] if needs_parts else messages
+
+    @cached_property
+    def _template(self) -> "ChatTemplate":
+        from aotpack.runtime.inputs.chat_template import ChatTemplate  # jinja2 is slow to import
+
+        if not self.can_chat:
+            raise RequestError("this model has no chat template; give it plain text", "messages")
+        return ChatTemplate(self._chat["templates"]["default"], self._chat["special_tokens"])
+
+    @cached_property
+    def _needs_parts(self) -> bool:
+        """Some vision templates loop over the content, and so quietly drop a plain string."""
+        return not self._template.shows([{"role": "user", "content": _PROBE}], _PROBE)
+
+    @cached_property
+    def _takes_later_system(self) -> bool:
+        """Some templates refuse a system message that is not the first, and some drop it."""
+        return self._shows_probe(("system", "a"), ("system", _PROBE), ("user", "b"))
+
+    @cached_property
+    def _takes_developer(self) -> bool:
+        return self._shows_probe(("developer", _PROBE), ("user", "b"))
+
+    def _shows_probe(self, *turns: tuple[str, str]) -> bool:
+        messages = [{"role": role, "content": text} for role, text in turns]
+        return self._template.shows(self._in_its_form(messages), _PROBE)

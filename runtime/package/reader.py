@@ -1,0 +1,129 @@
+"""Reads a package: an uncompressed ZIP file whose members are used in place."""
+
+import json
+import os
+import struct
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any, Self, cast
+
+import xxhash
+
+from aotpack.runtime.errors import PackageError
+from aotpack.runtime.package.manifest import FORMAT_VERSION, MANIFEST, Manifest
+from aotpack.runtime.package.mappings import PrivateCopy, SharedMapping
+
+# A ZIP local header, of which only the lengths of the name and the extra field matter here.
+LOCAL_HEADER = struct.Struct("<26xHH")
+# What zipfile, struct and json raise on bytes that make no sense.
+_NONSENSE = (zipfile.BadZipFile, struct.error, ValueError, EOFError, RuntimeError, OSError)
+
+
+class Package:
+    """A mapped package. The mapping lasts as long as this object or a view of a member."""
+
+    def __init__(
+        self, file: IO[bytes], name: str, manifest: Manifest | None = None, *, private: bool = False
+    ) -> None:
+        """`manifest` stands in for the one that the builder has yet to append."""
+        self.name = name
+        with self._reading(file), zipfile.ZipFile(file) as archive:
+            self.manifest = manifest or self._read_manifest(archive)
+            self._mapping = self._copy(file) if private else SharedMapping(file)
+            self._bytes = self._mapping.bytes
+            self._spans = {entry.filename: self._locate(entry) for entry in archive.infolist()}
+
+    @classmethod
+    def open(cls, path: str | os.PathLike[str], *, private: bool = False) -> Self:
+        """Reads the manifest. It runs no code from the file, and hashes nothing.
+
+        A `private` package is a copy, which nothing that later happens to the file can reach.
+        """
+        try:
+            with Path(path).open("rb") as file:
+                return cls(file, str(path), private=private)
+        except OSError as error:
+            raise PackageError(f"cannot read {path}: {error.strerror}") from None
+
+    @property
+    def size(self) -> int:
+        return len(self._bytes)
+
+    def __contains__(self, member: str) -> bool:
+        return member in self.manifest["members"]
+
+    def view(self, member: str) -> memoryview:
+        if member not in self or member not in self._spans:
+            raise self._damaged(f"{member} is missing")
+        return self._bytes[self._spans[member]]
+
+    def text(self, member: str) -> str:
+        return str(self.view(member), "utf-8")
+
+    def json(self, member: str) -> Any:
+        return json.loads(self.text(member))
+
+    def check_members(self) -> None:
+        if member := self._damaged_member():
+            raise self._damaged(f"the checksum of {member} is wrong")
+
+    def check_unchanged(self) -> None:
+        """Quick, unless something has been done to the file."""
+        if self._mapping.has_changed(is_whole=lambda: not self._damaged_member()):
+            raise PackageError(
+                f"{self.name} was overwritten while it was open. Open it again. To replace an "
+                "open package safely, rename the new file over it."
+            )
+
+    def _damaged_member(self) -> str | None:
+        for member, expected in self.manifest["members"].items():
+            if xxhash.xxh3_128_hexdigest(self.view(member)) != expected["xxh3"]:
+                return member
+        return None
+
+    def _copy(self, file: IO[bytes]) -> PrivateCopy:
+        try:
+            return PrivateCopy(file)
+        except OSError as error:
+            raise PackageError(
+                f"cannot make a private copy of {self.name}: {error.strerror}. One that is over "
+                "half of the memory needs room in the temporary folder (TMPDIR)."
+            ) from None
+
+    def _damaged(self, reason: str) -> PackageError:
+        return PackageError(f"{self.name} is damaged: {reason}. Copy or build it again.")
+
+    @contextmanager
+    def _reading(self, file: IO[bytes]) -> Iterator[None]:
+        try:
+            yield
+        except _NONSENSE as error:
+            file.seek(0)
+            if file.read(2) != b"PK":
+                raise PackageError(f"{self.name} is not an aotpack package") from None
+            raise PackageError(
+                f"{self.name} is truncated or damaged ({error}). Copy or build it again."
+            ) from None
+
+    def _read_manifest(self, archive: zipfile.ZipFile) -> Manifest:
+        manifest = json.loads(archive.read(MANIFEST)) if MANIFEST in archive.namelist() else None
+        version = manifest.get("format_version") if isinstance(manifest, dict) else None
+        if not isinstance(manifest, dict) or not isinstance(version, int):
+            raise PackageError(f"{self.name} is not an aotpack package: it has no valid {MANIFEST}")
+        if version > FORMAT_VERSION:
+            raise PackageError(
+                f"{self.name} has format version {version}, and this runtime reads up to version "
+                f"{FORMAT_VERSION}. Upgrade aotpack, or build the package again with this one."
+            )
+        if missing := Manifest.__required_keys__ - manifest.keys():
+            raise self._damaged(f"{MANIFEST} lacks {', '.join(sorted(missing))}")
+        return cast(Manifest, manifest)
+
+    def _locate(self, entry: zipfile.ZipInfo) -> slice:
+        if entry.compress_type != zipfile.ZIP_STORED and entry.filename != MANIFEST:
+            raise self._damaged(f"{entry.filename} has been compressed")
+        lengths = LOCAL_HEADER.unpack_from(self._bytes, entry.header_offset)
+        start = entry.header_offset + LOCAL_HEADER.size + sum(lengths)
+        return slice(start, start + entry.file_size)

@@ -1,0 +1,93 @@
+"""The options of `aotpack run`, which `LLM` takes too."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypedDict
+
+from aotpack.runtime.errors import OptionError
+from aotpack.runtime.host import usable_threads
+from aotpack.runtime.params.speculation import parse_speculation
+from aotpack.runtime.targets import ExecutorOptions
+
+DEFAULT_MAX_IMAGES = 64
+_COUNTS = (
+    "threads",
+    "max_model_len",
+    "max_num_seqs",
+    "max_num_batched_tokens",
+    "limit_pixels_per_image",
+)
+
+
+class EngineKeywords(TypedDict, total=False):
+    device: str | None
+    threads: int | None
+    max_model_len: int | None
+    max_num_seqs: int
+    max_num_batched_tokens: int
+    kv_cache_memory: int | str | None
+    enable_prefix_caching: bool
+    speculative_config: Mapping[str, Any] | None
+    split_special_tokens: bool
+    min_pixels: int | None
+    max_pixels: int | None
+    limit_pixels_per_image: int | None
+    limit_mm_per_prompt: Mapping[str, Any] | None
+    allowed_media_domains: Sequence[str]
+    allowed_local_media_path: str | os.PathLike[str] | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineOptions:
+    device: str | None = None
+    threads: int | None = None
+    max_model_len: int | None = None
+    max_num_seqs: int = 64
+    max_num_batched_tokens: int = 512
+    kv_cache_memory: int | str | None = None
+    enable_prefix_caching: bool = True
+    speculative_config: Mapping[str, Any] | None = None
+    split_special_tokens: bool = False
+    min_pixels: int | None = None
+    max_pixels: int | None = None
+    limit_pixels_per_image: int | None = None
+    limit_mm_per_prompt: Mapping[str, Any] | None = None
+    allowed_media_domains: Sequence[str] = ()
+    allowed_local_media_path: str | os.PathLike[str] | None = None
+
+    def __post_init__(self) -> None:
+        for name in _COUNTS:
+            value = getattr(self, name)
+            if value is None and self.__dataclass_fields__[name].default is None:
+                continue
+            if type(value) is not int or value < 1:
+                flag = "--" + name.replace("_", "-")
+                raise OptionError(f"{flag} must be a positive integer, not {value!r}")
+        if not isinstance(split := self.split_special_tokens, bool):
+            raise OptionError(f"split_special_tokens must be True or False, not {split!r}")
+        parse_speculation(self.speculative_config)
+        parse_image_limit(self.limit_mm_per_prompt)
+
+    def for_executor(self, longest_chunk: int = 0) -> ExecutorOptions:
+        """`longest_chunk` is of a text that cannot be split, and may exceed the budget."""
+        return ExecutorOptions(
+            device=self.device,
+            threads=self.threads or usable_threads(),
+            max_num_seqs=self.max_num_seqs,
+            max_num_batched_tokens=max(self.max_num_batched_tokens, longest_chunk),
+        )
+
+
+def parse_image_limit(limits: Any) -> int:
+    """vLLM's form, which gives each modality a count, or an object that holds a count."""
+    limits = {} if limits is None else limits
+    wrong = OptionError(f'--limit-mm-per-prompt must be like {{"image": 4}}, not {limits!r}')
+    if not isinstance(limits, Mapping) or limits.keys() - {"image", "video", "audio"}:
+        raise wrong
+    count = limits.get("image", DEFAULT_MAX_IMAGES)
+    if isinstance(count, Mapping):
+        count = count.get("count", DEFAULT_MAX_IMAGES)
+    if type(count) is not int or count < 0:
+        raise wrong
+    return count

@@ -1,1 +1,0 @@
-"""Messages to tokens, and tokens back to text."""
