@@ -1,9 +1,10 @@
-"""The contract between the builder and the targets: a torch.fx graph of the ops in ops.py.
+"""The contract between the builder and the targets: a torch.fx graph of the ops in ops/.
 
 A node is an input, a weight, an op called with keywords only, or the output. Its `meta` holds the
 `Value` that it yields, or the `Weight` or `Matrix` that it is.
 """
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -11,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
-from aotpack.builder import ops, recurrent_ops
+from aotpack.builder.ops import NAMESPACE, OPS, Op
 from aotpack.builder.weights import Matrix, Weight
 from aotpack.runtime.package.manifest import ProgramSpec, TensorSpec
 
@@ -63,10 +64,15 @@ class Graph(fx.Graph):
         for key, argument in arguments.items():
             if isinstance(argument, Weight | Matrix):
                 arguments[key] = self.add_weight(argument)
-        op = getattr(getattr(torch.ops, ops.NAMESPACE), name).default
-        node = self.create_node("call_function", op, kwargs=arguments, name=name)
-        node.meta["value"] = Value(value_of(arguments[ops.ROWS_FROM[name]]).rows, width)
+        op = OPS[name]
+        target = op.body if op.is_internal else getattr(getattr(torch.ops, NAMESPACE), name).default
+        node = self.create_node("call_function", target, kwargs=arguments, name=name)
+        node.meta["value"] = Value(value_of(arguments[op.rows_from]).rows, width)
         return node
+
+    def add_results(self, call: fx.Node, *widths: int) -> list[fx.Node]:
+        """A node for each result of an op that has several."""
+        return [self.add_op("result", width, x=call, index=i) for i, width in enumerate(widths)]
 
     def add_columns(self, x: fx.Node, start: int, end: int) -> fx.Node:
         if (start, end) == (0, width_of(x)):
@@ -93,6 +99,9 @@ class Graph(fx.Graph):
         """The nodes of the ops named, or of all ops, in order."""
         calls = (node for node in self.nodes if node.op == "call_function")
         return [node for node in calls if not names or op_name(node) in names]
+
+    def stateful_calls(self) -> list[fx.Node]:
+        return [node for node in self.calls() if op_of(node).state_shape]
 
     def weights(self) -> Iterator[fx.Node]:
         return (node for node in self.nodes if node.op == "get_attr")
@@ -123,14 +132,8 @@ class Graph(fx.Graph):
 
     def reference_state(self, slots: int) -> Tensor:
         """Zeros for the `state` that `evaluate` takes."""
-
-        def floats(node: fx.Node) -> int:
-            arguments = arguments_of(node)
-            rows: int = arguments.get("key_dim") or weight_of(arguments["taps"]).shape[0]
-            return rows * width_of(node)
-
-        layers = self.calls(*recurrent_ops.STATEFUL)
-        return torch.zeros(len(layers), slots, max(map(floats, layers), default=0))
+        sizes = [math.prod(state_shape_of(node)) for node in self.stateful_calls()]
+        return torch.zeros(len(sizes), slots, max(sizes, default=0))
 
     def evaluate(
         self, inputs: Mapping[str, Tensor], watch: Callable[[fx.Node, Tensor], None] | None = None
@@ -157,6 +160,10 @@ def op_name(node: Any) -> str | None:
     return str(node.target.__name__).removesuffix(".default") if is_call else None
 
 
+def op_of(node: fx.Node) -> Op:
+    return OPS[str(op_name(node))]
+
+
 def arguments_of(node: fx.Node) -> dict[str, Any]:
     return dict(node.kwargs)
 
@@ -174,6 +181,29 @@ def width_of(node: fx.Node) -> int:
 
 def weight_of(node: fx.Node) -> Any:
     return node.meta["weight"]
+
+
+def span_of(node: fx.Node) -> int | None:
+    """See `Op.span`."""
+    span = op_of(node).span
+    given: Any = node.kwargs[span] if isinstance(span, str) else span
+    return len(example_of(given)) if isinstance(given, fx.Node) else given
+
+
+def state_shape_of(node: fx.Node) -> tuple[int, ...]:
+    """Of what a recurrent op keeps for one request."""
+    shape = op_of(node).state_shape
+    assert shape
+    return shape(**fx.map_arg(node.kwargs, example_of))
+
+
+def example_of(node: fx.Node) -> Tensor:
+    """A tensor of the node's shape, with no data."""
+    if node.op == "get_attr":
+        return torch.empty(weight_of(node).shape, device="meta")
+    value = value_of(node)
+    dtype = torch.int32 if value.dtype == "int32" else torch.float32
+    return torch.empty(value.rows.multiple, value.width or 1, dtype=dtype, device="meta")
 
 
 def _spec(name: str, value: Value) -> TensorSpec:

@@ -68,22 +68,19 @@ class PackageWriter:
 @contextmanager
 def writing(path: Path) -> Iterator[PackageWriter]:
     """Replaces `path` if the block ends well, and otherwise leaves nothing behind."""
-    temporary = path.parent / f".aotpack-{secrets.token_hex(4)}.partial"
+    temporary = path.parent / f"aotpack-{secrets.token_hex(4)}.partial"
     with _blaming(path):
         if path.is_dir():
             raise BuildError(f"cannot write {path}: it is a folder")
         if path.exists() and not path.is_file():
             raise BuildError(f"cannot write {path}: it is not a regular file")
         path.parent.mkdir(parents=True, exist_ok=True)
-        unnamed = _open_unnamed(path.parent)
-        file = unnamed or temporary.open("x+b")
+        file = temporary.open("x+b")
     try:
         yield PackageWriter(file, str(path))
         with _blaming(path):
             file.flush()
             os.fsync(file.fileno())
-            if unnamed:
-                _give_name(unnamed, temporary)
             temporary.replace(path)
     finally:
         for clean_up in (file.close, temporary.unlink):
@@ -98,22 +95,3 @@ def _blaming(package: str | Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise BuildError(f"cannot write {package}: {error}") from None
-
-
-def _open_unnamed(folder: Path) -> IO[bytes] | None:
-    """A file that vanishes even if the process is killed, where the system has such."""
-    if not hasattr(os, "O_TMPFILE") or not Path("/proc/self/fd").is_dir():
-        return None
-    try:
-        return os.fdopen(os.open(folder, os.O_TMPFILE | os.O_RDWR, 0o666), "r+b")
-    except OSError:
-        return None
-
-
-def _give_name(file: IO[bytes], path: Path) -> None:
-    # Only with a folder's descriptor does os.link follow the link in /proc.
-    descriptors = os.open("/proc/self/fd", os.O_RDONLY)
-    try:
-        os.link(str(file.fileno()), path, src_dir_fd=descriptors, follow_symlinks=True)
-    finally:
-        os.close(descriptors)

@@ -8,12 +8,12 @@ from pathlib import Path
 from aotpack.builder.capture.model_spec import model_spec
 from aotpack.builder.capture.programs import capture_programs
 from aotpack.builder.errors import BuildError, VerificationError
-from aotpack.builder.failures import naming_failures
 from aotpack.builder.graph import Graph
 from aotpack.builder.lowering.backend import Backend
 from aotpack.builder.package_writer import PackageWriter, writing
+from aotpack.builder.passes.dump import dump_graph, dumping
 from aotpack.builder.passes.residual_streams import has_scaled_streams, scale_residual_streams
-from aotpack.builder.progress import Progress
+from aotpack.builder.progress import Progress, naming_failures
 from aotpack.builder.quantization.quantize import has_centered_int4, is_calibrated, quantize_graphs
 from aotpack.builder.source.caveats import caveats
 from aotpack.builder.source.checkpoint import Checkpoint
@@ -43,14 +43,16 @@ def build(
     max_pixels: int | None = None,
     verify: bool = True,
     progress: Progress | None = None,
+    dump: str | os.PathLike[str] | None = None,
 ) -> Path:
     """Compiles a hub id or a folder into one package, and returns the package's path.
 
-    `convert="embed"` makes an embedder of a model that was saved for another task.
+    `convert="embed"` makes an embedder of a model that was saved for another task. `dump` names a
+    folder that gets each graph after each stage, and the generated code.
     """
     if os.fspath(output or "").endswith(os.sep):  # which a Path would drop
         raise BuildError(f"cannot write {output}: it names a folder")
-    with naming_failures(progress or Progress()) as stages:
+    with naming_failures(progress or Progress()) as stages, dumping(dump):
         backend = Backend(target, weights, target_options or {}, stages)
         stages.stage("Reading the checkpoint")
         checkpoint = Checkpoint(model, revision, convert)
@@ -89,6 +91,7 @@ def _compile(
     writer.add(TOKENIZER, text.tokenizer.to_str().encode())
     writer.add_json(CHAT, text.chat)
     for program, graph in graphs.items():
+        dump_graph(program, "quantize", graph)
         writer.add_json(f"graphs/{program}.json", graph.to_json())
     manifest = Manifest(
         format_version=FORMAT_VERSION,

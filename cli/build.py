@@ -73,6 +73,7 @@ def _as_the_target_takes_it(
     "--convert", type=click.Choice(["embed"]), help="Build an embedder, whatever its task."
 )
 @click.option("--verify/--no-verify", default=True, help="Hold the package to transformers.")
+@click.option("--dump", metavar="DIR", help="Write the graphs after each stage, and the code.")
 @pixel_options
 def build(
     model: str,
@@ -82,6 +83,7 @@ def build(
     revision: str | None,
     convert: Literal["embed"] | None,
     verify: bool,
+    dump: str | None,
     min_pixels: int | None,
     max_pixels: int | None,
     **options: str | int | None,
@@ -103,6 +105,7 @@ def build(
             max_pixels=max_pixels,
             verify=verify,
             progress=progress,
+            dump=dump,
         )
     package = Package.open(path)
     print_rows(

@@ -46,11 +46,11 @@ def _rows(target: Target) -> Rows:
 
 def _op_rows(target: Target) -> Rows:
     from aotpack.builder.lowering.backend import BUILT_IN, DECOMPOSED, find_lowerings
-    from aotpack.builder.passes.decompositions import DECOMPOSITIONS
+    from aotpack.builder.passes.decompose import decomposable
 
     warnings: list[str] = []
     _, providers = find_lowerings(target, warnings.append)
-    providers = dict.fromkeys(DECOMPOSITIONS, DECOMPOSED) | providers
+    providers = dict.fromkeys(decomposable(providers), DECOMPOSED) | providers
     ops = (op if by == BUILT_IN else f"{op} ({by})" for op, by in sorted(providers.items()))
     return [("ops", ", ".join(ops)), *(("warning", warning) for warning in warnings)]
 

@@ -34,7 +34,7 @@ def capture_decoder(checkpoint: Checkpoint, feature_width: int | None = None) ->
         inputs["image_features"] = Value(Rows("features"), feature_width)
         inputs["image_rows"] = Value(tokens, 1, "int32")
         step = _step_with_images
-    graph = capture(checkpoint, step, inputs)
+    graph = capture("decoder", checkpoint, step, inputs)
     for node in graph.inputs:
         if node.name in STATE and not node.users:
             graph.erase_node(node)

@@ -29,7 +29,7 @@ def capture_encoder(checkpoint: Checkpoint) -> Graph:
     }
     if not _tells_pairs_apart(checkpoint):
         del inputs["token_types"]
-    return capture(checkpoint, partial(_encode, first), inputs)
+    return capture("encoder", checkpoint, partial(_encode, first), inputs)
 
 
 def learned_positions(model: Any) -> tuple[int, int]:

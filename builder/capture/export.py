@@ -1,7 +1,8 @@
 """Runs torch.export over a substituted model, with every input's row count left open."""
 
 import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from aotpack.builder.capture.flatten import flatten
 from aotpack.builder.capture.substitute import substituted
 from aotpack.builder.errors import UnsupportedModelError
 from aotpack.builder.graph import Graph, Value
+from aotpack.builder.passes.dump import dump_graph, dump_text
 from aotpack.builder.source.checkpoint import Checkpoint
 from aotpack.builder.source.skeleton import SUPPORTED
 
@@ -33,22 +35,31 @@ class _Program(nn.Module):
             return self._call(self.model, inputs)
 
 
-def capture(checkpoint: Checkpoint, call: Call, inputs: Mapping[str, Value]) -> Graph:
+def capture(name: str, checkpoint: Checkpoint, call: Call, inputs: Mapping[str, Value]) -> Graph:
     """The graph of `call(model, inputs)`."""
     names = dict.fromkeys(value.rows.size for value in inputs.values())
     sizes = dict(zip(names, _EXAMPLE_SIZES, strict=False))
-    dims = {name: Dim(name, min=2) for name in sizes}
+    dims = {size: Dim(size, min=2) for size in sizes}
     examples = [_example(value, sizes) for value in inputs.values()]
     shapes = [{0: value.rows.multiple * dims[value.rows.size]} for value in inputs.values()]
     model = checkpoint.skeleton
-    try:
-        with substituted(model), torch.no_grad():
-            program = torch.export.export(
-                _Program(model, call, list(inputs)), (examples,), dynamic_shapes=(shapes,)
-            )
-        return flatten(
+    with _refusing(model), substituted(model), torch.no_grad():
+        program = torch.export.export(
+            _Program(model, call, list(inputs)), (examples,), dynamic_shapes=(shapes,)
+        )
+    dump_text(f"{name}-export.txt", lambda: str(program))
+    with _refusing(model):
+        graph = flatten(
             program, inputs, sizes, lambda n: checkpoint.weight(n.removeprefix("model."))
         )
+    dump_graph(name, "flatten", graph)
+    return graph
+
+
+@contextmanager
+def _refusing(model: nn.Module) -> Iterator[None]:
+    try:
+        yield
     except Exception as error:  # the model's own code, on tensors that have no data
         raise refusal(model, _explain(error, model)) from error
 

@@ -1,4 +1,24 @@
-"""Turns an exported program into a graph over flat tokens."""
+"""Turns an exported program into a graph whose every value is a matrix of [tokens, width].
+
+Each exported tensor becomes a `Weight`, if it depends on no input, or else a `Layout`: a node of
+the new graph, and an index tensor that says where in that node each of its elements lies. A view
+is run on the index, and leaves no op. An op that computes looks at the index to see whether it can
+work on the node as it is.
+
+Take a norm of each head, with 2 tokens and 2 heads of 2 columns:
+
+    exported op              index of its result                     added to the graph
+    q = linear(x)            [[0, 1, 2, 3], [4, 5, 6, 7]]            a = linear(x)
+    q = q.view(-1, 2, 2)     [[[0, 1], [2, 3]], [[4, 5], [6, 7]]]
+    q = q.transpose(0, 1)    [[[0, 1], [4, 5]], [[2, 3], [6, 7]]]
+    q = rms_norm(q, w)       the same, over b                        b = rms_norm(a, w)
+    q = q.transpose(0, 1)    [[[0, 1], [2, 3]], [[4, 5], [6, 7]]]
+    y = linear(q.flatten(1)) [[0, 1, 2, 3], [4, 5, 6, 7]]            c = linear(b)
+
+The norm is allowed because each row of its index is a run of adjacent columns of one token. The
+last layer is allowed because its input's index counts up from 0. Without the second transpose a row
+would hold two tokens, and the layer would be refused by name.
+"""
 
 import operator
 from collections.abc import Callable, Mapping
@@ -10,11 +30,11 @@ from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from aotpack.builder import ops
-from aotpack.builder.capture import constants, rules
+from aotpack.builder.capture import rules
 from aotpack.builder.capture.layout import Layout, as_matrix, joined
 from aotpack.builder.errors import UnsupportedModelError
 from aotpack.builder.graph import Graph, Value
+from aotpack.builder.passes.constant_folding import fold
 from aotpack.builder.weights import Weight
 
 aten = torch.ops.aten
@@ -96,25 +116,20 @@ def _translate(graph: Graph, node: fx.Node, args: Any, kwargs: Any) -> Any:
     packet = getattr(op, "overloadpacket", None)
     operands = tree_leaves((args, kwargs), is_leaf=lambda x: isinstance(x, Layout))
     if packet and not any(isinstance(operand, Layout | _Size) for operand in operands):
-        return constants.fold(op, args, kwargs, node.name, example)
+        return fold(op, args, kwargs, node.name, example)
     if packet in _COPIES and example.dtype == node.all_input_nodes[0].meta["val"].dtype:
         return args[0]
     if packet in _LAYOUT_OPS and isinstance(x := args[0], Layout):
-        places = op(x.places.contiguous(), *args[1:], **kwargs)
-        return tree_map_only(Tensor, lambda part: x._replace(places=part), places)
+        indices = op(x.indices.contiguous(), *args[1:], **kwargs)
+        return tree_map_only(Tensor, lambda part: x._replace(indices=part), indices)
 
     if packet is aten.cat and all(isinstance(part, Layout) for part in args[0]):
         return joined(*args, **kwargs)
 
-    is_custom = getattr(op, "namespace", None) == ops.NAMESPACE
-    if not (op in rules.RULES or is_custom) or any(isinstance(x, _Size) for x in operands):
+    rule = rules.find_rule(op)
+    if not rule or any(isinstance(x, _Size) for x in operands):
         raise UnsupportedModelError(f"it uses {op}, which is not among the supported ops")
-    shape = tuple(map(_in_example, example.shape))
-    if op in rules.RULES:
-        return rules.RULES[op](graph, shape, *args, **kwargs)
-    names = [argument.name for argument in op._schema.arguments]
-    arguments = dict(zip(names, args, strict=False)) | kwargs
-    return rules.custom_op(op.__name__.removesuffix(".default"), graph, shape, **arguments)
+    return rule(graph, tuple(map(_in_example, example.shape)), *args, **kwargs)
 
 
 def _in_example(size: int | torch.SymInt) -> int:

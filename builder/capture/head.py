@@ -27,7 +27,7 @@ def capture_head(checkpoint: Checkpoint, width: int) -> Graph | None:
     if checkpoint.pooling.task == "embed":
         layers = checkpoint.pooling.dense_layers
         return _dense_graph(layers, pooled) if layers else None
-    graph = capture(checkpoint, _classify, {"pooled": pooled})
+    graph = capture("head", checkpoint, _classify, {"pooled": pooled})
     for node in graph.weights():
         if isinstance(matrix := weight_of(node), Matrix):
             node.meta["weight"] = Matrix(tuple(replace(p, parameter=None) for p in matrix.parts))

@@ -12,7 +12,7 @@ from aotpack.builder.source.checkpoint import Checkpoint
 def capture_programs(checkpoint: Checkpoint) -> dict[str, Graph]:
     """The first takes the tokens."""
     if vision := checkpoint.vision:
-        tower = capture(checkpoint, vision.call_tower, vision.inputs())
+        tower = capture("vision", checkpoint, vision.call_tower, vision.inputs())
         decoder = capture_decoder(checkpoint, sum(map(width_of, tower.outputs)))
         graphs = {"decoder": decoder, "vision": tower}
     elif checkpoint.is_encoder:
@@ -23,6 +23,6 @@ def capture_programs(checkpoint: Checkpoint) -> dict[str, Graph]:
         (body,) = graphs.values()
         if head := capture_head(checkpoint, width_of(body.outputs[0])):
             graphs["head"] = head
-    for graph in graphs.values():
-        simplify(graph)
+    for name, graph in graphs.items():
+        simplify(name, graph)
     return graphs

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from aotpack.builder import ops, recurrent_ops
+from aotpack.builder import ops
 from aotpack.builder.capture import step_inputs
 from aotpack.builder.capture.probing import agrees, attempt
 from aotpack.builder.errors import UnsupportedModelError
@@ -36,7 +36,7 @@ def convolve(
         raise UnsupportedModelError("its convolution mixes channels, or skips tokens")
     taps, kind = conv.weight[:, 0].transpose(0, 1), _CONV_ACTIVATIONS[activation]
     rows = x[0].transpose(0, 1)
-    result: Tensor = recurrent_ops.causal_conv1d(rows, taps, conv.bias, *_next_state(), kind)
+    result: Tensor = ops.causal_conv1d(rows, taps, conv.bias, *_next_state(), kind)
     return result.transpose(0, 1)[None]
 
 
@@ -44,7 +44,7 @@ def scan(mixer: Any, x: Tensor, b: Tensor, c: Tensor, dt: Tensor, cache: None, *
     """Takes and gives [1, tokens, width]."""
     steps, rates = functional.softplus(dt[0] + mixer.dt_bias), -mixer.A_log.exp()
     limits = (min(float(limit), _LARGEST_FLOAT) for limit in mixer.time_step_limit)
-    result: Tensor = recurrent_ops.ssd_scan(
+    result: Tensor = ops.ssd_scan(
         x[0], steps, b[0], c[0], rates, mixer.D, *_next_state(), mixer.ssm_state_size, *limits
     )
     return result[None]
@@ -57,7 +57,7 @@ def delta_rule(
     if not options.get("use_qk_l2norm_in_kernel") or g.ndim != 3:
         raise UnsupportedModelError("its delta rule has keys of any length, or a decay for each")
     rows = (x[0].flatten(1) for x in (v, q, k, g, beta))
-    result = recurrent_ops.gated_delta(*rows, *_next_state(), k.shape[-1])
+    result = ops.gated_delta(*rows, *_next_state(), k.shape[-1])
     return result.unflatten(1, v.shape[2:])[None], None
 
 

@@ -23,7 +23,7 @@ class Angles:
 
 
 def long_context_after(config: Any) -> int | None:
-    """The length past which LongRoPE turns a whole sequence by other frequencies."""
+    """The length past which LongRoPE rotates a whole sequence by other frequencies."""
     parameters = getattr(config, "rope_parameters", None) or {}
     if parameters.get("rope_type") != "longrope":
         return None
@@ -76,14 +76,14 @@ def _measure(module: nn.Module, layer_type: str | None) -> tuple[Tensor, float]:
     axes = 3 if hasattr(module, "mrope_section") else 2 if module.rope_type == "axial" else 1
     rows = []
     for last in [3] if threshold is None else [min(3, threshold - 1), threshold]:
-        trial = copy.deepcopy(module)  # a call can change its frequencies
+        copied = copy.deepcopy(module)  # a call can change its frequencies
         # A step along each axis alone shows which pairs follow it. The last row mixes them.
         positions = torch.cat([torch.eye(axes).long(), last + torch.arange(axes)[None]])
         position_ids = {1: positions.T, 2: positions, 3: positions.T[:, None]}[axes]
-        cos, sin = (x.flatten(0, -2) for x in trial(torch.zeros(1), position_ids, *arguments))
-        pairs, base = cos.shape[1] // 2, getattr(trial, f"{prefix}inv_freq").float()
+        cos, sin = (x.flatten(0, -2) for x in copied(torch.zeros(1), position_ids, *arguments))
+        pairs, base = cos.shape[1] // 2, getattr(copied, f"{prefix}inv_freq").float()
         frequencies = base.repeat(-(-pairs // len(base)))[:pairs] * (sin[:axes, :pairs] != 0)
-        scale = float(getattr(trial, f"{prefix}attention_scaling"))
+        scale = float(getattr(copied, f"{prefix}attention_scaling"))
         if not agrees((cos, sin), _cos_and_sin(ops.rotary_table(positions, frequencies, scale))):
             raise UnsupportedModelError(f"{type(module).__name__} lays out its angles in a new way")
         rows.append(frequencies)
@@ -93,22 +93,22 @@ def _measure(module: nn.Module, layer_type: str | None) -> tuple[Tensor, float]:
 def substitute_rotation(original: Callable[..., Any], heads_first: bool) -> Callable[..., Any]:
     """Heads come as [1, heads, tokens, head_dim], or else as [tokens, heads, head_dim]."""
 
-    def turn(heads: Tensor, table: Tensor) -> Tensor:
+    def apply(heads: Tensor, table: Tensor) -> Tensor:
         rows, head_dim = to_rows(heads) if heads_first else heads.flatten(1), heads.shape[-1]
-        turned: Tensor = ops.apply_rotary_emb(rows, table, head_dim).unflatten(1, (-1, head_dim))
-        return turned.transpose(0, 1)[None] if heads_first else turned
+        rotated: Tensor = ops.apply_rotary_emb(rows, table, head_dim).unflatten(1, (-1, head_dim))
+        return rotated.transpose(0, 1)[None] if heads_first else rotated
 
     def rotate(q: Tensor, k: Tensor, cos: Any, sin: Any, *more: Any, **options: Any) -> Any:
-        if not isinstance(cos, Angles) or not turns_halves or more or options:
+        if not isinstance(cos, Angles) or not rotates_halves or more or options:
             raise UnsupportedModelError("its rotary embedding does not turn the halves of a head")
-        return turn(q, cos.table), turn(k, cos.table)
+        return apply(q, cos.table), apply(k, cos.table)
 
     random = torch.Generator().manual_seed(0)
     q, k = torch.randn(2, *((1, 2, 3, 8) if heads_first else (3, 2, 8)), generator=random)
     table = torch.randn(3, 8, generator=random)
     angles = _cos_and_sin(table[None] if heads_first else table)
-    turns_halves = agrees(
-        attempt(lambda: original(q, k, *angles)), (turn(q, table), turn(k, table))
+    rotates_halves = agrees(
+        attempt(lambda: original(q, k, *angles)), (apply(q, table), apply(k, table))
     )
     return rotate
 

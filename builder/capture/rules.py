@@ -13,24 +13,42 @@ from aotpack.builder.graph import Graph, value_of, width_of
 from aotpack.builder.weights import Matrix, Weight
 
 aten = torch.ops.aten
-custom = getattr(torch.ops, ops.NAMESPACE)
 
 # A rule takes the graph, the shape of the op's result, and then the op's own arguments.
 Rule = Callable[..., Layout]
 Shape = tuple[int, ...]
 Operand = Layout | Weight | float
 
-_MATRICES = ("weight", "gate_up", "down")
+
+def find_rule(op: Any) -> Rule | None:
+    if getattr(op, "namespace", None) == ops.NAMESPACE:
+        return lambda graph, shape, *args, **kwargs: _custom_op(
+            op._opname, graph, shape, **ops.by_keyword(op, args, kwargs)
+        )
+    name = next((name for name, declared in ops.OPS.items() if declared.captures is op), None)
+    return partial(_captured, name, op) if name else _RULES.get(op)
 
 
-def custom_op(name: str, graph: Graph, shape: Shape, **arguments: Any) -> Layout:
-    """The rule for a CustomOp that a substitute has called with matrices."""
-    rows = arguments[ops.ROWS_FROM[name]].places.shape[0]
+def _captured(name: str, op: Any, graph: Graph, shape: Shape, *args: Any, **kwargs: Any) -> Layout:
+    given = ops.by_keyword(op, args, kwargs)
+    for option in op._schema.arguments[1:]:
+        if given.get(option.name, option.default_value) != option.default_value:
+            raise UnsupportedModelError(f"its {name} has a {option.name} of its own")
+    return _custom_op(name, graph, shape, x=args[0])
+
+
+def _custom_op(name: str, graph: Graph, shape: Shape, **arguments: Any) -> Layout:
+    """An op with a span and no other operand takes any layout. The rest take matrices."""
+    op = ops.OPS[name]
+    if op.span and [key for key, x in arguments.items() if isinstance(x, Layout)] == ["x"]:
+        x = (narrowed if op.span == 1 else in_runs)(graph, arguments.pop("x"))
+        return _in_place_of(graph, x, name, **arguments)
+    rows = arguments[op.rows_from].indices.shape[0]
     for key, argument in arguments.items():
         if isinstance(argument, Layout):
             is_open = value_of(argument.node).width is None
             arguments[key] = (argument if is_open else as_matrix(graph, argument)).node
-        elif isinstance(argument, Weight) and key in _MATRICES:
+        elif isinstance(argument, Weight) and key in op.matrices:
             arguments[key] = Matrix((argument,))
     return _fresh(graph.add_op(name, shape[-1], **arguments), rows, shape)
 
@@ -58,16 +76,16 @@ def _embedding(graph: Graph, shape: Shape, weight: Weight, ids: Layout, *_: Any)
     return _fresh(node, ids.rows, shape)
 
 
-def _indices(graph: Graph, indices: Layout) -> Layout:
-    if indices.node.op != "placeholder":
+def _indices(graph: Graph, ids: Layout) -> Layout:
+    if ids.node.op != "placeholder":
         raise UnsupportedModelError("it computes its own indices")
-    return as_matrix(graph, indices._replace(places=indices.places[..., None]))
+    return as_matrix(graph, ids._replace(indices=ids.indices[..., None]))
 
 
 def _index(graph: Graph, shape: Shape, x: Layout, indices: list[Layout | None]) -> Layout:
     *whole_axes, chosen = indices
     x = as_matrix(graph, x)
-    is_row_axis = x.places.shape[len(whole_axes) :] == (x.rows, shape[-1])
+    is_row_axis = x.indices.shape[len(whole_axes) :] == (x.rows, shape[-1])
     if any(whole_axes) or not isinstance(chosen, Layout) or not is_row_axis:
         raise UnsupportedModelError("it indexes something other than tokens")
     chosen = _indices(graph, chosen)
@@ -78,10 +96,6 @@ def _index(graph: Graph, shape: Shape, x: Layout, indices: list[Layout | None]) 
 def _in_place_of(graph: Graph, x: Layout, name: str, **arguments: Any) -> Layout:
     """For an op that leaves every element where it was."""
     return x._replace(node=graph.add_op(name, width_of(x.node), x=x.node, **arguments))
-
-
-def _rms_norm(graph: Graph, shape: Shape, x: Layout, weight: Weight, epsilon: float) -> Layout:
-    return _in_place_of(graph, in_runs(graph, x), "rms_norm", weight=weight, epsilon=epsilon)
 
 
 def _layer_norm(
@@ -97,35 +111,27 @@ def _layer_norm(
     if len(axes) != 1:
         raise UnsupportedModelError("it normalizes over several axes")
     weight = _constant(weight) or Weight.of(f"ones[{axes[0]}]", torch.ones(axes))
-    arguments = {"weight": weight, "bias": _constant(bias), "epsilon": epsilon}
-    return _in_place_of(graph, in_runs(graph, x), "layer_norm", **arguments)
+    bias = _constant(bias)
+    return _custom_op("layer_norm", graph, shape, x=x, weight=weight, bias=bias, epsilon=epsilon)
 
 
 def _activation(graph: Graph, shape: Shape, x: Layout, kind: str) -> Layout:
-    return _in_place_of(graph, narrowed(graph, x), "activation", kind=kind)
+    return _custom_op("activation", graph, shape, x=x, kind=kind)
 
 
 def _gelu(graph: Graph, shape: Shape, x: Layout, approximate: str = "none") -> Layout:
     return _activation(graph, shape, x, "gelu_tanh" if approximate == "tanh" else "gelu")
 
 
-def _softplus(
-    graph: Graph, shape: Shape, x: Layout, beta: float = 1, threshold: float = 20
-) -> Layout:
-    if (beta, threshold) != (1, 20):
-        raise UnsupportedModelError("its softplus has a beta or a threshold of its own")
-    return _in_place_of(graph, narrowed(graph, x), "softplus")
-
-
 def _binary(name: str, graph: Graph, shape: Shape, left: Operand, right: Operand) -> Layout:
     x, other = (left, right) if isinstance(left, Layout) else (right, left)
     assert isinstance(x, Layout)
-    x = narrowed(graph, x._replace(places=x.places.expand(shape)))
+    x = narrowed(graph, x._replace(indices=x.indices.expand(shape)))
     if value_of(x.node).dtype != "float32":
         raise UnsupportedModelError("it does arithmetic on token ids or positions")
     if isinstance(other, Layout):
-        other = narrowed(graph, other._replace(places=other.places.expand(shape)))
-        if value_of(other.node) != value_of(x.node) or not other.places.equal(x.places):
+        other = narrowed(graph, other._replace(indices=other.indices.expand(shape)))
+        if value_of(other.node) != value_of(x.node) or not other.indices.equal(x.indices):
             raise UnsupportedModelError("it combines tensors that are arranged differently")
         return _in_place_of(graph, x, name, other=other.node)
     if not isinstance(other, Weight):
@@ -143,7 +149,7 @@ def _square(graph: Graph, shape: Shape, x: Layout) -> Layout:
     return _binary("mul", graph, shape, x, x)
 
 
-RULES: dict[Any, Rule] = {
+_RULES: dict[Any, Rule] = {
     aten.linear.default: _linear,
     aten.embedding.default: _embedding,
     aten.index.Tensor: _index,
@@ -153,11 +159,8 @@ RULES: dict[Any, Rule] = {
     aten.relu.default: partial(_activation, kind="relu"),
     aten.sigmoid.default: partial(_activation, kind="sigmoid"),
     aten.tanh.default: partial(_activation, kind="tanh"),
-    aten.softplus.default: _softplus,
     aten.add.Tensor: partial(_binary, "add"),
     aten.mul.Tensor: partial(_binary, "mul"),
     aten.div.Tensor: _divide,
     aten.square.default: _square,
-    custom.rms_norm.default: _rms_norm,
-    custom.activation.default: _activation,
 }

@@ -15,9 +15,9 @@ from aotpack.builder.conformance.recurrent_cases import RECURRENT_CASES, STATE_S
 from aotpack.builder.graph import op_name, width_of
 from aotpack.builder.lowering.backend import Backend
 from aotpack.builder.package_writer import writing
+from aotpack.builder.passes.decompose import decomposable
 from aotpack.builder.progress import Progress
 from aotpack.builder.quantization.quantize import center_int4_linears
-from aotpack.builder.recurrent_ops import STATEFUL
 from aotpack.runtime.package import Package
 from aotpack.runtime.package.manifest import FORMAT_VERSION, Manifest
 from aotpack.runtime.params.engine import EngineOptions
@@ -38,10 +38,10 @@ def check_ops(
     """Raises AssertionError, naming the op, unless each op equals its reference on every variant
     that runs here. Recurrent ops that the target does not lower are left out."""
     lowerings = Backend(target, weights, target_options or {}, Progress()).lowerings
-    missing = set(STATEFUL) - lowerings.keys()
+    supported = lowerings.keys() | decomposable(lowerings)
     with TemporaryDirectory(prefix="aotpack-") as folder:
         for name in CASES | RECURRENT_CASES:
-            if missing & set(map(op_name, make_case(name, weights).graph.calls())):
+            if not supported >= set(map(op_name, make_case(name, weights).graph.stateful_calls())):
                 continue
             path = Path(folder, f"{name}.pkg")
             compiled = CompiledCases(

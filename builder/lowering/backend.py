@@ -1,13 +1,15 @@
 """A target's build half, with the lowerings that plugins put in place of its own."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from importlib.metadata import entry_points
 
 from aotpack.builder.compiler import Compiler, Lowering
 from aotpack.builder.errors import UnsupportedModelError
 from aotpack.builder.graph import Graph, op_name
-from aotpack.builder.ops import ROWS_FROM
-from aotpack.builder.passes.decompositions import DECOMPOSITIONS
+from aotpack.builder.ops import OPS
+from aotpack.builder.passes.decompose import decomposable, decompose
+from aotpack.builder.passes.dump import dumping, run_passes
 from aotpack.builder.passes.residual_streams import scale_residual_streams
 from aotpack.builder.progress import Progress
 from aotpack.runtime import targets
@@ -41,23 +43,19 @@ class Backend:
         """Leaves only ops that have a lowering. Returns which implementation each op got."""
         # Only a tower: it costs two ops a layer, which would slow each step of a decoder.
         if self.float16_activations and "vision" in graphs:
-            scale_residual_streams(graphs["vision"])
-        chosen = {}
-        for graph in graphs.values():
-            for node in graph.calls():
-                name = str(op_name(node))
-                if name not in self.lowerings and name in DECOMPOSITIONS:
-                    chosen[name] = DECOMPOSED
-                    with graph.inserting_before(node):
-                        node.replace_all_uses_with(DECOMPOSITIONS[name](graph, node, **node.kwargs))
-            graph.prune()
+            run_passes("vision", graphs["vision"], scale_residual_streams)
+        chosen, decomposed = dict[str, str](), decomposable(self.lowerings)
+        for program, graph in graphs.items():
+            chosen |= dict.fromkeys(decomposed & {*map(op_name, graph.calls())}, DECOMPOSED)
+            run_passes(program, graph, partial(decompose, names=decomposed))
             for name in (str(op_name(node)) for node in graph.calls()):
                 if name not in self.lowerings:
                     raise UnsupportedModelError(
                         f"the {self.target.name} target has no lowering for the op {name}"
                     )
                 chosen[name] = self.providers[name]
-        self.compiler.check(graphs)
+        with dumping(None):  # a check may lower the graphs, which have no weight formats yet
+            self.compiler.check(graphs)
         return dict(sorted(chosen.items()))
 
 
@@ -86,7 +84,7 @@ def _check_overrides(plugin: str, overrides: object, providers: Mapping[str, str
     if not isinstance(overrides, Mapping):
         raise PluginError(f"plugin {plugin} is broken: its lowerings are not a mapping")
     for name in overrides:
-        if name not in ROWS_FROM:
+        if name not in OPS or OPS[name].is_internal:
             raise PluginError(f"plugin {plugin} is broken: there is no op {name!r}")
         if providers.get(name, BUILT_IN) != BUILT_IN:
             raise PluginError(f"plugin {plugin} overrides {name}, and so does {providers[name]}")

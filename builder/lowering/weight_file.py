@@ -1,7 +1,7 @@
-"""Lays out a file of plain row-major tensors, for a library that reads them at given offsets."""
+"""Lays out a target's file of weights: row-major tensors, each at an aligned offset."""
 
 import math
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -11,7 +11,7 @@ from torch.nn import functional
 from aotpack.builder.progress import Progress
 from aotpack.builder.quantization.formats import GROUP, Encoded
 
-ALIGNMENT = 64
+Read = Callable[[], Iterable[Tensor]]
 
 
 class Slot(NamedTuple):
@@ -24,50 +24,50 @@ class Slot(NamedTuple):
     def size(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
+    def to_json(self) -> dict[str, Any]:
+        dtype = str(self.dtype).removeprefix("torch.")
+        return {"dtype": dtype, "shape": self.shape, "offset": self.offset}
+
 
 class WeightFile:
     """Offsets are known at once. Weights are read only as `chunks` reaches them."""
 
-    def __init__(self, start: int = 0) -> None:
+    def __init__(self, start: int = 0, alignment: int = 64) -> None:
         """The first `start` bytes are zeros."""
         self.size = start
-        self._start = start
-        self._entries: dict[Hashable, tuple[list[Slot], Callable[[], Sequence[Tensor]]]] = {}
+        self._start, self._alignment = start, alignment
+        self._entries: dict[Hashable, tuple[list[Slot], Read]] = {}
         self._names: set[str] = set()
 
-    def add(
-        self, key: Hashable, slots: Sequence[Slot], read: Callable[[], Sequence[Tensor]]
-    ) -> list[Slot]:
-        """`read` gives a tensor for each slot. A key is stored once. Names are made unique."""
+    def add(self, key: Hashable, slots: Sequence[Slot], read: Read) -> list[Slot]:
+        """`read` gives each slot's tensor, whole or in pieces. A key is stored once. Names are made
+        unique."""
         if key not in self._entries:
             self._entries[key] = ([self._place(slot) for slot in slots], read)
         return self._entries[key][0]
 
     def index(self) -> dict[str, Any]:
-        return {
-            slot.name: {
-                "dtype": str(slot.dtype).removeprefix("torch."),
-                "shape": slot.shape,
-                "offset": slot.offset,
-            }
-            for slots, _ in self._entries.values()
-            for slot in slots
-        }
+        return {slot.name: slot.to_json() for slots, _ in self._entries.values() for slot in slots}
 
     def chunks(self, progress: Progress) -> Iterator[bytes | memoryview]:
         yield bytes(self._start)
         for slots, read in self._entries.values():
-            for slot, tensor in zip(slots, read(), strict=True):
-                flat = tensor.detach().to(slot.dtype).reshape(slot.shape).contiguous().view(-1)
-                yield flat.view(torch.uint8).numpy().data
-                yield bytes(-slot.size % ALIGNMENT)
-                progress.advance(round_up(slot.size, ALIGNMENT))
+            pieces = iter(read())
+            for slot in slots:
+                written = 0
+                while written < slot.size:
+                    flat = next(pieces).detach().to(slot.dtype).contiguous().view(-1)
+                    written += flat.nbytes
+                    yield flat.view(torch.uint8).numpy().data
+                assert written == slot.size, slot.name
+                yield bytes(-slot.size % self._alignment)
+                progress.advance(round_up(slot.size, self._alignment))
 
     def _place(self, slot: Slot) -> Slot:
         name = f"{slot.name}.{self.size}" if slot.name in self._names else slot.name
         self._names.add(name)
         placed = slot._replace(name=name, offset=self.size)
-        self.size += round_up(slot.size, ALIGNMENT)
+        self.size += round_up(slot.size, self._alignment)
         return placed
 
 

@@ -6,31 +6,18 @@ from itertools import accumulate, pairwise
 import torch
 from torch import fx
 
-from aotpack.builder.graph import Graph, arguments_of, op_name, value_of, weight_of, width_of
+from aotpack.builder.graph import Graph, arguments_of, op_name, op_of, value_of, weight_of, width_of
+from aotpack.builder.passes.dump import run_passes
+from aotpack.builder.passes.patterns import Call, Var, rewrite, rule
 from aotpack.builder.weights import Matrix, Weight
 
-# Ops whose every row depends only on the same row of their operands.
-_ROW_WISE = {
-    "linear",
-    "rms_norm",
-    "layer_norm",
-    "activation",
-    "gated_activation",
-    "add",
-    "mul",
-    "columns",
-    "fused_moe",
-}
 
-
-def simplify(graph: Graph) -> None:
-    for rewrite in (merge_sibling_linears, fuse_gated_activations, hoist_row_selection):
-        rewrite(graph)
-        graph.prune()
+def simplify(program: str, graph: Graph) -> None:
+    run_passes(program, graph, merge_sibling_linears, fuse_gated_activations, hoist_row_selection)
 
 
 def merge_sibling_linears(graph: Graph) -> None:
-    """Makes one product of those that share an input, such as q, k and v."""
+    """Makes one layer of those that share an input, such as q, k and v."""
     groups: dict[fx.Node, list[fx.Node]] = {}
     for node in graph.calls("linear"):
         # A lone output, such as a shared expert's gate, would come between a gate and its half.
@@ -69,24 +56,19 @@ def _stacked_bias(linears: list[fx.Node]) -> Weight | None:
 
 
 def fuse_gated_activations(graph: Graph) -> None:
-    for node in graph.calls("mul"):
-        operands = list(arguments_of(node).values())
-        for activated, up in (operands, operands[::-1]):
-            gate = arguments_of(activated)["x"] if op_name(activated) == "activation" else None
-            if gate and (whole := _whole_of_halves(gate, up)):
-                with graph.inserting_before(node):
-                    kind = activated.kwargs["kind"]
-                    fused = graph.add_op("gated_activation", width_of(node), x=whole, kind=kind)
-                node.replace_all_uses_with(fused)
+    rewrite(graph, [_gated_activation])
 
 
-def _whole_of_halves(first: fx.Node, second: fx.Node) -> fx.Node | None:
-    if op_name(first) != "columns" or op_name(second) != "columns":
-        return None
-    whole: fx.Node = arguments_of(first)["x"]
-    half = width_of(whole) / 2
-    expected = [{"x": whole, "start": 0, "end": half}, {"x": whole, "start": half, "end": 2 * half}]
-    return whole if [first.kwargs, second.kwargs] == expected else None
+_GATE = Call("columns", x=Var("x"), start=0, end=Var("half"))
+_UP = Call("columns", x=Var("x"), start=Var("half"))
+
+
+@rule(Call("mul", x=Call("activation", x=_GATE, kind=Var("kind")), other=_UP))
+def _gated_activation(
+    graph: Graph, node: fx.Node, x: fx.Node, half: int, kind: str
+) -> fx.Node | None:
+    is_whole = width_of(x) == 2 * half
+    return graph.add_op("gated_activation", half, x=x, kind=kind) if is_whole else None
 
 
 def hoist_row_selection(graph: Graph) -> None:
@@ -96,8 +78,8 @@ def hoist_row_selection(graph: Graph) -> None:
         if indices.name != "output_rows":
             continue
         tail = {selection}
-        for node in reversed(graph.nodes):
-            if op_name(node) in _ROW_WISE and node.users and tail.issuperset(node.users):
+        for node in reversed(graph.calls()):
+            if op_of(node).row_wise and node.users and tail.issuperset(node.users):
                 tail.add(node)
         if x not in tail:
             continue

@@ -1,5 +1,4 @@
 import json
-import os
 import re
 import shutil
 import subprocess
@@ -72,14 +71,11 @@ def test_a_wrong_lowering_fails_the_build_and_keeps_the_old_file(
     assert [(file, file.read_bytes()) for file in tmp_path.iterdir()] == [(output, b"old")]
 
 
-@pytest.mark.parametrize("has_unnamed_files", [True, False])
-def test_an_interrupted_build_leaves_nothing(has_unnamed_files, checkpoint, tmp_path, monkeypatch):
+def test_an_interrupted_build_leaves_nothing(checkpoint, tmp_path):
     class Interrupting(Progress):
         def advance(self, amount=1):
             raise KeyboardInterrupt
 
-    if not has_unnamed_files:
-        monkeypatch.delattr(os, "O_TMPFILE", raising=False)
     with pytest.raises(KeyboardInterrupt):
         build(checkpoint("qwen3"), output=tmp_path / "out.pkg", progress=Interrupting())
     assert not list(tmp_path.iterdir())

@@ -6,7 +6,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor, fx
 
-from aotpack.builder.graph import Graph, arguments_of, op_name, weight_of, width_of
+from aotpack.builder.graph import Graph, arguments_of, op_name, span_of, weight_of, width_of
+from aotpack.builder.ops import NORMS
 from aotpack.builder.quantization.calibration.layers import matrix_of, set_matrix
 from aotpack.builder.quantization.formats import int4_scales
 from aotpack.builder.weights import Matrix, Weight
@@ -17,8 +18,8 @@ def can_balance(linear: fx.Node, calibrated: Container[fx.Node]) -> bool:
     x = arguments_of(linear)["x"]
     if len(x.users) > 1:
         return False
-    if op_name(x) in ("rms_norm", "layer_norm"):
-        return bool(weight_of(arguments_of(x)["weight"]).shape == (width_of(x),))
+    if op_name(x) in NORMS:
+        return span_of(x) == width_of(x)
     source = arguments_of(x)["x"] if op_name(x) == "gated_activation" else None
     return source is not None and source in calibrated and len(source.users) == 1
 

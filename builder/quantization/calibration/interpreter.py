@@ -1,5 +1,6 @@
 """Runs a decoder's graph in PyTorch on texts of equal length: fast, roughly, and differentiably."""
 
+import math
 from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
@@ -10,29 +11,32 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from aotpack.builder import ops
-from aotpack.builder.graph import Graph, arguments_of, op_name, weight_of, width_of
+from aotpack.builder.graph import (
+    Graph,
+    arguments_of,
+    op_name,
+    op_of,
+    state_shape_of,
+    weight_of,
+    width_of,
+)
 from aotpack.builder.quantization.calibration.products import FAST, FAST_FORMAT, product
 from aotpack.builder.quantization.calibration.store import Store
-from aotpack.builder.recurrent_ops import STATEFUL
 from aotpack.builder.weights import Matrix, Weight
 
 Values = dict[fx.Node, Tensor]
 # For an attention, [2, texts, KV heads, tokens, head_dim]. For a recurrent op, its state.
 Cache = Mapping[fx.Node, Tensor]
 
-# The rest get float32, which the residual stream needs.
-_TAKE_ANY_FLOAT = {"linear", "columns", "gated_activation", "select_rows", "paged_attention"}
-
 
 class Interpreter:
-    def __init__(self, graph: Graph, store: Store, has_long_axis: bool) -> None:
-        """With LongRoPE, short texts leave the last axis of the positions at 0."""
+    def __init__(self, graph: Graph, store: Store) -> None:
         self.graph = graph
         self.store = store
         self.calls = graph.calls()
         self._inputs = {node.name: node for node in graph.inputs}
         self._axes = torch.ones(width_of(self._inputs["positions"]), dtype=torch.int64)
-        self._axes[-1] = not has_long_axis
+        self._axes[-1] = len(self._axes) != 2  # LongRoPE's second axis is 0 in short texts
         self._weights: dict[Weight | Matrix, Tensor] = {}
         last_users = {operand: node for node in self.calls for operand in node.all_input_nodes}
         self._spent = {
@@ -76,7 +80,7 @@ class Interpreter:
         return {node: known.get(name, torch.empty(0)) for name, node in self._inputs.items()}
 
     def new_cache(self, texts: int, length: int) -> Cache:
-        stateful = self.graph.calls(*STATEFUL)
+        stateful = self.graph.stateful_calls()
         cache = {
             node: self.store.zeros(_state_shape(node, texts), torch.float32) for node in stateful
         }
@@ -109,21 +113,21 @@ class Interpreter:
         instead: Mapping[fx.Node, Tensor] | None = None,
     ) -> Tensor:
         """One op. `instead` replaces some of its weights."""
-        name = str(op_name(node))
+        name, op = str(op_name(node)), op_of(node)
 
         def fetch(operand: fx.Node) -> Tensor:
             if operand.op == "get_attr":
                 return instead[operand] if instead and operand in instead else self.weight(operand)
-            value = values[operand]
-            return value.float() if value.dtype == FAST and name not in _TAKE_ANY_FLOAT else value
+            value = values[operand]  # most ops get float32, which the residual stream needs
+            return value.float() if value.dtype == FAST and not op.any_float else value
 
         arguments: Any = {
             k: fetch(v) if isinstance(v, fx.Node) else v for k, v in node.kwargs.items()
         }
         if name == "paged_attention":
             return _attention(cache[node] if cache else None, **arguments)
-        body = _BODIES.get(name) or ops.BODIES[name]
-        if name in STATEFUL:
+        body = _BODIES.get(name) or op.body
+        if op.state_shape:
             shape = _state_shape(node, len(arguments["state_slots"]))
             arguments |= {"state": cache[node] if cache else torch.zeros(shape), "layer": 0}
             if torch.is_grad_enabled():  # which would keep every token's state in every layer
@@ -143,9 +147,7 @@ def _unrounded(node: fx.Node) -> Any:
 
 
 def _state_shape(node: fx.Node, texts: int) -> tuple[int, ...]:
-    arguments = arguments_of(node)
-    rows = arguments.get("key_dim") or weight_of(arguments["taps"]).shape[0]
-    return 1, texts, rows * width_of(node)
+    return 1, texts, math.prod(state_shape_of(node))
 
 
 def _embedding(ids: Tensor, weight: Tensor) -> Tensor:
@@ -157,8 +159,8 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return result if bias is None else result + bias
 
 
-def _fused_moe(x: Tensor, router_logits: Tensor, **others: Any) -> Tensor:
-    return ops.BODIES["fused_moe"](x=x.to(FAST), router_logits=router_logits.to(FAST), **others)
+def _fused_moe(x: Tensor, router_logits: Tensor, **others: Any) -> Any:
+    return ops.OPS["fused_moe"].body(x.to(FAST), router_logits.to(FAST), **others)
 
 
 def _attention(

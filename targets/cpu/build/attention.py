@@ -4,8 +4,8 @@ from torch.fx import Node
 
 from aotpack.builder.errors import UnsupportedModelError
 from aotpack.builder.graph import width_of
-from aotpack.targets.cpu.build.balance import balancing_factors
 from aotpack.targets.cpu.build.emitter import Emitter, initializer
+from aotpack.targets.cpu.build.smoothing import smoothing_factors
 
 BLOCK_SIZE = 16
 _LANES = 16
@@ -81,7 +81,7 @@ def _shared_fields(
 ) -> dict[str, object]:
     if head_dim > _MAX_HEAD_DIM:
         raise UnsupportedModelError(f"the cpu target takes heads up to {_MAX_HEAD_DIM} wide")
-    factors = None if c.cache_bits == 32 else balancing_factors(q, k, head_dim, table)
+    factors = None if c.cache_bits == 32 else smoothing_factors(q, k, head_dim, table)
     return {
         "rows": c.rows(node),
         "heads": width_of(q) // head_dim,

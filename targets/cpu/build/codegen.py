@@ -7,10 +7,10 @@ from torch import fx
 
 from aotpack.builder.compiler import Lowering
 from aotpack.builder.graph import Graph, Rows, arguments_of, op_name, value_of, weight_of, width_of
+from aotpack.builder.passes.dump import dump_text
 from aotpack.targets.cpu.build.emitter import Emitter
-from aotpack.targets.cpu.build.fusion import fuse
-from aotpack.targets.cpu.build.lowerings import LOWERINGS
-from aotpack.targets.cpu.build.packing import WeightFile
+from aotpack.targets.cpu.build.lowerings import RULES
+from aotpack.targets.cpu.build.packing import PackedWeights
 
 _PAGE = 4096
 
@@ -18,7 +18,7 @@ _PAGE = 4096
 @dataclass(frozen=True)
 class Generated:
     source: str
-    weights: WeightFile
+    weights: PackedWeights
     block_bytes: int
     state_bytes: int
     labels: dict[str, list[str]]  # of each program's ops
@@ -27,9 +27,10 @@ class Generated:
 def generate(
     graphs: Mapping[str, Graph], lowerings: Mapping[str, Lowering], cache_bits: int
 ) -> Generated:
-    weights = WeightFile()
+    weights = PackedWeights()
     programs = {
-        name: _lower(graph, lowerings, weights, cache_bits) for name, graph in graphs.items()
+        name: _lower(*RULES.apply(name, graph, lowerings), weights, cache_bits)
+        for name, graph in graphs.items()
     }
     # An odd number of pages, or one head's keys in every block would share a few cache sets.
     pages = -(-max(c.block_bytes for c in programs.values()) // _PAGE)
@@ -48,15 +49,14 @@ def generate(
         f"const size_t PROGRAM_COUNT = {len(programs)}, WEIGHTS_BYTES = {weights.size};",
     ]
     labels = {name: c.labels for name, c in programs.items()}
-    return Generated("\n".join(lines) + "\n", weights, block_bytes, state_bytes, labels)
+    source = "\n".join(lines) + "\n"
+    dump_text("programs.c", lambda: source)
+    return Generated(source, weights, block_bytes, state_bytes, labels)
 
 
 def _lower(
-    graph: Graph, lowerings: Mapping[str, Lowering], weights: WeightFile, cache_bits: int
+    graph: Graph, lowerings: Mapping[str, Lowering], weights: PackedWeights, cache_bits: int
 ) -> Emitter:
-    graph = graph.clone()
-    # Fusing must not take an op away from a plugin that overrides it.
-    fuse(graph, {name for name in LOWERINGS if lowerings[name] is LOWERINGS[name]})
     c = Emitter(graph, weights, cache_bits)
     done: set[fx.Node] = set()
     for node in graph.calls():
@@ -73,8 +73,9 @@ def _lower(
 
 
 def _label(node: fx.Node) -> str:
-    if op_name(node) != "linear":
-        return str(op_name(node))
+    name = str(op_name(node)).partition("_with_")[0]  # a fused op goes by its main part
+    if name != "linear":
+        return name
     matrix = weight_of(arguments_of(node)["weight"])
     return f"linear {matrix.shape[0]}x{matrix.shape[1]} {matrix.format}"
 

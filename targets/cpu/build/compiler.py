@@ -59,7 +59,7 @@ class CpuCompiler:
             compiling = [compilers.submit(compile_library, generated.source, f) for f in flags]
             progress.stage(f"Packing {self._weights} weights", total=generated.weights.size)
             package.add(WEIGHTS, generated.weights.chunks(progress))
-            package.add_json("cpu/weights.json", generated.weights.index)
+            package.add_json("cpu/weights.json", list(generated.weights.layouts.values()))
             package.add_json(OP_LABELS, generated.labels)
             progress.stage("Compiling", total=len(compiling))
             for build, library in zip(builds, compiling, strict=True):

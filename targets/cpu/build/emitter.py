@@ -7,7 +7,7 @@ from torch import fx
 
 from aotpack.builder.graph import Graph, Rows, value_of, weight_of, width_of
 from aotpack.builder.weights import Matrix
-from aotpack.targets.cpu.build.packing import ALIGNMENT, FORMATS, WeightFile
+from aotpack.targets.cpu.build.packing import ALIGNMENT, FORMATS, PackedWeights
 from aotpack.targets.cpu.build.workspace import Workspace
 
 # A column of rows this wide falls into a few sets of a cache, and evicts itself.
@@ -34,7 +34,7 @@ class Place:
 class Emitter:
     """What a lowering writes its kernel call with."""
 
-    def __init__(self, graph: Graph, weights: WeightFile, cache_bits: int) -> None:
+    def __init__(self, graph: Graph, weights: PackedWeights, cache_bits: int) -> None:
         self.weights = weights
         self.cache_bits = cache_bits
         self.workspace = Workspace()

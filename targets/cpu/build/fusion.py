@@ -1,83 +1,73 @@
 """Moves small ops into their neighbours, where the values are still in cache."""
 
-from collections.abc import Set
-from itertools import pairwise
+from typing import Any
 
-from torch import fx
+from torch.fx import Node
 
-from aotpack.builder.graph import Graph, arguments_of, op_name, weight_of
+from aotpack.builder.graph import Graph, arguments_of, op_name, weight_of, width_of
+from aotpack.builder.ops import ATTENTIONS, NORMS
+from aotpack.builder.passes.patterns import Call, Var, rule
 from aotpack.targets.cpu.build.packing import scratch_row_bytes
 
-_ATTENTIONS = ("paged_attention", "mm_encoder_attention")
+_LINEAR = "linear_with_epilogue"
 
 
-def fuse(graph: Graph, fusible: Set[str]) -> None:
-    """Only the ops in `fusible` are touched. Their nodes gain arguments that ops.py lacks."""
-    if "linear" in fusible:
-        _fuse_activations(graph, fusible)
-        _fuse_residuals(graph, fusible)
-        _fuse_norms(graph, fusible)
-        _fuse_rounding(graph)
-    if "apply_rotary_emb" in fusible:
-        _fuse_rotary(graph, fusible)
+def _private_linear(**arguments: Any) -> Call:
+    return Call(_LINEAR, name="linear", single_use=True, **arguments)
 
 
-def _fuse_activations(graph: Graph, fusible: Set[str]) -> None:
-    for node in graph.calls("activation", "gated_activation"):
-        x = arguments_of(node)["x"]
-        if op_name(node) in fusible and _can_extend(x, unless=("activation", "residual")):
-            gated = op_name(node) == "gated_activation"
-            _absorb(graph, x, node, activation=node.kwargs["kind"], gated=gated)
+def _changed(graph: Graph, node: Node, linear: Node, **changes: Any) -> Node:
+    return graph.add_op(_LINEAR, width_of(node), **arguments_of(linear) | changes)
 
 
-def _fuse_residuals(graph: Graph, fusible: Set[str]) -> None:
-    for node in graph.calls("add"):
-        operands = list(arguments_of(node).values())
-        for x, residual in (operands[::-1], operands):
-            if "add" in fusible and x is not residual and _can_extend(x, unless=("residual",)):
-                _absorb(graph, x, node, residual=residual)
-                break
+@rule(Call("linear"))
+def _empty_epilogue(graph: Graph, node: Node) -> Node:
+    epilogue = {"activation": None, "gated": False, "residual": None, "quantize_for": None}
+    return _changed(graph, node, node, **epilogue, quantized_input=False)
 
 
-def _fuse_norms(graph: Graph, fusible: Set[str]) -> None:
-    """A norm runs within the linear layer that comes next, if that one reads it."""
-    for node, after in pairwise(graph.calls()):
-        is_norm = op_name(node) in {"rms_norm", "layer_norm"} & fusible
-        if is_norm and op_name(after) == "linear" and after.kwargs["x"] is node:
-            node.update_kwarg("deferred", True)
-            after.update_kwarg("norm_input", node.kwargs["x"])  # it must live until then
+@rule(Call("activation", "gated_activation", x=_private_linear(activation=None), kind=Var("kind")))
+def _activation(graph: Graph, node: Node, linear: Node, kind: str) -> Node:
+    return _changed(graph, node, linear, activation=kind, gated=op_name(node) != "activation")
 
 
-def _fuse_rounding(graph: Graph) -> None:
+@rule(Call("add", x=Var("residual"), other=_private_linear(residual=None)))
+def _residual(graph: Graph, node: Node, linear: Node, residual: Node) -> Node | None:
+    return None if residual is linear else _changed(graph, node, linear, residual=residual)
+
+
+@rule(Call(_LINEAR, x=_private_linear(), weight=Var("weight")))
+def _quantize_between(graph: Graph, node: Node, linear: Node, weight: Node) -> Node | None:
     """A layer whose only reader multiplies integers writes them, and no floats."""
-    for node in graph.calls("linear"):
-        x, matrix = arguments_of(node)["x"], weight_of(arguments_of(node)["weight"])
-        is_private = _can_extend(x, unless=()) and node.kwargs.get("residual") is not x
-        if is_private and scratch_row_bytes(matrix):
-            x.update_kwarg("rounded_for", node.kwargs["weight"])
+    matrix = weight_of(weight)
+    if node.kwargs["residual"] is linear or not scratch_row_bytes(matrix.format, width_of(linear)):
+        return None
+    linear.update_kwarg("quantize_for", matrix.format)
+    return _changed(graph, node, node, quantized_input=True)
 
 
-def _fuse_rotary(graph: Graph, fusible: Set[str]) -> None:
-    for node in graph.calls(*_ATTENTIONS):
-        q, k = turned = arguments_of(node)["q"], arguments_of(node)["k"]
-        if op_name(node) not in fusible or q is k:
-            continue
-        if not all(op_name(x) == "apply_rotary_emb" for x in turned):
-            continue
-        alike = {"table": q.kwargs["table"], "head_dim": node.kwargs["head_dim"]}
-        if all(x.kwargs.items() >= alike.items() for x in turned):
-            plain = {"q": q.kwargs["x"], "k": k.kwargs["x"], "rotary_table": alike["table"]}
-            node.kwargs = {**node.kwargs, **plain}
-    graph.prune()
+@rule(Call(_LINEAR, x=Call(*NORMS, name="norm")))
+def _norm(graph: Graph, node: Node, norm: Node) -> Node | None:
+    """A norm runs within its first reader, in the pass that quantizes that layer's input."""
+    if node is not min(norm.users) or node.kwargs["residual"] is norm:
+        return None
+    settings = arguments_of(norm)
+    arguments = arguments_of(node) | {"x": settings.pop("x"), "norm": settings}
+    fused = graph.add_op("linear_with_norm", width_of(node), **arguments)
+    product, normed = graph.add_results(fused, width_of(node), width_of(norm))
+    norm.replace_all_uses_with(normed)
+    return product
 
 
-def _can_extend(node: fx.Node, unless: tuple[str, ...]) -> bool:
-    return op_name(node) == "linear" and len(node.users) == 1 and not set(unless) & set(node.kwargs)
+def _rotated(name: str) -> Call:
+    return Call("apply_rotary_emb", x=Var(name), table=Var("table"), head_dim=Var("head_dim"))
 
 
-def _absorb(graph: Graph, linear: fx.Node, user: fx.Node, **arguments: fx.node.Argument) -> None:
-    user.prepend(linear)  # the residual may be computed in between
-    linear.kwargs = {**linear.kwargs, **arguments}
-    linear.meta["value"] = user.meta["value"]
-    user.replace_all_uses_with(linear)
-    graph.erase_node(user)
+@rule(Call(*ATTENTIONS, q=_rotated("q"), k=_rotated("k"), head_dim=Var("head_dim")))
+def _rotary(graph: Graph, node: Node, q: Node, k: Node, table: Node, head_dim: int) -> Node:
+    arguments = arguments_of(node) | {"q": q, "k": k, "rotary_table": table}
+    return graph.add_op(f"{op_name(node)}_with_rotary", width_of(node), **arguments)
+
+
+# In the order of the epilogue: the activation comes before the residual.
+FUSIONS = (_empty_epilogue, _activation, _residual, _quantize_between, _norm, _rotary)

@@ -3,12 +3,15 @@
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from torch.fx import Node
 
 from aotpack.builder.graph import weight_of, width_of
+from aotpack.builder.lowering.target_rules import TargetRules
 from aotpack.targets.cpu.build import attention, recurrent
 from aotpack.targets.cpu.build.emitter import Emitter, Place, initializer
+from aotpack.targets.cpu.build.fusion import FUSIONS
 from aotpack.targets.cpu.build.packing import FORMATS, scratch_row_bytes
 
 _CHOICE_BYTES = 12
@@ -52,58 +55,61 @@ def _linear(
     activation: str | None = None,
     gated: bool = False,
     residual: Node | None = None,
-    norm_input: Node | None = None,
-    rounded_for: Node | None = None,
+    quantized_input: bool = False,
+    quantize_for: str | None = None,
+    norm: tuple[str, Place] | None = None,
 ) -> None:
-    matrix = weight_of(weight)
-    if rounded_for:
-        reader = weight_of(rounded_for)
-        rounded = c.private_result(node, scratch_row_bytes(reader))
-        out = {"rounded_out": f"{{&{FORMATS[reader.format].symbol}, {rounded}}}"}
+    """`norm` is the C of a norm to run first, and where that writes the layer's input."""
+    matrix, (norm_call, source) = weight_of(weight), norm or (None, c.view(x))
+    if quantize_for:
+        quantized = c.private_result(node, scratch_row_bytes(quantize_for, width_of(node)))
+        out = {"rounded_out": f"{{&{FORMATS[quantize_for].symbol}, {quantized}}}"}
     else:
         out = {"out": str(c.result(node, gaps=True))}
-    is_rounded = "rounded_for" in x.kwargs
+    row_bytes = scratch_row_bytes(matrix.format, width_of(x))
     c.call(
         "linear",
         "Linear",
         rows=c.rows(node),
         **out,
-        x=None if is_rounded else c.view(x),
-        norm=norm_input and x.meta["deferred_call"],
+        x=None if quantized_input else source,
+        norm=norm_call,
         residual=residual and c.view(residual),
         bias=bias and c.constant(c.weights.bias(weight_of(bias), gated)),
         weight=c.matrix(matrix, gated),
         activation=activation and activation.upper(),
         gated=gated,
-        scratch=c.view(x).base if is_rounded else c.scratch(node, scratch_row_bytes(matrix)),
+        scratch=source.base if quantized_input else c.scratch(node, row_bytes),
     )
 
 
-def _norm(
-    c: Emitter,
-    node: Node,
-    x: Node,
-    weight: Node,
-    epsilon: float,
-    centered: bool,
-    bias: Node | None = None,
-    deferred: bool = False,
-) -> None:
-    fields = {
-        "rows": c.rows(node),
-        "width": width_of(node),
+def _linear_with_norm(c: Emitter, node: Node, x: Node, norm: Any, **linear: Any) -> None:
+    """Its results' nodes get their places here. That of the norm is gone if nothing reads it."""
+    product, *normed = node.users
+    width = width_of(x)
+    out = c.result(normed[0]) if normed else Place(str(c.scratch(node, 4 * width)), width)
+    call = f"&(Norm){initializer(**_norm_fields(c, out, x, **norm))}"
+    _linear(c, product, x, **linear, norm=(call, out))
+
+
+def _norm(c: Emitter, node: Node, **arguments: Any) -> None:
+    c.call("norm", "Norm", **_norm_fields(c, c.result(node), **arguments))
+
+
+def _norm_fields(
+    c: Emitter, out: Place, x: Node, weight: Node, epsilon: float, **layer_norm: Node | None
+) -> dict[str, object]:
+    return {
+        "rows": c.rows(x),
+        "width": width_of(x),
         "span": weight_of(weight).shape[0],
-        "out": c.result(node),
+        "out": out,
         "x": c.view(x),
         "weight": c.floats(weight),
-        "bias": c.floats(bias),
+        "bias": c.floats(layer_norm.get("bias")),
         "epsilon": float(epsilon),
-        "centered": centered,
+        "centered": bool(layer_norm),
     }
-    if deferred:
-        node.meta["deferred_call"] = f"&(Norm){initializer(**fields)}"
-    else:
-        c.call("norm", "Norm", **fields)
 
 
 def _pointwise(c: Emitter, node: Node, **fields: object) -> None:
@@ -213,7 +219,7 @@ def _fused_moe(
         choices=c.scratch(node, top_k * _CHOICE_BYTES),
         wide=c.scratch(node, top_k * width_of(x) * 4),
         inner=c.scratch(node, top_k * matrices[1].shape[1] * 4),
-        scratch=c.scratch(node, max(map(scratch_row_bytes, matrices))),
+        scratch=c.scratch(node, max(scratch_row_bytes(m.format, m.shape[1]) for m in matrices)),
     )
 
 
@@ -222,8 +228,8 @@ LOWERINGS: dict[str, Callable[..., None]] = {
     "embedding_bag": _embedding_bag,
     "linear": _linear,
     "fused_moe": _fused_moe,
-    "rms_norm": partial(_norm, centered=False),
-    "layer_norm": partial(_norm, centered=True),
+    "rms_norm": _norm,
+    "layer_norm": _norm,
     "activation": _activation,
     "gated_activation": _gated_activation,
     "add": partial(_binary, combination="PLUS"),
@@ -238,3 +244,14 @@ LOWERINGS: dict[str, Callable[..., None]] = {
     "mm_encoder_attention": attention.mm_encoder_attention,
     **recurrent.LOWERINGS,
 }
+RULES = TargetRules(
+    FUSIONS,
+    {
+        **LOWERINGS,
+        "linear_with_epilogue": _linear,
+        "linear_with_norm": _linear_with_norm,
+        "result": lambda *_, **__: None,
+        "paged_attention_with_rotary": attention.paged_attention,
+        "mm_encoder_attention_with_rotary": attention.mm_encoder_attention,
+    },
+)

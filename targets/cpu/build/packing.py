@@ -1,7 +1,7 @@
 """Lays weights out in the order that the kernels read them. native/formats holds the readers."""
 
 import math
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from aotpack.builder.progress import Progress
+from aotpack.builder.lowering.weight_file import Read, Slot, WeightFile
 from aotpack.builder.quantization.formats import GROUP, Encoded, in_groups, row_chunks
 from aotpack.builder.weights import Matrix, Weight
 
@@ -77,8 +77,9 @@ FORMATS = {
 }
 
 
-def scratch_row_bytes(matrix: Matrix) -> int:
-    return FORMATS[matrix.format].scratch_row_bytes(matrix.shape[1])
+def scratch_row_bytes(weight_format: str, inputs: int) -> int:
+    """Room for a row of quantized inputs. It is 0 for a format that multiplies floats."""
+    return FORMATS[weight_format].scratch_row_bytes(inputs)
 
 
 def panel_order(outputs: int, gated: bool, stacked: int = 1) -> Tensor:
@@ -98,58 +99,34 @@ def _take(tensor: Tensor, order: Tensor) -> Tensor:
     return rows
 
 
-class WeightFile:
-    """Gives each weight its offset as code is generated, and reads none until it is written."""
+class PackedWeights(WeightFile):
+    """Each method gives the offset of a weight in one layout."""
 
     def __init__(self) -> None:
-        self.size = 0
-        self.index: list[dict[str, Any]] = []
-        self._offsets: dict[Hashable, int] = {}
-        self._contents: list[tuple[int, Callable[[], Iterator[Tensor]]]] = []
+        super().__init__(alignment=ALIGNMENT)
+        self.layouts: dict[int, dict[str, Any]] = {}  # by offset
 
     def floats(self, weight: Weight) -> int:
-        def content() -> Iterator[Tensor]:
-            yield weight.values()
-
-        return self._place(weight, "floats", math.prod(weight.shape) * 4, content)
+        return self._add(weight, "floats", math.prod(weight.shape) * 4, lambda: [weight.values()])
 
     def bias(self, weight: Weight, gated: bool) -> int:
-        order = panel_order(weight.shape[0], gated)
-
-        def content() -> Iterator[Tensor]:
-            yield _take(weight.values(), order)
-
-        return self._place(weight, "gated bias" if gated else "bias", len(order) * 4, content)
+        order, layout = panel_order(weight.shape[0], gated), "gated bias" if gated else "bias"
+        return self._add(weight, layout, len(order) * 4, lambda: [_take(weight.values(), order)])
 
     def panels(self, matrix: Matrix, gated: bool, stacked: int) -> int:
         outputs, inputs = matrix.shape
         order, packed = panel_order(outputs, gated, stacked), FORMATS[matrix.format]
 
-        def content() -> Iterator[Tensor]:
+        def read() -> Iterator[Tensor]:
             fields = [field for field in matrix.encoded() if field is not None]
             for rows in row_chunks(len(order), inputs, PANEL):
                 yield packed.pack(Encoded(*(_take(field, order[rows]) for field in fields)))
 
         size = len(order) // PANEL * packed.panel_bytes(inputs)
-        return self._place(matrix, "gated panels" if gated else "panels", size, content)
+        return self._add(matrix, "gated panels" if gated else "panels", size, read)
 
-    def chunks(self, progress: Progress) -> Iterator[bytes | memoryview]:
-        for size, content in self._contents:
-            for tensor in content():
-                yield _as_bytes(tensor.reshape(-1)).numpy().data
-            yield bytes(-size % ALIGNMENT)
-            progress.advance(size + -size % ALIGNMENT)
-
-    def _place(
-        self,
-        weight: Weight | Matrix,
-        layout: str,
-        size: int,
-        content: Callable[[], Iterator[Tensor]],
-    ) -> int:
-        if (weight, layout) not in self._offsets:
-            self._offsets[weight, layout] = self.size
-            self.index.append({"weight": weight.name, "layout": layout, "offset": self.size})
-            self._contents.append((size, content))
-            self.size += size + -size % ALIGNMENT
-        return self._offsets[weight, layout]
+    def _add(self, weight: Weight | Matrix, layout: str, size: int, read: Read) -> int:
+        slots = [Slot(weight.name, torch.uint8, (size,))]
+        (slot,) = self.add((weight, layout), slots, lambda: map(_as_bytes, read()))
+        self.layouts[slot.offset] = {"weight": weight.name, "layout": layout, "offset": slot.offset}
+        return slot.offset

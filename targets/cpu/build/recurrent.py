@@ -1,12 +1,14 @@
 """The recurrent ops' calls into native/recurrent.h."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch.fx import Node
 
-from aotpack.builder.graph import weight_of, width_of
-from aotpack.builder.recurrent_ops import NORM_EPSILON
+from aotpack.builder.graph import state_shape_of, weight_of, width_of
+from aotpack.builder.lowering.weight_file import round_up
+from aotpack.builder.ops import NORM_EPSILON
 from aotpack.targets.cpu.build.emitter import Emitter, initializer
 
 _STATE_STRIP = 32
@@ -18,11 +20,11 @@ def _call(c: Emitter, kernel: str, struct: str, /, **fields: Any) -> None:
     c.call(kernel, struct, **fields)
 
 
-def _slots(c: Emitter, node: Node, floats: int) -> str:
-    """Reserves that much of each slot for the node."""
+def _slots(c: Emitter, node: Node, shape: Sequence[int]) -> str:
+    """Reserves floats of that shape in each slot."""
     tensors = {name: c.tensor(node.kwargs[name]) for name in _SLOT_TENSORS}  # type: ignore[arg-type]
     c.require_no_fault(f"check_slots((Slots){initializer(**tensors)}, {c.rows(node)})")
-    return initializer(**tensors, offset=c.reserve_state(4 * floats))
+    return initializer(**tensors, offset=c.reserve_state(4 * math.prod(shape)))
 
 
 def _softplus(c: Emitter, node: Node, x: Node) -> None:
@@ -45,14 +47,12 @@ def _causal_conv1d(
         weights=c.floats(taps),
         bias=c.floats(bias),
         activation=kind and kind.upper(),
-        slots=_slots(c, node, (count - 1) * width),
+        slots=_slots(c, node, state_shape_of(node)),
     )
 
 
-def _scan(
-    c: Emitter, node: Node, queries: Node, keys: Node, values: Node, heads: int, key_dim: int
-) -> str:
-    value_dim = width_of(values) // heads
+def _scan(c: Emitter, node: Node, queries: Node, keys: Node, values: Node) -> str:
+    heads, key_dim, value_dim = state_shape_of(node)
     return initializer(
         heads=heads,
         key_heads=width_of(keys) // key_dim,
@@ -62,7 +62,7 @@ def _scan(
         queries=c.view(queries),
         keys=c.view(keys),
         values=c.view(values),
-        slots=_slots(c, node, heads * key_dim * (value_dim + -value_dim % _STATE_STRIP)),
+        slots=_slots(c, node, (heads, key_dim, round_up(value_dim, _STATE_STRIP))),
     )
 
 
@@ -75,7 +75,6 @@ def _ssd_scan(
     queries: Node,
     rates: Node,
     skip: Node,
-    key_dim: int,
     min_step: float,
     max_step: float,
     **_: Any,
@@ -84,7 +83,7 @@ def _ssd_scan(
         c,
         "ssd_scan",
         "SsdScan",
-        scan=_scan(c, node, queries, keys, x, width_of(steps), key_dim),
+        scan=_scan(c, node, queries, keys, x),
         steps=c.view(steps),
         rates=c.floats(rates),
         skip=c.floats(skip),
@@ -94,21 +93,13 @@ def _ssd_scan(
 
 
 def _gated_delta(
-    c: Emitter,
-    node: Node,
-    v: Node,
-    q: Node,
-    k: Node,
-    log_decay: Node,
-    beta: Node,
-    key_dim: int,
-    **_: Any,
+    c: Emitter, node: Node, v: Node, q: Node, k: Node, log_decay: Node, beta: Node, **_: Any
 ) -> None:
     _call(
         c,
         "gated_delta",
         "GatedDelta",
-        scan=_scan(c, node, q, k, v, width_of(beta), key_dim),
+        scan=_scan(c, node, q, k, v),
         log_decay=c.view(log_decay),
         beta=c.view(beta),
         epsilon=NORM_EPSILON,

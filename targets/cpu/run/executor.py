@@ -17,6 +17,7 @@ from aotpack.targets.cpu.run import native
 from aotpack.targets.cpu.run.ceilings import measure_ceilings
 from aotpack.targets.cpu.run.libraries import choose_library
 from aotpack.targets.cpu.run.memory import address, allocate
+from aotpack.targets.program_inputs import rows_of, sizes_of
 
 WEIGHTS = "cpu/weights.bin"
 OP_LABELS = "cpu/ops.json"
@@ -69,16 +70,15 @@ class CpuExecutor:
 
     def run(self, program: str, inputs: Mapping[str, Array]) -> list[Array]:
         specs, number = self._programs[program], self._program_numbers[program]
-        arrays, sizes = [], {}
-        for spec in specs["inputs"]:
-            if spec["dtype"] in ("cache", "state"):
-                arrays.append(self._cache if spec["dtype"] == "cache" else self._state)
-                continue
-            arrays.append(np.ascontiguousarray(inputs[spec["name"]], spec["dtype"]))
-            sizes[spec["rows"]] = len(arrays[-1]) // spec["multiple"]
+        kept, sizes = {"cache": self._cache, "state": self._state}, sizes_of(specs, inputs)
+        arrays = [
+            kept[s["dtype"]]
+            if s["dtype"] in kept
+            else np.ascontiguousarray(inputs[s["name"]], s["dtype"])
+            for s in specs["inputs"]
+        ]
         outputs = [
-            np.empty((sizes[spec["rows"]] * spec["multiple"], spec["width"] or 0), spec["dtype"])
-            for spec in specs["outputs"]
+            np.empty((rows_of(s, sizes), s["width"] or 0), s["dtype"]) for s in specs["outputs"]
         ]
         needed = self._library.aot_workspace_bytes(number, max(sizes.values()))
         workspace = self._workspace_of(needed)

@@ -6,11 +6,9 @@ from torch.fx import Node
 
 from aotpack.builder.errors import UnsupportedModelError
 from aotpack.builder.graph import width_of
-from aotpack.builder.lowering.weight_file import round_up
 from aotpack.targets.cuda.build.emitter import FUSED, Emitter, Value
 from aotpack.targets.cuda.run.steps import BOUNDS, Layer
 
-_HEAD_MULTIPLE = 8
 _MAX_HEAD_DIM = 256  # FlashAttention's
 
 
@@ -29,14 +27,13 @@ def paged_attention(
     **paging: Node,
 ) -> Value:
     heads, kv_heads = width_of(q) // head_dim, width_of(k) // head_dim
-    padded = round_up(head_dim, _HEAD_MULTIPLE)
-    if padded > _MAX_HEAD_DIM:
+    if head_dim > _MAX_HEAD_DIM:
         raise UnsupportedModelError(f"the cuda target takes heads up to {_MAX_HEAD_DIM} wide")
-    g.layers.append(Layer(layer=layer, heads=kv_heads, head_dim=padded))
-    pages: list[int | str] = ["blocks", "block_size", kv_heads, padded]
-    attended = g.op(
+    g.layers.append(Layer(layer=layer, heads=kv_heads, head_dim=head_dim))
+    pages: list[int | str] = ["blocks", "block_size", kv_heads, head_dim]
+    return g.op(
         "PagedAttention",
-        *_padded_heads(g, (q, k, v), head_dim, g.dtype),
+        *map(g.value, (q, k, v)),
         *(g.input(f"{part}.{layer}", pages, g.dtype) for part in ("keys", "values")),
         g.input("paging.query_starts", ["bounds"], torch.int32),
         g.input("paging.past_lengths", ["requests"], torch.int32),
@@ -51,7 +48,6 @@ def paged_attention(
         local_window_size=window or -1,
         softcap=float(softcap),
     )
-    return g.resized(attended, padded, head_dim, heads)
 
 
 def mm_encoder_attention(
@@ -65,9 +61,9 @@ def mm_encoder_attention(
     scale: float,
 ) -> Value:
     heads, name = width_of(q) // head_dim, cu_seqlens.name
-    attended = g.op(
+    return g.op(
         "PackedMultiHeadAttention",
-        *_padded_heads(g, (q, k, v), head_dim, torch.float16),  # it takes no bfloat16
+        *(g.value(x, torch.float16) for x in (q, k, v)),  # it takes no bfloat16
         None,
         g.input(f"{name}.offsets", [f"{name}_sequences", f"{name}_longest"], torch.int32),
         g.input(f"{name}.starts", [f"{name}_bounds"], torch.int32),
@@ -76,16 +72,11 @@ def mm_encoder_attention(
         num_heads=heads,
         scale=float(scale),
     )
-    return g.resized(attended, round_up(head_dim, _HEAD_MULTIPLE), head_dim, heads)
 
 
-def _padded_heads(
-    g: Emitter, qkv: tuple[Node, Node, Node], head_dim: int, dtype: torch.dtype
-) -> list[Value]:
-    """The query's added columns are zeros, so the keys' do not count."""
-    padded = round_up(head_dim, _HEAD_MULTIPLE)
-    q, k, v = (g.resized(g.value(x, dtype), head_dim, padded, width_of(x) // head_dim) for x in qkv)
-    if padded > head_dim:
-        is_real = np.tile(np.arange(padded) < head_dim, width_of(qkv[0]) // head_dim)
-        q = g.op("Mul", q, g.constant(is_real, dtype))
-    return [q, k, v]
+def resize_heads(g: Emitter, node: Node, x: Node, head_dim: int, wanted: int) -> Value:
+    heads = width_of(x) // head_dim
+    resized = g.resized(g.value(x), head_dim, wanted, heads)
+    if wanted < head_dim:
+        return resized
+    return g.op("Mul", resized, g.constant(np.tile(np.arange(wanted) < head_dim, heads), g.dtype))

@@ -1,16 +1,20 @@
 """The cuda target's `Compiler`."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
+import onnx
 import torch
 
 from aotpack.builder.compiler import Arithmetic, Lowering, Variant
 from aotpack.builder.graph import Graph
 from aotpack.builder.package_writer import PackageWriter
+from aotpack.builder.passes.dump import dump_text
 from aotpack.builder.progress import Progress
 from aotpack.runtime.package import Package
 from aotpack.targets.cuda.build.emitter import Emitter
+from aotpack.targets.cuda.build.lowerings import RULES
 from aotpack.targets.cuda.build.matrices import linear
 from aotpack.targets.cuda.run.executor import LAYOUT_VERSION, CudaExecutor
 
@@ -36,6 +40,7 @@ class CudaCompiler:
         total = sum(emitter.weights.size for emitter in emitters.values())
         progress.stage(f"Packing {self._weights} weights", total=total)
         for name, emitter in emitters.items():
+            dump_text(f"{name}.onnx.txt", partial(onnx.printer.to_text, emitter.model))
             package.add(f"cuda/{name}.onnx", emitter.model.SerializeToString())
             package.add(f"cuda/{name}.data", emitter.weights.chunks(progress))
         head_dims = [layer["head_dim"] for e in emitters.values() for layer in e.layers]
@@ -63,5 +68,6 @@ class CudaCompiler:
     def _lower(self, graphs: Mapping[str, Graph]) -> dict[str, Emitter]:
         dtype = getattr(torch, self._arithmetic)
         return {
-            name: Emitter(name, graph, self._lowerings, dtype) for name, graph in graphs.items()
+            name: Emitter(name, *RULES.apply(name, graph, self._lowerings), dtype)
+            for name, graph in graphs.items()
         }

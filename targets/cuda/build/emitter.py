@@ -41,11 +41,10 @@ class Emitter:
         self, name: str, graph: Graph, lowerings: Mapping[str, Lowering], dtype: torch.dtype
     ) -> None:
         self.dtype = dtype  # of activations and the cache
-        self.lowerings = lowerings
         self.weights = WeightFile()
         self.layers: list[Layer] = []
         self.states: list[State] = []
-        self.results: dict[Node, Value] = {}  # a lowering may fill in a later node's
+        self.results: dict[Node, Any] = {}  # a `Value`, or a list for an op with several
         self._name = name
         self._nodes: list[onnx.NodeProto] = []
         self._inputs: dict[str, onnx.ValueInfoProto] = {}
@@ -53,8 +52,7 @@ class Emitter:
         self._initializers: dict[str, TensorProto] = {}
         self._shared: dict[Any, Any] = {}
         for node in graph.calls():
-            if node not in self.results:
-                self.results[node] = lowerings[str(op_name(node))](self, node, **node.kwargs)
+            self.results[node] = lowerings[str(op_name(node))](self, node, **node.kwargs)
         self.model = self._finish(graph.outputs)
 
     def op(
@@ -100,7 +98,7 @@ class Emitter:
         if node.op == "placeholder":
             spec = value_of(node)
             shape = [f"{node.name}_rows", spec.width or f"{node.name}_width"]
-            value = self.input(node.name, shape, getattr(torch, spec.dtype))
+            value: Value = self.input(node.name, shape, getattr(torch, spec.dtype))
         else:
             value = self.results[node]
         return self.cast(value, dtype) if value.dtype.is_floating_point else value

@@ -6,10 +6,15 @@ from typing import Any
 import torch
 from torch.fx import Node
 
-from aotpack.builder.graph import arguments_of, op_name, weight_of, width_of
+from aotpack.builder.graph import op_name, weight_of, width_of
+from aotpack.builder.lowering.target_rules import TargetRules
+from aotpack.builder.ops import ATTENTIONS
+from aotpack.builder.passes.pad_heads import pad_heads
+from aotpack.builder.passes.patterns import Call
 from aotpack.targets.cuda.build import recurrent
-from aotpack.targets.cuda.build.attention import mm_encoder_attention, paged_attention
+from aotpack.targets.cuda.build.attention import mm_encoder_attention, paged_attention, resize_heads
 from aotpack.targets.cuda.build.emitter import FUSED, Emitter, Value
+from aotpack.targets.cuda.build.fusion import FUSIONS
 from aotpack.targets.cuda.build.matrices import embedding, fused_moe, linear
 
 _ACTIVATIONS: dict[str, tuple[str, dict[str, Any]]] = {
@@ -34,9 +39,6 @@ def _norm(
     g: Emitter, node: Node, x: Node, weight: Node, epsilon: float, bias: Node | None = None
 ) -> Value:
     (length,) = weight_of(weight).shape
-    if rotary := _rotary_to_join(g, node, length):
-        g.results[rotary] = _normed_rotary(g, x, weight, epsilon, arguments_of(rotary)["table"])
-        return g.results[rotary]  # nothing else reads the norm
     is_whole = length == width_of(x)
     normal = g.op(
         _NORMS[str(op_name(node))],
@@ -49,20 +51,11 @@ def _norm(
     return normal if is_whole else g.reshape(normal, -1, width_of(x))
 
 
-def _rotary_to_join(g: Emitter, norm: Node, length: int) -> Node | None:
-    """The rotation that alone reads an RMS norm of each head."""
-    user = next(iter(norm.users))
-    if op_name(norm) != "rms_norm" or len(norm.users) > 1:
-        return None
-    if g.lowerings.get(str(op_name(user))) is not _apply_rotary_emb:
-        return None
-    arguments = arguments_of(user)
-    return user if arguments["head_dim"] == length and arguments["table"] in g.results else None
-
-
-def _normed_rotary(g: Emitter, x: Node, weight: Node, epsilon: float, table: Node) -> Value:
+def _rms_norm_with_rotary(
+    g: Emitter, node: Node, x: Node, weight: Node, epsilon: float, table: Node
+) -> Value:
     (head_dim,) = weight_of(weight).shape
-    turned = g.op(
+    rotated = g.op(
         "RMSNormRotary",
         g.reshape(g.value(x), 1, -1, width_of(x) // head_dim, head_dim),
         g.value(weight, torch.float32),
@@ -73,33 +66,24 @@ def _normed_rotary(g: Emitter, x: Node, weight: Node, epsilon: float, table: Nod
         rotary_embedding_dim=width_of(table),
         output_fp16=int(g.dtype == torch.float16),
     )
-    return g.reshape(turned, -1, width_of(x))
+    return g.reshape(rotated, -1, width_of(x))
 
 
-def _add(g: Emitter, node: Node, x: Node, other: Node) -> Value:
-    """Where a norm follows, one kernel gives both the sum and the norm."""
-    norm = next((user for user in node.users if _can_join(g, user)), None)
-    if not norm or other.op == "get_attr":
-        return g.op("Add", g.value(x), g.value(other))
-    arguments = arguments_of(norm)
-    weights = [g.value(w) for w in (arguments["weight"], arguments.get("bias")) if w]
-    g.results[norm], total = g.op_with_outputs(
-        "Skip" + _NORMS[str(op_name(norm))],
+def _add_with_norm(g: Emitter, node: Node, x: Node, other: Node, norm: Any) -> list[Value]:
+    weights = [g.value(w) for w in (norm["weight"], norm.get("bias")) if w]
+    normed, total = g.op_with_outputs(
+        "Skip" + _NORMS["layer_norm" if "bias" in norm else "rms_norm"],
         [g.value(x), g.value(other), *weights],
         [g.dtype, None, None, g.dtype],
         FUSED,
-        {"epsilon": float(arguments["epsilon"])},
+        {"epsilon": float(norm["epsilon"])},
     )
-    return total
+    return [total, normed]
 
 
-def _can_join(g: Emitter, norm: Node) -> bool:
-    is_ours = g.lowerings.get(str(op_name(norm))) is _norm  # and no plugin's
-    return is_ours and weight_of(arguments_of(norm)["weight"]).shape == (width_of(norm),)
-
-
-def _mul(g: Emitter, node: Node, x: Node, other: Node) -> Value:
-    return g.op("Mul", g.value(x), g.value(other))
+def _clamp(g: Emitter, node: Node, x: Node, low: float, high: float) -> Value:
+    limits = (g.constant(limit, torch.float32) for limit in (low, high))
+    return g.op("Clip", g.value(x, torch.float32), *limits)
 
 
 def _activation(g: Emitter, node: Node, x: Node, kind: str) -> Value:
@@ -145,7 +129,7 @@ def _rotary_table(
 
 
 def _apply_rotary_emb(g: Emitter, node: Node, x: Node, table: Node, head_dim: int) -> Value:
-    turned = g.op(
+    rotated = g.op(
         "RotaryEmbedding",
         g.reshape(g.value(x), 1, -1, width_of(x)),
         g.constant([0]),
@@ -154,7 +138,7 @@ def _apply_rotary_emb(g: Emitter, node: Node, x: Node, table: Node, head_dim: in
         num_heads=width_of(x) // head_dim,
         rotary_embedding_dim=width_of(table),
     )
-    return g.reshape(turned, -1, width_of(x))
+    return g.reshape(rotated, -1, width_of(x))
 
 
 def _cosines_and_sines(g: Emitter, table: Node, dtype: torch.dtype) -> list[Value]:
@@ -177,8 +161,9 @@ LOWERINGS: dict[str, Callable[..., Value]] = {
     "layer_norm": _norm,
     "activation": _activation,
     "gated_activation": _gated_activation,
-    "add": _add,
-    "mul": _mul,
+    "add": lambda g, node, x, other: g.op("Add", g.value(x), g.value(other)),
+    "mul": lambda g, node, x, other: g.op("Mul", g.value(x), g.value(other)),
+    "clamp": _clamp,
     "columns": _columns,
     "select_rows": _select_rows,
     "replace_rows": _replace_rows,
@@ -187,8 +172,18 @@ LOWERINGS: dict[str, Callable[..., Value]] = {
     "apply_rotary_emb": _apply_rotary_emb,
     "paged_attention": paged_attention,
     "mm_encoder_attention": mm_encoder_attention,
-    "softplus": recurrent.softplus,
+    "softplus": lambda g, node, x: g.op("Softplus", g.value(x, torch.float32)),
     "causal_conv1d": recurrent.causal_conv1d,
-    "ssd_scan": recurrent.ssd_scan,
+    "ssd_recurrence": recurrent.ssd_recurrence,
     "gated_delta": recurrent.gated_delta,
 }
+RULES = TargetRules(
+    (*FUSIONS, pad_heads(Call(*ATTENTIONS), multiple=8)),
+    {
+        **LOWERINGS,
+        "add_with_norm": _add_with_norm,
+        "rms_norm_with_rotary": _rms_norm_with_rotary,
+        "result": lambda g, node, x, index: g.results[x][index],
+        "resize_heads": resize_heads,
+    },
+)

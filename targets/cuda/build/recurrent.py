@@ -9,19 +9,15 @@ import torch
 from torch.fx import Node
 
 from aotpack.builder.errors import UnsupportedModelError
-from aotpack.builder.graph import weight_of, width_of
+from aotpack.builder.graph import state_shape_of, weight_of, width_of
 from aotpack.builder.lowering.weight_file import Slot
-from aotpack.builder.recurrent_ops import NORM_EPSILON
+from aotpack.builder.ops import NORM_EPSILON
 from aotpack.targets.cuda.build.emitter import FUSED, Emitter, Value
 from aotpack.targets.cuda.run.steps import STATE_READ, STATE_WRITE, State
 
 
-def softplus(g: Emitter, node: Node, x: Node) -> Value:
-    return g.op("Softplus", g.value(x, torch.float32))
-
-
 def causal_conv1d(
-    g: Emitter, node: Node, x: Node, taps: Node, bias: Node | None, kind: str | None, **state: Any
+    g: Emitter, node: Node, x: Node, taps: Node, bias: Node | None, kind: str | None, **_: Any
 ) -> Value:
     if kind not in (None, "silu"):
         raise UnsupportedModelError(f"the cuda target takes causal_conv1d with silu, not {kind}")
@@ -30,40 +26,24 @@ def causal_conv1d(
     slot = Slot(weight.name, g.dtype, (width, 1, count))
     (by_column,) = g.stored(weight, [slot], lambda: [weight.values().T])
     inputs = [g.value(x), by_column, _starts(g), g.value(bias) if bias else None]
-    table = _table(g, state["layer"], (width, count - 1), g.dtype)
-    return _advance(g, "VarlenCausalConvWithState", inputs, table, activation=kind or "none")
+    activation = kind or "none"
+    return _advance(g, node, "VarlenCausalConvWithState", inputs, g.dtype, activation=activation)
 
 
-def ssd_scan(
-    g: Emitter,
-    node: Node,
-    x: Node,
-    steps: Node,
-    keys: Node,
-    queries: Node,
-    rates: Node,
-    skip: Node,
-    key_dim: int,
-    min_step: float,
-    max_step: float,
-    **state: Any,
+def ssd_recurrence(
+    g: Emitter, node: Node, x: Node, steps: Node, keys: Node, queries: Node, rates: Node, **_: Any
 ) -> Value:
-    """GatedDeltaNet without its delta is this scan."""
-    heads, wide = width_of(steps), torch.float32
-    limits = (min_step, min(max_step, torch.finfo(wide).max))
-    step = g.op("Clip", g.value(steps, wide), *(g.constant(limit, wide) for limit in limits))
-    by_head = g.reshape(g.value(x), 0, heads, -1)
+    """GatedDeltaNet without its delta is this recurrence."""
+    (heads, key_dim), wide = state_shape_of(node)[:2], torch.float32
     inputs = [
         *(g.reshape(g.value(each), 0, -1, key_dim) for each in (queries, keys)),
-        g.op("Mul", by_head, g.reshape(g.cast(step, g.dtype), 0, heads, 1)),
+        g.op("Mul", g.reshape(g.value(x), 0, heads, -1), g.reshape(g.value(steps), 0, heads, 1)),
         _starts(g),
-        g.op("Mul", step, g.value(rates, wide)),
+        g.op("Mul", g.value(steps, wide), g.value(rates, wide)),
         None,
     ]
-    table = _table(g, state["layer"], (heads, width_of(x) // heads, key_dim), wide)
-    scanned = _advance(g, "GatedDeltaNet", inputs, table, update_rule="gated", scale=1.0)
-    skipped = g.op("Mul", by_head, g.reshape(g.value(skip), heads, 1))
-    return g.reshape(g.op("Add", scanned, skipped), 0, -1)
+    scanned = _advance(g, node, "GatedDeltaNet", inputs, wide, update_rule="gated", scale=1.0)
+    return g.reshape(scanned, 0, -1)
 
 
 def gated_delta(
@@ -75,7 +55,7 @@ def gated_delta(
     log_decay: Node,
     beta: Node,
     key_dim: int,
-    **state: Any,
+    **_: Any,
 ) -> Value:
     def unit_length(x: Node) -> Value:
         """The kernel's own normalizing has another epsilon."""
@@ -94,23 +74,26 @@ def gated_delta(
         _starts(g),
         *(g.value(gate, wide) for gate in (log_decay, beta)),
     ]
-    table = _table(g, state["layer"], (heads, width_of(v) // heads, key_dim), wide)
-    return g.reshape(_advance(g, "GatedDeltaNet", inputs, table), 0, -1)
+    return g.reshape(_advance(g, node, "GatedDeltaNet", inputs, wide), 0, -1)
 
 
 def _starts(g: Emitter) -> Value:
     return g.input("paging.query_starts", ["bounds"], torch.int32)
 
 
-def _table(g: Emitter, layer: int, shape: tuple[int, ...], dtype: torch.dtype) -> Value:
-    name = f"state.{layer}"
-    g.states.append(State(name=name, shape=list(shape), dtype=str(dtype).removeprefix("torch.")))
-    return g.input(name, ["slots", *shape], dtype)
-
-
 def _advance(
-    g: Emitter, op_type: str, inputs: Sequence[Value | None], table: Value, **attributes: Any
+    g: Emitter,
+    node: Node,
+    op_type: str,
+    inputs: Sequence[Value | None],
+    dtype: torch.dtype,
+    **attributes: Any,
 ) -> Value:
+    """ONNX Runtime keeps each matrix of a state transposed."""
+    name, (*heads, rows, columns) = f"state.{node.kwargs['layer']}", state_shape_of(node)
+    shape = [*heads, columns, rows]
+    g.states.append(State(name=name, shape=shape, dtype=str(dtype).removeprefix("torch.")))
+    table = g.input(name, ["slots", *shape], dtype)
     before = g.op("Gather", table, g.input(STATE_READ, ["requests"], torch.int32))
     result, after = g.op_with_outputs(
         op_type, [*inputs, before], [g.dtype, table.dtype], FUSED, attributes

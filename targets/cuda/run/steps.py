@@ -7,12 +7,20 @@ import numpy as np
 
 from aotpack.runtime.package.manifest import ProgramSpec
 from aotpack.runtime.targets import Array
+from aotpack.targets.program_inputs import (
+    ZERO_STATE_ROW,
+    given_inputs,
+    past_lengths,
+    rows_of,
+    sizes_of,
+    state_rows,
+)
 
 BOUNDS = "paging.bounds"  # the one input that stays on the host
 STATE_READ, STATE_WRITE = "state.read", "state.write"
 UPDATED = ".updated"  # ends the name of the output that a table of states is written through
 # Before the slots, a table has a row that stays zeros, and one that padding writes to.
-_ZERO_ROW, _SPARE_ROW, EXTRA_STATE_ROWS = 0, 1, 2
+_SPARE_ROW, EXTRA_STATE_ROWS = 1, 2
 _STARTS = "paging.query_starts"
 _BATCH_MULTIPLE = 8
 # The sizes that equal the number of requests when each brings one token.
@@ -50,10 +58,9 @@ def make_step(
     spec: ProgramSpec, inputs: Mapping[str, Array], names: Collection[str], pages: Pages
 ) -> Step:
     """`names` are the graph's inputs, but for its cache and states."""
-    specs = [tensor for tensor in spec["inputs"] if tensor["dtype"] not in ("cache", "state")]
+    specs, sizes = given_inputs(spec), sizes_of(spec, inputs)
     arrays = {s["name"]: np.asarray(inputs[s["name"]], s["dtype"]) for s in specs}
-    sizes = {s["rows"]: len(arrays[s["name"]]) // s["multiple"] for s in specs}
-    output_rows = [sizes[s["rows"]] * s["multiple"] for s in spec["outputs"]]
+    output_rows = [rows_of(output, sizes) for output in spec["outputs"]]
 
     batch = padded_batch(sizes["requests"]) if _STARTS in names and _is_decode(sizes) else None
     for tensor in specs:
@@ -105,11 +112,10 @@ def _with_rows(array: Array, at_least: int) -> Array:
 
 
 def _paging(inputs: Mapping[str, Array]) -> dict[str, Array]:
-    starts, lengths = (inputs[name][:, 0] for name in ("query_starts", "context_lengths"))
-    new = np.diff(starts)
+    most_new, longest = np.diff(inputs["query_starts"][:, 0]).max(), inputs["context_lengths"].max()
     return {
-        "paging.past_lengths": (lengths - new).astype(np.int32),
-        BOUNDS: np.array([new.max(), lengths.max(), lengths.max()], np.int32),
+        "paging.past_lengths": past_lengths(inputs).astype(np.int32),
+        BOUNDS: np.array([most_new, longest, longest], np.int32),
     }
 
 
@@ -128,10 +134,9 @@ def _decode_paging(inputs: Mapping[str, Array], batch: int, pages: Pages) -> dic
 
 
 def _state_rows(inputs: Mapping[str, Array], batch: int) -> dict[str, Array]:
-    own = inputs["state_slots"][:, 0] + EXTRA_STATE_ROWS
-    is_new = inputs["context_lengths"][:, 0] == np.diff(inputs["query_starts"][:, 0])
-    read, write = np.full(batch, _ZERO_ROW, np.int32), np.full((batch, 1), _SPARE_ROW, np.int32)
-    read[: len(own)], write[: len(own), 0] = np.where(is_new, _ZERO_ROW, own), own
+    read = np.full(batch, ZERO_STATE_ROW, np.int32)
+    write, count = np.full((batch, 1), _SPARE_ROW, np.int32), len(inputs["state_slots"])
+    read[:count], write[:count, 0] = state_rows(inputs, first_slot_row=EXTRA_STATE_ROWS)
     return {STATE_READ: read, STATE_WRITE: write}
 
 

@@ -8,7 +8,8 @@ from aotpack.builder.graph import Graph, value_of
 from aotpack.runtime.errors import OptionError
 from aotpack.runtime.package.manifest import ProgramSpec
 from aotpack.runtime.params.engine import EngineOptions
-from aotpack.targets.tpu.run.padding import CHOSEN_ROWS, TEXT_PROGRAMS, given_inputs
+from aotpack.targets.program_inputs import given_inputs, rows_of
+from aotpack.targets.tpu.run.padding import CHOSEN_ROWS, TEXT_PROGRAMS
 
 _SUBLANES = 8
 _DEFAULT_CONTEXT = 4096  # for a graph whose positions have no limit
@@ -61,7 +62,7 @@ def output_pieces(signature: ProgramSpec, sizes: Mapping[str, int]) -> list[list
     return [
         pieces(rows) if spec["rows"] == CHOSEN_ROWS else [rows]
         for spec in signature["outputs"]
-        for rows in [sizes[spec["rows"]] * spec["multiple"]]
+        for rows in [rows_of(spec, sizes)]
     ]
 
 

@@ -73,8 +73,8 @@ def _apply_rotary_emb(c: Context, x: Array, table: Array, head_dim: int) -> Arra
     cos, sin = jnp.split(table[:, None], 2, axis=-1)
     pairs, heads = cos.shape[-1], x.reshape(len(x), -1, head_dim)
     first, second = heads[..., :pairs], heads[..., pairs : 2 * pairs]
-    turned = [first * cos - second * sin, second * cos + first * sin, heads[..., 2 * pairs :]]
-    return jnp.concatenate(turned, axis=-1).reshape(x.shape)
+    rotated = [first * cos - second * sin, second * cos + first * sin, heads[..., 2 * pairs :]]
+    return jnp.concatenate(rotated, axis=-1).reshape(x.shape)
 
 
 def _paged_attention(
@@ -103,9 +103,9 @@ def _mm_encoder_attention(
 
 
 def _causal_conv1d(c: Context, bias: Array | None, kind: str | None, **arguments: Any) -> Array:
-    blended = recurrent.lowering(recurrent.convolve)(c, **arguments)
-    blended = blended if bias is None else blended + bias
-    return ACTIVATIONS[kind](blended) if kind else blended
+    convolved = recurrent.lowering(recurrent.convolve)(c, **arguments)
+    convolved = convolved if bias is None else convolved + bias
+    return ACTIVATIONS[kind](convolved) if kind else convolved
 
 
 LOWERINGS: dict[str, Callable[..., Array]] = {
@@ -129,7 +129,8 @@ LOWERINGS: dict[str, Callable[..., Array]] = {
     "paged_attention": _paged_attention,
     "mm_encoder_attention": _mm_encoder_attention,
     "softplus": lambda c, x: jax.nn.softplus(x),
+    "clamp": lambda c, x, low, high: x.clip(low, high),
     "causal_conv1d": _causal_conv1d,
-    "ssd_scan": recurrent.lowering(recurrent.ssd_scan),
+    "ssd_recurrence": recurrent.lowering(recurrent.ssd_recurrence),
     "gated_delta": recurrent.lowering(recurrent.gated_delta),
 }

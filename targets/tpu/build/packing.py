@@ -1,22 +1,19 @@
 """Lays out the weights, as the arrays that the programs take."""
 
-import math
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from aotpack.builder.progress import Progress
-from aotpack.builder.quantization.formats import GROUP
+from aotpack.builder.lowering.weight_file import Read, Slot, WeightFile
+from aotpack.builder.quantization.formats import FLOAT_FORMATS, GROUP
 from aotpack.builder.weights import Matrix, Weight
 from aotpack.targets.tpu.build.sharding import PADDING, Share, deal
 from aotpack.targets.tpu.run.index import StoredArray
 
 ALIGNMENT = 128  # enough for PJRT's CPU client to use the mapped file in place
-DTYPES = {"f32": "float32", "bf16": "bfloat16", "int8": "int8"}
-ITEM_BYTES = {"float32": 4, "bfloat16": 2, "int8": 1}
 
 
 class Packed(NamedTuple):
@@ -28,23 +25,19 @@ class Packed(NamedTuple):
     scales: Any | None
 
 
-class WeightFile:
-    """Numbers each array as it is asked for, and reads none until it is written."""
+class ShardedWeights(WeightFile):
+    """Numbers each array as it is asked for."""
 
     def __init__(self) -> None:
-        self.size = 0
+        super().__init__(alignment=ALIGNMENT)
         self.arrays: list[StoredArray] = []
-        self._numbers: dict[Hashable, Any] = {}
-        self._contents: list[Callable[[], Iterator[Tensor]]] = []
+        self._numbers: dict[Slot, int] = {}
 
     def floats(self, weight: Weight, share: Share | None = None) -> int:
-        key = (weight, _key(share))
-        if key not in self._numbers:
-            shape = weight.shape if share is None else (share.size,)
-            self._numbers[key] = self._add(weight.name, "float32", shape, split=share is not None)
-            order = None if share is None else share.ravel()
-            self._contents.append(lambda: iter([_take(weight.values(), 0, order)]))
-        return int(self._numbers[key])
+        order = None if share is None else share.ravel()
+        slot = Slot(weight.name, torch.float32, weight.shape if order is None else order.shape)
+        key, split = (weight, _key(share)), share is not None
+        return self._add(key, [slot], lambda: [_take(weight.values(), 0, order)], split)[0]
 
     def matrix(
         self,
@@ -55,48 +48,25 @@ class WeightFile:
     ) -> Packed:
         """The numbers of its arrays. A shard keeps its `outputs`, or its `inputs`."""
         key = (matrix, _key(outputs), _key(inputs), experts)
-        if key not in self._numbers:
-            self._numbers[key] = self._add_matrix(matrix, outputs, inputs, experts)
-        packed: Packed = self._numbers[key]
-        return packed
-
-    def bytes_per_shard(self, shards: int) -> int:
-        return sum(_bytes(array) // (shards if array["split"] else 1) for array in self.arrays)
-
-    def chunks(self, progress: Progress) -> Iterator[bytes | memoryview]:
-        tensors = (tensor for content in self._contents for tensor in content())
-        for array in self.arrays:
-            remaining = size = _bytes(array)
-            while remaining > 0:
-                chunk = next(tensors).contiguous().view(-1).view(torch.uint8).numpy()
-                remaining -= len(chunk)
-                yield chunk.data
-            assert remaining == 0, array["name"]
-            yield bytes(-size % ALIGNMENT)
-            progress.advance(size + -size % ALIGNMENT)
-
-    def _add_matrix(
-        self, matrix: Matrix, outputs: Share | None, inputs: Share | None, experts: int | None
-    ) -> Packed:
         shards = max((len(share) for share in (outputs, inputs) if share is not None), default=1)
         height = matrix.shape[0] // (experts or 1) if outputs is None else outputs.shape[1]
         width = matrix.shape[1] if inputs is None else inputs.shape[1]
         quantized = matrix.format == "int8"
 
-        def add(name: str, dtype: str, *shape: int) -> int:
+        def slot(name: str, dtype: torch.dtype, *shape: int) -> Slot:
             first, *rest = (experts, *shape) if experts else shape
-            return self._add(name, dtype, (shards * first, *rest), split=shards > 1)
+            return Slot(name, dtype, (shards * first, *rest))
 
         if quantized:
             runs = _scale_runs(deal(width, 1) if inputs is None else inputs)
             groups, group = runs.shape[1:]
             inputs = runs.reshape(len(runs), -1)
-            numbers = Packed(
-                add(matrix.name, "int8", groups, group, height),
-                add(f"scales of {matrix.name}", "bfloat16", groups, height),
-            )
+            slots = [
+                slot(matrix.name, torch.int8, groups, group, height),
+                slot(f"scales of {matrix.name}", torch.bfloat16, groups, height),
+            ]
         else:
-            numbers = Packed(add(matrix.name, DTYPES[matrix.format], height, width), None)
+            slots = [slot(matrix.name, FLOAT_FORMATS[matrix.format], height, width)]
 
         def in_order(whole: Tensor, columns: Share | None) -> Iterator[Tensor]:
             for shard in range(shards):
@@ -104,20 +74,27 @@ class WeightFile:
                     part = _take(_take(part, 0, _of(outputs, shard)), 1, _of(columns, shard))
                     yield part.T if quantized else part
 
-        def content() -> Iterator[Tensor]:
+        def read() -> Iterator[Tensor]:
             values, scales, _ = matrix.encoded()
             yield from in_order(values, inputs)
             if scales is not None:
                 yield from in_order(scales, runs.max(axis=2) // GROUP)
 
-        self._contents.append(content)
-        return numbers
+        values, *scales = self._add(key, slots, read, split=shards > 1)
+        return Packed(values, scales[0] if scales else None)
 
-    def _add(self, name: str, dtype: str, shape: tuple[int, ...], split: bool) -> int:
-        array = StoredArray(name=name, dtype=dtype, shape=[*shape], offset=self.size, split=split)
-        self.arrays.append(array)
-        self.size += _bytes(array) + -_bytes(array) % ALIGNMENT
-        return len(self.arrays) - 1
+    def bytes_per_shard(self, shards: int) -> int:
+        arrays = zip(self._numbers, self.arrays, strict=True)
+        return sum(slot.size // (shards if array["split"] else 1) for slot, array in arrays)
+
+    def _add(self, key: Hashable, slots: list[Slot], read: Read, split: bool) -> list[int]:
+        placed = self.add(key, slots, read)
+        for slot in placed:
+            if slot not in self._numbers:
+                self._numbers[slot] = len(self.arrays)
+                array: Any = {"name": slot.name, **slot.to_json(), "split": split}
+                self.arrays.append(array)
+        return [self._numbers[slot] for slot in placed]
 
 
 def _scale_runs(inputs: Share) -> Share:
@@ -147,7 +124,3 @@ def _take(tensor: Tensor, axis: int, order: Share | None) -> Tensor:
 
 def _key(share: Share | None) -> bytes | None:
     return None if share is None else share.tobytes()
-
-
-def _bytes(array: StoredArray) -> int:
-    return math.prod(array["shape"]) * ITEM_BYTES[array["dtype"]]

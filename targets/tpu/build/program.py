@@ -10,21 +10,30 @@ from jax import Array, lax
 from torch.fx import Node
 
 from aotpack.builder.compiler import Lowering
-from aotpack.builder.graph import Graph, arguments_of, op_name, value_of, weight_of, width_of
+from aotpack.builder.graph import (
+    Graph,
+    arguments_of,
+    op_name,
+    state_shape_of,
+    value_of,
+    weight_of,
+    width_of,
+)
+from aotpack.builder.ops import LINEARS
 from aotpack.builder.quantization.formats import GROUP
-from aotpack.builder.recurrent_ops import STATEFUL
 from aotpack.builder.weights import Matrix
 from aotpack.targets.tpu.build.collectives import redistribute
 from aotpack.targets.tpu.build.context import Context
-from aotpack.targets.tpu.build.packing import Packed, WeightFile
+from aotpack.targets.tpu.build.packing import Packed, ShardedWeights
 from aotpack.targets.tpu.build.paging import padded_heads
-from aotpack.targets.tpu.build.recurrent import slot_shape
-from aotpack.targets.tpu.build.sharding import PADDING, PRODUCTS, Plan, deal, with_gates
+from aotpack.targets.tpu.build.sharding import PADDING, Plan, deal, with_gates
 from aotpack.targets.tpu.run.index import AXIS, CacheLayer
 
 
 class ShardedProgram:
-    def __init__(self, graph: Graph, shards: int, weights: WeightFile, cache_dtype: str) -> None:
+    def __init__(
+        self, graph: Graph, shards: int, weights: ShardedWeights, cache_dtype: str
+    ) -> None:
         self.graph = graph
         self.plan = Plan(graph, shards)
         # For each op, by argument: the number of a weight's array, or those of a matrix's.
@@ -41,7 +50,7 @@ class ShardedProgram:
             arguments_of(node)["layer"]: self._cache_layer(node, cache_dtype)
             for node in graph.calls("paged_attention")
         }
-        self.state = {arguments_of(n)["layer"]: slot_shape(n) for n in graph.calls(*STATEFUL)}
+        self.state = {arguments_of(n)["layer"]: state_shape_of(n) for n in graph.stateful_calls()}
 
     def evaluate(
         self,
@@ -98,7 +107,7 @@ class ShardedProgram:
             result = result[:, : width_of(node)]
         return lax.psum(result, AXIS) if is_partial else result
 
-    def _store(self, file: WeightFile, node: Node, name: str) -> int | Packed:
+    def _store(self, file: ShardedWeights, node: Node, name: str) -> int | Packed:
         plan, op, arguments = self.plan, op_name(node), arguments_of(node)
         weight, is_partial = weight_of(arguments[name]), node in plan.partial
         if op == "fused_moe":
@@ -114,7 +123,7 @@ class ShardedProgram:
             return file.matrix(weight, deal(weight.shape[0], plan.shards) if is_partial else None)
         if isinstance(weight, Matrix):
             return file.matrix(weight, plan.shares.get(node), plan.needs.get((node, "x")))
-        if op not in PRODUCTS:
+        if op not in LINEARS:
             return file.floats(weight)
         if is_partial:  # the sum must get the bias once
             on_first = np.full((plan.shards, width_of(node)), PADDING)

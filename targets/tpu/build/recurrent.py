@@ -11,10 +11,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from torch.fx import Node
 
-from aotpack.builder.graph import arguments_of, weight_of, width_of
-from aotpack.builder.recurrent_ops import NORM_EPSILON
+from aotpack.builder.ops import NORM_EPSILON
 from aotpack.targets.tpu.build.context import Cache, Context
 
 _NOWHERE = 2**31 - 1  # a write there is dropped
@@ -28,14 +26,6 @@ class Requests(NamedTuple):
     is_new: Array
     read: Array
     write: Array
-
-
-def slot_shape(node: Node) -> list[int]:
-    arguments = arguments_of(node)
-    if "taps" in arguments:
-        return [weight_of(arguments["taps"]).shape[0] - 1, width_of(node)]
-    heads = width_of(arguments.get("steps") or arguments["beta"])
-    return [heads, arguments["key_dim"], width_of(node) // heads]
 
 
 def lowering(function: Callable[..., tuple[Array, Array]]) -> Callable[..., Array]:
@@ -75,13 +65,13 @@ def convolve(table: Array, requests: Requests, x: Array, taps: Array) -> tuple[A
 
     owners = ((rows[:, None] >= requests.starts[1:]) & (requests.counts[1:] > 0)).sum(axis=1)
     first = rows - requests.starts[owners] - past
-    blends = [row_of(owners, first + index) * tap for index, tap in enumerate(taps)]
+    terms = [row_of(owners, first + index) * tap for index, tap in enumerate(taps)]
     last = row_of(jnp.arange(len(kept))[:, None], requests.counts[:, None] + jnp.arange(-past, 0))
-    return sum(blends[1:], blends[0]), table.at[requests.write].set(last, mode="drop")
+    return sum(terms[1:], terms[0]), table.at[requests.write].set(last, mode="drop")
 
 
-@partial(jax.jit, static_argnames=("key_dim", "min_step", "max_step"))
-def ssd_scan(
+@partial(jax.jit, static_argnames="key_dim")
+def ssd_recurrence(
     table: Array,
     requests: Requests,
     x: Array,
@@ -89,19 +79,16 @@ def ssd_scan(
     keys: Array,
     queries: Array,
     rates: Array,
-    skip: Array,
     key_dim: int,
-    min_step: float,
-    max_step: float,
 ) -> tuple[Array, Array]:
-    heads, steps = len(rates), steps.clip(min_step, max_step)[..., None, None]
+    heads, steps = len(rates), steps[..., None, None]
     x = x.reshape(len(x), heads, 1, -1)
     keys, queries = (_for_each_head(each, key_dim, heads) for each in (keys, queries))
 
     def advance(memory: Array, row: Array) -> tuple[Array, Array]:
         decay = jnp.exp(steps[row] * rates[:, None, None])
         memory = memory * decay + keys[row] * (steps[row] * x[row])
-        return memory, (queries[row] * memory).sum(axis=1) + skip[:, None] * x[row, :, 0]
+        return memory, (queries[row] * memory).sum(axis=1)
 
     return _scan(table, requests, len(x), advance)
 
@@ -124,8 +111,8 @@ def gated_delta(
 
     def advance(memory: Array, row: Array) -> tuple[Array, Array]:
         memory = memory * jnp.exp(log_decay[row])[:, None, None]
-        surprise = beta[row, :, None] * (v[row] - (k[row] * memory).sum(axis=1))
-        memory = memory + k[row] * surprise[:, None]
+        delta = beta[row, :, None] * (v[row] - (k[row] * memory).sum(axis=1))
+        memory = memory + k[row] * delta[:, None]
         return memory, (q[row] * memory).sum(axis=1) * key_dim**-0.5
 
     return _scan(table, requests, len(v), advance)

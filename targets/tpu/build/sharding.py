@@ -9,15 +9,14 @@ import numpy as np
 from numpy.typing import NDArray
 from torch.fx import Node
 
-from aotpack.builder.graph import Graph, arguments_of, op_name, weight_of, width_of
+from aotpack.builder.graph import Graph, arguments_of, op_name, span_of, width_of
+from aotpack.builder.ops import ATTENTIONS, LINEARS
+from aotpack.builder.passes.simplify import is_router
 from aotpack.builder.quantization.formats import GROUP
 
 # [shards, columns of one shard]: the column of the whole that each one is, or PADDING for zeros.
 Share = NDArray[np.int64]
 PADDING = -1
-
-PRODUCTS = ("linear", "patch_conv")
-_ATTENTIONS = ("paged_attention", "mm_encoder_attention")
 
 
 def deal(width: int, shards: int, unit: int = 1) -> Share:
@@ -60,10 +59,10 @@ class Plan:
         self.partial: set[Node] = set()  # results that are yet to be summed over the shards
         if shards == 1:
             return
-        for node in graph.calls(*_ATTENTIONS):
+        for node in graph.calls(*ATTENTIONS):
             self._divide_attention(node)
         # From the end, so that a product learns what its readers want before it decides.
-        for node in reversed(graph.calls(*PRODUCTS)):
+        for node in reversed(graph.calls(*LINEARS)):
             self._divide_product(node)
         self.partial.update(graph.calls("embedding", "fused_moe"))
 
@@ -91,7 +90,7 @@ class Plan:
         elif op_name(x) in ("activation", "gated_activation"):
             self._need(node, "x", deal(width_of(x), self.shards, GROUP))
             self.partial.add(node)
-        elif not any(user.kwargs.get("router_logits") is node for user in users):
+        elif not is_router(node):
             self.shares[node] = deal(width_of(node), self.shards)
 
     def _need(self, user: Node, name: str, share: Share) -> None:
@@ -101,29 +100,16 @@ class Plan:
         op, arguments = op_name(node), arguments_of(node)
         if len(node.users) > 1 or node in self.shares:
             return
-        if op in PRODUCTS:
+        if op in LINEARS:
             self.shares[node] = share
         elif op == "columns":
             self.shares[node], self.needs[node, "x"] = share, shifted(share, arguments["start"])
         elif op == "gated_activation":
             self.shares[node] = share
             self._need(node, "x", with_gates(share, width_of(node)))
-        elif (span := _span(node)) and _is_whole_runs(share, span):
+        elif op and (span := span_of(node)) and _is_whole_runs(share, span):
             self.shares[node] = share
             self._need(node, "x", share)
-
-
-def _span(node: Node) -> int | None:
-    """The length of the runs of columns that an op treats apart from each other, and alike."""
-    arguments = arguments_of(node)
-    match op_name(node):
-        case "activation":
-            return 1
-        case "rms_norm" | "layer_norm":
-            return int(weight_of(arguments["weight"]).shape[0])
-        case "apply_rotary_emb":
-            return int(arguments["head_dim"])
-    return None
 
 
 def _is_whole_runs(share: Share, span: int) -> bool:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from itertools import accumulate, pairwise
+from pathlib import PurePath
 from typing import Any
 
 import jax
@@ -13,8 +14,10 @@ from jax.sharding import AbstractDevice, AbstractMesh, AxisType, NamedSharding, 
 from aotpack.builder.compiler import Arithmetic, Lowering
 from aotpack.builder.graph import Graph
 from aotpack.builder.package_writer import PackageWriter
+from aotpack.builder.passes.dump import dump_text
 from aotpack.builder.progress import Progress
 from aotpack.runtime.errors import OptionError
+from aotpack.targets.program_inputs import given_inputs
 from aotpack.targets.tpu.build.buckets import (
     Buckets,
     block_size_for,
@@ -23,7 +26,7 @@ from aotpack.targets.tpu.build.buckets import (
     output_pieces,
 )
 from aotpack.targets.tpu.build.context import Context
-from aotpack.targets.tpu.build.packing import ITEM_BYTES, WeightFile
+from aotpack.targets.tpu.build.packing import ShardedWeights
 from aotpack.targets.tpu.build.program import ShardedProgram
 from aotpack.targets.tpu.run import index, padding
 from aotpack.targets.tpu.run.index import AXIS, PLAIN_BLOCKS, Bucket
@@ -63,7 +66,7 @@ class LoweredModel:
     def __init__(self, graphs: Mapping[str, Graph], compiler: StableHloCompiler) -> None:
         self._compiler = compiler
         self._signatures = {name: graph.signature() for name, graph in graphs.items()}
-        self.weights = WeightFile()
+        self.weights = ShardedWeights()
         self._programs = {
             name: ShardedProgram(graph, compiler.shards, self.weights, compiler.arithmetic)
             for name, graph in graphs.items()
@@ -72,7 +75,7 @@ class LoweredModel:
         block_size = block_size_for(context)
         self.table_width = -(-context // block_size)
         layers = (layer for program in self._programs.values() for layer in program.cache.values())
-        token_bytes = sum(x["slots"] * x["width"] * ITEM_BYTES[x["dtype"]] for x in layers)
+        token_bytes = sum(x["slots"] * x["width"] * jnp.dtype(x["dtype"]).itemsize for x in layers)
         slots = (shape for program in self._programs.values() for shape in program.state.values())
         self._longest_text = longest_text(graphs)
         self.index = index.Index(
@@ -81,7 +84,7 @@ class LoweredModel:
             block_size=block_size,
             block_bytes=block_size * token_bytes,
             slots=compiler.buckets.requests,
-            state_bytes=sum(map(math.prod, slots)) * ITEM_BYTES["float32"],
+            state_bytes=sum(map(math.prod, slots)) * jnp.dtype("float32").itemsize,
             weights=self.weights.arrays,
             programs={name: self._describe(name) for name in graphs},
         )
@@ -113,6 +116,8 @@ class LoweredModel:
         function, arguments = self.function(name, bucket, mesh, blocks, pallas=bool(chip))
         with _without_source_paths(), jax.sharding.use_abstract_mesh(mesh):
             exported = jax.export.export(function, platforms=["tpu"])(*arguments)
+        stem = PurePath(bucket["plain"]).stem + ("-pallas" if chip else "")
+        dump_text(f"{stem}.mlir", exported.mlir_module)
         return bytes(exported.mlir_module_serialized)
 
     def function(
@@ -128,7 +133,7 @@ class LoweredModel:
         ]
         inputs = [
             (padding.padded_shape(spec, bucket["sizes"], self.table_width), spec["dtype"], whole)
-            for spec in padding.given_inputs(self._signatures[name])
+            for spec in given_inputs(self._signatures[name])
         ]
         cache = [
             (

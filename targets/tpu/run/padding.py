@@ -7,20 +7,13 @@ import numpy as np
 from aotpack.runtime.errors import EngineError
 from aotpack.runtime.package.manifest import ProgramSpec, TensorSpec
 from aotpack.runtime.targets import Array
+from aotpack.targets.program_inputs import given_inputs, rows_of
 from aotpack.targets.tpu.run.index import Bucket, Program
 
 # The size of the inputs that choose which rows a program returns.
 CHOSEN_ROWS = "outputs"
 # Those with no cache whose rows are bounded by a step's tokens.
 TEXT_PROGRAMS = ("encoder", "head")
-
-
-def given_inputs(signature: ProgramSpec) -> list[TensorSpec]:
-    return [spec for spec in signature["inputs"] if spec["dtype"] not in ("cache", "state")]
-
-
-def sizes_of(signature: ProgramSpec, inputs: Mapping[str, Array]) -> dict[str, int]:
-    return {s["rows"]: len(inputs[s["name"]]) // s["multiple"] for s in given_inputs(signature)}
 
 
 def choose_bucket(name: str, program: Program, sizes: Mapping[str, int]) -> int:
@@ -55,7 +48,7 @@ def passes(
 
 
 def padded_shape(spec: TensorSpec, sizes: Mapping[str, int], table_width: int) -> tuple[int, int]:
-    return sizes[spec["rows"]] * spec["multiple"], spec["width"] or table_width
+    return rows_of(spec, sizes), spec["width"] or table_width
 
 
 def pad(array: Array, shape: tuple[int, int], dtype: str) -> Array:

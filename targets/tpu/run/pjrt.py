@@ -13,6 +13,7 @@ from aotpack.runtime.package import Package
 from aotpack.runtime.package.manifest import TensorSpec
 from aotpack.runtime.sizes import format_size
 from aotpack.runtime.targets import Array, ExecutorOptions
+from aotpack.targets.program_inputs import given_inputs, rows_of, sizes_of
 from aotpack.targets.tpu.run import modules, padding
 from aotpack.targets.tpu.run.chips import restrain_libtpu
 from aotpack.targets.tpu.run.index import (
@@ -109,11 +110,9 @@ class PjrtExecutor:
         return self._executables[program, number]
 
     def run(self, program: str, inputs: Mapping[str, Array]) -> list[Array]:
-        signature, entry = (
-            self.package.manifest["programs"][program],
-            self.index["programs"][program],
-        )
-        number = padding.choose_bucket(program, entry, padding.sizes_of(signature, inputs))
+        signature = self.package.manifest["programs"][program]
+        entry = self.index["programs"][program]
+        number = padding.choose_bucket(program, entry, sizes_of(signature, inputs))
         try:
             first, *more = [
                 self._run_bucket(program, number, part)
@@ -133,16 +132,14 @@ class PjrtExecutor:
         self._states = {}
 
     def _run_bucket(self, program: str, number: int, inputs: Mapping[str, Array]) -> list[Array]:
-        signature, entry = (
-            self.package.manifest["programs"][program],
-            self.index["programs"][program],
-        )
+        signature = self.package.manifest["programs"][program]
+        entry = self.index["programs"][program]
         cache, state = self._caches.get(program, []), self._states.get(program, [])
         arguments = [
             *(self._weights[i] for i in entry["weights"]),
             *(
                 self._send(program, number, spec, inputs[spec["name"]])
-                for spec in padding.given_inputs(signature)
+                for spec in given_inputs(signature)
             ),
             *cache,
             *state,
@@ -150,11 +147,11 @@ class PjrtExecutor:
         outcome = self.executable(program, number).execute_sharded(arguments)
         results = iter(outcome.disassemble_into_single_device_arrays())
 
-        sizes, wanted = padding.sizes_of(signature, inputs), []
+        sizes, wanted = sizes_of(signature, inputs), []
         for spec, pieces in zip(
             signature["outputs"], entry["buckets"][number]["pieces"], strict=True
         ):
-            rows = sizes[spec["rows"]] * spec["multiple"]
+            rows = rows_of(spec, sizes)
             arrays = [next(results)[0] for _ in pieces]
             starts = np.cumsum([0, *pieces[:-1]])
             needed = [array for array, start in zip(arrays, starts, strict=True) if start < rows]

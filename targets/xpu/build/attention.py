@@ -7,11 +7,8 @@ from openvino.op import _PagedAttentionExtension
 from torch.fx import Node
 
 from aotpack.builder.graph import width_of
-from aotpack.builder.lowering.weight_file import round_up
 from aotpack.targets.xpu.build.emitter import Emitter, Output, floats, resized
 from aotpack.targets.xpu.run.ir import ELEMENT_TYPES, UNUSED_INPUTS, Layer
-
-_HEAD_MULTIPLE = 16  # the GPU kernels' subgroup
 
 
 def paged_attention(
@@ -29,10 +26,10 @@ def paged_attention(
 ) -> Output:
     if softcap:
         return _capped_attention(g, q, k, v, layer, head_dim, scale, window, softcap)
-    padded = round_up(head_dim, _HEAD_MULTIPLE)
-    g.layers.append(Layer(layer=layer, heads=width_of(k) // head_dim, head_dim=padded, paged=True))
+    kv_heads = width_of(k) // head_dim
+    g.layers.append(Layer(layer=layer, heads=kv_heads, head_dim=head_dim, paged=True))
     inputs = [
-        *(_resized_heads(g.value(x), head_dim, padded) for x in (q, k, v)),
+        *map(g.value, (q, k, v)),
         # The device settles the type and the layout of its cache.
         *(g.input(f"{part}.{layer}", [-1] * 4, ov.Type.dynamic) for part in ("keys", "values")),
         *(
@@ -47,16 +44,11 @@ def paged_attention(
     ]
     attended = _PagedAttentionExtension([x.output(0) for x in inputs])
     attended.set_friendly_name(f"attention.{layer}")
-    rows = ops.reshape(attended.output(0), [0, width_of(q) // head_dim * padded], True)
-    return _resized_heads(rows, padded, head_dim)
+    return ops.reshape(attended.output(0), [0, width_of(q)], True)
 
 
-def _resized_heads(x: Output, head_dim: int, wanted: int) -> Output:
-    if head_dim == wanted:
-        return x
-    heads = x.get_output_partial_shape(0)[1].get_length() // head_dim
-    split = ops.reshape(x, [0, heads, head_dim], True)
-    return ops.reshape(resized(split, wanted), [0, heads * wanted], True)
+def resize_heads(g: Emitter, node: Node, x: Node, head_dim: int, wanted: int) -> Output:
+    return ops.reshape(resized(g.runs(x, head_dim), wanted), [0, width_of(node)], True)
 
 
 def _capped_attention(

@@ -9,9 +9,11 @@ import openvino as ov
 from aotpack.builder.compiler import Lowering, Variant
 from aotpack.builder.graph import Graph
 from aotpack.builder.package_writer import PackageWriter
+from aotpack.builder.passes.dump import dump_text
 from aotpack.builder.progress import Progress
 from aotpack.runtime.package import Package
 from aotpack.targets.xpu.build.emitter import Emitter
+from aotpack.targets.xpu.build.lowerings import RULES
 from aotpack.targets.xpu.build.serialize import serialize
 from aotpack.targets.xpu.run.executor import (
     LAYOUT_VERSION,
@@ -42,12 +44,14 @@ class XpuCompiler:
             progress.warn(f"{NO_F32_EXPERTS}, so only --device cpu will run this package.")
         progress.stage("Lowering to OpenVINO")
         emitters = {
-            name: Emitter(graph, self._lowerings, self._precision) for name, graph in graphs.items()
+            name: Emitter(*RULES.apply(name, graph, self._lowerings), self._precision)
+            for name, graph in graphs.items()
         }
         total = sum(emitter.weights.size for emitter in emitters.values())
         progress.stage(f"Packing {self._weights} weights", total=total)
         for name, emitter in emitters.items():
             xml, constants = serialize(emitter)
+            dump_text(f"{name}.xml", xml.decode)
             package.add(f"xpu/{name}.xml", xml)
             package.add(f"xpu/{name}.bin", chain(emitter.weights.chunks(progress), [constants]))
             package.add_json(f"xpu/{name}.weights.json", emitter.weights.index())

@@ -11,7 +11,7 @@ import torch
 from torch.fx import Node
 
 from aotpack.builder.compiler import Lowering
-from aotpack.builder.graph import Graph, op_name, value_of, weight_of
+from aotpack.builder.graph import Graph, op_name, value_of, weight_of, width_of
 from aotpack.builder.lowering.weight_file import (
     Slot,
     WeightFile,
@@ -64,6 +64,10 @@ class Emitter:
         if node.op == "get_attr":
             return self.constant(weight_of(node))
         return self._values[node]
+
+    def runs(self, node: Node, length: int) -> Output:
+        """[rows, runs, length], such as a row's heads."""
+        return ops.reshape(self.value(node), [0, width_of(node) // length, length], True)
 
     def constant(self, weight: Weight) -> Output:
         slot = Slot(weight.name, torch.float32, weight.shape)

@@ -9,9 +9,12 @@ from openvino.opset17 import grouped_matmul
 from torch.fx import Node
 
 from aotpack.builder.graph import weight_of, width_of
+from aotpack.builder.lowering.target_rules import TargetRules
+from aotpack.builder.passes.pad_heads import pad_heads
+from aotpack.builder.passes.patterns import Call
 from aotpack.targets.xpu.build import recurrent
 from aotpack.targets.xpu.build.activations import ACTIVATIONS
-from aotpack.targets.xpu.build.attention import mm_encoder_attention, paged_attention
+from aotpack.targets.xpu.build.attention import mm_encoder_attention, paged_attention, resize_heads
 from aotpack.targets.xpu.build.emitter import Emitter, Output, flat, floats, precise, resized, span
 
 
@@ -64,7 +67,7 @@ def _fused_moe(
 
 
 def _rms_norm(g: Emitter, node: Node, x: Node, weight: Node, epsilon: float) -> Output:
-    runs = _runs(g, x, weight)
+    runs = g.runs(x, *weight_of(weight).shape)
     mean_square = ops.reduce_mean(ops.power(runs, floats(2)), [-1], True)
     inverse = ops.power(ops.sqrt(ops.add(mean_square, floats(epsilon))), floats(-1))
     return _rows(ops.multiply(ops.multiply(runs, inverse), g.value(weight)), node)
@@ -73,14 +76,9 @@ def _rms_norm(g: Emitter, node: Node, x: Node, weight: Node, epsilon: float) -> 
 def _layer_norm(
     g: Emitter, node: Node, x: Node, weight: Node, bias: Node | None, epsilon: float
 ) -> Output:
-    normal = ops.mvn(_runs(g, x, weight), [2], True, epsilon, "inside_sqrt")
+    normal = ops.mvn(g.runs(x, *weight_of(weight).shape), [2], True, epsilon, "inside_sqrt")
     scaled = ops.multiply(normal, g.value(weight))
     return _rows(ops.add(scaled, g.value(bias)) if bias else scaled, node)
-
-
-def _runs(g: Emitter, x: Node, weight: Node) -> Output:
-    (length,) = weight_of(weight).shape
-    return ops.reshape(g.value(x), [0, width_of(x) // length, length], True)
 
 
 def _rows(x: Output, node: Node) -> Output:
@@ -145,10 +143,10 @@ def _apply_rotary_emb(g: Emitter, node: Node, x: Node, table: Node, head_dim: in
     part = resized(heads, 2 * pairs)
     second = span(part, pairs, np.iinfo(np.int64).max)
     swapped = ops.concat([ops.multiply(second, floats(-1)), span(part, 0, pairs)], -1)
-    turned = ops.add(ops.multiply(part, cos), ops.multiply(swapped, sin))
+    rotated = ops.add(ops.multiply(part, cos), ops.multiply(swapped, sin))
     if 2 * pairs < head_dim:
-        turned = ops.concat([turned, span(heads, 2 * pairs, head_dim)], -1)
-    return _rows(turned, node)
+        rotated = ops.concat([rotated, span(heads, 2 * pairs, head_dim)], -1)
+    return _rows(rotated, node)
 
 
 LOWERINGS: dict[str, Callable[..., Output]] = {
@@ -171,7 +169,13 @@ LOWERINGS: dict[str, Callable[..., Output]] = {
     "paged_attention": paged_attention,
     "mm_encoder_attention": mm_encoder_attention,
     "softplus": lambda g, node, x: ops.softplus(g.value(x)),
+    "clamp": lambda g, node, x, low, high: ops.clamp(g.value(x), low, high),
     "causal_conv1d": recurrent.causal_conv1d,
-    "ssd_scan": recurrent.ssd_scan,
+    "ssd_recurrence": recurrent.ssd_recurrence,
     "gated_delta": recurrent.gated_delta,
 }
+# PagedAttention's GPU kernels work in subgroups of 16. Capped attention is made of plain ops.
+RULES = TargetRules(
+    [pad_heads(Call("paged_attention", softcap=0), multiple=16)],
+    {**LOWERINGS, "resize_heads": resize_heads},
+)

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 
 from aotpack.runtime.targets import Array
+from aotpack.targets.program_inputs import past_lengths, state_rows
 
 # How often a state is also saved before a step's end. With 0, some kernels would save none at all.
 _NEVER = 1 << 30
@@ -27,7 +28,7 @@ def _paging(inputs: Mapping[str, Array], block_size: int) -> dict[str, Array]:
     starts, lengths = inputs["query_starts"][:, 0], inputs["context_lengths"][:, 0]
     table, counts = inputs["block_table"], -(-lengths // block_size)
     return {
-        "past_lengths": lengths - np.diff(starts),
+        "past_lengths": past_lengths(inputs),
         "query_starts": starts,
         "blocks": table[np.arange(table.shape[1]) < counts[:, None]],
         "block_starts": np.concatenate([[0], counts.cumsum()]),
@@ -38,7 +39,7 @@ def _paging(inputs: Mapping[str, Array], block_size: int) -> dict[str, Array]:
 def _context(inputs: Mapping[str, Array], block_size: int) -> dict[str, Array]:
     """Each request's tokens, padded with its last one: no other's, and nothing stale, is read."""
     starts, lengths = inputs["query_starts"][:, 0], inputs["context_lengths"]
-    past, queries = lengths - np.diff(starts)[:, None], _sequences(starts)
+    past, queries = past_lengths(inputs)[:, None], _sequences(starts)
     seen = np.minimum(np.arange(lengths.max()), lengths - 1)
     blocks = np.take_along_axis(inputs["block_table"], seen // block_size, axis=1)
     return {
@@ -51,15 +52,13 @@ def _context(inputs: Mapping[str, Array], block_size: int) -> dict[str, Array]:
 
 
 def _slots(inputs: Mapping[str, Array]) -> dict[str, Array]:
-    """A request reads one row of the tables of states, and writes one. Row 0 stays zeros."""
-    starts, own = inputs["query_starts"][:, 0], inputs["state_slots"][:, 0] + 1
-    past = inputs["context_lengths"][:, 0] - np.diff(starts)
+    starts = inputs["query_starts"][:, 0]
     return {
         "query_starts": starts,
-        "rows": np.stack([np.where(past, own, 0), own], axis=1).ravel(),
+        "rows": np.stack(state_rows(inputs, first_slot_row=1), axis=1).ravel(),
         "row_starts": np.arange(len(starts)) * 2,
-        "past_lengths": past,
-        "intervals": np.full(len(own), _NEVER),
+        "past_lengths": past_lengths(inputs),
+        "intervals": np.full(len(starts) - 1, _NEVER),
     }
 
 

@@ -9,6 +9,7 @@ import openvino as ov
 
 from aotpack.runtime.package.manifest import ProgramSpec
 from aotpack.runtime.targets import Array
+from aotpack.targets.program_inputs import rows_of, sizes_of
 from aotpack.targets.xpu.run.inputs import derive, new_slots
 from aotpack.targets.xpu.run.ir import Layer
 
@@ -71,15 +72,9 @@ class Program:
         if self._plain_layers:
             self._store_new_rows(arrays)
 
-        sizes = {
-            spec["rows"]: len(inputs[spec["name"]]) // spec["multiple"]
-            for spec in self._spec["inputs"]
-            if spec["dtype"] not in ("cache", "state")
-        }
+        sizes = sizes_of(self._spec, inputs)
         return [
-            self._request.get_output_tensor(index)
-            .data[: sizes[spec["rows"]] * spec["multiple"]]
-            .copy()
+            self._request.get_output_tensor(index).data[: rows_of(spec, sizes)].copy()
             for index, spec in enumerate(self._spec["outputs"])
         ]
 

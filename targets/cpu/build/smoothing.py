@@ -1,6 +1,6 @@
-"""Evens out the columns of queries and keys before attention rounds them to integers.
+"""Smooths outlier columns of queries and keys, before attention quantizes them.
 
-A head has one scale, so one huge column, as a bias or a norm's weight can make, would leave the
+A head has one scale, so one outlier column, as a bias or a norm's weight can make, would leave the
 others few levels. A factor on a key's column, with its inverse on the query's, changes no score.
 """
 
@@ -18,9 +18,9 @@ _LARGEST_EXPONENT = 6
 Magnitudes = Callable[[], Tensor]  # a guess for each column, made once the weights can be read
 
 
-def balancing_factors(q: Node, k: Node, head_dim: int, rotary_table: Node | None) -> Weight | None:
+def smoothing_factors(q: Node, k: Node, head_dim: int, rotary_table: Node | None) -> Weight | None:
     """[2, KV heads * head_dim]: the queries' factors, then the keys'. They are powers of two."""
-    of_q, of_k = (_turned(_magnitudes(x), head_dim, rotary_table) for x in (q, k))
+    of_q, of_k = (_rotated(_magnitudes(x), head_dim, rotary_table) for x in (q, k))
     if not of_q and not of_k:
         return None
     kv_heads = width_of(k) // head_dim
@@ -42,7 +42,9 @@ def _magnitudes(node: Node) -> Magnitudes | None:
     """None where nothing tells the columns apart."""
     arguments = arguments_of(node)
     match op_name(node):
-        case "linear" if bias := arguments["bias"]:
+        case "result" if arguments["index"] == 0:
+            return _magnitudes(arguments["x"])
+        case "linear" | "linear_with_epilogue" | "linear_with_norm" if bias := arguments["bias"]:
             return lambda: weight_of(bias).values().abs().clamp_min(1)
         case "rms_norm" | "layer_norm":
             weight: Weight = weight_of(arguments["weight"])
@@ -50,11 +52,11 @@ def _magnitudes(node: Node) -> Magnitudes | None:
         case "columns" if whole := _magnitudes(arguments["x"]):
             return lambda: whole()[arguments["start"] : arguments["end"]]
         case "apply_rotary_emb":
-            return _turned(_magnitudes(arguments["x"]), arguments["head_dim"], arguments["table"])
+            return _rotated(_magnitudes(arguments["x"]), arguments["head_dim"], arguments["table"])
     return None
 
 
-def _turned(magnitudes: Magnitudes | None, head_dim: int, table: Node | None) -> Magnitudes | None:
+def _rotated(magnitudes: Magnitudes | None, head_dim: int, table: Node | None) -> Magnitudes | None:
     """Rotation moves a value between the two columns of its pair."""
     if not magnitudes or not table:
         return magnitudes

@@ -1,0 +1,76 @@
+"""How an op is declared. Capture, the passes and the targets read its traits from here."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._library.custom_ops import CustomOpDef
+
+NAMESPACE = "aotpack"
+
+Body = Callable[..., Any]
+
+
+@dataclass
+class Op:
+    body: Body  # a plain function, which autograd can follow
+    rows_from: str = "x"  # the argument that has as many rows as the result
+    row_wise: bool = False  # each row depends only on the same row of its float operands
+    # The op treats each run of this many columns of x apart from the others, and alike, so shards
+    # may divide x between runs. It is a number, or the argument whose value or length gives it.
+    span: int | str | None = None
+    commutative: bool = False  # in x and other
+    any_float: bool = False  # calibration may give it bfloat16 operands
+    matrices: tuple[str, ...] = ()  # the arguments that are a `Matrix`, and so get quantized
+    state_shape: Callable[..., tuple[int, ...]] | None = None  # for one request, by its arguments
+    captures: Any = None  # the ATen op of x alone that it stands for
+    decomposition: Body | None = None
+    is_internal: bool = False
+
+
+OPS: dict[str, Op] = {}
+
+
+def custom_op(
+    mutates: tuple[str, ...] = (), fake: Body | None = None, **traits: Any
+) -> Callable[[Body], CustomOpDef]:
+    """Declares an op that any target may meet. `traits` are fields of `Op`.
+
+    `fake` gives the result's shape, where the body cannot run on tensors with no data.
+    """
+
+    def declare(body: Body) -> CustomOpDef:
+        op = torch.library.custom_op(f"{NAMESPACE}::{body.__name__}", body, mutates_args=mutates)
+        op.register_fake(fake or body)
+        OPS[body.__name__] = Op(body, **traits)
+        return op
+
+    return declare
+
+
+def internal_op(**traits: Any) -> Callable[[Body], Body]:
+    """Declares an op that only a target's own passes make, such as a fused one. Its body may
+    return a list, from which `result` picks."""
+
+    def declare(body: Body) -> Body:
+        OPS[body.__name__] = Op(body, is_internal=True, **traits)
+        return body
+
+    return declare
+
+
+def decomposes(op: CustomOpDef) -> Callable[[Body], None]:
+    """The function calls other ops, and any torch function on weights. It takes the op's place on a
+    target that has no lowering for the op."""
+    return lambda decomposition: setattr(OPS[op._name], "decomposition", decomposition)
+
+
+def by_keyword(op: Any, args: Any, kwargs: Any) -> dict[str, Any]:
+    """The arguments of a call of one of torch's ops, or of ours."""
+    return dict(zip((x.name for x in op._schema.arguments), args, strict=False), **kwargs)
+
+
+def like_first(x: Tensor, *_: Any, **__: Any) -> Tensor:
+    return x.new_empty(x.shape)

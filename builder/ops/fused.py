@@ -1,0 +1,76 @@
+"""The ops that targets' own rules make. Capture makes none of them, and no plugin meets one."""
+
+from typing import Any
+
+from torch import Tensor
+from torch.nn import functional
+
+from aotpack.builder.ops import attention, pointwise
+from aotpack.builder.ops.declaration import internal_op
+
+
+@internal_op()
+def result(x: list[Tensor], index: int) -> Tensor:
+    """One result of an op that has several."""
+    return x[index]
+
+
+@internal_op()
+def linear_with_epilogue(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    activation: str | None,
+    gated: bool,
+    residual: Tensor | None,
+    quantized_input: bool,
+    quantize_for: str | None,
+) -> Tensor:
+    """With `quantize_for`, the result is kept only as the integers that a matrix of that format
+    multiplies, and its one reader has `quantized_input`. That reader would round it the same."""
+    y = functional.linear(x, weight, bias)
+    if activation:
+        y = (pointwise.gated_activation if gated else pointwise.activation)(y, activation)
+    return y if residual is None else y + residual
+
+
+@internal_op()
+def linear_with_norm(x: Tensor, norm: dict[str, Any], **linear: Any) -> list[Tensor]:
+    """The layer's result, and its normalized input. `norm` has that op's arguments but for x."""
+    normed = _normalize(x, norm)
+    return [linear_with_epilogue(normed, **linear), normed]
+
+
+@internal_op()
+def add_with_norm(x: Tensor, other: Tensor, norm: dict[str, Any]) -> list[Tensor]:
+    return [x + other, _normalize(x + other, norm)]
+
+
+@internal_op()
+def rms_norm_with_rotary(x: Tensor, weight: Tensor, epsilon: float, table: Tensor) -> Any:
+    return attention.apply_rotary_emb(pointwise.rms_norm(x, weight, epsilon), table, len(weight))
+
+
+@internal_op(rows_from="q")
+def paged_attention_with_rotary(q: Tensor, k: Tensor, rotary_table: Tensor, **rest: Any) -> Any:
+    q, k = (attention.apply_rotary_emb(x, rotary_table, rest["head_dim"]) for x in (q, k))
+    return attention.paged_attention(q, k, **rest)
+
+
+@internal_op(rows_from="q")
+def mm_encoder_attention_with_rotary(
+    q: Tensor, k: Tensor, rotary_table: Tensor, **rest: Any
+) -> Any:
+    q, k = (attention.apply_rotary_emb(x, rotary_table, rest["head_dim"]) for x in (q, k))
+    return attention.mm_encoder_attention(q, k, **rest)
+
+
+@internal_op()
+def resize_heads(x: Tensor, head_dim: int, wanted: int) -> Tensor:
+    """Pads each head with zeros, or cuts it short."""
+    return functional.pad(x.reshape(len(x), -1, head_dim), (0, wanted - head_dim)).flatten(1)
+
+
+def _normalize(x: Tensor, norm: dict[str, Any]) -> Any:
+    """Of the two, only a layer norm has the argument `bias`."""
+    return (pointwise.layer_norm if "bias" in norm else pointwise.rms_norm)(x, **norm)

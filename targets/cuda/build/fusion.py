@@ -1,0 +1,34 @@
+"""Joins the ops for which ONNX Runtime has one kernel."""
+
+from torch.fx import Node
+
+from aotpack.builder.graph import Graph, arguments_of, span_of, width_of
+from aotpack.builder.ops import NORMS
+from aotpack.builder.passes.patterns import Call, rule
+
+
+@rule(Call(*NORMS, x=Call("add", name="add")))
+def _add_and_norm(graph: Graph, node: Node, add: Node) -> Node | None:
+    if span_of(node) != width_of(node) or arguments_of(add)["other"].op == "get_attr":
+        return None
+    norm = {name: value for name, value in node.kwargs.items() if name != "x"}
+    # It takes the sum's place, as others may read the sum before the norm does.
+    for weight in node.all_input_nodes:
+        if weight.op == "get_attr" and weight > add:
+            add.prepend(weight)
+    with graph.inserting_before(add):
+        fused = graph.add_op("add_with_norm", width_of(add), **add.kwargs, norm=norm)
+        total, normed = graph.add_results(fused, width_of(add), width_of(add))
+    add.replace_all_uses_with(total)
+    return normed
+
+
+@rule(Call("apply_rotary_emb", x=Call("rms_norm", name="norm", single_use=True)))
+def _norm_and_rotary(graph: Graph, node: Node, norm: Node) -> Node | None:
+    if span_of(norm) != span_of(node):
+        return None
+    table = node.kwargs["table"]
+    return graph.add_op("rms_norm_with_rotary", width_of(node), **norm.kwargs, table=table)
+
+
+FUSIONS = (_add_and_norm, _norm_and_rotary)
