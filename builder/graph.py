@@ -183,6 +183,15 @@ def weight_of(node: fx.Node) -> Any:
     return node.meta["weight"]
 
 
+def matrix_of(linear: fx.Node) -> Matrix:
+    matrix: Matrix = weight_of(arguments_of(linear)["weight"])
+    return matrix
+
+
+def set_matrix(linear: fx.Node, matrix: Matrix) -> None:
+    arguments_of(linear)["weight"].meta["weight"] = matrix
+
+
 def span_of(node: fx.Node) -> int | None:
     """See `Op.span`."""
     span = op_of(node).span

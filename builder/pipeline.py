@@ -1,4 +1,4 @@
-"""A build, from start to finish."""
+"""A build, stage by stage."""
 
 import os
 from collections.abc import Mapping
@@ -7,25 +7,21 @@ from pathlib import Path
 
 from aotpack.builder.capture.model_spec import model_spec
 from aotpack.builder.capture.programs import capture_programs
-from aotpack.builder.errors import BuildError, VerificationError
-from aotpack.builder.graph import Graph
+from aotpack.builder.errors import BuildError
 from aotpack.builder.lowering.backend import Backend
 from aotpack.builder.package_writer import PackageWriter, writing
 from aotpack.builder.passes.dump import dump_graph, dumping
-from aotpack.builder.passes.residual_streams import has_scaled_streams, scale_residual_streams
 from aotpack.builder.progress import Progress, naming_failures
-from aotpack.builder.quantization.quantize import has_centered_int4, is_calibrated, quantize_graphs
+from aotpack.builder.quantization.quantize import quantize_graphs
 from aotpack.builder.source.caveats import caveats
 from aotpack.builder.source.checkpoint import Checkpoint
 from aotpack.builder.source.pooling import Convert
 from aotpack.builder.source.text_settings import read_text_settings
-from aotpack.builder.verify.calibrated import verify_calibrated
 from aotpack.builder.verify.check import unverified, verify_package
 from aotpack.runtime.inputs.images.family import PixelRange
 from aotpack.runtime.inputs.images.prompts import MODEST_PIXELS
 from aotpack.runtime.inputs.prompts import CHAT, TOKENIZER
-from aotpack.runtime.package import Package
-from aotpack.runtime.package.manifest import FORMAT_VERSION, Manifest, Verification
+from aotpack.runtime.package.manifest import FORMAT_VERSION, Manifest
 
 _PHONE_PHOTO_PIXELS = 4032 * 3024
 
@@ -114,24 +110,11 @@ def _compile(
 
     package = writer.preview(manifest)
     manifest["verification"] = (
-        _verify(package, backend, checkpoint, graphs, progress)
+        verify_package(package, backend, checkpoint, graphs, progress)
         if verify
         else unverified(package, compiler.variants(package))
     )
     writer.add_manifest(manifest)
-
-
-def _verify(
-    package: Package,
-    backend: Backend,
-    checkpoint: Checkpoint,
-    graphs: Mapping[str, Graph],
-    progress: Progress,
-) -> Verification:
-    variants, narrow = backend.compiler.variants(package), backend.float16_activations
-    return verify_package(
-        package, variants, checkpoint, graphs, progress, float16_activations=narrow
-    )
 
 
 def _warn_of_large_images(max_pixels: int | None, progress: Progress) -> None:
@@ -140,43 +123,3 @@ def _warn_of_large_images(max_pixels: int | None, progress: Progress) -> None:
             f"The model's own max_pixels ({max_pixels}) keeps a phone photo at full size, which is "
             f"slow. To shrink images, build or run with --max-pixels {MODEST_PIXELS}."
         )
-
-
-def verify_against(package: Package, model: str, progress: Progress) -> Verification:
-    """Repeats the build's verification on this host."""
-    with naming_failures(progress) as stages:
-        return _verify_again(package, model, stages)
-
-
-def _verify_again(package: Package, model: str, progress: Progress) -> Verification:
-    manifest = package.manifest
-    weights = manifest["weights"]
-    backend = Backend(manifest["target"], weights, manifest["target_options"], progress)
-    progress.stage("Reading the checkpoint")
-    checkpoint = source_of(package, model)
-    built, given = manifest["source"]["architecture"], checkpoint.model_class.__name__
-    if built != given:
-        raise VerificationError(f"{package.name} was built from {built}, and {model} is {given}")
-    if is_calibrated(checkpoint, weights):
-        return verify_calibrated(package, backend.compiler.variants(package), checkpoint, progress)
-    progress.stage("Exporting the model")
-    graphs = quantized_graphs(checkpoint, weights, has_centered_int4(package))
-    # An older package's streams are not scaled, and it must be judged as it is.
-    if "vision" in graphs and has_scaled_streams(package.json("graphs/vision.json")):
-        scale_residual_streams(graphs["vision"])
-    return _verify(package, backend, checkpoint, graphs, progress)
-
-
-def source_of(package: Package, model: str | os.PathLike[str]) -> Checkpoint:
-    """`model`, read as it was for this package."""
-    source, pooling = package.manifest["source"], package.manifest["model"].get("pooling")
-    revision = source["revision"] if model == source["model"] else None
-    return Checkpoint(model, revision, "embed" if pooling and pooling["task"] == "embed" else None)
-
-
-def quantized_graphs(
-    checkpoint: Checkpoint, weights: str, centered_int4: bool = False
-) -> dict[str, Graph]:
-    graphs = capture_programs(checkpoint)
-    quantize_graphs(graphs, checkpoint, weights, Progress(), centered_int4)
-    return graphs

@@ -15,7 +15,8 @@ class Weight:
     name: str
     shape: tuple[int, ...]
     read: Callable[[], Tensor]  # in the type that it is stored in
-    parameter: str | None = None  # the model's parameter of which this is a mere reshape
+    parameter: str | None = None  # the model's parameter of which this is a reshape, or some rows
+    rows: tuple[int, ...] | None = None  # which of them, if it is some
 
     @classmethod
     def of(cls, name: str, tensor: Tensor) -> Self:
@@ -23,6 +24,12 @@ class Weight:
 
     def values(self) -> Tensor:
         return self.read().float()
+
+    def pick_rows(self, rows: list[int]) -> "Weight":
+        """Rounding treats each row by itself, so these may be rounded as their `parameter` is."""
+        name, shape = f"{self.name}[{len(rows)} from {rows[0]}]", (len(rows), *self.shape[1:])
+        of_parameter = tuple(self.rows[row] if self.rows else row for row in rows)
+        return Weight(name, shape, lambda: self.read()[rows], self.parameter, of_parameter)
 
 
 @dataclass(frozen=True, eq=False)

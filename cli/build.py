@@ -129,7 +129,7 @@ def verify(file: str, model: str | None, device: str | None) -> None:
     rows = [("Checksums", f"all {len(package.manifest['members'])} members are whole")]
     if model:
         with _builder() as progress:
-            from aotpack.builder.pipeline import verify_against
+            from aotpack.builder.verify.again import verify_against
 
             rows += verification_rows(verify_against(package, model, progress))
     else:

@@ -9,8 +9,8 @@ from sentence_transformers import CrossEncoder, SentenceTransformer
 
 from aotpack.builder import VerificationError, build
 from aotpack.builder.conformance.pooling_checks import check_pooling_model, pooled_ways, texts_for
-from aotpack.builder.pipeline import verify_against
 from aotpack.builder.progress import Progress
+from aotpack.builder.verify.again import verify_against
 from aotpack.runtime import LLM
 from aotpack.runtime.package import Package
 from aotpack.targets.cpu.build.lowerings import LOWERINGS

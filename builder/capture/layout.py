@@ -11,7 +11,6 @@ from torch import Tensor, fx
 
 from aotpack.builder.errors import UnsupportedModelError
 from aotpack.builder.graph import Graph, arguments_of, op_name, value_of, weight_of, width_of
-from aotpack.builder.source.picked_rows import pick_rows
 from aotpack.builder.weights import Matrix, Weight
 
 
@@ -56,8 +55,8 @@ def _linear_of_outputs(graph: Graph, linear: fx.Node, outputs: list[int]) -> fx.
     """A shuffle of a layer's outputs costs nothing as one of its weight's rows."""
     x, weight, bias = (arguments_of(linear)[name] for name in ("x", "weight", "bias"))
     (part,) = weight_of(weight).parts
-    matrix = Matrix((pick_rows(part, outputs),))
-    bias = bias and pick_rows(weight_of(bias), outputs)
+    matrix = Matrix((part.pick_rows(outputs),))
+    bias = bias and weight_of(bias).pick_rows(outputs)
     return graph.add_op("linear", len(outputs), x=x, weight=matrix, bias=bias)
 
 

@@ -10,9 +10,9 @@ from unittest import mock
 import numpy as np
 import torch
 
-from aotpack.builder.pipeline import quantized_graphs, source_of
 from aotpack.builder.quantization.quantize import has_centered_int4
 from aotpack.builder.source.checkpoint import Checkpoint
+from aotpack.builder.verify.again import quantized_graphs, source_of
 from aotpack.builder.verify.check import rounding_of
 from aotpack.builder.verify.reference import Reference, load_reference
 from aotpack.runtime import LLM, CompletionOutput, RequestOutput, SamplingParams

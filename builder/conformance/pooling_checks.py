@@ -9,8 +9,8 @@ import numpy as np
 import torch
 
 from aotpack.builder.conformance.model_checks import limit_on, rounded_reference
-from aotpack.builder.pipeline import source_of
-from aotpack.builder.verify.pooled import PooledTrial
+from aotpack.builder.verify.again import source_of
+from aotpack.builder.verify.pooled import PooledCase
 from aotpack.runtime import LLM
 from aotpack.runtime.engine.request import Prompt
 from aotpack.runtime.package import Package
@@ -29,10 +29,10 @@ def check_pooling_model(path: Path, model: str | Path, *, device: str | None = N
     package = Package.open(path)
     checkpoint, prompts = source_of(package, model), texts_for(path)
     assert checkpoint.pooling
-    trial = PooledTrial([Prompt(prompt) for prompt in prompts], checkpoint.pooling)
-    expected, limit = trial.expected(rounded_reference(package, checkpoint)), limit_on(path, device)
+    case = PooledCase([Prompt(prompt) for prompt in prompts], checkpoint.pooling)
+    expected, limit = case.expected(rounded_reference(package, checkpoint)), limit_on(path, device)
     for way, result in pooled_ways(path, prompts, device).items():
-        error = trial.error(torch.from_numpy(result), expected, has_experts(package))
+        error = case.error(torch.from_numpy(result), expected, has_experts(package))
         assert error <= limit, f"{way}: the error is {error:.3g}, and the limit {limit}"
 
 

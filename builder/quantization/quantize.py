@@ -71,7 +71,8 @@ def _is_rounded(node: fx.Node) -> bool:
 
 
 def _unfit_for_int4(graphs: Mapping[str, Graph], checkpoint: Checkpoint) -> set[object]:
-    """A vision tower, which text cannot calibrate, and the last layer, which no other can mend."""
+    """A vision tower, which text cannot calibrate, and the LM head, whose error no later layer can
+    compensate for."""
     nodes = list(graphs["vision"].weights()) if "vision" in graphs else []
     if not checkpoint.pooling:
         nodes.append(arguments_of(graphs["decoder"].calls("linear")[-1])["weight"])

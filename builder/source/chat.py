@@ -33,17 +33,17 @@ def read_chat(checkpoint: Checkpoint, tokenizer: Tokenizer) -> dict[str, Any]:
     chat = {"templates": dict(templates), "special_tokens": special_tokens}
     if "default" not in templates:
         return chat
-    trials: list[tuple[str, dict[str, Any]]] = [(templates["default"], {})]
+    cases: list[tuple[str, dict[str, Any]]] = [(templates["default"], {})]
     if "tool_use" in templates:
         # transformers turns to this one when there are tools, and the runtime knows only one.
         chat["templates"]["default"] = _by_tools(templates["tool_use"], templates["default"])
-        trials.append((templates["tool_use"], {"tools": [_TOOL]}))
+        cases.append((templates["tool_use"], {"tools": [_TOOL]}))
     try:
         ours = ChatTemplate(chat["templates"]["default"], special_tokens)
     except RequestError as error:
         raise BuildError(str(error)) from None
     # Verification starts from token ids, so the way to them is held to transformers here.
-    for template, variables in trials:
+    for template, variables in cases:
         try:
             theirs = source.apply_chat_template(
                 _CONVERSATION, chat_template=template, add_generation_prompt=True, **variables

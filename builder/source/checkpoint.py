@@ -8,7 +8,6 @@ from typing import Any
 from torch import Tensor
 
 from aotpack.builder.source.files import CheckpointFiles
-from aotpack.builder.source.picked_rows import picked_rows
 from aotpack.builder.source.pooling import Convert, find_pooling, is_encoder
 from aotpack.builder.source.skeleton import make_skeleton, model_class, read_config
 from aotpack.builder.source.tensors import TensorStore
@@ -52,7 +51,7 @@ class Checkpoint:
         assert weight.parameter
         name = self.tensors.original(weight.parameter)
         renamed = replace(weight, name=weight.name.replace(weight.parameter, name), parameter=name)
-        return self._originals.setdefault((name, weight.shape, picked_rows(weight)), renamed)
+        return self._originals.setdefault((name, weight.shape, weight.rows), renamed)
 
     def _read(self, name: str) -> Tensor:
         return self.tensors.read(name) if name in self.tensors else self.skeleton.get_buffer(name)

@@ -14,10 +14,10 @@ from aotpack.builder.compiler import Variant
 from aotpack.builder.errors import VerificationError
 from aotpack.builder.progress import Progress
 from aotpack.builder.source.checkpoint import Checkpoint
+from aotpack.builder.verify.cases import make_cases, run_package
 from aotpack.builder.verify.loss import record_loss, warn_of_loss
 from aotpack.builder.verify.records import checked
 from aotpack.builder.verify.reference import load_reference
-from aotpack.builder.verify.trials import make_trials, run_package
 from aotpack.runtime.engine.request import Prompt
 from aotpack.runtime.package import Package
 from aotpack.runtime.package.manifest import VariantRecord, Verification
@@ -41,11 +41,11 @@ def verify_calibrated(
         raise VerificationError("nothing in the package can run on this host")
     progress.stage("Verifying against transformers", total=1 + len(runnable))
     record = copy.deepcopy(recorded)
-    prose, others = make_trials(package, checkpoint)
-    trials, reference = [prose, *others], load_reference(checkpoint)
-    originals = [trial.expected(reference) for trial in trials]
+    prose, others = make_cases(package, checkpoint)
+    cases, reference = [prose, *others], load_reference(checkpoint)
+    originals = [case.expected(reference) for case in cases]
     record["reference"], record["measured_on"] = reference.description, runnable[0].name
-    record_loss(record, trials, originals, run_package(package, runnable[0].device, trials))
+    record_loss(record, cases, originals, run_package(package, runnable[0].device, cases))
     for now, then in ((record, recorded), (record.get("image"), recorded.get("image"))):
         if now and then:
             _hold_loss(now["kl_divergence"], then["kl_divergence"])

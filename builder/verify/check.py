@@ -14,23 +14,23 @@ from torch import Tensor
 from aotpack.builder.compiler import Variant
 from aotpack.builder.errors import VerificationError
 from aotpack.builder.graph import Graph, weight_of
+from aotpack.builder.lowering.backend import Backend
 from aotpack.builder.progress import Progress
 from aotpack.builder.source.checkpoint import Checkpoint
-from aotpack.builder.source.picked_rows import picked_rows
+from aotpack.builder.verify.cases import make_cases, prompts_of, run_package
 from aotpack.builder.verify.loss import record_loss, significant, warn_of_loss
 from aotpack.builder.verify.overflow import refuse_tower_overflow, refusing_overflow
 from aotpack.builder.verify.records import checked
 from aotpack.builder.verify.reference import Reference, Rounding, load_reference
-from aotpack.builder.verify.tower import TOWER_LIMIT, TowerTrial, tower_trial
-from aotpack.builder.verify.trials import make_trials, prompts_of, run_package
-from aotpack.builder.verify.yardstick import Yardstick, usual_limit
+from aotpack.builder.verify.tolerance import Tolerance, usual_limit
+from aotpack.builder.verify.tower import TOWER_LIMIT, TowerCase, tower_case
 from aotpack.builder.weights import Matrix, Weight
 from aotpack.runtime.package import Package
 from aotpack.runtime.package.manifest import Sample, VariantRecord, Verification
 from aotpack.runtime.replay import has_experts
 
 _RECORDED_COLUMNS = 32
-_WITHOUT_BYTES = " It computes in 8 bits, which 16-bit --weights with a 16-bit cache avoid."
+_INT8_ADVICE = " It computes in 8 bits, which 16-bit --weights with a 16-bit cache avoid."
 
 
 def unverified(package: Package, variants: Sequence[Variant]) -> Verification:
@@ -47,52 +47,51 @@ def unverified(package: Package, variants: Sequence[Variant]) -> Verification:
 
 def verify_package(
     package: Package,
-    variants: Sequence[Variant],
+    backend: Backend,
     checkpoint: Checkpoint,
     graphs: Mapping[str, Graph],
     progress: Progress,
-    *,
-    float16_activations: bool = False,
 ) -> Verification:
+    variants = backend.compiler.variants(package)
     runnable = [variant for variant in variants if variant.device]
     if not runnable:
         raise VerificationError("nothing in the package can run on this host; pass --no-verify")
     progress.stage("Verifying against transformers", total=2 + len(runnable))
-    prose, others = make_trials(package, checkpoint)
-    trials, reference = [prose, *others], load_reference(checkpoint)
+    prose, others = make_cases(package, checkpoint)
+    cases, reference = [prose, *others], load_reference(checkpoint)
     tower = graphs.get("vision")
-    large = [tower_trial(package, checkpoint)] if tower and float16_activations else []
+    large = [tower_case(package, checkpoint)] if tower and backend.float16_activations else []
     with refusing_overflow(reference.model, variants, has_tower=bool(tower)):
-        original = rounded = [trial.expected(reference) for trial in trials]
+        original = rounded = [case.expected(reference) for case in cases]
     if not all(result.isfinite().all() for result in original):
         raise VerificationError("transformers' own results are not finite: the weights are broken")
     if tower:
-        small = [image.tower_inputs() for prompt in prompts_of(trials) for image in prompt.images]
-        refuse_tower_overflow(tower, [*small, *(trial.inputs for trial in large)], variants)
+        small = [image.tower_inputs() for prompt in prompts_of(cases) for image in prompt.images]
+        refuse_tower_overflow(tower, [*small, *(case.inputs for case in large)], variants)
     progress.advance()
     if package.manifest["weights"] != "f32":
         reference.round_weights(rounding_of(graphs))
-        rounded = [trial.expected(reference) for trial in trials]
+        rounded = [case.expected(reference) for case in cases]
     record = unverified(package, variants) | {"verified": True, "reference": reference.description}
-    yardstick = Yardstick(reference, trials, rounded, has_experts(package))
+    tolerance = Tolerance(reference, cases, rounded, has_experts(package))
     progress.advance()
 
     short = prose.shortened(package)
     record["sample"] = _excerpt(short.prompt.token_ids, rounded[0])
     for variant, entry in zip(variants, record["variants"], strict=True):
         if not variant.device:  # `aotpack verify` needs its limit on a host that can run it
-            entry["limit"] = significant(yardstick.limit(variant.arithmetic, None))
+            entry["limit"] = significant(tolerance.limit(variant.arithmetic, None))
             continue
         is_default = variant is runnable[0]
         own = [prose if is_default else short, *others]
         results = run_package(package, variant.device, [*own, *large])
         # The tower first: its overflow would show in the logits as a NaN with no cause.
-        alone = _judge_tower(variant, large[0], results.pop(), reference) if large else None
-        error, limit = _judge(variant, results, yardstick)
+        alone = _check_tower(variant, large[0], results.pop(), reference) if large else None
+        error, limit = _check_variant(variant, results, tolerance)
         entry.update(checked(variant, error, limit, alone))
         if is_default:
             record["measured_on"] = variant.name
-            record_loss(record, trials, original, results)
+            record_loss(record, cases, original, results)
             warn_of_loss(record, package.manifest["weights"], progress)
         progress.advance()
     return record
@@ -113,8 +112,8 @@ def rounding_of(graphs: Mapping[str, Graph]) -> Rounding:
 
     def rounded(name: str, values: Tensor) -> Tensor:
         for part, read in parts_of[name].items():
-            if rows := picked_rows(part):
-                values = values.index_copy(0, torch.tensor(rows), read())
+            if part.rows:
+                values = values.index_copy(0, torch.tensor(part.rows), read())
             else:
                 values = read().view_as(values)
         return values
@@ -122,13 +121,13 @@ def rounding_of(graphs: Mapping[str, Graph]) -> Rounding:
     return rounded
 
 
-def _judge(
-    variant: Variant, results: Sequence[Tensor], yardstick: Yardstick
+def _check_variant(
+    variant: Variant, results: Sequence[Tensor], tolerance: Tolerance
 ) -> tuple[float, float]:
-    error = yardstick.error(results)
-    limit = significant(yardstick.limit(variant.arithmetic, error))
+    error = tolerance.error(results)
+    limit = significant(tolerance.limit(variant.arithmetic, error))
     if not error <= limit:
-        advice = _WITHOUT_BYTES if variant.arithmetic == "int8" else ""
+        advice = _INT8_ADVICE if variant.arithmetic == "int8" else ""
         raise VerificationError(
             f"verification failed: the results of variant {variant.name} are {error:.3g} from "
             f"those of transformers with the same weights, and the limit is {limit}.{advice}"
@@ -136,23 +135,23 @@ def _judge(
     return error, limit
 
 
-def _judge_tower(
-    variant: Variant, trial: TowerTrial, result: Tensor, reference: Reference
+def _check_tower(
+    variant: Variant, case: TowerCase, result: Tensor, reference: Reference
 ) -> dict[str, float]:
-    """By a yardstick of its own, so that what the tower earns does not raise the logits' limit."""
+    """With its own tolerance, so that the tower's rounding does not raise the logits' limit."""
     if not result.isfinite().all():
         raise VerificationError(
             f"verification failed: the vision tower of variant {variant.name} overflows float16 on "
-            f"a picture of {trial.pixels} pixels. Use wider --weights: bf16 or f32."
+            f"a picture of {case.pixels} pixels. Use wider --weights: bf16 or f32."
         )
-    yardstick = Yardstick(reference, [trial], [trial.expected(reference)], with_experts=False)
-    error, limit = yardstick.error([result]), TOWER_LIMIT
+    tolerance = Tolerance(reference, [case], [case.expected(reference)], with_experts=False)
+    error, limit = tolerance.error([result]), TOWER_LIMIT
     if error > limit / 2:
-        limit = max(limit, significant(yardstick.limit(variant.arithmetic, error)))
+        limit = max(limit, significant(tolerance.limit(variant.arithmetic, error)))
     if not error <= limit:
         raise VerificationError(
-            f"verification failed: on a picture of {trial.pixels} pixels, the vision tower of "
+            f"verification failed: on a picture of {case.pixels} pixels, the vision tower of "
             f"variant {variant.name} is {error:.3g} from that of transformers with the same "
             f"weights, and the limit is {limit}."
         )
-    return {"pixels": trial.pixels, "compilation_error": significant(error), "limit": limit}
+    return {"pixels": case.pixels, "compilation_error": significant(error), "limit": limit}

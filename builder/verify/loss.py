@@ -7,8 +7,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from aotpack.builder.progress import Progress
-from aotpack.builder.verify.pooled import PooledTrial
-from aotpack.builder.verify.trials import RowsTrial, Trial
+from aotpack.builder.verify.cases import Case, RowsCase
+from aotpack.builder.verify.pooled import PooledCase
 from aotpack.runtime.package.manifest import Loss, Verification
 
 HIGH_KL_DIVERGENCE = 0.05
@@ -23,11 +23,11 @@ _USUAL_FOR_INT4 = "For int4, up to 0.1 is usual on prose."
 
 def record_loss(
     record: Verification,
-    trials: Sequence[Trial],
+    cases: Sequence[Case],
     originals: Sequence[Tensor],
     results: Sequence[Tensor],
 ) -> None:
-    if isinstance(pooled := trials[-1], PooledTrial):
+    if isinstance(pooled := cases[-1], PooledCase):
         original, result = originals[-1], results[-1]
         tokens = sum(len(prompt.token_ids) for prompt in pooled.prompts)
         if pooled.pooling.task == "embed":
@@ -37,9 +37,9 @@ def record_loss(
         losses = [_loss(_as_classes(original), _as_classes(result)) | {"tokens": tokens}]
     else:
         losses = [
-            _loss(original[trial.first_text :], result[trial.first_text :])
-            for trial, original, result in zip(trials, originals, results, strict=True)
-            if isinstance(trial, RowsTrial)
+            _loss(original[case.first_text :], result[case.first_text :])
+            for case, original, result in zip(cases, originals, results, strict=True)
+            if isinstance(case, RowsCase)
         ]
     record.update(losses[0])  # type: ignore[typeddict-item]
     if losses[1:]:

@@ -21,7 +21,7 @@ def refusing_overflow(
 ) -> Iterator[None]:
     """While it lasts, a layer of `model` raises if a variant could not hold its result.
 
-    A tower is left to `refuse_tower_overflow`, as a package may hold a share of its values.
+    A tower is left to `refuse_tower_overflow`, as a package may scale its values down.
     """
     tower = set(model.get_encoder(modality="image").modules()) if has_tower else set()
     with ExitStack() as hooks:

@@ -37,7 +37,7 @@ _METHODS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 @dataclass(frozen=True)
-class PooledTrial:
+class PooledCase:
     """Its result has a row for each prompt, before the activation, which could hide a fault."""
 
     prompts: list[Prompt]
@@ -66,9 +66,9 @@ class PooledTrial:
         return vector
 
 
-def pooled_trial(
+def pooled_case(
     checkpoint: Checkpoint, tokenizer: Tokenizer, prose: str, max_length: int
-) -> PooledTrial:
+) -> PooledCase:
     """Texts of mixed length, and for a classifier pairs too. `tokenizer` is the package's."""
     pooling, words = checkpoint.pooling, prose.split()
     assert pooling
@@ -89,4 +89,4 @@ def pooled_trial(
         if ours.ids != theirs["input_ids"] or types not in (ours.type_ids, None):
             raise VerificationError("the tokenizer gives other ids than in transformers")
         prompts.append(Prompt(ours.ids, token_types=types if checkpoint.is_encoder else None))
-    return PooledTrial(prompts, pooling)
+    return PooledCase(prompts, pooling)

@@ -23,7 +23,7 @@ TOWER_LIMIT = 0.1
 
 
 @dataclass(frozen=True)
-class TowerTrial:
+class TowerCase:
     """Its result has a row for each of the picture's tokens: the tower's outputs, side by side."""
 
     pixels: int
@@ -37,11 +37,11 @@ class TowerTrial:
         return relative_error(result.numpy(), expected.numpy())
 
 
-def tower_trial(package: Package, checkpoint: Checkpoint) -> TowerTrial:
+def tower_case(package: Package, checkpoint: Checkpoint) -> TowerCase:
     adapter, spec = checkpoint.vision, package.manifest["model"]["vision"]
     assert adapter
-    picture, pixels = draw_large_picture(), adapter.large_trial_pixels(spec["max_pixels"])
+    picture, pixels = draw_large_picture(), adapter.large_sample_pixels(spec["max_pixels"])
     family = FAMILIES[spec["family"]](spec["settings"])
     layout = family.layout(picture.size, pixels)
     (piece,), _ = family.cut(picture, layout, spec["placeholder"])
-    return TowerTrial(layout.pixels, family.tower_inputs(piece), adapter.processed(picture, pixels))
+    return TowerCase(layout.pixels, family.tower_inputs(piece), adapter.processed(picture, pixels))

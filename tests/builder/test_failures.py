@@ -9,6 +9,7 @@ from click.testing import CliRunner
 
 from aotpack.builder import BuildError, Progress, build, pipeline
 from aotpack.builder.package_writer import writing
+from aotpack.builder.verify import again
 from aotpack.cli.main import main
 
 
@@ -41,7 +42,7 @@ def test_the_stage_and_the_cause_are_named(step, error, message, checkpoint, tmp
 
 
 def test_verifying_against_a_model_ends_in_a_message(checkpoint, tiny_package, monkeypatch):
-    monkeypatch.setattr(pipeline, "capture_programs", raising(AttributeError("no config")))
+    monkeypatch.setattr(again, "capture_programs", raising(AttributeError("no config")))
     arguments = ["verify", str(tiny_package), "--model", str(checkpoint("qwen3"))]
     result = CliRunner().invoke(main, arguments)
     assert "Error: failed while exporting the model: AttributeError: no config" in result.output

@@ -12,10 +12,10 @@ from transformers.models.gemma3 import modeling_gemma3
 
 from aotpack.builder import BuildError, Progress, VerificationError, build
 from aotpack.builder.capture.programs import capture_programs
-from aotpack.builder.pipeline import verify_against
 from aotpack.builder.quantization.formats import encode
 from aotpack.builder.source.checkpoint import Checkpoint
 from aotpack.builder.verify import loss, reference
+from aotpack.builder.verify.again import verify_against
 from aotpack.runtime import OptionError
 from aotpack.runtime.package import Package
 from aotpack.targets.cpu.build.lowerings import LOWERINGS

@@ -16,11 +16,11 @@ def few_cases(monkeypatch):
 
 
 def test_a_wrong_op_is_named_and_recurrent_ops_are_optional(monkeypatch):
-    right = LOWERINGS["ssd_scan"]
-    monkeypatch.setitem(LOWERINGS, "ssd_scan", lambda *a, **k: right(*a, **k | {"max_step": 0.2}))
+    right = LOWERINGS["clamp"]
+    monkeypatch.setitem(LOWERINGS, "clamp", lambda *a, **k: right(*a, **k | {"high": 0.2}))
     with pytest.raises(AssertionError, match="ssd_scan"):
         check_ops(target="cuda", weights="f16")
-    for op in ("ssd_scan", "gated_delta", "softplus"):
+    for op in ("ssd_recurrence", "gated_delta", "softplus"):
         monkeypatch.delitem(LOWERINGS, op)
     check_ops(target="cuda", weights="f16")
 

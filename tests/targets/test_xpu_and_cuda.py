@@ -15,7 +15,7 @@ from aotpack.builder.conformance import check_pooling_model
 from aotpack.builder.conformance.op_cases import CACHE_TOKENS, make_case
 from aotpack.builder.conformance.op_checks import TOLERANCES, CompiledCases, reference_steps
 from aotpack.builder.errors import VerificationError
-from aotpack.builder.verify.yardstick import ERROR_LIMITS
+from aotpack.builder.verify.tolerance import ERROR_LIMITS
 from aotpack.runtime import LLM, SamplingParams
 from aotpack.runtime.errors import PackageError
 from aotpack.runtime.package import Package

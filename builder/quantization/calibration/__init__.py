@@ -1,1 +1,1 @@
-"""Rounds a decoder to int4 with the least harm to its answers. See docs/quantization.md."""
+"""Rounds a decoder to int4 with the least loss to its answers. See docs/quantization.md."""

@@ -9,15 +9,14 @@ import torch
 from torch import fx
 
 from aotpack.builder.capture.decoder import max_model_len
-from aotpack.builder.graph import Graph, weight_of, width_of
+from aotpack.builder.graph import Graph, matrix_of, set_matrix, weight_of, width_of
 from aotpack.builder.progress import Progress
 from aotpack.builder.quantization.calibration import text
+from aotpack.builder.quantization.calibration.fisher import Sensitivity, measure_sensitivity
 from aotpack.builder.quantization.calibration.interpreter import Interpreter
-from aotpack.builder.quantization.calibration.layers import matrix_of, set_matrix
-from aotpack.builder.quantization.calibration.products import FAST
-from aotpack.builder.quantization.calibration.store import Store
-from aotpack.builder.quantization.calibration.survey import Sensitivity, survey
-from aotpack.builder.quantization.calibration.sweep import sweep
+from aotpack.builder.quantization.calibration.linalg import FAST
+from aotpack.builder.quantization.calibration.offload import Offloader
+from aotpack.builder.quantization.calibration.sequential import quantize_in_order
 from aotpack.builder.source.checkpoint import Checkpoint
 from aotpack.builder.source.text_settings import read_text_settings
 from aotpack.builder.weights import Matrix
@@ -45,30 +44,30 @@ def calibrate(graph: Graph, checkpoint: Checkpoint, progress: Progress) -> None:
         return
     size = sum(prod(matrix.shape) for matrix in uses) * _BYTES_PER_WEIGHT
     config = checkpoint.config.get_text_config()
-    store = Store(spill=size > usable_memory() * _SHARE_OF_MEMORY)
+    store = Offloader(spill=size > usable_memory() * _SHARE_OF_MEMORY)
     model = Interpreter(graph, store)
 
     length = min(_PASSAGE, max_model_len(config) // 2)
     wanted = _TOKENS_PER_INPUT * max(matrix_of(node).shape[1] for node in linears)
     count = _BATCH * min(_MOST_BATCHES, -(-wanted // (_BATCH * _PASSAGE)))
     progress.stage("Writing text to calibrate on", total=length - 1)
-    starts = text.openings(
-        read_text_settings(checkpoint), count, width_of(graph.outputs[0]), length
-    )
-    passages = text.write(model, starts, length, progress)
+    starts = text.prompts(read_text_settings(checkpoint), count, width_of(graph.outputs[0]), length)
+    passages = text.generate(model, starts, length, progress)
 
     pairs = passages[:_BATCH].split(2)
     progress.stage("Finding the sensitive layers", total=len(pairs))
-    sensitivities = survey(model, linears, pairs, progress)
+    sensitivities = measure_sensitivity(model, linears, pairs, progress)
     narrow = sum(prod(matrix.shape) for matrix in uses if matrix.format == "int4")
     _widen(sensitivities, budget=narrow * INT8_SHARE)
 
     progress.stage("Calibrating int4 weights", total=len(linears))
-    sweep(model, sensitivities, passages.view(-1, 2 * length).split(_BATCH // 2), progress)
+    quantize_in_order(
+        model, sensitivities, passages.view(-1, 2 * length).split(_BATCH // 2), progress
+    )
 
 
 def _widen(sensitivities: Mapping[fx.Node, Sensitivity], budget: float) -> None:
-    for node in sorted(sensitivities, key=lambda node: -sensitivities[node].harm):
+    for node in sorted(sensitivities, key=lambda node: -sensitivities[node].loss):
         matrix = matrix_of(node)
         if prod(matrix.shape) <= budget:
             budget -= prod(matrix.shape)

@@ -20,8 +20,8 @@ from aotpack.builder.graph import (
     weight_of,
     width_of,
 )
-from aotpack.builder.quantization.calibration.products import FAST, FAST_FORMAT, product
-from aotpack.builder.quantization.calibration.store import Store
+from aotpack.builder.quantization.calibration.linalg import FAST, FAST_FORMAT, product
+from aotpack.builder.quantization.calibration.offload import Offloader
 from aotpack.builder.weights import Matrix, Weight
 
 Values = dict[fx.Node, Tensor]
@@ -30,7 +30,7 @@ Cache = Mapping[fx.Node, Tensor]
 
 
 class Interpreter:
-    def __init__(self, graph: Graph, store: Store) -> None:
+    def __init__(self, graph: Graph, store: Offloader) -> None:
         self.graph = graph
         self.store = store
         self.calls = graph.calls()

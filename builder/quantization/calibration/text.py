@@ -17,7 +17,7 @@ _ONE_CHAT_IN = 4
 _MARK = "\ue000"  # a character for private use, which no template holds
 
 
-def openings(text: TextSettings, count: int, vocab_size: int, length: int) -> list[list[int]]:
+def prompts(text: TextSettings, count: int, vocab_size: int, length: int) -> list[list[int]]:
     """Each ends in a token drawn at random. Some are the start of a user's turn in a chat."""
     tokenizer, random = text.tokenizer, torch.Generator().manual_seed(0)
     marked = tokenizer.encode("a")
@@ -37,7 +37,7 @@ def openings(text: TextSettings, count: int, vocab_size: int, length: int) -> li
     ]
 
 
-def write(
+def generate(
     model: Interpreter, starts: Sequence[list[int]], length: int, progress: Progress
 ) -> Tensor:
     """[texts, length] tokens, sampled from the model's unaltered distribution."""

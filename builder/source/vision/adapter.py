@@ -19,7 +19,7 @@ from aotpack.runtime.inputs.images.family import PixelRange
 class Adapter(ABC):
     family: ClassVar[str]  # a key of runtime.inputs.images.prompts.FAMILIES
     processor_class: ClassVar[str]  # transformers' image processor, in its Pillow form
-    trial_pixels: ClassVar[PixelRange]  # keeps the verification's image small
+    sample_pixels: ClassVar[PixelRange]  # keeps the verification's image small
     equal_processors: ClassVar[tuple[str, ...]] = ()  # other classes that do the same
     shared_sizes: ClassVar[Mapping[str, str]] = {}  # the processor's names, and the config's
 
@@ -72,12 +72,12 @@ class Adapter(ABC):
             "std": _by_channel(processor.image_std if processor.do_normalize else 1),
         }
 
-    def large_trial_pixels(self, max_pixels: int | None) -> PixelRange:
+    def large_sample_pixels(self, max_pixels: int | None) -> PixelRange:
         """What keeps the tower's input as large as the model, or a build's `max_pixels`, allows.
 
         It must leave one piece. By default, all pieces are of one size.
         """
-        return self.trial_pixels
+        return self.sample_pixels
 
     @abstractmethod
     def inputs(self) -> dict[str, Value]:
@@ -93,7 +93,7 @@ class Adapter(ABC):
 
     def reference_inputs(self, image: Image, token_ids: Tensor) -> dict[str, Tensor]:
         """What the unmodified model takes for this image, beside the tokens."""
-        return self.processed(image, self.trial_pixels)
+        return self.processed(image, self.sample_pixels)
 
 
 def _by_channel(given: Any) -> list[float]:

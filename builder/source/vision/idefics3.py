@@ -16,7 +16,7 @@ from aotpack.runtime.inputs.images.family import PixelRange
 class Idefics3(Adapter):
     family = "idefics3"
     processor_class = "Idefics3ImageProcessorPil"
-    trial_pixels = PixelRange(1, 1)  # one tile
+    sample_pixels = PixelRange(1, 1)  # one tile
     equal_processors = ("SmolVLMImageProcessor",)
 
     def settings(self) -> dict[str, Any]:

@@ -19,7 +19,7 @@ _BOUNDS = ("shortest_edge", "longest_edge")  # areas, despite their names
 class Qwen2VL(Adapter):
     family = "qwen_vl"
     processor_class = "Qwen2VLImageProcessorPil"
-    trial_pixels = PixelRange(1024, 65536)
+    sample_pixels = PixelRange(1024, 65536)
     shared_sizes: ClassVar[Mapping[str, str]] = {
         "patch_size": "patch_size",
         "temporal_patch_size": "temporal_patch_size",
@@ -50,10 +50,10 @@ class Qwen2VL(Adapter):
     def call_tower(self, model: Any, inputs: Mapping[str, Tensor]) -> Sequence[Tensor]:
         return [self._call(model.model.visual, inputs).pooler_output]
 
-    def large_trial_pixels(self, max_pixels: int | None) -> PixelRange:
+    def large_sample_pixels(self, max_pixels: int | None) -> PixelRange:
         # A run may raise the build's limit again.
-        limits = (max_pixels, self.pixel_range().max_pixels, self.trial_pixels.max_pixels)
-        return self.trial_pixels._replace(max_pixels=max(filter(None, limits)))
+        limits = (max_pixels, self.pixel_range().max_pixels, self.sample_pixels.max_pixels)
+        return self.sample_pixels._replace(max_pixels=max(filter(None, limits)))
 
     def processed(self, image: Image, pixels: PixelRange) -> dict[str, Tensor]:
         size = dict(zip(_BOUNDS, pixels, strict=True))

@@ -1,10 +1,13 @@
 """The lowerings of the two kinds of attention. native/page.h has the layout of their pages."""
 
+from collections.abc import Mapping
+from typing import Any
+
 from torch.fx import Node
 
 from aotpack.builder.errors import UnsupportedModelError
-from aotpack.builder.graph import width_of
-from aotpack.targets.cpu.build.emitter import Emitter, initializer
+from aotpack.builder.graph import PAGING, width_of
+from aotpack.targets.cpu.build.emitter import Emitter
 from aotpack.targets.cpu.build.smoothing import smoothing_factors
 
 BLOCK_SIZE = 16
@@ -13,72 +16,40 @@ _MAX_HEAD_DIM = 512
 _PARTS_A_ROW = 4  # the workspace has at least 16 rows, so one token's keys may be in 64 parts
 
 
-def paged_attention(
-    c: Emitter,
-    node: Node,
-    q: Node,
-    k: Node,
-    v: Node,
-    cache: Node,
-    query_starts: Node,
-    context_lengths: Node,
-    block_table: Node,
-    layer: int,
-    head_dim: int,
-    scale: float,
-    window: int,
-    softcap: float,
-    rotary_table: Node | None = None,
-) -> None:
-    tensors = ", ".join(map(c.tensor, (query_starts, context_lengths, block_table, cache)))
+def paged_attention(c: Emitter, node: Node, window: int, softcap: float, **op: Any) -> None:
+    q, k, head_dim = op["q"], op["k"], op["head_dim"]
+    tensors = ", ".join(c.tensor(op[name]) for name in PAGING)
     c.require_no_fault(f"check_paging((Paging){{{tensors}}}, {c.rows(node)})")
     partials = _PARTS_A_ROW * width_of(q) // head_dim * (_padded(head_dim) + 2 * _LANES) * 4
     c.call(
         "paged_attention",
         "PagedAttention",
-        attention=initializer(
-            **_shared_fields(c, node, q, k, v, head_dim, scale, rotary_table),
-            softcap=float(softcap),
+        attention=c.struct(
+            **_shared_fields(c, node, op),
+            softcap=softcap,
             partials=c.scratch(node, partials),
             partials_bytes=f"{partials} * f->rows",
         ),
         paging=f"{{{tensors}}}",
         block_offset=c.reserve_pages(BLOCK_SIZE * _cached_row_bytes(c, k, head_dim)),
-        window=int(window),
+        window=window,
     )
 
 
-def mm_encoder_attention(
-    c: Emitter,
-    node: Node,
-    q: Node,
-    k: Node,
-    v: Node,
-    cu_seqlens: Node,
-    head_dim: int,
-    scale: float,
-    rotary_table: Node | None = None,
-) -> None:
+def mm_encoder_attention(c: Emitter, node: Node, cu_seqlens: Node, **op: Any) -> None:
     c.require_no_fault(f"check_bounds({c.tensor(cu_seqlens)}, {c.rows(node)})")
     c.call(
         "mm_encoder_attention",
         "EncoderAttention",
-        attention=initializer(**_shared_fields(c, node, q, k, v, head_dim, scale, rotary_table)),
+        attention=c.struct(**_shared_fields(c, node, op)),
         bounds=c.tensor(cu_seqlens),
-        scratch=c.scratch(node, 2 * _cached_row_bytes(c, k, head_dim)),
+        scratch=c.scratch(node, 2 * _cached_row_bytes(c, op["k"], op["head_dim"])),
     )
 
 
-def _shared_fields(
-    c: Emitter,
-    node: Node,
-    q: Node,
-    k: Node,
-    v: Node,
-    head_dim: int,
-    scale: float,
-    table: Node | None,
-) -> dict[str, object]:
+def _shared_fields(c: Emitter, node: Node, op: Mapping[str, Any]) -> dict[str, object]:
+    """`op` has the arguments of either kind of attention, with or without rotary."""
+    q, k, head_dim, table = op["q"], op["k"], op["head_dim"], op.get("rotary_table")
     if head_dim > _MAX_HEAD_DIM:
         raise UnsupportedModelError(f"the cpu target takes heads up to {_MAX_HEAD_DIM} wide")
     factors = None if c.cache_bits == 32 else smoothing_factors(q, k, head_dim, table)
@@ -86,13 +57,8 @@ def _shared_fields(
         "rows": c.rows(node),
         "heads": width_of(q) // head_dim,
         "kv_heads": width_of(k) // head_dim,
-        "head_dim": head_dim,
         "out": c.result(node),
-        "q": c.view(q),
-        "k": c.view(k),
-        "v": c.view(v),
-        "scale": float(scale),
-        "rotary_table": table and c.view(table),
+        **{name: op.get(name) for name in ("head_dim", "q", "k", "v", "scale", "rotary_table")},
         "rotary_pairs": table and width_of(table) // 2,
         "balance": factors and c.constant(c.weights.floats(factors)),
     }

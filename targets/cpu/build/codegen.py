@@ -6,7 +6,14 @@ from dataclasses import dataclass
 from torch import fx
 
 from aotpack.builder.compiler import Lowering
-from aotpack.builder.graph import Graph, Rows, arguments_of, op_name, value_of, weight_of, width_of
+from aotpack.builder.graph import (
+    Graph,
+    Rows,
+    matrix_of,
+    op_name,
+    value_of,
+    width_of,
+)
 from aotpack.builder.passes.dump import dump_text
 from aotpack.targets.cpu.build.emitter import Emitter
 from aotpack.targets.cpu.build.lowerings import RULES
@@ -76,7 +83,7 @@ def _label(node: fx.Node) -> str:
     name = str(op_name(node)).partition("_with_")[0]  # a fused op goes by its main part
     if name != "linear":
         return name
-    matrix = weight_of(arguments_of(node)["weight"])
+    matrix = matrix_of(node)
     return f"linear {matrix.shape[0]}x{matrix.shape[1]} {matrix.format}"
 
 

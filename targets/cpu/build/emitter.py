@@ -6,6 +6,7 @@ from typing import Any
 from torch import fx
 
 from aotpack.builder.graph import Graph, Rows, value_of, weight_of, width_of
+from aotpack.builder.lowering.weight_file import round_up
 from aotpack.builder.weights import Matrix
 from aotpack.targets.cpu.build.packing import ALIGNMENT, FORMATS, PackedWeights
 from aotpack.targets.cpu.build.workspace import Workspace
@@ -50,11 +51,25 @@ class Emitter:
         self._regions: set[int] = set()
 
     def call(self, kernel: str, struct: str, /, **fields: Any) -> None:
-        self.statements.append(f"{kernel}(f->pool, &({struct}){initializer(**fields)});")
+        self.statements.append(f"{kernel}(f->pool, &({struct}){self.struct(**fields)});")
+
+    def launch(self, node: fx.Node, kernel: str, struct: str, /, **fields: Any) -> None:
+        """Calls a kernel that has the fields `rows` and `out`, for the node's result."""
+        self.call(kernel, struct, rows=self.rows(node), out=self.result(node), **fields)
+
+    def struct(self, **fields: Any) -> str:
+        """A C initializer. Fields that are None are left zero."""
+        given = (f".{name} = {self._literal(x)}" for name, x in fields.items() if x is not None)
+        return "{" + ", ".join(given) + "}"
 
     def require(self, condition: str, message: str) -> None:
         """Checked before any kernel runs."""
         self.checks[f'if (!({condition})) return "{message}";'] = None
+
+    def require_below(self, indices: fx.Node, limit: int | str) -> None:
+        self.require(
+            f"all_below({self.tensor(indices)}, {limit})", f"{indices.name} is out of range"
+        )
 
     def require_no_fault(self, call: str) -> None:
         self.checks[f"if ((fault = {call})) return fault;"] = None
@@ -125,12 +140,12 @@ class Emitter:
 
     def reserve_pages(self, size: int) -> int:
         """The offset, in every block of the cache, of `size` bytes for one layer."""
-        offset, self.block_bytes = self.block_bytes, self.block_bytes + size + -size % ALIGNMENT
+        offset, self.block_bytes = self.block_bytes, self.block_bytes + round_up(size, ALIGNMENT)
         return offset
 
     def reserve_state(self, size: int) -> int:
         """The offset, in every slot of recurrent state, of `size` bytes for one op."""
-        offset, self.state_bytes = self.state_bytes, self.state_bytes + size + -size % ALIGNMENT
+        offset, self.state_bytes = self.state_bytes, self.state_bytes + round_up(size, ALIGNMENT)
         return offset
 
     def release(self, done: set[fx.Node]) -> None:
@@ -148,16 +163,12 @@ class Emitter:
         self.sizes_in_workspace[rows.size] = None
         return self.workspace.allocate(rows.multiple * row_bytes)
 
-
-def initializer(**fields: Any) -> str:
-    """Fields that are None are left zero."""
-    written = (
-        f".{name} = {_literal(value)}" for name, value in fields.items() if value is not None
-    )
-    return "{" + ", ".join(written) + "}"
-
-
-def _literal(value: Any) -> str:
-    if isinstance(value, bool):
-        return str(value).lower()
-    return f"{value!r}f" if isinstance(value, float) else str(value)
+    def _literal(self, x: Any) -> object:
+        """A node becomes a pointer to its weight or its indices, or else a view."""
+        if isinstance(x, bool):
+            return str(x).lower()
+        if not isinstance(x, fx.Node):
+            return f"{float(x)!r}f" if isinstance(x, float) else x
+        if x.op == "get_attr":
+            return self.floats(x)
+        return f"{self.tensor(x)}.data" if value_of(x).dtype == "int32" else self.view(x)

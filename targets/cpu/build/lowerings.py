@@ -10,7 +10,7 @@ from torch.fx import Node
 from aotpack.builder.graph import weight_of, width_of
 from aotpack.builder.lowering.target_rules import TargetRules
 from aotpack.targets.cpu.build import attention, recurrent
-from aotpack.targets.cpu.build.emitter import Emitter, Place, initializer
+from aotpack.targets.cpu.build.emitter import Emitter, Place
 from aotpack.targets.cpu.build.fusion import FUSIONS
 from aotpack.targets.cpu.build.packing import FORMATS, scratch_row_bytes
 
@@ -18,32 +18,14 @@ _CHOICE_BYTES = 12
 
 
 def _embedding(c: Emitter, node: Node, ids: Node, weight: Node) -> None:
-    matrix = weight_of(weight)
-    c.require(f"all_below({c.tensor(ids)}, {matrix.shape[0]})", f"{ids.name} is out of range")
-    c.call(
-        "embedding",
-        "Embedding",
-        rows=c.rows(node),
-        out=c.result(node),
-        ids=f"{c.tensor(ids)}.data",
-        weight=c.matrix(matrix),
-    )
+    c.require_below(ids, weight_of(weight).shape[0])
+    c.launch(node, "embedding", "Embedding", ids=ids, weight=c.matrix(weight_of(weight)))
 
 
 def _embedding_bag(c: Emitter, node: Node, ids: Node, shares: Node, table: Node) -> None:
-    entries = weight_of(table).shape[0]
-    c.require(f"all_below({c.tensor(ids)}, {entries})", f"{ids.name} is out of range")
-    c.call(
-        "embedding_bag",
-        "EmbeddingBag",
-        rows=c.rows(node),
-        width=width_of(node),
-        taps=width_of(ids),
-        out=c.result(node),
-        shares=c.view(shares),
-        ids=f"{c.tensor(ids)}.data",
-        table=c.floats(table),
-    )
+    c.require_below(ids, weight_of(table).shape[0])
+    sizes = {"width": width_of(node), "taps": width_of(ids)}
+    c.launch(node, "embedding_bag", "EmbeddingBag", **sizes, shares=shares, ids=ids, table=table)
 
 
 def _linear(
@@ -88,50 +70,30 @@ def _linear_with_norm(c: Emitter, node: Node, x: Node, norm: Any, **linear: Any)
     product, *normed = node.users
     width = width_of(x)
     out = c.result(normed[0]) if normed else Place(str(c.scratch(node, 4 * width)), width)
-    call = f"&(Norm){initializer(**_norm_fields(c, out, x, **norm))}"
-    _linear(c, product, x, **linear, norm=(call, out))
+    call = c.struct(rows=c.rows(x), out=out, **_norm_fields(x, **norm))
+    _linear(c, product, x, **linear, norm=(f"&(Norm){call}", out))
 
 
 def _norm(c: Emitter, node: Node, **arguments: Any) -> None:
-    c.call("norm", "Norm", **_norm_fields(c, c.result(node), **arguments))
+    c.launch(node, "norm", "Norm", **_norm_fields(**arguments))
 
 
-def _norm_fields(
-    c: Emitter, out: Place, x: Node, weight: Node, epsilon: float, **layer_norm: Node | None
-) -> dict[str, object]:
-    return {
-        "rows": c.rows(x),
-        "width": width_of(x),
-        "span": weight_of(weight).shape[0],
-        "out": out,
-        "x": c.view(x),
-        "weight": c.floats(weight),
-        "bias": c.floats(layer_norm.get("bias")),
-        "epsilon": float(epsilon),
-        "centered": bool(layer_norm),
-    }
+def _norm_fields(x: Node, **norm: Any) -> dict[str, object]:
+    (span,) = weight_of(norm["weight"]).shape
+    return {"width": width_of(x), "span": span, "x": x, **norm, "centered": "bias" in norm}
 
 
 def _pointwise(c: Emitter, node: Node, **fields: object) -> None:
-    size = {"rows": c.rows(node), "width": width_of(node)}
-    c.call("pointwise", "Pointwise", **size, out=c.result(node), **fields)
-
-
-def _activation(c: Emitter, node: Node, x: Node, kind: str) -> None:
-    _pointwise(c, node, left=c.view(x), activation=kind.upper())
+    c.launch(node, "pointwise", "Pointwise", width=width_of(node), **fields)
 
 
 def _gated_activation(c: Emitter, node: Node, x: Node, kind: str) -> None:
-    gate, up = c.view(x), c.view(x).shifted(width_of(node))
-    _pointwise(c, node, left=gate, right=up, activation=kind.upper(), combination="TIMES")
+    up = c.view(x).shifted(width_of(node))
+    _pointwise(c, node, left=x, right=up, activation=kind.upper(), combination="TIMES")
 
 
 def _binary(c: Emitter, node: Node, x: Node, other: Node, combination: str) -> None:
     _pointwise(c, node, left=c.view(x), right=c.view(other), combination=combination)
-
-
-def _columns(c: Emitter, node: Node, x: Node, start: int, end: int) -> None:
-    c.alias(node, c.view(x).shifted(start))
 
 
 def _regroup(c: Emitter, node: Node, x: Node, width: int) -> None:
@@ -143,81 +105,40 @@ def _regroup(c: Emitter, node: Node, x: Node, width: int) -> None:
         c.call("pointwise", "Pointwise", rows=c.rows(x), width=width_of(x), out=out, left=place)
 
 
+def _select_rows(c: Emitter, node: Node, x: Node, indices: Node, **more: Node) -> None:
+    c.require_below(indices, c.rows(x))
+    c.launch(node, "select_rows", "SelectRows", width=width_of(node), x=x, indices=indices, **more)
+
+
 def _replace_rows(c: Emitter, node: Node, x: Node, source: Node, indices: Node) -> None:
-    _select_rows(c, node, source, indices, otherwise=c.view(x))
+    _select_rows(c, node, source, indices, otherwise=x)
 
 
-def _select_rows(
-    c: Emitter, node: Node, x: Node, indices: Node, otherwise: Place | None = None
-) -> None:
-    c.require(f"all_below({c.tensor(indices)}, {c.rows(x)})", f"{indices.name} is out of range")
-    c.call(
-        "select_rows",
-        "SelectRows",
-        rows=c.rows(node),
-        width=width_of(node),
-        out=c.result(node),
-        x=c.view(x),
-        indices=f"{c.tensor(indices)}.data",
-        otherwise=otherwise,
-    )
+def _rotary_table(c: Emitter, node: Node, **arguments: Any) -> None:
+    sizes = {"axes": width_of(arguments["positions"]), "pairs": width_of(node) // 2}
+    c.launch(node, "rotary_table", "RotaryTable", **sizes, **arguments)
 
 
-def _rotary_table(c: Emitter, node: Node, positions: Node, frequencies: Node, scale: float) -> None:
-    c.call(
-        "rotary_table",
-        "RotaryTable",
-        rows=c.rows(node),
-        axes=width_of(positions),
-        pairs=width_of(node) // 2,
-        out=c.result(node),
-        positions=f"{c.tensor(positions)}.data",
-        frequencies=c.floats(frequencies),
-        scale=float(scale),
-    )
+def _apply_rotary_emb(c: Emitter, node: Node, **arguments: Any) -> None:
+    sizes = {"width": width_of(node), "pairs": width_of(arguments["table"]) // 2}
+    c.launch(node, "apply_rotary_emb", "Rotary", **sizes, **arguments)
 
 
-def _apply_rotary_emb(c: Emitter, node: Node, x: Node, table: Node, head_dim: int) -> None:
-    c.call(
-        "apply_rotary_emb",
-        "Rotary",
-        rows=c.rows(node),
-        width=width_of(node),
-        head_dim=head_dim,
-        pairs=width_of(table) // 2,
-        out=c.result(node),
-        x=c.view(x),
-        table=c.view(table),
-    )
-
-
-def _fused_moe(
-    c: Emitter,
-    node: Node,
-    x: Node,
-    router_logits: Node,
-    gate_up: Node,
-    down: Node,
-    top_k: int,
-    normalize: bool,
-    kind: str,
-) -> None:
-    experts, matrices = width_of(router_logits), (weight_of(gate_up), weight_of(down))
+def _fused_moe(c: Emitter, node: Node, gate_up: Node, down: Node, kind: str, **rest: Any) -> None:
+    experts, top_k = width_of(rest["router_logits"]), rest["top_k"]
+    matrices = weight_of(gate_up), weight_of(down)
     c.call(
         "fused_moe",
         "Experts",
         rows=c.rows(node),
         experts=experts,
-        top_k=int(top_k),
         out=c.result(node),
-        x=c.view(x),
-        router_logits=c.view(router_logits),
+        **rest,
         gate_up=c.matrix(matrices[0], gated=True, stacked=experts),
         down=c.matrix(matrices[1], stacked=experts),
         activation=kind.upper(),
-        normalize=normalize,
         choices=c.scratch(node, top_k * _CHOICE_BYTES),
-        wide=c.scratch(node, top_k * width_of(x) * 4),
+        wide=c.scratch(node, top_k * width_of(node) * 4),
         inner=c.scratch(node, top_k * matrices[1].shape[1] * 4),
         scratch=c.scratch(node, max(scratch_row_bytes(m.format, m.shape[1]) for m in matrices)),
     )
@@ -230,11 +151,11 @@ LOWERINGS: dict[str, Callable[..., None]] = {
     "fused_moe": _fused_moe,
     "rms_norm": _norm,
     "layer_norm": _norm,
-    "activation": _activation,
+    "activation": lambda c, node, x, kind: _pointwise(c, node, left=x, activation=kind.upper()),
     "gated_activation": _gated_activation,
     "add": partial(_binary, combination="PLUS"),
     "mul": partial(_binary, combination="TIMES"),
-    "columns": _columns,
+    "columns": lambda c, node, x, start, end: c.alias(node, c.view(x).shifted(start)),
     "select_rows": _select_rows,
     "replace_rows": _replace_rows,
     "regroup": _regroup,

@@ -1,5 +1,7 @@
 """The lowerings of attention. run/steps.py makes the inputs that they ask for by name."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from torch.fx import Node
@@ -12,20 +14,8 @@ from aotpack.targets.cuda.run.steps import BOUNDS, Layer
 _MAX_HEAD_DIM = 256  # FlashAttention's
 
 
-def paged_attention(
-    g: Emitter,
-    node: Node,
-    q: Node,
-    k: Node,
-    v: Node,
-    block_table: Node,
-    layer: int,
-    head_dim: int,
-    scale: float,
-    window: int,
-    softcap: float,
-    **paging: Node,
-) -> Value:
+def paged_attention(g: Emitter, node: Node, q: Node, k: Node, v: Node, **op: Any) -> Value:
+    layer, head_dim = op["layer"], op["head_dim"]
     heads, kv_heads = width_of(q) // head_dim, width_of(k) // head_dim
     if head_dim > _MAX_HEAD_DIM:
         raise UnsupportedModelError(f"the cuda target takes heads up to {_MAX_HEAD_DIM} wide")
@@ -37,30 +27,21 @@ def paged_attention(
         *(g.input(f"{part}.{layer}", pages, g.dtype) for part in ("keys", "values")),
         g.input("paging.query_starts", ["bounds"], torch.int32),
         g.input("paging.past_lengths", ["requests"], torch.int32),
-        g.value(block_table),
+        g.value(op["block_table"]),
         *[None] * 8,  # rotation, slots, sinks, norms and the cache's scales
         g.input(BOUNDS, [3], torch.int32),
         domain=FUSED,
         dtype=g.dtype,
         num_heads=heads,
         kv_num_heads=kv_heads,
-        scale=float(scale),
-        local_window_size=window or -1,
-        softcap=float(softcap),
+        scale=float(op["scale"]),
+        local_window_size=op["window"] or -1,
+        softcap=float(op["softcap"]),
     )
 
 
-def mm_encoder_attention(
-    g: Emitter,
-    node: Node,
-    q: Node,
-    k: Node,
-    v: Node,
-    cu_seqlens: Node,
-    head_dim: int,
-    scale: float,
-) -> Value:
-    heads, name = width_of(q) // head_dim, cu_seqlens.name
+def mm_encoder_attention(g: Emitter, node: Node, q: Node, k: Node, v: Node, **op: Any) -> Value:
+    name = op["cu_seqlens"].name
     return g.op(
         "PackedMultiHeadAttention",
         *(g.value(x, torch.float16) for x in (q, k, v)),  # it takes no bfloat16
@@ -69,8 +50,8 @@ def mm_encoder_attention(
         g.input(f"{name}.starts", [f"{name}_bounds"], torch.int32),
         domain=FUSED,
         dtype=torch.float16,
-        num_heads=heads,
-        scale=float(scale),
+        num_heads=width_of(q) // op["head_dim"],
+        scale=float(op["scale"]),
     )
 
 

@@ -100,22 +100,10 @@ def _gated_activation(g: Emitter, node: Node, x: Node, kind: str) -> Value:
     return g.op("Mul", g.op(op_type, gate, **attributes), up)
 
 
-def _columns(g: Emitter, node: Node, x: Node, start: int, end: int) -> Value:
-    return g.columns(g.value(x), start, end)
-
-
-def _select_rows(g: Emitter, node: Node, x: Node, indices: Node) -> Value:
-    return g.rows(g.value(x), indices)
-
-
 def _replace_rows(g: Emitter, node: Node, x: Node, source: Node, indices: Node) -> Value:
     replaced = g.op("Greater", g.value(indices), g.constant(0, torch.int32), dtype=torch.bool)
     rows = g.rows(g.value(source, torch.float32), indices)  # Where takes no bfloat16
     return g.op("Where", replaced, rows, g.value(x, torch.float32), dtype=torch.float32)
-
-
-def _regroup(g: Emitter, node: Node, x: Node, width: int) -> Value:
-    return g.reshape(g.value(x), -1, width)
 
 
 def _rotary_table(
@@ -164,10 +152,10 @@ LOWERINGS: dict[str, Callable[..., Value]] = {
     "add": lambda g, node, x, other: g.op("Add", g.value(x), g.value(other)),
     "mul": lambda g, node, x, other: g.op("Mul", g.value(x), g.value(other)),
     "clamp": _clamp,
-    "columns": _columns,
-    "select_rows": _select_rows,
+    "columns": lambda g, node, x, start, end: g.columns(g.value(x), start, end),
+    "select_rows": lambda g, node, x, indices: g.rows(g.value(x), indices),
     "replace_rows": _replace_rows,
-    "regroup": _regroup,
+    "regroup": lambda g, node, x, width: g.reshape(g.value(x), -1, width),
     "rotary_table": _rotary_table,
     "apply_rotary_emb": _apply_rotary_emb,
     "paged_attention": paged_attention,

@@ -1,6 +1,7 @@
 """The lowerings of the ops that read a weight matrix."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -138,17 +139,8 @@ def _as_bytes(levels: Tensor, scales: Tensor, zero_points: Tensor | None = None)
     return [nibbles(levels), scales, nibbles(zero_points)]
 
 
-def fused_moe(
-    g: Emitter,
-    node: Node,
-    x: Node,
-    router_logits: Node,
-    gate_up: Node,
-    down: Node,
-    top_k: int,
-    normalize: bool,
-    kind: str,
-) -> Value:
+def fused_moe(g: Emitter, node: Node, x: Node, gate_up: Node, down: Node, **op: Any) -> Value:
+    router_logits, top_k, kind = op["router_logits"], op["top_k"], op["kind"]
     if kind not in _GATINGS:
         raise UnsupportedModelError(
             f"the cuda target takes experts gated by {' or '.join(_GATINGS)}, not by {kind}"
@@ -162,7 +154,7 @@ def fused_moe(
     logits = g.value(router_logits, torch.float32)
     bits = FORMAT_BITS[weight_of(down).format]
     quantization = {"expert_weight_bits": bits, "block_size": GROUP, "weights_prepacked": 0}
-    blended = g.op(
+    mixed = g.op(
         "QMoE" if is_quantized else "MoE",
         g.resized(g.value(x), width, round_up(width, GROUP)),
         g.cast(_only_chosen(g, logits, top_k), g.dtype),
@@ -179,11 +171,11 @@ def fused_moe(
         swiglu_fusion=1,
         **(quantization if is_quantized else {}),
     )
-    blended = g.resized(blended, round_up(width, GROUP), width)
-    if normalize:
-        return blended
+    mixed = g.resized(mixed, round_up(width, GROUP), width)
+    if op["normalize"]:
+        return mixed
     total = g.op("ReduceSum", _largest(g, g.op("Softmax", logits), top_k), g.constant([1]))
-    return g.op("Mul", blended, g.cast(total, g.dtype))
+    return g.op("Mul", mixed, g.cast(total, g.dtype))
 
 
 def _only_chosen(g: Emitter, logits: Value, top_k: int) -> Value:

@@ -9,7 +9,7 @@ import torch
 from torch.fx import Node
 
 from aotpack.builder.errors import UnsupportedModelError
-from aotpack.builder.graph import state_shape_of, weight_of, width_of
+from aotpack.builder.graph import state_shape_of, weight_of
 from aotpack.builder.lowering.weight_file import Slot
 from aotpack.builder.ops import NORM_EPSILON
 from aotpack.targets.cuda.build.emitter import FUSED, Emitter, Value
@@ -47,16 +47,10 @@ def ssd_recurrence(
 
 
 def gated_delta(
-    g: Emitter,
-    node: Node,
-    v: Node,
-    q: Node,
-    k: Node,
-    log_decay: Node,
-    beta: Node,
-    key_dim: int,
-    **_: Any,
+    g: Emitter, node: Node, v: Node, q: Node, k: Node, log_decay: Node, beta: Node, **_: Any
 ) -> Value:
+    (heads, key_dim), wide = state_shape_of(node)[:2], torch.float32
+
     def unit_length(x: Node) -> Value:
         """The kernel's own normalizing has another epsilon."""
         return g.op(
@@ -67,7 +61,6 @@ def gated_delta(
             axis=-1,
         )
 
-    heads, wide = width_of(beta), torch.float32
     inputs = [
         *map(unit_length, (q, k)),
         g.reshape(g.value(v), 0, heads, -1),

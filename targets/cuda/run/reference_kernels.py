@@ -117,8 +117,8 @@ def normed_rotary(
     heads, cos, sin = x[0].astype(np.float32), cos[:, None], sin[:, None]
     heads *= scale / np.sqrt(np.square(heads).mean(axis=-1, keepdims=True) + epsilon)
     first, second, rest = np.split(heads, [rotary_embedding_dim // 2, rotary_embedding_dim], -1)
-    turned = [first * cos - second * sin, second * cos + first * sin, rest]
-    return np.concatenate(turned, axis=-1).reshape(1, len(heads), -1)
+    rotated = [first * cos - second * sin, second * cos + first * sin, rest]
+    return np.concatenate(rotated, axis=-1).reshape(1, len(heads), -1)
 
 
 def experts(

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from aotpack.targets.tpu.build.products import contract
+from aotpack.targets.tpu.build.matrices import contract
 
 _ENCODER_TILE = 512
 _PAGED_QUERIES = 32
@@ -22,30 +22,30 @@ Fetch = Callable[[Array], tuple[Array, Array, Array]]
 def _attend(
     q: Array, fetch: Fetch, first: Array, end: Array, scale: float, softcap: float
 ) -> Array:
-    """A running softmax over tiles of keys. `q` is [rows, KV heads, heads for each, width]."""
+    """An online softmax over tiles of keys. `q` is [rows, KV heads, heads for each, width]."""
 
     def add_tile(number: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        peak, total, blend = state
+        row_max, total, output = state
         k, v, visible = fetch(number)
         scores = contract("hgtd,shd->hgts", queries, k) * scale
         if softcap:
             scores = jnp.tanh(scores / softcap) * softcap
         scores = jnp.where(visible, scores, _MASKED)
-        new_peak = jnp.maximum(peak, scores.max(axis=-1, keepdims=True))
-        weights, decay = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
+        new_max = jnp.maximum(row_max, scores.max(axis=-1, keepdims=True))
+        weights, rescale = jnp.exp(scores - new_max), jnp.exp(row_max - new_max)
         # What no query sees may be stale, even NaN, which a weight of zero would not hide.
         v = jnp.where(visible.any(axis=0)[:, None, None], v, 0)
         return (
-            new_peak,
-            total * decay + weights.sum(axis=-1, keepdims=True),
-            blend * decay + contract("hgts,shd->hgtd", weights, v),
+            new_max,
+            total * rescale + weights.sum(axis=-1, keepdims=True),
+            output * rescale + contract("hgts,shd->hgtd", weights, v),
         )
 
     queries = q.transpose(1, 2, 0, 3)
     zeros = jnp.zeros((*queries.shape[:-1], 1), jnp.float32)
     start = (zeros + _MASKED, zeros, jnp.zeros(queries.shape, jnp.float32))
-    _, total, blend = lax.fori_loop(first, end, add_tile, start)
-    return (blend / total).transpose(2, 0, 1, 3)  # type: ignore[no-any-return]
+    _, total, output = lax.fori_loop(first, end, add_tile, start)
+    return (output / total).transpose(2, 0, 1, 3)  # type: ignore[no-any-return]
 
 
 @partial(jax.jit, static_argnames=("head_dim", "scale", "dtype"))
@@ -116,8 +116,8 @@ def plain_paged_attention(
 
             first = jnp.maximum(at[0] + 1 - (sliding_window or length), 0) // keys
             queries = lax.dynamic_slice_in_dim(q, row, tile)
-            blend = _attend(queries, fetch, first, at[-1] // keys + 1, sm_scale, soft_cap or 0)
-            return lax.dynamic_update_slice_in_dim(result, blend, row, axis=0)
+            output = _attend(queries, fetch, first, at[-1] // keys + 1, sm_scale, soft_cap or 0)
+            return lax.dynamic_update_slice_in_dim(result, output, row, axis=0)
 
         tiles = -(-(end_row - first_row) // tile)
         return lax.fori_loop(0, tiles, add_queries, result)  # type: ignore[no-any-return]

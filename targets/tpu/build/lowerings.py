@@ -11,9 +11,9 @@ from jax import Array, lax
 from aotpack.targets.tpu.build import recurrent
 from aotpack.targets.tpu.build.attention import encoder_attention
 from aotpack.targets.tpu.build.context import Cache, Context
+from aotpack.targets.tpu.build.matrices import fused_moe, matmul, rows_of
 from aotpack.targets.tpu.build.packing import Packed
 from aotpack.targets.tpu.build.paging import attend_paged
-from aotpack.targets.tpu.build.products import mix_experts, multiply, rows_of
 
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "silu": jax.nn.silu,
@@ -36,12 +36,12 @@ def _embedding_bag(c: Context, ids: Array, shares: Array, table: Array) -> Array
 
 
 def _linear(c: Context, x: Array, weight: Packed, bias: Array | None) -> Array:
-    product: Array = multiply(x, weight)
+    product: Array = matmul(x, weight)
     return product if bias is None else product + bias
 
 
 def _fused_moe(c: Context, kind: str, **arguments: Any) -> Array:
-    result: Array = mix_experts(**arguments, activate=ACTIVATIONS[kind])
+    result: Array = fused_moe(**arguments, activate=ACTIVATIONS[kind])
     return result
 
 
@@ -78,18 +78,10 @@ def _apply_rotary_emb(c: Context, x: Array, table: Array, head_dim: int) -> Arra
 
 
 def _paged_attention(
-    c: Context,
-    q: Array,
-    k: Array,
-    v: Array,
-    cache: Cache,
-    query_starts: Array,
-    context_lengths: Array,
-    block_table: Array,
-    layer: int,
-    **settings: Any,
+    c: Context, q: Array, k: Array, v: Array, cache: Cache, layer: int, **settings: Any
 ) -> Array:
-    paging = (query_starts[:, 0], context_lengths[:, 0], block_table)
+    starts, lengths = (settings.pop(name)[:, 0] for name in ("query_starts", "context_lengths"))
+    paging = (starts, lengths, settings.pop("block_table"))
     result: Array
     result, cache[layer] = attend_paged(q, k, v, cache[layer], *paging, context=c, **settings)
     return result

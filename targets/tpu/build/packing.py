@@ -10,7 +10,7 @@ from torch import Tensor
 from aotpack.builder.lowering.weight_file import Read, Slot, WeightFile
 from aotpack.builder.quantization.formats import FLOAT_FORMATS, GROUP
 from aotpack.builder.weights import Matrix, Weight
-from aotpack.targets.tpu.build.sharding import PADDING, Share, deal
+from aotpack.targets.tpu.build.sharding import PADDING, Share, split_evenly
 from aotpack.targets.tpu.run.index import StoredArray
 
 ALIGNMENT = 128  # enough for PJRT's CPU client to use the mapped file in place
@@ -58,7 +58,7 @@ class ShardedWeights(WeightFile):
             return Slot(name, dtype, (shards * first, *rest))
 
         if quantized:
-            runs = _scale_runs(deal(width, 1) if inputs is None else inputs)
+            runs = _scale_runs(split_evenly(width, 1) if inputs is None else inputs)
             groups, group = runs.shape[1:]
             inputs = runs.reshape(len(runs), -1)
             slots = [

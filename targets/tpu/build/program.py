@@ -13,6 +13,7 @@ from aotpack.builder.compiler import Lowering
 from aotpack.builder.graph import (
     Graph,
     arguments_of,
+    matrix_of,
     op_name,
     state_shape_of,
     value_of,
@@ -26,7 +27,7 @@ from aotpack.targets.tpu.build.collectives import redistribute
 from aotpack.targets.tpu.build.context import Context
 from aotpack.targets.tpu.build.packing import Packed, ShardedWeights
 from aotpack.targets.tpu.build.paging import padded_heads
-from aotpack.targets.tpu.build.sharding import PADDING, Plan, deal, with_gates
+from aotpack.targets.tpu.build.sharding import PADDING, Plan, split_evenly, with_gates
 from aotpack.targets.tpu.run.index import AXIS, CacheLayer
 
 
@@ -97,7 +98,7 @@ class ShardedProgram:
             arguments |= {"start": 0, "end": arguments["x"].shape[1]}
         if op == "embedding" and is_partial:
             # Each shard has a run of the table's rows.
-            rows = -(-weight_of(arguments_of(node)["weight"]).shape[0] // self.plan.shards)
+            rows = -(-matrix_of(node).shape[0] // self.plan.shards)
             ids = arguments["ids"] - lax.axis_index(AXIS) * rows
             found = lowering(context, ids=ids.clip(0, rows - 1), weight=arguments["weight"])
             result = jnp.where((ids >= 0) & (ids < rows), found, 0)
@@ -115,12 +116,14 @@ class ShardedProgram:
             inner = weight_of(arguments["down"]).shape[1]
             if not is_partial:
                 return file.matrix(weight, experts=experts)
-            share = deal(inner, plan.shards, GROUP)
+            share = split_evenly(inner, plan.shards, GROUP)
             if name == "down":
                 return file.matrix(weight, inputs=share, experts=experts)
             return file.matrix(weight, outputs=with_gates(share, inner), experts=experts)
         if op == "embedding":
-            return file.matrix(weight, deal(weight.shape[0], plan.shards) if is_partial else None)
+            return file.matrix(
+                weight, split_evenly(weight.shape[0], plan.shards) if is_partial else None
+            )
         if isinstance(weight, Matrix):
             return file.matrix(weight, plan.shares.get(node), plan.needs.get((node, "x")))
         if op not in LINEARS:

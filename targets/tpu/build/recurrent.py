@@ -31,16 +31,9 @@ class Requests(NamedTuple):
 def lowering(function: Callable[..., tuple[Array, Array]]) -> Callable[..., Array]:
     """Of a function that takes a table and the requests, and returns its result and the table."""
 
-    def lower(
-        c: Context,
-        state: Cache,
-        query_starts: Array,
-        context_lengths: Array,
-        state_slots: Array,
-        layer: int,
-        **arguments: Any,
-    ) -> Array:
-        starts, lengths, slots = query_starts[:, 0], context_lengths[:, 0], state_slots[:, 0]
+    def lower(c: Context, state: Cache, layer: int, **arguments: Any) -> Array:
+        names = ("query_starts", "context_lengths", "state_slots")
+        starts, lengths, slots = (arguments.pop(name)[:, 0] for name in names)
         counts = jnp.where(lengths > 0, jnp.diff(starts), 0)
         write = jnp.where((slots >= 0) & (counts > 0), slots, _NOWHERE)
         requests = Requests(
@@ -76,14 +69,13 @@ def ssd_recurrence(
     requests: Requests,
     x: Array,
     steps: Array,
-    keys: Array,
-    queries: Array,
     rates: Array,
     key_dim: int,
+    **op: Array,
 ) -> tuple[Array, Array]:
     heads, steps = len(rates), steps[..., None, None]
     x = x.reshape(len(x), heads, 1, -1)
-    keys, queries = (_for_each_head(each, key_dim, heads) for each in (keys, queries))
+    keys, queries = (_for_each_head(op[name], key_dim, heads) for name in ("keys", "queries"))
 
     def advance(memory: Array, row: Array) -> tuple[Array, Array]:
         decay = jnp.exp(steps[row] * rates[:, None, None])
@@ -95,22 +87,15 @@ def ssd_recurrence(
 
 @partial(jax.jit, static_argnames="key_dim")
 def gated_delta(
-    table: Array,
-    requests: Requests,
-    v: Array,
-    q: Array,
-    k: Array,
-    log_decay: Array,
-    beta: Array,
-    key_dim: int,
+    table: Array, requests: Requests, v: Array, beta: Array, key_dim: int, **op: Array
 ) -> tuple[Array, Array]:
     heads = beta.shape[1]
     v = v.reshape(len(v), heads, -1)
-    q, k = (_for_each_head(each, key_dim, heads) for each in (q, k))
+    q, k = (_for_each_head(op[name], key_dim, heads) for name in "qk")
     q, k = (x * lax.rsqrt(jnp.square(x).sum(axis=2, keepdims=True) + NORM_EPSILON) for x in (q, k))
 
     def advance(memory: Array, row: Array) -> tuple[Array, Array]:
-        memory = memory * jnp.exp(log_decay[row])[:, None, None]
+        memory = memory * jnp.exp(op["log_decay"][row])[:, None, None]
         delta = beta[row, :, None] * (v[row] - (k[row] * memory).sum(axis=1))
         memory = memory + k[row] * delta[:, None]
         return memory, (q[row] * memory).sum(axis=1) * key_dim**-0.5

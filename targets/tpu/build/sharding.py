@@ -19,7 +19,7 @@ Share = NDArray[np.int64]
 PADDING = -1
 
 
-def deal(width: int, shards: int, unit: int = 1) -> Share:
+def split_evenly(width: int, shards: int, unit: int = 1) -> Share:
     """Equal runs of whole units, in order."""
     each = -(-width // (shards * unit)) * unit
     columns = np.arange(shards * each).reshape(shards, each)
@@ -35,13 +35,13 @@ def with_gates(share: Share, width: int) -> Share:
     return np.hstack([share, shifted(share, width)])
 
 
-def deal_heads(heads: int, kv_heads: int, head_dim: int, shards: int) -> tuple[Share, Share]:
+def split_heads(heads: int, kv_heads: int, head_dim: int, shards: int) -> tuple[Share, Share]:
     """The shares of q and of k. With fewer KV heads than shards, several shards keep each."""
     copies, ratio = max(1, shards // kv_heads), heads // kv_heads
-    within_group = deal(ratio, copies)
+    within_group = split_evenly(ratio, copies)
     queries = np.vstack([shifted(within_group, head * ratio) for head in range(kv_heads)])
     keys = np.repeat(np.arange(kv_heads), copies)[:, None]
-    owners = deal(len(keys), shards)
+    owners = split_evenly(len(keys), shards)
 
     def columns(groups: Share) -> Share:
         chosen = np.where(owners[..., None] == PADDING, PADDING, groups[owners])[..., None]
@@ -70,7 +70,7 @@ class Plan:
         arguments = arguments_of(node)
         head_dim = arguments["head_dim"]
         heads, kv_heads = (width_of(arguments[name]) // head_dim for name in "qk")
-        queries, keys = deal_heads(heads, kv_heads, head_dim, self.shards)
+        queries, keys = split_heads(heads, kv_heads, head_dim, self.shards)
         self.shares[node] = queries
         for name, share in zip("qkv", (queries, keys, keys), strict=True):
             self._need(node, name, share)
@@ -88,10 +88,10 @@ class Plan:
             self.needs[node, "x"] = self.shares[x]
             self.partial.add(node)
         elif op_name(x) in ("activation", "gated_activation"):
-            self._need(node, "x", deal(width_of(x), self.shards, GROUP))
+            self._need(node, "x", split_evenly(width_of(x), self.shards, GROUP))
             self.partial.add(node)
         elif not is_router(node):
-            self.shares[node] = deal(width_of(node), self.shards)
+            self.shares[node] = split_evenly(width_of(node), self.shards)
 
     def _need(self, user: Node, name: str, share: Share) -> None:
         """Has the argument computed in that share too, as far back as its ops allow."""

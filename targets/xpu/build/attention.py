@@ -1,5 +1,7 @@
 """The lowerings of attention. run/inputs.py makes the inputs that they ask for by name."""
 
+from typing import Any
+
 import numpy as np
 import openvino as ov
 import openvino.opset13 as ops
@@ -11,23 +13,12 @@ from aotpack.targets.xpu.build.emitter import Emitter, Output, floats, resized
 from aotpack.targets.xpu.run.ir import ELEMENT_TYPES, UNUSED_INPUTS, Layer
 
 
-def paged_attention(
-    g: Emitter,
-    node: Node,
-    q: Node,
-    k: Node,
-    v: Node,
-    layer: int,
-    head_dim: int,
-    scale: float,
-    window: int,
-    softcap: float,
-    **paging: Node,
-) -> Output:
-    if softcap:
-        return _capped_attention(g, q, k, v, layer, head_dim, scale, window, softcap)
+def paged_attention(g: Emitter, node: Node, q: Node, k: Node, v: Node, **op: Any) -> Output:
+    layer, head_dim, is_paged = op["layer"], op["head_dim"], not op["softcap"]
     kv_heads = width_of(k) // head_dim
-    g.layers.append(Layer(layer=layer, heads=kv_heads, head_dim=head_dim, paged=True))
+    g.layers.append(Layer(layer=layer, heads=kv_heads, head_dim=head_dim, paged=is_paged))
+    if not is_paged:
+        return _capped_attention(g, q, k, v, **op)
     inputs = [
         *map(g.value, (q, k, v)),
         # The device settles the type and the layout of its cache.
@@ -36,8 +27,8 @@ def paged_attention(
             g.input(f"paging.{name}", [-1])
             for name in ("past_lengths", "query_starts", "blocks", "block_starts")
         ),
-        floats(scale),
-        ops.constant(np.int32(window)),
+        floats(op["scale"]),
+        ops.constant(np.int32(op["window"])),
         floats([]),  # no ALiBi
         g.input("paging.longest", []),
         *(ops.constant(np.zeros(shape, ELEMENT_TYPES[dtype])) for dtype, shape in UNUSED_INPUTS),
@@ -52,22 +43,13 @@ def resize_heads(g: Emitter, node: Node, x: Node, head_dim: int, wanted: int) ->
 
 
 def _capped_attention(
-    g: Emitter,
-    q: Node,
-    k: Node,
-    v: Node,
-    layer: int,
-    head_dim: int,
-    scale: float,
-    window: int,
-    softcap: float,
+    g: Emitter, q: Node, k: Node, v: Node, layer: int, head_dim: int, softcap: float, **op: Any
 ) -> Output:
     """PagedAttention has no soft cap, so this is plain ops over requests padded to one length.
 
     Plain ops cannot write to an input. The new rows are an output, which the executor stores.
     """
-    kv_heads = width_of(k) // head_dim
-    g.layers.append(Layer(layer=layer, heads=kv_heads, head_dim=head_dim, paged=False))
+    kv_heads, scale, window = width_of(k) // head_dim, op["scale"], op["window"]
     cache = g.input(f"rows.{layer}", [-1, 2 * width_of(k)], getattr(ov.Type, g.precision))
     new = ops.concat([g.value(k), g.value(v)], 1)
     g.output(f"new_rows.{layer}", ops.convert(new, g.precision))
@@ -100,14 +82,7 @@ def _capped_attention(
 
 
 def mm_encoder_attention(
-    g: Emitter,
-    node: Node,
-    q: Node,
-    k: Node,
-    v: Node,
-    cu_seqlens: Node,
-    head_dim: int,
-    scale: float,
+    g: Emitter, node: Node, cu_seqlens: Node, head_dim: int, scale: float, **qkv: Node
 ) -> Output:
     """One batch of sequences padded to the longest, so that windows cost what windows should."""
     rows = g.input(f"{cu_seqlens.name}.rows", [-1, -1])
@@ -118,7 +93,8 @@ def mm_encoder_attention(
         heads = ops.reshape(ops.gather(g.value(x), rows, 0), shape, True)
         return ops.transpose(heads, [0, 2, 1, 3])
 
-    attended = ops.scaled_dot_product_attention(*map(batched, (q, k, v)), mask, floats(scale))
+    q, k, v = (batched(qkv[name]) for name in "qkv")
+    attended = ops.scaled_dot_product_attention(q, k, v, mask, floats(scale))
     places = g.input(f"{cu_seqlens.name}.places", [-1])
     return _unpadded(ops.transpose(attended, [0, 2, 1, 3]), width_of(node), places)
 

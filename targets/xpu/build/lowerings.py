@@ -1,7 +1,7 @@
 """Each op in OpenVINO's ops. Norms and rotations take the shapes that its plugins fuse."""
 
 from collections.abc import Callable
-from functools import partial
+from typing import Any
 
 import numpy as np
 import openvino.opset13 as ops
@@ -18,10 +18,6 @@ from aotpack.targets.xpu.build.attention import mm_encoder_attention, paged_atte
 from aotpack.targets.xpu.build.emitter import Emitter, Output, flat, floats, precise, resized, span
 
 
-def _embedding(g: Emitter, node: Node, ids: Node, weight: Node) -> Output:
-    return g.matrix_rows(weight, flat(g.value(ids)))
-
-
 def _embedding_bag(g: Emitter, node: Node, ids: Node, shares: Node, table: Node) -> Output:
     rows = ops.gather(g.value(table), g.value(ids), 0)
     return ops.reduce_sum(ops.multiply(rows, ops.unsqueeze(g.value(shares), [2])), [1])
@@ -33,22 +29,13 @@ def _linear(g: Emitter, node: Node, x: Node, weight: Node, bias: Node | None) ->
     return ops.add(product, g.value(bias)) if bias else product
 
 
-def _fused_moe(
-    g: Emitter,
-    node: Node,
-    x: Node,
-    router_logits: Node,
-    gate_up: Node,
-    down: Node,
-    top_k: int,
-    normalize: bool,
-    kind: str,
-) -> Output:
+def _fused_moe(g: Emitter, node: Node, x: Node, gate_up: Node, down: Node, **op: Any) -> Output:
     """Sorts the pairs of row and expert by expert, so that each expert has one run of rows."""
+    router_logits, top_k = op["router_logits"], op["top_k"]
     experts = width_of(router_logits)
     likeliest = ops.topk(ops.softmax(g.value(router_logits), 1), top_k, 1, "max", "value")
     shares, chosen = likeliest.output(0), flat(likeliest.output(1))
-    if normalize:
+    if op["normalize"]:
         shares = ops.divide(shares, ops.reduce_sum(shares, [1], True))
     pairs = ops.gather(ops.shape_of(chosen, "i32"), 0, 0)
     order = ops.topk(chosen, pairs, 0, "min", "value").output(1)
@@ -61,7 +48,7 @@ def _fused_moe(
         return grouped_matmul(resized(rows, inputs), matrices, ends)
 
     rows = ops.gather(g.value(x), ops.divide(order, np.int32(top_k)), 0)
-    results = product(_gated(product(rows, gate_up), kind), down)
+    results = product(_gated(product(rows, gate_up), op["kind"]), down)
     by_row = ops.reshape(ops.gather(results, places, 0), [-1, top_k, width_of(node)], False)
     return ops.reduce_sum(ops.multiply(by_row, ops.unsqueeze(shares, [2])), [1])
 
@@ -85,26 +72,10 @@ def _rows(x: Output, node: Node) -> Output:
     return ops.reshape(x, [0, width_of(node)], True)
 
 
-def _activation(g: Emitter, node: Node, x: Node, kind: str) -> Output:
-    return ACTIVATIONS[kind](g.value(x))
-
-
-def _gated_activation(g: Emitter, node: Node, x: Node, kind: str) -> Output:
-    return _gated(g.value(x), kind)
-
-
 def _gated(x: Output, kind: str) -> Output:
     half = x.get_output_partial_shape(0)[1].get_length() // 2
     gate, up = ops.variadic_split(x, -1, [half, half]).outputs()
     return ops.multiply(ACTIVATIONS[kind](gate), up)
-
-
-def _binary(g: Emitter, node: Node, x: Node, other: Node, op: Callable[..., Output]) -> Output:
-    return op(g.value(x), g.value(other))
-
-
-def _columns(g: Emitter, node: Node, x: Node, start: int, end: int) -> Output:
-    return span(g.value(x), start, end)
 
 
 def _select_rows(g: Emitter, node: Node, x: Node, indices: Node) -> Output:
@@ -114,10 +85,6 @@ def _select_rows(g: Emitter, node: Node, x: Node, indices: Node) -> Output:
 def _replace_rows(g: Emitter, node: Node, x: Node, source: Node, indices: Node) -> Output:
     replaced = ops.greater(g.value(indices), np.int32(0))
     return ops.select(replaced, _select_rows(g, node, source, indices), g.value(x))
-
-
-def _regroup(g: Emitter, node: Node, x: Node, width: int) -> Output:
-    return ops.reshape(g.value(x), [-1, width], False)
 
 
 def _rotary_table(
@@ -150,20 +117,20 @@ def _apply_rotary_emb(g: Emitter, node: Node, x: Node, table: Node, head_dim: in
 
 
 LOWERINGS: dict[str, Callable[..., Output]] = {
-    "embedding": _embedding,
+    "embedding": lambda g, node, ids, weight: g.matrix_rows(weight, flat(g.value(ids))),
     "embedding_bag": _embedding_bag,
     "linear": _linear,
     "fused_moe": _fused_moe,
     "rms_norm": _rms_norm,
     "layer_norm": _layer_norm,
-    "activation": _activation,
-    "gated_activation": _gated_activation,
-    "add": partial(_binary, op=ops.add),
-    "mul": partial(_binary, op=ops.multiply),
-    "columns": _columns,
+    "activation": lambda g, node, x, kind: ACTIVATIONS[kind](g.value(x)),
+    "gated_activation": lambda g, node, x, kind: _gated(g.value(x), kind),
+    "add": lambda g, node, x, other: ops.add(g.value(x), g.value(other)),
+    "mul": lambda g, node, x, other: ops.multiply(g.value(x), g.value(other)),
+    "columns": lambda g, node, x, start, end: span(g.value(x), start, end),
     "select_rows": _select_rows,
     "replace_rows": _replace_rows,
-    "regroup": _regroup,
+    "regroup": lambda g, node, x, width: ops.reshape(g.value(x), [-1, width], False),
     "rotary_table": _rotary_table,
     "apply_rotary_emb": _apply_rotary_emb,
     "paged_attention": paged_attention,

@@ -10,8 +10,8 @@ import torch
 from aotpack.builder import Progress, VerificationError, build
 from aotpack.builder.graph import Graph, Rows, Value
 from aotpack.builder.passes.residual_streams import has_scaled_streams, scale_residual_streams
-from aotpack.builder.pipeline import verify_against
-from aotpack.builder.verify import tower, yardstick
+from aotpack.builder.verify import tolerance, tower
+from aotpack.builder.verify.again import verify_against
 from aotpack.builder.verify.picture import draw_picture
 from aotpack.builder.weights import Matrix, Weight
 from aotpack.runtime.package import Package
@@ -137,8 +137,8 @@ def test_a_reference_too_large_for_memory_takes_the_picture_too(checkpoint, tmp_
     assert variant_of(path)["tower"]["compilation_error"] < 0.005
 
 
-def test_the_yardstick_rounds_an_outlier_as_a_scaled_stream_does():
-    rounded = yardstick._output("float16", None, None, torch.tensor([2049.0, 2049.0 * 128]))
+def test_the_tolerance_rounds_an_outlier_as_a_scaled_stream_does():
+    rounded = tolerance._output("float16", None, None, torch.tensor([2049.0, 2049.0 * 128]))
     assert rounded.tolist() == [2048, 2048 * 128]
 
 

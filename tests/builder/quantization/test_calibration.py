@@ -11,17 +11,17 @@ from aotpack.builder.capture.programs import capture_programs
 from aotpack.builder.conformance.model_checks import check_model
 from aotpack.builder.errors import BuildError, VerificationError
 from aotpack.builder.graph import weight_of
-from aotpack.builder.pipeline import quantized_graphs, verify_against
 from aotpack.builder.progress import Progress
-from aotpack.builder.quantization import quantize as quantize_graphs
+from aotpack.builder.quantization import quantize
 from aotpack.builder.quantization.calibration import calibrate, text
+from aotpack.builder.quantization.calibration.gptq import Hessian, gptq_round
 from aotpack.builder.quantization.calibration.interpreter import Interpreter
-from aotpack.builder.quantization.calibration.products import FAST, add_gram, solve_lower
-from aotpack.builder.quantization.calibration.rounding import Statistics, round_matrix
-from aotpack.builder.quantization.calibration.store import Store
+from aotpack.builder.quantization.calibration.linalg import FAST, add_gram, solve_lower
+from aotpack.builder.quantization.calibration.offload import Offloader
 from aotpack.builder.quantization.formats import INT4_SCALE_RANGE, encode, in_groups
 from aotpack.builder.source.checkpoint import Checkpoint
 from aotpack.builder.source.text_settings import read_text_settings
+from aotpack.builder.verify.again import quantized_graphs, verify_against
 from aotpack.builder.verify.check import rounding_of
 from aotpack.builder.verify.loss import kl_divergence
 from aotpack.builder.verify.reference import load_reference
@@ -83,26 +83,26 @@ def test_banded_products_equal_whole_ones():
 
 def test_compensation_and_balancing_each_cut_the_error_on_new_inputs():
     weight, mixing = normal(50, 150), normal(20, 150, seed=1)
-    loudness = torch.where(torch.arange(150) % 30 == 0, 20.0, 1.0)
-    loudness[7] = 0  # an input that never fires
-    x = (normal(4000, 20, seed=2) @ mixing + 2 * normal(4000, 150, seed=3)) * loudness
+    input_power = torch.where(torch.arange(150) % 30 == 0, 20.0, 1.0)
+    input_power[7] = 0  # an input that never fires
+    x = (normal(4000, 20, seed=2) @ mixing + 2 * normal(4000, 150, seed=3)) * input_power
     seen, unseen = x.split(2000)
-    statistics, no_drift = Statistics(seen.T @ seen), torch.zeros(150, 50)
+    hessian, no_drift = Hessian(seen.T @ seen), torch.zeros(150, 50)
 
     def error(rounded):
         return (unseen @ (rounded - weight).T).square().mean()
 
     def compensated(factors):
-        return round_matrix(weight, statistics, no_drift, factors).decode() / factors
+        return gptq_round(weight, hessian, no_drift, factors).decode() / factors
 
     plain, ones = error(encode(weight, "int4").decode()), error(compensated(torch.ones(150)))
-    assert error(compensated(statistics.balancing_factors(weight))) < 0.6 * ones < 0.6 * 0.7 * plain
+    assert error(compensated(hessian.smoothing_factors(weight))) < 0.6 * ones < 0.6 * 0.7 * plain
 
 
 def test_drift_pulls_a_matrix_towards_the_wanted_outputs():
     x, weight, change = normal(2000, 70), normal(30, 70, seed=1), normal(30, 70, seed=2)
     gram = x.T @ x
-    rounded = round_matrix(weight, Statistics(gram.clone()), gram @ change.T, torch.ones(70))
+    rounded = gptq_round(weight, Hessian(gram.clone()), gram @ change.T, torch.ones(70))
     assert (rounded.decode() - weight - change).square().mean() < 0.1
 
 
@@ -116,7 +116,7 @@ def test_drift_pulls_a_matrix_towards_the_wanted_outputs():
 )
 def test_the_interpreter_equals_transformers_whole_and_by_token(name, checkpoint):
     source = Checkpoint(checkpoint(name))
-    model = Interpreter(capture_programs(source)["decoder"], Store(False), name == "phi3")
+    model = Interpreter(capture_programs(source)["decoder"], Offloader(False), name == "phi3")
     expected, cache = logits_of(source, ids=IDS), model.new_cache(*IDS.shape)
     steps = [model.run(model.inputs(IDS[:, [at]], at), cache) for at in range(IDS.shape[1])]
     for logits in (model.run(model.inputs(IDS)), torch.stack(steps, dim=1).flatten(0, 1)):
@@ -127,10 +127,10 @@ def test_the_interpreter_equals_transformers_whole_and_by_token(name, checkpoint
 def test_the_text_is_drawn_from_the_model_after_its_openings(checkpoint):
     source = Checkpoint(checkpoint("llama"))
     settings = read_text_settings(source)
-    starts = text.openings(settings, 16, 475, 64)
+    starts = text.prompts(settings, 16, 475, 64)
     assert starts[1][:-1] == [source.tokenizer.bos_token_id] and len(starts[0]) > 2
-    model = Interpreter(capture_programs(source)["decoder"], Store(False), False)
-    ids = text.write(model, starts, 64, Progress())
+    model = Interpreter(capture_programs(source)["decoder"], Offloader(False), False)
+    ids = text.generate(model, starts, 64, Progress())
     assert [row[: len(start)] for row, start in zip(ids.tolist(), starts, strict=True)] == starts
     logprobs = logits_of(source, ids=ids).view(16, 64, -1).log_softmax(dim=-1)[:, 20:-1]
     entropy = -(logprobs.exp() * logprobs).sum(dim=-1).mean()
@@ -139,7 +139,7 @@ def test_the_text_is_drawn_from_the_model_after_its_openings(checkpoint):
 
 def test_calibration_beats_rounding(calibrated, monkeypatch):
     source, graphs = calibrated("llama")
-    monkeypatch.setattr(quantize_graphs, "calibrate", lambda *_: None)
+    monkeypatch.setattr(quantize, "calibrate", lambda *_: None)
     ids = torch.randint(400, (8, 64), generator=torch.Generator().manual_seed(2))
     original, ours, plain = (
         logits_of(source, each, ids) for each in (None, graphs, quantized_graphs(source, "int4"))
@@ -213,7 +213,7 @@ def test_spilling_to_files_gives_the_same_weights_again(calibrated, monkeypatch,
 
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "missing"))
     with pytest.raises(BuildError, match="TMPDIR"):
-        Store(spill=True).keep(torch.ones(1))
+        Offloader(spill=True).keep(torch.ones(1))
 
 
 def test_what_int4_cannot_hold_stays_int8(checkpoint, monkeypatch):
@@ -244,7 +244,7 @@ def test_an_int4_package_equals_transformers_in_every_way(name, checkpoint, pack
 def test_verifying_again_needs_no_calibration(checkpoint, package, monkeypatch, tmp_path):
     built, folder = Package.open(package("qwen3", "int4")), str(checkpoint("qwen3"))
     recorded = built.manifest["verification"]
-    monkeypatch.delattr(quantize_graphs, "calibrate")
+    monkeypatch.delattr(quantize, "calibrate")
     record = verify_against(built, folder, Progress())
     assert record["kl_divergence"] == pytest.approx(recorded["kl_divergence"], rel=0.01)
     assert [v["status"] for v in record["variants"]] == [v["status"] for v in recorded["variants"]]
@@ -274,11 +274,11 @@ def test_one_very_loud_token_in_bfloat16_still_gives_a_factor():
     gram = (x.T @ x).bfloat16().float()
     assert torch.linalg.cholesky_ex(gram + gram.diagonal().diag() * 0.3).info
     weight = normal(8, 2048, seed=1)
-    encoded = round_matrix(weight, Statistics(gram), torch.zeros(2048, 8), torch.ones(2048))
+    encoded = gptq_round(weight, Hessian(gram), torch.zeros(2048, 8), torch.ones(2048))
     calibrated, nearest = (x @ (e.decode() - weight).T for e in (encoded, encode(weight, "int4")))
     assert calibrated.norm() < nearest.norm()
     with pytest.raises(BuildError, match="not finite"):
-        Statistics(torch.full((64, 64), math.nan))
+        Hessian(torch.full((64, 64), math.nan))
 
 
 @pytest.mark.parametrize("inputs", [20, 70, 256])

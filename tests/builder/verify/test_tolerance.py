@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from aotpack.builder import VerificationError, build
-from aotpack.builder.verify.yardstick import ERROR_LIMITS, Yardstick
+from aotpack.builder.verify.tolerance import ERROR_LIMITS, Tolerance
 from aotpack.runtime.package import Package
 from aotpack.runtime.replay import relative_error
 from aotpack.targets.cpu.build.lowerings import LOWERINGS
@@ -43,6 +43,6 @@ def test_with_experts_only_a_few_tokens_may_differ_and_none_may_be_nan():
 
 
 def test_rows_of_another_width_are_refused():
-    yardstick = Yardstick(None, [], [torch.ones(3, 8)], with_experts=False)
+    tolerance = Tolerance(None, [], [torch.ones(3, 8)], with_experts=False)
     with pytest.raises(VerificationError, match="different widths"):
-        yardstick.error([torch.ones(3, 6)])
+        tolerance.error([torch.ones(3, 6)])

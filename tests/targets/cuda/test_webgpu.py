@@ -19,7 +19,7 @@ from aotpack.builder.conformance.op_cases import CASES
 from aotpack.builder.conformance.op_checks import CompiledCases
 from aotpack.builder.conformance.recurrent_cases import RECURRENT_CASES
 from aotpack.builder.graph import PAGING
-from aotpack.builder.verify.yardstick import ERROR_LIMITS
+from aotpack.builder.verify.tolerance import ERROR_LIMITS
 from aotpack.runtime import LLM, SamplingParams
 from aotpack.runtime.package import Package
 from aotpack.runtime.params.engine import EngineOptions

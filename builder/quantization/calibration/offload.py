@@ -11,7 +11,7 @@ from aotpack.builder.errors import BuildError
 _ZEROS = bytes(1 << 20)
 
 
-class Store:
+class Offloader:
     """With `spill`, each tensor maps a file that lasts as long as it does."""
 
     def __init__(self, spill: bool) -> None:

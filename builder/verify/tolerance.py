@@ -1,4 +1,4 @@
-"""How far a variant is from the reference, and how far its arithmetic entitles it to be."""
+"""How far a variant is from the reference, and the tolerance for its arithmetic."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -13,8 +13,8 @@ from torch.nn import functional
 from aotpack.builder.compiler import Arithmetic
 from aotpack.builder.errors import VerificationError
 from aotpack.builder.passes.residual_streams import STREAM_SCALE
+from aotpack.builder.verify.cases import Case
 from aotpack.builder.verify.reference import Reference
-from aotpack.builder.verify.trials import Trial
 
 # On `relative_error`. Each is a few times what that rounding causes in a typical model.
 ERROR_LIMITS: dict[Arithmetic, float] = {
@@ -35,27 +35,27 @@ def usual_limit(arithmetic: Arithmetic, with_experts: bool) -> float:
     return max(ERROR_LIMITS[arithmetic], _LIMIT_WITH_EXPERTS if may_reroute else 0)
 
 
-class Yardstick:
+class Tolerance:
     def __init__(
         self,
         reference: Reference,
-        trials: Sequence[Trial],
+        cases: Sequence[Case],
         expected: Sequence[Tensor],
         with_experts: bool,
     ) -> None:
         self._reference = reference
-        self._trials = trials
+        self._cases = cases
         self._expected = expected
         self._with_experts = with_experts
         self._rounding_errors: dict[Arithmetic, float] = {}
 
     def error(self, results: Sequence[Tensor]) -> float:
-        """That of the worst trial."""
+        """That of the worst case."""
         if [x.shape[1] for x in results] != [x.shape[1] for x in self._expected]:
             raise VerificationError("the package and the checkpoint give rows of different widths")
         errors = [
-            trial.error(result, wanted, self._with_experts)
-            for trial, result, wanted in zip(self._trials, results, self._expected, strict=True)
+            case.error(result, wanted, self._with_experts)
+            for case, result, wanted in zip(self._cases, results, self._expected, strict=True)
         ]
         return float(np.max(errors))  # unlike max(), it keeps a NaN
 
@@ -67,8 +67,8 @@ class Yardstick:
             return usual
         if arithmetic not in self._rounding_errors:
             self._rounding_errors[arithmetic] = self.error(self._results_in(arithmetic))
-        earned = _TIMES_ROUNDING_ALONE * self._rounding_errors[arithmetic]
-        return min(earned, _HIGHEST_LIMIT) if earned > usual else usual
+        measured = _TIMES_ROUNDING_ALONE * self._rounding_errors[arithmetic]
+        return min(measured, _HIGHEST_LIMIT) if measured > usual else usual
 
     def _results_in(self, arithmetic: Arithmetic) -> list[Tensor]:
         with ExitStack() as hooks:
@@ -78,7 +78,7 @@ class Yardstick:
                         module.register_forward_pre_hook(partial(_input, arithmetic))
                     )
                     hooks.enter_context(module.register_forward_hook(partial(_output, arithmetic)))
-            return [trial.expected(self._reference) for trial in self._trials]
+            return [case.expected(self._reference) for case in self._cases]
 
 
 def _input(arithmetic: Arithmetic, _: nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...]:

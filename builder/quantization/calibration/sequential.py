@@ -1,4 +1,4 @@
-"""Rounds a decoder's linear layers in order, each knowing what the earlier ones got wrong.
+"""Rounds a decoder's linear layers in order, each compensating for the earlier ones' error.
 
 The text goes through the original model and the rounded one side by side, an op at a time. A layer
 is fitted to turn the rounded model's inputs into the original's outputs.
@@ -10,23 +10,22 @@ from dataclasses import replace
 import torch
 from torch import Tensor, fx
 
-from aotpack.builder.graph import arguments_of, op_name, weight_of
+from aotpack.builder.graph import arguments_of, matrix_of, op_name, set_matrix, weight_of
 from aotpack.builder.progress import Progress
-from aotpack.builder.quantization.calibration.balance import can_balance, divide_input
+from aotpack.builder.quantization.calibration.fisher import Sensitivity
+from aotpack.builder.quantization.calibration.gptq import Hessian, gptq_round
 from aotpack.builder.quantization.calibration.interpreter import Interpreter, Values
-from aotpack.builder.quantization.calibration.layers import matrix_of, set_matrix
-from aotpack.builder.quantization.calibration.products import FAST, add_gram, product
-from aotpack.builder.quantization.calibration.rounding import Statistics, round_matrix
-from aotpack.builder.quantization.calibration.survey import Sensitivity
+from aotpack.builder.quantization.calibration.linalg import FAST, add_gram, product
+from aotpack.builder.quantization.calibration.smoothing import can_smooth, divide_input
 from aotpack.builder.quantization.formats import FLOAT_FORMATS
 from aotpack.builder.weights import Calibrated, Matrix
 
-# Of the earlier layers' error, what a layer is asked to mend. Asked for all, it fits the sample's
-# accidents, and ends up no better than if asked for none.
-_MENDED = 0.4
+# The share of the earlier layers' error that a layer compensates for. With all of it, the layer
+# overfits the sample, and does no better than with none.
+_COMPENSATED = 0.4
 
 
-def sweep(
+def quantize_in_order(
     model: Interpreter,
     linears: Mapping[fx.Node, Sensitivity],
     batches: Sequence[Tensor],
@@ -34,19 +33,19 @@ def sweep(
 ) -> None:
     """Gives each of `linears` its calibrated matrix, in the format that it has."""
     original, rounded = ([model.inputs(ids) for ids in batches] for _ in range(2))
-    balanced = [n for n in linears if matrix_of(n).format == "int4" and can_balance(n, linears)]
+    smoothed = [n for n in linears if matrix_of(n).format == "int4" and can_smooth(n, linears)]
     for node in model.calls[: model.calls.index(max(linears)) + 1]:
         if node in linears:
             matrix, weight = matrix_of(node), model.weight(arguments_of(node)["weight"])
             factors = torch.ones(weight.shape[1])
             if matrix.format == "int4":
-                emphasis = torch.ones(batches[0].shape[1])
-                emphasis[0] = linears[node].first_token
-                statistics, drift = _observe(node, weight, original, rounded, emphasis)
-                if node in balanced:
-                    factors = statistics.balancing_factors(weight)
-                encoded = round_matrix(weight, statistics, drift, factors)
-                del statistics, drift
+                token_weights = torch.ones(batches[0].shape[1])
+                token_weights[0] = linears[node].first_token
+                hessian, drift = _hessian_and_drift(node, weight, original, rounded, token_weights)
+                if node in smoothed:
+                    factors = hessian.smoothing_factors(weight)
+                encoded = gptq_round(weight, hessian, drift, factors)
+                del hessian, drift
             else:
                 encoded = matrix.encoded()
             encoded = encoded._replace(values=model.store.keep(encoded.values))
@@ -54,7 +53,7 @@ def sweep(
             set_matrix(node, replace(matrix, calibrated=calibrated))
             progress.advance()
         _advance(model, node, original, rounded)
-    for node in balanced:
+    for node in smoothed:
         divide_input(model.graph, node)
     model.graph.prune()
 
@@ -82,16 +81,22 @@ def _rounded_weights(node: fx.Node) -> dict[fx.Node, Tensor]:
     return results
 
 
-def _observe(
-    node: fx.Node, weight: Tensor, original: list[Values], rounded: list[Values], emphasis: Tensor
-) -> tuple[Statistics, Tensor]:
-    """The statistics of the layer's inputs, and the drift that `round_matrix` takes."""
+def _hessian_and_drift(
+    node: fx.Node,
+    weight: Tensor,
+    original: list[Values],
+    rounded: list[Values],
+    token_weights: Tensor,
+) -> tuple[Hessian, Tensor]:
+    """The Hessian of the layer's inputs, and the drift that `gptq_round` takes."""
     (outputs, inputs), source, residual = weight.shape, arguments_of(node)["x"], _residual(node)
     # The weights can meet the inputs' error token by token, or once at the end.
     by_token = residual is not None or 2 * outputs < inputs
     gram, drift = torch.zeros(inputs, inputs), torch.zeros(inputs, outputs if by_token else inputs)
     for before, after in zip(original, rounded, strict=True):
-        roots = emphasis.sqrt().repeat(len(after[source]) // len(emphasis))[:, None].to(FAST)
+        roots = (
+            token_weights.sqrt().repeat(len(after[source]) // len(token_weights))[:, None].to(FAST)
+        )
         x, error = after[source].to(FAST) * roots, before[source] - after[source]
         add_gram(gram, x)
         if by_token:
@@ -99,13 +104,12 @@ def _observe(
         if residual:
             error += before[residual] - after[residual]
         drift += product(x.T, error.to(FAST).mul_(roots))
-    return Statistics(gram, matrix_of(node).centered), (
-        drift if by_token else product(drift, weight.T).float()
-    ) * _MENDED
+    drift = drift if by_token else product(drift, weight.T).float()
+    return Hessian(gram, matrix_of(node).centered), drift * _COMPENSATED
 
 
 def _residual(node: fx.Node) -> fx.Node | None:
-    """The earlier value to which the layer's output is added, whose error it can mend too."""
+    """The earlier value to which the layer's output is added, whose error it can offset too."""
     user, *others = node.users
     if others or op_name(user) != "add":
         return None

@@ -1,4 +1,4 @@
-"""Moves a factor for each input of a linear layer into the weights that produce that input."""
+"""Folds a linear layer's smoothing factors into the weights that produce its input, as in AWQ."""
 
 from collections.abc import Container
 from dataclasses import replace
@@ -6,14 +6,22 @@ from dataclasses import replace
 import torch
 from torch import Tensor, fx
 
-from aotpack.builder.graph import Graph, arguments_of, op_name, span_of, weight_of, width_of
+from aotpack.builder.graph import (
+    Graph,
+    arguments_of,
+    matrix_of,
+    op_name,
+    set_matrix,
+    span_of,
+    weight_of,
+    width_of,
+)
 from aotpack.builder.ops import NORMS
-from aotpack.builder.quantization.calibration.layers import matrix_of, set_matrix
 from aotpack.builder.quantization.formats import int4_scales
 from aotpack.builder.weights import Matrix, Weight
 
 
-def can_balance(linear: fx.Node, calibrated: Container[fx.Node]) -> bool:
+def can_smooth(linear: fx.Node, calibrated: Container[fx.Node]) -> bool:
     """Whether its input comes from a norm or a gated layer, and goes nowhere else."""
     x = arguments_of(linear)["x"]
     if len(x.users) > 1:

@@ -22,8 +22,8 @@ _TINY = 1e-30
 
 @dataclass(frozen=True)
 class Sensitivity:
-    harm: float  # that int4 would do, for each weight, in no particular unit
-    first_token: float  # how many other tokens a text's first is worth: all of them attend to it
+    loss: float  # that int4 would cause for each weight, in no particular unit
+    first_token: float  # the attention sink's squared gradient, over that of a usual token
 
 
 @dataclass
@@ -42,7 +42,7 @@ class _Squares:
         self.by_input += by_token @ x.float().square()
 
 
-def survey(
+def measure_sensitivity(
     model: Interpreter, linears: list[fx.Node], batches: Sequence[Tensor], progress: Progress
 ) -> dict[fx.Node, Sensitivity]:
     sums = {node: _Squares() for node in linears}
@@ -76,7 +76,7 @@ def _sensitivity(squares: _Squares, weight: Tensor) -> Sensitivity:
     )
     chunks = row_chunks(*weight.shape)
     row_squares = torch.cat([weight[rows].float().square().mean(dim=1) for rows in chunks])
-    # Compensation spares a few loud inputs, so they count for less than in a plain mean.
-    loudness = by_input.sqrt().mean().square()
-    harm = loudness * (by_output * row_squares).mean() / by_output.sum()
-    return Sensitivity(float(harm), float(by_position[0] / by_position[1:].mean()))
+    # GPTQ compensates for outlier inputs, so they count for less than in a plain mean.
+    input_power = by_input.sqrt().mean().square()
+    loss = input_power * (by_output * row_squares).mean() / by_output.sum()
+    return Sensitivity(float(loss), float(by_position[0] / by_position[1:].mean()))

@@ -14,9 +14,9 @@ from torch import Tensor
 from aotpack.builder.errors import VerificationError
 from aotpack.builder.source.checkpoint import Checkpoint
 from aotpack.builder.verify.picture import CAPTION, draw_picture
-from aotpack.builder.verify.pooled import PooledTrial, pooled_trial
+from aotpack.builder.verify.pooled import PooledCase, pooled_case
 from aotpack.builder.verify.reference import Reference
-from aotpack.builder.verify.tower import TowerTrial
+from aotpack.builder.verify.tower import TowerCase
 from aotpack.runtime.api.frontend import Frontend
 from aotpack.runtime.engine.request import Prompt
 from aotpack.runtime.errors import AotpackError
@@ -32,7 +32,7 @@ _CHUNKS = 3
 
 
 @dataclass(frozen=True)
-class RowsTrial:
+class RowsCase:
     """Its result has a row for each token: logits, or a pooling model's hidden rows."""
 
     prompt: Prompt
@@ -48,7 +48,7 @@ class RowsTrial:
         """The result may be for the start of the prompt only."""
         return relative_error(result.numpy(), expected[: len(result)].numpy(), with_experts)
 
-    def shortened(self, package: Package) -> "RowsTrial":
+    def shortened(self, package: Package) -> "RowsCase":
         ids, threshold = self.prompt.token_ids, package.manifest["model"]["long_context_after"]
         # LongRoPE makes a token's logits depend on the length of the whole.
         is_long = threshold is not None and len(ids) > threshold
@@ -60,10 +60,10 @@ class RowsTrial:
         return self.prompt.images[-1].end if self.prompt.images else 0
 
 
-Trial = RowsTrial | PooledTrial | TowerTrial
+Case = RowsCase | PooledCase | TowerCase
 
 
-def make_trials(package: Package, checkpoint: Checkpoint) -> tuple[RowsTrial, list[Trial]]:
+def make_cases(package: Package, checkpoint: Checkpoint) -> tuple[RowsCase, list[Case]]:
     """One of prose, and then one with an image or one of pooled texts, if the model takes such."""
     model, prompts = package.manifest["model"], PromptMaker(package, EngineOptions())
     if checkpoint.config.get_text_config().vocab_size != model["vocab_size"]:
@@ -73,10 +73,10 @@ def make_trials(package: Package, checkpoint: Checkpoint) -> tuple[RowsTrial, li
     length = min(_TOKENS, model["max_model_len"])
     # In an encoder every row depends on the whole text, which can then not be shortened later.
     ids = ids[: min(length, _SHORT_TOKENS) if checkpoint.is_encoder else length]
-    prose = RowsTrial(Prompt(ids), {"input_ids": torch.tensor([ids])}, "pooling" in model)
-    trials: list[Trial] = []
+    prose = RowsCase(Prompt(ids), {"input_ids": torch.tensor([ids])}, "pooling" in model)
+    cases: list[Case] = []
     if checkpoint.pooling:
-        trials.append(pooled_trial(checkpoint, prompts.tokenizer, text, length))
+        cases.append(pooled_case(checkpoint, prompts.tokenizer, text, length))
     if vision := checkpoint.vision:
         picture = draw_picture()
         message = {
@@ -88,26 +88,26 @@ def make_trials(package: Package, checkpoint: Checkpoint) -> tuple[RowsTrial, li
             if prompts.can_chat
             else model["vision"]["placeholder"] + CAPTION
         )
-        pixels: Any = vision.trial_pixels._asdict()
+        pixels: Any = vision.sample_pixels._asdict()
         prompt = prompts.from_rendered(text, [ImageSource(picture, "the sample")], pixels)
         input_ids = torch.tensor([prompt.token_ids])
-        trials.append(
-            RowsTrial(
+        cases.append(
+            RowsCase(
                 prompt, {"input_ids": input_ids, **vision.reference_inputs(picture, input_ids)}
             )
         )
-    return prose, trials
+    return prose, cases
 
 
-def prompts_of(trials: Sequence[Trial]) -> list[Prompt]:
-    pooled = [prompt for t in trials if isinstance(t, PooledTrial) for prompt in t.prompts]
-    return [trial.prompt for trial in trials if isinstance(trial, RowsTrial)] + pooled
+def prompts_of(cases: Sequence[Case]) -> list[Prompt]:
+    pooled = [prompt for t in cases if isinstance(t, PooledCase) for prompt in t.prompts]
+    return [case.prompt for case in cases if isinstance(case, RowsCase)] + pooled
 
 
-def run_package(package: Package, device: str | None, trials: Sequence[Trial]) -> list[Tensor]:
+def run_package(package: Package, device: str | None, cases: Sequence[Case]) -> list[Tensor]:
     """In chunks, and the first prompt's last token alone, so that the cache and the decode path
     both count."""
-    prompts = prompts_of(trials)
+    prompts = prompts_of(cases)
     lengths = [len(prompt.token_ids) for prompt in prompts]
     is_encoder = "encoder" in package.manifest["programs"]  # which packs whole texts instead
     options = EngineOptions(
@@ -117,10 +117,10 @@ def run_package(package: Package, device: str | None, trials: Sequence[Trial]) -
         max_num_batched_tokens=sum(lengths) if is_encoder else max(1, (lengths[0] - 1) // _CHUNKS),
     )
     with closing(Frontend(package, options)) as frontend:
-        return [_run(frontend, trial) for trial in trials]
+        return [_run(frontend, case) for case in cases]
 
 
-def _run(frontend: Frontend, trial: Trial) -> Tensor:
+def _run(frontend: Frontend, case: Case) -> Tensor:
     reports = SimpleQueue[Any]()
 
     def next_report() -> Any:
@@ -128,12 +128,12 @@ def _run(frontend: Frontend, trial: Trial) -> Tensor:
             raise report
         return report
 
-    if isinstance(trial, TowerTrial):  # the engine is idle, so its executor is free
-        return torch.from_numpy(np.hstack(frontend.engine.executor.run("vision", trial.inputs)))
-    if isinstance(trial, RowsTrial):
-        frontend.thread.submit([frontend.evaluation(trial.prompt, reports.put)])
+    if isinstance(case, TowerCase):  # the engine is idle, so its executor is free
+        return torch.from_numpy(np.hstack(frontend.engine.executor.run("vision", case.inputs)))
+    if isinstance(case, RowsCase):
+        frontend.thread.submit([frontend.evaluation(case.prompt, reports.put)])
         return torch.from_numpy(next_report())
-    requests = frontend.poolings(trial.prompts, reports.put, use_activation=False)
+    requests = frontend.poolings(case.prompts, reports.put, use_activation=False)
     frontend.thread.submit(requests)
     vectors = dict(next_report() for _ in requests)
     return torch.stack([torch.from_numpy(vectors[request]) for request in requests])

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from aotpack.builder.errors import BuildError
-from aotpack.builder.quantization.calibration.products import FAST, product, solve_lower
+from aotpack.builder.quantization.calibration.linalg import FAST, product, solve_lower
 from aotpack.builder.quantization.formats import (
     INT4_TOP,
     CenteredInt4,
@@ -20,23 +20,23 @@ from aotpack.builder.quantization.formats import (
     stacked,
 )
 
-# Correlations are shrunk towards zero by this much, since the sample of inputs is small.
-_SHRINKAGE = 0.3
-_FLOOR = 1e-3  # of the median input's mean square, for inputs that the sample left silent
+# GPTQ's damping, as a share of each diagonal element. It is high because the sample is small.
+_DAMPING = 0.3
+_FLOOR = 1e-3  # of the median input's mean square, for inputs that were always zero
 _RETRIES = 8
 _WIDEST_FACTOR = 8
 _ROWS_AT_ONCE = 4096  # so that a group stays in the cache
 
 
-class Statistics:
-    """What a layer's inputs are like, with inputs in the reverse of the order of rounding."""
+class Hessian:
+    """The Cholesky factor of a layer's damped Hessian, in the reverse of the order of rounding."""
 
     def __init__(self, gram: Tensor, centered: bool = False) -> None:
         """`gram` is x.T @ x. Only its lower triangle is read, and it is overwritten."""
         self.centered = centered  # the form of int4 that the groups are for
         power = gram.diagonal().clone()
-        damped = power * (1 + _SHRINKAGE) + _FLOOR * power.median() + 1e-8 * power.max() + 1e-30
-        # Loud groups are rounded first, and loud inputs first in each: more is left to mend them.
+        damped = power * (1 + _DAMPING) + _FLOOR * power.median() + 1e-8 * power.max() + 1e-30
+        # Activation order: the largest inputs are rounded first, while most others can compensate.
         runs = torch.arange(len(gram)).split(group_size(centered))
         groups = sorted(runs, key=lambda group: float(power[group].mean()))
         self.groups = [group[power[group].argsort(stable=True)] for group in groups]
@@ -46,7 +46,7 @@ class Statistics:
         ordered = gram[self.order].gather(1, self.order.expand(gram.shape))
         self.factor = _cholesky(ordered)
 
-    def balancing_factors(self, weight: Tensor) -> Tensor:
+    def smoothing_factors(self, weight: Tensor) -> Tensor:
         """What to multiply each column by, so that those that matter get more of a group's range,
         and those with large weights take less of it."""
         importance = torch.empty(len(self.order))
@@ -58,8 +58,8 @@ class Statistics:
 
 
 def _cholesky(gram: Tensor) -> Tensor:
-    """Where one token is far louder than the rest, the products' rounding can outweigh the usual
-    shrinkage. Each retry halves the correlations again."""
+    """With an outlier token, the rounding error in the Hessian can outweigh the usual damping.
+    Each retry doubles the diagonal."""
     for _ in range(_RETRIES + 1):
         factor, failure = torch.linalg.cholesky_ex(gram)
         if not failure:
@@ -68,38 +68,36 @@ def _cholesky(gram: Tensor) -> Tensor:
     raise BuildError("cannot calibrate: a layer's inputs are not finite. Try --weights int8.")
 
 
-def round_matrix(
-    weight: Tensor, statistics: Statistics, drift: Tensor, input_factors: Tensor
-) -> Encoded:
+def gptq_round(weight: Tensor, hessian: Hessian, drift: Tensor, input_factors: Tensor) -> Encoded:
     """`weight` times `input_factors`, in int4.
 
     `drift` is x.T @ (the outputs that are wanted - those that `weight` gives), [inputs, outputs].
     """
-    order, factors = statistics.order, input_factors[statistics.order, None]
-    factor = statistics.factor / factors
+    order, factors = hessian.order, input_factors[hessian.order, None]
+    factor = hessian.factor / factors
     pivots = factor.diagonal().clone()
-    pulls = solve_lower(statistics.factor, drift[order]).div_(pivots[:, None])
+    corrections = solve_lower(hessian.factor, drift[order]).div_(pivots[:, None])
     feedback = factor.div_(pivots).T.to(FAST, memory_format=torch.contiguous_format)
     parts = []
     for start in range(0, len(weight), _ROWS_AT_ONCE):
         rows = slice(start, start + _ROWS_AT_ONCE)
         columns = weight[rows].T.contiguous()[order] * factors
-        parts.append(_round_rows(columns, pulls[:, rows], feedback, pivots**2, statistics))
+        parts.append(_round_rows(columns, corrections[:, rows], feedback, pivots**2, hessian))
     return stacked(parts)
 
 
 def _round_rows(
-    columns: Tensor, pulls: Tensor, feedback: Tensor, importance: Tensor, statistics: Statistics
+    columns: Tensor, corrections: Tensor, feedback: Tensor, importance: Tensor, hessian: Hessian
 ) -> Encoded:
-    """`columns` is [inputs, outputs]. A group's grid is chosen once its turn has come."""
-    (inputs, outputs), groups, centered = columns.shape, statistics.groups, statistics.centered
+    """`columns` is [inputs, outputs]. A group's scale is chosen just before it is rounded."""
+    (inputs, outputs), groups, centered = columns.shape, hessian.groups, hessian.centered
     errors = torch.empty_like(columns, dtype=FAST)
     levels = torch.empty_like(columns, dtype=torch.int8)
     scales, zero_points = torch.empty(2, len(groups), outputs)
     end = inputs
     for group in reversed(groups):
         own, index = slice(end - len(group), end), int(group[0]) // group_size(centered)
-        wanted = columns[own] + pulls[own]
+        wanted = columns[own] + corrections[own]
         if end < inputs:
             wanted += product(feedback[own, end:], errors[end:])
         scale, zero_point = int4_grids(wanted, importance[own], centered)

@@ -26,7 +26,7 @@ def contract(subscripts: str, left: Array, right: Array) -> Array:
 
 
 @jax.jit
-def multiply(x: Array, weight: Packed) -> Array:
+def matmul(x: Array, weight: Packed) -> Array:
     if weight.scales is None:
         return contract("ti,oi->to", x, weight.values)
     groups, group, _ = weight.values.shape
@@ -54,7 +54,7 @@ def rows_of(weight: Packed, ids: Array) -> Array:
 
 
 @partial(jax.jit, static_argnames=("top_k", "normalize", "activate"))
-def mix_experts(
+def fused_moe(
     x: Array,
     router_logits: Array,
     gate_up: Packed,
@@ -78,9 +78,9 @@ def mix_experts(
         ranks = (number - ends[expert] + tiles[expert]) * tile + jnp.arange(tile)
         members = (chosen_so_far[expert] <= ranks[:, None]).sum(axis=1)  # `rows`, past the last
         first, second = jax.tree.map(lambda stack: stack[expert], (gate_up, down))
-        gate, up = jnp.split(multiply(jnp.take(x, members, axis=0, mode="clip"), first), 2, axis=1)
+        gate, up = jnp.split(matmul(jnp.take(x, members, axis=0, mode="clip"), first), 2, axis=1)
         share = jnp.take(shares.T[expert], members, mode="clip")[:, None]
-        return result.at[members].add(multiply(activate(gate) * up, second) * share, mode="drop")
+        return result.at[members].add(matmul(activate(gate) * up, second) * share, mode="drop")
 
     zeros = jnp.zeros((rows, x.shape[1]), jnp.float32)
     return lax.fori_loop(0, ends[-1], add_tile, zeros)  # type: ignore[no-any-return]
