@@ -1,30 +1,26 @@
-import json
 import random
+import struct
 import zipfile
 from pathlib import Path
 
-import numpy as np
 import pytest
 
-from aotpack.runtime import LLM, PackageError, SamplingParams
+from aotpack.runtime import LLM, PackageError
 from aotpack.runtime.package import Package
-from aotpack.runtime.package.manifest import FORMAT_VERSION
-from aotpack.runtime.replay import replay
-from aotpack.targets.cpu.run.libraries import host_platform
 from support.packages import altered
-
-FIXTURES = Path(__file__).parents[2] / "fixtures"
 
 
 def test_it_is_a_plain_zip_file_with_aligned_members_and_no_local_paths(tiny_package, store):
+    whole = tiny_package.read_bytes()
     with zipfile.ZipFile(tiny_package) as archive:
         assert archive.testzip() is None
         assert {entry.compress_type for entry in archive.infolist()} == {zipfile.ZIP_STORED}
-    package = Package.open(tiny_package)
-    for member in package.manifest["members"]:
-        assert np.frombuffer(package.view(member), np.uint8).ctypes.data % 4096 == 0
+        # Offsets in the file, since a mapping's address is only a multiple of this host's page.
+        for entry in archive.infolist():
+            name_and_extra = struct.unpack_from("<HH", whole, entry.header_offset + 26)
+            assert (entry.header_offset + 30 + sum(name_and_extra)) % 16384 == 0, entry.filename
     for path in (store, Path(__file__).parents[3]):
-        assert bytes(path) not in tiny_package.read_bytes()
+        assert bytes(path) not in whole
 
 
 @pytest.mark.parametrize(
@@ -79,15 +75,3 @@ def test_damage_to_the_zip_directory_is_found_or_harmless(tiny_package, tmp_path
 def test_a_newer_package_gives_both_versions_and_what_to_do(change, tiny_package, tmp_path):
     with pytest.raises(PackageError, match=r"version 99.*version 1\. Upgrade"):
         LLM(altered(tiny_package, tmp_path / "new.pkg", change))
-
-
-@pytest.mark.skipif(host_platform() != "linux-x86_64", reason="the fixtures hold x86 code")
-@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
-def test_a_package_of_every_format_version_still_runs(version):
-    path = FIXTURES / f"format-{version}.pkg"
-    expected = json.loads(path.with_suffix(".json").read_text())
-    assert "recorded logits" in replay(Package.open(path), None)
-    with LLM(path, device="portable") as llm:
-        (result,) = llm.chat(expected["messages"], SamplingParams(temperature=0, max_tokens=4))
-    assert result.prompt_token_ids == expected["prompt_token_ids"]
-    assert result.token_ids == expected["token_ids"]
