@@ -1,11 +1,11 @@
-// The symbols are a linked list and the possible merges a heap, so a word of n bytes takes n log n.
+// The symbols are a linked list and the candidate merges a heap, so n bytes take O(n log n).
 #include "bpe.h"
 
 #include "lower_bound.h"
 
 static const uint32_t NONE = UINT32_MAX;
 
-bool is_sound(const Vocabulary *v) {
+bool is_valid(const Vocabulary *v) {
   if (v->byte_tokens.count != 256 || !v->piece_starts.count) return false;
   for (size_t i = 1; i < v->piece_starts.count; i++)
     if (v->piece_starts.items[i] < v->piece_starts.items[i - 1]) return false;
@@ -31,7 +31,7 @@ static int32_t whole_word(const Vocabulary *v, Piece word) {
   return at < v->whole_words.count && !compare(piece_of(v, ids[at]), word) ? ids[at] : -1;
 }
 
-// Of the merge of a symbol with the next.
+// The rank of the merge of a symbol with the next, or NONE.
 static uint32_t rank_at(const Vocabulary *v, const Symbol *symbols, uint32_t left) {
   if (left == NONE || symbols[left].token < 0 || symbols[left].next == NONE) return NONE;
   uint64_t pair = (uint64_t)symbols[left].token << ID_BITS | symbols[symbols[left].next].token;
@@ -41,36 +41,36 @@ static uint32_t rank_at(const Vocabulary *v, const Symbol *symbols, uint32_t lef
   return found ? merges[at] % (1 << RANK_BITS) : NONE;
 }
 
-static void propose(const Vocabulary *v, Merging *merging, uint32_t left) {
-  uint32_t rank = rank_at(v, merging->symbols.items, left);
-  if (rank != NONE) heap_push(&merging->candidates, (uint64_t)rank << 32 | left);
+static void push_candidate(const Vocabulary *v, BpeScratch *scratch, uint32_t left) {
+  uint32_t rank = rank_at(v, scratch->symbols.items, left);
+  if (rank != NONE) heap_push(&scratch->candidates, (uint64_t)rank << 32 | left);
 }
 
-static void merge_all(const Vocabulary *v, Merging *merging) {
-  Symbol *symbols = merging->symbols.items;
-  for (uint32_t i = 0; i < merging->symbols.count; i++) propose(v, merging, i);
-  while (merging->candidates.count) {
-    uint64_t candidate = heap_pop(&merging->candidates);
+static void merge_all(const Vocabulary *v, BpeScratch *scratch) {
+  Symbol *symbols = scratch->symbols.items;
+  for (uint32_t i = 0; i < scratch->symbols.count; i++) push_candidate(v, scratch, i);
+  while (scratch->candidates.count) {
+    uint64_t candidate = heap_pop(&scratch->candidates);
     uint32_t rank = candidate >> 32, at = (uint32_t)candidate;
-    if (rank_at(v, symbols, at) != rank) continue;  // one of the two has changed since
+    if (rank_at(v, symbols, at) != rank) continue;  // stale: one of the pair has changed
     Symbol *left = &symbols[at], *right = &symbols[left->next];
     left->token = v->merged.items[rank];
     left->next = right->next;
     right->token = -1;
     if (left->next != NONE) symbols[left->next].previous = at;
-    propose(v, merging, left->previous);
-    propose(v, merging, at);
+    push_candidate(v, scratch, left->previous);
+    push_candidate(v, scratch, at);
   }
 }
 
-void encode_word(const Vocabulary *v, Piece word, Merging *merging, Tokens *tokens) {
+void encode_word(const Vocabulary *v, Piece word, BpeScratch *scratch, Tokens *tokens) {
   int32_t whole = whole_word(v, word);
   if (whole >= 0) {
     APPEND(tokens, whole);
     return;
   }
-  if (!MAKE_ROOM(&merging->symbols, word.size)) return;
-  Symbol *symbols = merging->symbols.items;
+  if (!MAKE_ROOM(&scratch->symbols, word.size)) return;
+  Symbol *symbols = scratch->symbols.items;
   uint32_t count = 0;
   for (size_t i = 0; i < word.size; i++) {
     symbols[count] = (Symbol){v->byte_tokens.items[word.bytes[i]], count - 1, count + 1};
@@ -78,7 +78,7 @@ void encode_word(const Vocabulary *v, Piece word, Merging *merging, Tokens *toke
   }
   if (!count) return;
   symbols[count - 1].next = NONE;
-  merging->symbols.count = count;
-  merge_all(v, merging);
+  scratch->symbols.count = count;
+  merge_all(v, scratch);
   for (uint32_t at = 0; at != NONE; at = symbols[at].next) APPEND(tokens, symbols[at].token);
 }

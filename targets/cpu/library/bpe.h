@@ -11,7 +11,7 @@ typedef struct {
   ARRAY(uint32_t) piece_starts;  // one more than there are tokens
   ARRAY(int32_t) byte_tokens;    // 256 of them; a byte whose token is -1 is dropped
   ARRAY(uint64_t) merges;        // the left id, the right id and the rank, sorted
-  ARRAY(int32_t) merged;         // what each rank makes
+  ARRAY(int32_t) merged;         // the token that each rank merges into
   ARRAY(int32_t) whole_words;    // ids that need no merging, sorted by their bytes
 } Vocabulary;
 
@@ -25,15 +25,15 @@ typedef struct {
   uint32_t previous, next;
 } Symbol;
 
-// Kept from word to word.
+// Reused from word to word, to save allocations.
 typedef struct {
   LIST(Symbol) symbols;
   Heap candidates;
-} Merging;
+} BpeScratch;
 
-bool is_sound(const Vocabulary *vocabulary);
+bool is_valid(const Vocabulary *vocabulary);
 
 // Empty for an id that the tokenizer lacks, as a model's vocabulary is often padded.
 Piece piece_of(const Vocabulary *vocabulary, int32_t token);
 
-void encode_word(const Vocabulary *vocabulary, Piece word, Merging *merging, Tokens *tokens);
+void encode_word(const Vocabulary *vocabulary, Piece word, BpeScratch *scratch, Tokens *tokens);

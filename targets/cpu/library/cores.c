@@ -31,7 +31,7 @@ static int read_numbers(const char *folder, const char *name, long *first, long 
   return count;
 }
 
-// In either version of cgroups. "max" and -1 mean no limit.
+// Applies the CPU quota of cgroups v2 or v1. "max" and -1 mean no limit.
 static long within_quota(long cores, const char *group) {
   long quota = 0, period = 0, unused;
   if (read_numbers(group, "cpu.max", &quota, &period) != 2) {

@@ -60,7 +60,7 @@ static aotpack_status malformed(const Description *d, const char *reason, aotpac
   return damaged(path_of(d, "model.bin").text, reason, error);
 }
 
-// `count` if it is not among them.
+// Returns `count` if the name is not found.
 static size_t index_of(const char *name, const char *const *names, size_t count) {
   size_t index = 0;
   while (index < count && strcmp(name, names[index])) index++;
@@ -162,7 +162,7 @@ static aotpack_status read_files(Description *d, bool verify, aotpack_error *err
 
 aotpack_status load_description(Description *d, const char *folder, bool verify,
                                 aotpack_error *error) {
-  // Once, so that all files come from one folder even if a link or the working directory changes.
+  // Resolved once, so that all files come from one folder even if a link or the cwd changes.
   if (!realpath(folder, d->folder))
     return fail(error, AOTPACK_UNREADABLE, "cannot read %s: %s", folder, strerror(errno));
   struct stat found;

@@ -9,7 +9,7 @@
 typedef struct {
   char platform[32];
   uint32_t vocab_size, max_model_len;
-  uint32_t long_context_after;  // 0 if the rotary frequencies never change
+  uint32_t long_context_after;  // LongRoPE's threshold, or 0
   uint32_t block_size;
   uint64_t block_bytes, state_bytes;
 } ModelRecord;
@@ -49,7 +49,7 @@ typedef struct {
   uint32_t output_width;  // 0 if the model has no such program
   size_t input_count;
   Input inputs[INPUT_KINDS];
-  uint32_t widths[INPUT_KINDS];  // by kind; 0 for one that it does not take, or of no fixed width
+  uint32_t widths[INPUT_KINDS];  // by kind; 0 if it is unused, or has no fixed width
 } Program;
 
 typedef enum { CLS, LAST, MEAN, MEAN_SQRT_LENGTH, WEIGHTED_MEAN, MAXIMUM, POOLINGS } Pooling;

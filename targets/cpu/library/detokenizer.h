@@ -1,4 +1,4 @@
-// Decodes tokens as they arrive, and never gives out part of a character.
+// Incremental detokenization, which holds back incomplete UTF-8 characters.
 #pragma once
 
 #include "tokenizer.h"

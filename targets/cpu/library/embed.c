@@ -33,9 +33,9 @@ static aotpack_status pool(aotpack_model *model, const Tokens *tokens, double *s
   size_t first_wanted = d->pooling == LAST ? length - 1 : 0;
   size_t wanted_end = d->pooling == CLS ? 1 : length;
   model->cached.count = 0;
-  model->is_long = is_long(model, length);
+  model->long_rope = needs_long_rope(model, length);
   for (size_t start = 0, end; start < wanted_end; start = end) {
-    end = d->is_encoder ? length : min_size(length, start + CHUNK);
+    end = d->is_encoder ? length : min_size(length, start + PREFILL_CHUNK);
     size_t first = min_size(end, start > first_wanted ? start : first_wanted);
     size_t rows = min_size(end, wanted_end) - first;
     TRY(step(model, tokens, end, first, rows, error));
@@ -86,7 +86,7 @@ static aotpack_status embed(aotpack_model *model, const aotpack_prompt *prompt, 
 
 aotpack_status aotpack_embed(aotpack_model *model, const aotpack_prompt *prompt, float *embedding,
                              size_t capacity, aotpack_error *error) {
-  TRY(enter(model, error));
+  TRY(acquire(model, error));
   aotpack_status status = embed(model, prompt, embedding, capacity, error);
   model->busy = false;
   return status;

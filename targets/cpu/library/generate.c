@@ -1,4 +1,4 @@
-// Samples tokens until something stops it.
+// The generation loop: prefill, then decode until an end token, a limit or a cancellation.
 #include "detokenizer.h"
 #include "model.h"
 
@@ -38,9 +38,9 @@ static bool is_end_token(const Description *d, int32_t token) {
 static aotpack_status append_token(Generation *g, aotpack_error *error) {
   aotpack_model *model = g->model;
   size_t length = g->tokens.count;
-  if (model->is_long != is_long(model, length)) reuse_cache(model, &g->tokens);
+  if (model->long_rope != needs_long_rope(model, length)) reuse_prefix(model, &g->tokens);
   while (model->cached.count < length) {
-    size_t end = min_size(length, model->cached.count + CHUNK);
+    size_t end = min_size(length, model->cached.count + PREFILL_CHUNK);
     TRY(step(model, &g->tokens, end, end - 1, end == length, error));
   }
   int32_t token;
@@ -57,7 +57,7 @@ static aotpack_status stream(Generation *g, aotpack_callback *callback, void *co
   const aotpack_sampling *settings = &g->sampling;
   size_t limit = model->info.max_model_len;
   if (settings->max_tokens) limit = min_size(limit, g->tokens.count + settings->max_tokens);
-  reuse_cache(model, &g->tokens);
+  reuse_prefix(model, &g->tokens);
   uint32_t cached_tokens = model->cached.count;
   for (;;) {
     TRY(append_token(g, error));
@@ -96,7 +96,7 @@ static aotpack_status generate(Generation *g, const aotpack_prompt *prompt,
 aotpack_status aotpack_generate(aotpack_model *model, const aotpack_prompt *prompt,
                                 const aotpack_sampling *sampling, aotpack_callback *callback,
                                 void *context, aotpack_error *error) {
-  TRY(enter(model, error));
+  TRY(acquire(model, error));
   Generation generation = {.model = model};
   aotpack_status status = generate(&generation, prompt, sampling, callback, context, error);
   free(generation.tokens.items);

@@ -1,4 +1,4 @@
-// A heap of integers, which gives the least first.
+// A binary min-heap of integers.
 #pragma once
 
 #include "list.h"

@@ -1,4 +1,4 @@
-// Growing arrays. One that could not grow remembers it, so that its user checks only once.
+// Dynamic arrays. A failed allocation sets `failed` for good, so callers check only once.
 #pragma once
 
 #include <stdbool.h>

@@ -29,7 +29,7 @@ static aotpack_status map_descriptor(int descriptor, const char *path, Mapping *
 }
 
 static int open_to_read(const char *path) {
-  return open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);  // a pipe would wait for ever
+  return open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);  // a FIFO would block for ever
 }
 
 aotpack_status map_file(const char *path, Mapping *mapping, aotpack_error *error) {
@@ -62,10 +62,10 @@ aotpack_status watch_file(const char *path, uint64_t checksum, WatchedFile *file
 
 bool was_overwritten(WatchedFile *file) {
   struct stat now;
-  // Reading past the file's end would kill the process.
+  // Reading a mapping past the file's end raises SIGBUS.
   if (fstat(file->descriptor, &now) || (size_t)now.st_size < file->mapping.size) return true;
   if (change_time(&now) == file->known_change) return false;
-  // The time changes when a write begins, and the bytes some time after.
+  // ctime changes when a write begins, so a recent write may not have finished.
   bool has_settled = llabs(time(NULL) - now.st_ctime) > 1;
   // A rename or a chmod changes only the time, so the checksum decides.
   if (checksum(file->mapping.data, file->mapping.size) != file->checksum) return true;

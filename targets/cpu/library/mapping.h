@@ -1,4 +1,4 @@
-// Mapped files, and zeroed memory that is taken from the system only as it is touched.
+// Mapped files, and anonymous mappings whose pages are committed only when touched.
 #pragma once
 
 #include <stdbool.h>
@@ -17,13 +17,13 @@ typedef struct {
   Mapping mapping;
   int descriptor;  // open while there is a mapping
   uint64_t checksum;
-  int64_t known_change;  // when the file last changed, as far as it has been checked
+  int64_t known_change;  // the last ctime at which the checksum was right
 } WatchedFile;
 
 aotpack_status watch_file(const char *path, uint64_t checksum, WatchedFile *file,
                           aotpack_error *error);
 
-// Quick, unless something has been done to the file.
+// One fstat, plus a checksum if the file's ctime has changed.
 bool was_overwritten(WatchedFile *file);
 
 void unwatch(WatchedFile *file);

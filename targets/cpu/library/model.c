@@ -1,4 +1,4 @@
-// A handle's life.
+// Opens, resets and closes a handle.
 #include "model.h"
 
 #include "cores.h"
@@ -54,14 +54,14 @@ const aotpack_info *aotpack_describe(const aotpack_model *model) {
   return model ? &model->info : NULL;
 }
 
-aotpack_status enter(aotpack_model *model, aotpack_error *error) {
+aotpack_status acquire(aotpack_model *model, aotpack_error *error) {
   if (!model) return fail(error, AOTPACK_INVALID_ARGUMENT, "model must not be NULL");
   if (atomic_exchange(&model->busy, true))
     return fail(error, AOTPACK_BUSY, "another call on this handle has not returned");
   return AOTPACK_OK;
 }
 
-static void forget(aotpack_model *model) {
+static void free_buffers(aotpack_model *model) {
   free(model->cached.items);
   model->cached = (Tokens){};
   unmap(&model->cache);
@@ -72,15 +72,15 @@ static void forget(aotpack_model *model) {
 }
 
 aotpack_status aotpack_reset(aotpack_model *model, aotpack_error *error) {
-  TRY(enter(model, error));
-  forget(model);
+  TRY(acquire(model, error));
+  free_buffers(model);
   model->busy = false;
   return AOTPACK_OK;
 }
 
 void aotpack_close(aotpack_model *model) {
   if (!model) return;
-  forget(model);
+  free_buffers(model);
   native_close(&model->native);
   free(model->tokenizer.sections);
   free(model->description.sections);

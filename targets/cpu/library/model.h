@@ -6,8 +6,8 @@
 #include "native.h"
 #include "tokenizer.h"
 
-// The most tokens in one step of a decoder, which bounds the workspace.
-enum { CHUNK = 256 };
+// The most tokens in one step of a decoder. Chunked prefill bounds the workspace.
+enum { PREFILL_CHUNK = 256 };
 
 struct aotpack_model {
   aotpack_info info;
@@ -16,27 +16,27 @@ struct aotpack_model {
   Native native;
   atomic_bool busy;
 
-  Tokens cached;  // the tokens that the cache and the recurrent state have taken in
-  bool is_long;   // they were turned by the long context's rotary frequencies
+  Tokens cached;   // the tokens in the KV cache and the recurrent state
+  bool long_rope;  // they were cached with LongRoPE's long frequencies
   Mapping cache, state, inputs, output;
 };
 
-// Only one call at a time gets past this. It then clears `busy`.
-aotpack_status enter(aotpack_model *model, aotpack_error *error);
+// Sets `busy`, or fails if another call has. The caller clears it.
+aotpack_status acquire(aotpack_model *model, aotpack_error *error);
 
 // Appends the prompt's ids, each of them in the vocabulary.
 aotpack_status read_prompt(const aotpack_model *model, const aotpack_prompt *prompt, Tokens *tokens,
                            aotpack_error *error);
 
-// The same, for a prompt that is to be run and to leave `room` in the context.
+// The same, but fails if the prompt is empty or leaves under `room` tokens of context.
 aotpack_status read_fitting_prompt(const aotpack_model *model, const aotpack_prompt *prompt,
                                    size_t room, Tokens *tokens, aotpack_error *error);
 
-// Cuts the cache down to what it can contribute to `tokens`, short of the last.
-void reuse_cache(aotpack_model *model, const Tokens *tokens);
+// Prefix caching: truncates the cache to the prefix shared with all but the last of `tokens`.
+void reuse_prefix(aotpack_model *model, const Tokens *tokens);
 
-// Whether a sequence of this length needs the long context's rotary frequencies.
-bool is_long(const aotpack_model *model, size_t length);
+// Whether a sequence of this length needs LongRoPE's long frequencies.
+bool needs_long_rope(const aotpack_model *model, size_t length);
 
 // Runs the tokens from the first that is not cached up to `end`. `output` gets `rows` rows, those
 // of the tokens from `first_wanted` on.

@@ -48,7 +48,7 @@ static aotpack_status check_features(const Native *native, VariantRecord variant
 
 static aotpack_status load_best(Native *native, const Description *d, const char *name,
                                 aotpack_error *error) {
-  // The last runs on any CPU of the platform, so it is the one to ask about the others.
+  // The last variant runs on any CPU of the platform, so it does the feature detection.
   const VariantRecord *last = &d->variants.items[d->variants.count - 1];
   TRY(load(native, d, last, error));
   for (const VariantRecord *variant = d->variants.items; variant <= last; variant++) {
@@ -64,7 +64,7 @@ static aotpack_status load_best(Native *native, const Description *d, const char
 
 aotpack_status native_open(Native *native, const Description *d, const char *variant,
                            uint32_t threads, aotpack_error *error) {
-  // Of another processor's code, dlopen would say that there is no such file.
+  // Given code for another architecture, dlopen would report a missing file.
   if (strcmp(d->model->platform, PLATFORM))
     return fail(error, AOTPACK_UNSUPPORTED, "%s is for %s. Unpack it with --platform %s.",
                 d->folder, d->model->platform, PLATFORM);

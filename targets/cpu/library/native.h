@@ -22,7 +22,7 @@ typedef struct {
 aotpack_status native_open(Native *native, const Description *description, const char *variant,
                            uint32_t threads, aotpack_error *error);
 
-// `inputs` are by kind. No value in the program has more than `tallest` rows.
+// `inputs` is indexed by kind. No value in the program has more than `tallest` rows.
 aotpack_status native_run(Native *native, const Program *program,
                           const aot_tensor inputs[INPUT_KINDS], aot_tensor output, size_t tallest,
                           aotpack_error *error);

@@ -1,40 +1,40 @@
 // Makes a program's inputs for a batch of one sequence, whose blocks lie in order in the cache.
 #include "model.h"
 
-bool is_long(const aotpack_model *model, size_t length) {
+bool needs_long_rope(const aotpack_model *model, size_t length) {
   size_t threshold = model->description.model->long_context_after;
   return threshold && length > threshold;
 }
 
-void reuse_cache(aotpack_model *model, const Tokens *tokens) {
+void reuse_prefix(aotpack_model *model, const Tokens *tokens) {
   Tokens *cached = &model->cached;
   size_t shared = 0, most = min_size(cached->count, tokens->count - 1);
   while (shared < most && cached->items[shared] == tokens->items[shared]) shared++;
   bool cannot_rewind = model->description.model->state_bytes && shared < cached->count;
-  bool was_long = model->is_long;
-  model->is_long = is_long(model, tokens->count);
-  cached->count = cannot_rewind || was_long != model->is_long ? 0 : shared;
+  bool was_long_rope = model->long_rope;
+  model->long_rope = needs_long_rope(model, tokens->count);
+  cached->count = cannot_rewind || was_long_rope != model->long_rope ? 0 : shared;
 }
 
-// Takes a matrix from the space for inputs.
+// Bump-allocates a matrix from the input buffer.
 static aot_tensor take(int32_t **space, size_t rows, size_t columns) {
   aot_tensor tensor = {*space, rows, columns};
   *space += rows * columns;
   return tensor;
 }
 
-static aot_tensor counting(aot_tensor tensor, size_t first) {
+static aot_tensor arange(aot_tensor tensor, size_t first) {
   for (int64_t i = 0; i < tensor.rows * tensor.columns; i++)
     ((int32_t *)tensor.data)[i] = first + i;
   return tensor;
 }
 
-// LongRoPE has a short and a long axis, and leaves one at 0. An image's axes are all alike in text.
+// LongRoPE has a short and a long axis, and leaves one at 0. M-RoPE's axes are equal for text.
 static aot_tensor positions(const aotpack_model *model, aot_tensor tensor, size_t first) {
   bool switches = model->description.model->long_context_after;
   for (int64_t row = 0; row < tensor.rows; row++)
     for (int64_t axis = 0; axis < tensor.columns; axis++)
-      if (!switches || axis == model->is_long)
+      if (!switches || axis == model->long_rope)
         ((int32_t *)tensor.data)[row * tensor.columns + axis] = first + row;
   return tensor;
 }
@@ -75,9 +75,9 @@ aotpack_status step(aotpack_model *model, const Tokens *tokens, size_t end, size
       [IMAGE_ROWS] = zeros,
   };
   inputs[POSITIONS] = positions(model, take(&space, count, axes), start);
-  inputs[OUTPUT_ROWS] = counting(take(&space, rows, 1), first_wanted - start);
-  inputs[CONTEXT_LENGTHS] = counting(take(&space, 1, 1), end);
-  inputs[BLOCK_TABLE] = counting(take(&space, 1, blocks), 0);
+  inputs[OUTPUT_ROWS] = arange(take(&space, rows, 1), first_wanted - start);
+  inputs[CONTEXT_LENGTHS] = arange(take(&space, 1, 1), end);
+  inputs[BLOCK_TABLE] = arange(take(&space, 1, blocks), 0);
   inputs[IMAGE_FEATURES] = take(&space, 1, features);
   aot_tensor output = {model->output.data, rows, program->output_width};
   TRY(native_run(&model->native, program, inputs, output, count, error));

@@ -1,4 +1,4 @@
-// Added tokens are cut out, and the rest is normalized, split into words and merged.
+// Splits off added tokens, then normalizes, pre-tokenizes and BPE-encodes the rest.
 #include "tokenizer.h"
 
 #include "lower_bound.h"
@@ -12,12 +12,12 @@ typedef struct {
   Tokens *tokens;
   CodePoints text, normalized;
   Bytes word;
-  Merging merging;
+  BpeScratch scratch;
 } Encoder;
 
 typedef void Stage(Encoder *encoder, Text text);
 
-static bool are_within(AddedTokens tokens, size_t characters) {
+static bool in_bounds(AddedTokens tokens, size_t characters) {
   for (const AddedToken *token = tokens.items; token < tokens.items + tokens.count; token++)
     if (!token->length || (size_t)token->start + token->length > characters) return false;
   return true;
@@ -47,8 +47,8 @@ aotpack_status load_tokenizer(Tokenizer *t, const char *path, aotpack_error *err
   READ_SECTION(t->sections, "specials", t->specials);
   READ_SECTION(t->sections, "opening", t->opening);
   READ_SECTION(t->sections, "closing", t->closing);
-  if (!t->settings || !is_sound(&t->vocabulary) || !are_within(t->added, t->added_text.count) ||
-      !are_within(t->added_normalized, t->added_text.count))
+  if (!t->settings || !is_valid(&t->vocabulary) || !in_bounds(t->added, t->added_text.count) ||
+      !in_bounds(t->added_normalized, t->added_text.count))
     return damaged(path, "its tables disagree", error);
   return AOTPACK_OK;
 }
@@ -57,13 +57,13 @@ static void encode_words(Encoder *encoder, Text text) {
   const Tokenizer *t = encoder->tokenizer;
   size_t longest_number = t->settings->longest_number;
   while (text.count) {
-    size_t length = longest_number ? line_aware_word(&t->unicode, text, longest_number)
-                                   : byte_level_word(&t->unicode, text);
+    size_t length = longest_number ? gpt4_word(&t->unicode, text, longest_number)
+                                   : gpt2_word(&t->unicode, text);
     Bytes *word = &encoder->word;
     word->count = 0;
     for (size_t i = 0; i < length; i++) utf8_append(word, text.items[i]);
     if (word->failed) return;
-    encode_word(&t->vocabulary, (Piece){word->items, word->count}, &encoder->merging,
+    encode_word(&t->vocabulary, (Piece){word->items, word->count}, &encoder->scratch,
                 encoder->tokens);
     text = slice(text, length, text.count);
   }
@@ -81,7 +81,7 @@ static void split_digits(Encoder *encoder, Text text) {
   encode_words(encoder, slice(text, start, text.count));
 }
 
-// The longest that the text starts with, or NULL.
+// The longest added token that the text starts with, or NULL.
 static const AddedToken *added_token_at(const Tokenizer *t, AddedTokens added, Text text) {
   const uint32_t *spelling = t->added_text.items;
   size_t at = LOWER_BOUND(i, added.count, spelling[added.items[i].start] < text.items[0]);
@@ -136,7 +136,7 @@ static aotpack_status encode(Encoder *encoder, const char *text, aotpack_error *
   Text whole = {encoder->text.items, encoder->text.count};
   split_added(encoder, encoder->tokenizer->added, whole, normalize);
   bool failed = encoder->text.failed || encoder->normalized.failed || encoder->word.failed ||
-                encoder->merging.symbols.failed || encoder->merging.candidates.failed;
+                encoder->scratch.symbols.failed || encoder->scratch.candidates.failed;
   return failed ? out_of_memory(error) : AOTPACK_OK;
 }
 
@@ -152,7 +152,7 @@ aotpack_status encode_text(const Tokenizer *t, const char *text, bool framed, To
   free(encoder.text.items);
   free(encoder.normalized.items);
   free(encoder.word.items);
-  free(encoder.merging.symbols.items);
-  free(encoder.merging.candidates.items);
+  free(encoder.scratch.symbols.items);
+  free(encoder.scratch.candidates.items);
   return status == AOTPACK_OK && tokens->failed ? out_of_memory(error) : status;
 }

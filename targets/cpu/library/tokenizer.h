@@ -12,7 +12,7 @@ typedef struct {
 typedef struct {
   int32_t id;
   uint32_t start, length;  // in added_text
-  uint32_t takes_spaces;   // those before it
+  uint32_t takes_spaces;   // lstrip: it absorbs the spaces before it
 } AddedToken;
 
 typedef ARRAY(AddedToken) AddedTokens;  // by first character, and then longest first

@@ -44,7 +44,7 @@ static void decompose(const Unicode *unicode, uint32_t character, CodePoints *pa
   for (int i = 0; i < 4 && table[at].parts[i]; i++) APPEND(parts, table[at].parts[i] & 0x1fffff);
 }
 
-// Sorts each run of marks by class. With the position in the key, equal classes keep their order.
+// Canonical ordering: sorts combining marks by class. The position in the key makes it stable.
 static void order_marks(const Unicode *unicode, CodePoints *text) {
   Heap marks = {};
   for (size_t at = 0; at <= text->count; at++) {
@@ -59,7 +59,7 @@ static void order_marks(const Unicode *unicode, CodePoints *text) {
   free(marks.items);
 }
 
-// 0 if the two make no character.
+// Returns 0 if the pair does not compose.
 static uint32_t composed(const Unicode *unicode, uint32_t first, uint32_t second) {
   uint32_t lead = first - FIRST_LEAD, vowel = second - FIRST_VOWEL;
   if (lead < LEADS && vowel < VOWELS) return FIRST_SYLLABLE + (lead * VOWELS + vowel) * TRAILS;

@@ -18,7 +18,7 @@ typedef struct {
 } Composition;
 
 typedef struct {
-  // Where each run of like characters starts, above their combining class, digit bit and kind.
+  // Ranges of code points. From the high bits down: start, combining class, digit, kind.
   ARRAY(uint32_t) classes;
   ARRAY(Decomposition) decompositions;
   ARRAY(Composition) compositions;

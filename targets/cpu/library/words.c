@@ -27,7 +27,7 @@ static size_t end_of_run(const Unicode *unicode, Text text, size_t at, Kind kind
 // The last of several spaces is left to the word that follows.
 static size_t spaces(Text text, size_t run) { return run > 1 && run < text.count ? run - 1 : run; }
 
-size_t byte_level_word(const Unicode *unicode, Text text) {
+size_t gpt2_word(const Unicode *unicode, Text text) {
   size_t end = contraction(text, false);
   if (end) return end;
   size_t start = text.items[0] == ' ' && text.count > 1;
@@ -36,7 +36,7 @@ size_t byte_level_word(const Unicode *unicode, Text text) {
   return kind == SPACE ? spaces(text, end) : end;
 }
 
-size_t line_aware_word(const Unicode *unicode, Text text, size_t longest_number) {
+size_t gpt4_word(const Unicode *unicode, Text text, size_t longest_number) {
   size_t end = contraction(text, true);
   if (end) return end;
   Kind first = kind_of(unicode, text.items[0]);

@@ -5,8 +5,8 @@
 #include "unicode.h"
 
 // 's|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+
-size_t byte_level_word(const Unicode *unicode, Text text);
+size_t gpt2_word(const Unicode *unicode, Text text);
 
 // (?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,longest_number}
 // | ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+
-size_t line_aware_word(const Unicode *unicode, Text text, size_t longest_number);
+size_t gpt4_word(const Unicode *unicode, Text text, size_t longest_number);

@@ -1,20 +1,20 @@
-// Shares attention among threads. A task takes the queries of one KV head, so that they share each
-// read of it. Keys are gathered in parts at fixed positions and merged in order, which gives the
-// same result whether one task takes all of the parts or each has its own.
+// Splits attention into tasks. A task takes the queries of one KV head, so that they share each
+// read of the KV cache. As in flash-decoding, keys are split at fixed positions and the splits are
+// merged in order, so the result is the same whether one task takes all splits or each has its own.
 #include "functions.h"
 #include "softmax.h"
 
 enum {
-  PART = 512,
+  SPLIT_KEYS = 512,
   TASK_QUERIES = 48,
   TASK_ELEMENTS = 24 * 256,  // wide heads get fewer queries, to bound the stack
-  TASKS_PER_THREAD = 8,      // with fewer, each part of the keys is a task
+  TASKS_PER_THREAD = 8,      // with fewer, each split of the keys is a task
 };
 
 typedef struct {
   const Attention *op;
   const Sequence *sequences;
-  size_t parts;  // tasks for each batch of queries: 1, or as many as the longest has parts
+  size_t splits;  // tasks for each batch of queries: 1, or the longest sequence's splits
 } Job;
 
 // Consecutive (token, head) pairs of one sequence and KV head.
@@ -23,16 +23,16 @@ typedef struct {
   size_t kv_head, first, count;
 } Batch;
 
-typedef Floats GatheredBatch[(TASK_QUERIES * sizeof(Gathered) + TASK_ELEMENTS * sizeof(float)) /
-                             sizeof(Floats)];
+typedef Floats StateBatch[(TASK_QUERIES * sizeof(SoftmaxState) + TASK_ELEMENTS * sizeof(float)) /
+                          sizeof(Floats)];
 
-INLINE size_t group_of(const Attention *op) { return op->heads / op->kv_heads; }
+INLINE size_t n_rep(const Attention *op) { return op->heads / op->kv_heads; }
 INLINE size_t batch_limit(const Attention *op) {
   return min_size(TASK_QUERIES, TASK_ELEMENTS / padded_dim(op));
 }
 
 static size_t batches_per_head(const Attention *op, const Sequence *sequence) {
-  return ceil_div(sequence->rows * group_of(op), batch_limit(op));
+  return ceil_div(sequence->rows * n_rep(op), batch_limit(op));
 }
 
 static Batch batch_at(const Job *job, size_t index) {
@@ -42,7 +42,7 @@ static Batch batch_at(const Job *job, size_t index) {
   for (; index >= (batches = batches_per_head(op, sequence)) * op->kv_heads; sequence++)
     index -= batches * op->kv_heads;
   size_t first = index % batches * batch_limit(op);
-  size_t count = min_size(sequence->rows * group_of(op) - first, batch_limit(op));
+  size_t count = min_size(sequence->rows * n_rep(op) - first, batch_limit(op));
   return (Batch){sequence, index / batches, first, count};
 }
 
@@ -52,17 +52,17 @@ typedef struct {
 } Cursor;
 
 INLINE Cursor first_of(const Attention *op, Batch batch) {
-  return (Cursor){batch.first / group_of(op), batch.first % group_of(op)};
+  return (Cursor){batch.first / n_rep(op), batch.first % n_rep(op)};
 }
 
 INLINE Cursor after(Cursor at, size_t group) {
   return at.member + 1 < group ? (Cursor){at.token, at.member + 1} : (Cursor){at.token + 1, 0};
 }
 
-static void read_queries(const Attention *op, Batch batch, Query *queries, Level *levels) {
+static void read_queries(const Attention *op, Batch batch, Query *queries, Quant *quants) {
   const Sequence *sequence = batch.sequence;
-  const size_t group = group_of(op), dim = op->head_dim;
-  // The rows are far apart, so the processor would otherwise wait for each in turn.
+  const size_t group = n_rep(op), dim = op->head_dim;
+  // The rows are too far apart for the hardware prefetcher.
   for (size_t token = batch.first / group; token * group < batch.first + batch.count; token++)
     for (size_t i = batch.kv_head * group * dim; i < (batch.kv_head + 1) * group * dim;
          i += LANES) {
@@ -70,37 +70,36 @@ static void read_queries(const Attention *op, Batch batch, Query *queries, Level
       __builtin_prefetch(row_of(op->out, sequence->first_row + token) + i);
     }
   Cursor at = first_of(op, batch);
-  for (size_t r = 0; r < batch.count; r++, at = after(at, group), levels += padded_dim(op)) {
+  for (size_t r = 0; r < batch.count; r++, at = after(at, group), quants += padded_dim(op)) {
     size_t end = sequence->causal ? sequence->first_position + at.token + 1 : sequence->rows;
     size_t visible = sequence->window ? min_size(sequence->window, end) : end;
     _Alignas(CACHE_LINE) float buffer[MAX_HEAD_DIM];
     const float *q = prepared_head(op, op->q, sequence->first_row + at.token,
                                    batch.kv_head * group + at.member, batch.kv_head, buffer);
-    float scale = IS_SCALED ? length_of(q, dim) * (1.0f / LENGTH) : 1;
-    queries[r] = (Query){scale * op->scale * LOG2_E, end - visible, end, levels};
+    float scale = QUANTIZED ? l2_norm(q, dim) * (1.0f / QNORM) : 1;
+    queries[r] = (Query){scale * op->scale * LOG2_E, end - visible, end, quants};
     for (size_t i = 0; i < dim; i += LANES) {
-      Levels run = CONVERT(Levels, rounded(load_up_to(q + i, dim - i) * (1 / scale)));
-      memcpy(levels + i, &run, sizeof run);
+      Quants vector = CONVERT(Quants, rounded(load_up_to(q + i, dim - i) * (1 / scale)));
+      memcpy(quants + i, &vector, sizeof vector);
     }
   }
 }
 
-static void write_results(const Attention *op, Batch batch, Gathered *gathered) {
-  const size_t group = group_of(op), dim = op->head_dim;
+static void write_results(const Attention *op, Batch batch, SoftmaxState *states) {
+  const size_t group = n_rep(op), dim = op->head_dim;
   Cursor at = first_of(op, batch);
   for (size_t r = 0; r < batch.count; r++, at = after(at, group)) {
-    const Gathered *one = gathered_at(op, gathered, r);
+    const SoftmaxState *state = state_at(op, states, r);
     float *out = row_of(op->out, batch.sequence->first_row + at.token) +
                  (batch.kv_head * group + at.member) * dim;
-    float inverse = 1 / sum_lanes(one->total);
+    float inverse = 1 / sum_lanes(state->sum);
     for (size_t i = 0; i < dim; i += LANES)
-      store_up_to(out + i, one->values[i / LANES] * inverse, dim - i);
+      store_up_to(out + i, state->values[i / LANES] * inverse, dim - i);
   }
 }
 
-static void merge_all(const Attention *op, size_t count, Gathered *earlier, Gathered *later) {
-  for (size_t r = 0; r < count; r++)
-    merge(op, gathered_at(op, earlier, r), gathered_at(op, later, r));
+static void merge_all(const Attention *op, size_t count, SoftmaxState *into, SoftmaxState *from) {
+  for (size_t r = 0; r < count; r++) merge_states(op, state_at(op, into, r), state_at(op, from, r));
 }
 
 static void attend_batch(const void *argument, size_t index) {
@@ -108,42 +107,42 @@ static void attend_batch(const void *argument, size_t index) {
   const Attention *op = job->op;
   const Batch batch = batch_at(job, index);
   Query queries[TASK_QUERIES];
-  _Alignas(CACHE_LINE) Level levels[TASK_ELEMENTS];
-  GatheredBatch all, part;
-  read_queries(op, batch, queries, levels);
-  const int32_t first = queries[0].first_key / PART * PART;
-  for (int32_t start = first; start < queries[batch.count - 1].end_key; start += PART) {
-    gather(op, &batch.sequence->pages, batch.kv_head, queries, batch.count, start, start + PART,
-           (Gathered *)(start == first ? all : part));
-    if (start > first) merge_all(op, batch.count, (Gathered *)all, (Gathered *)part);
+  _Alignas(CACHE_LINE) Quant quants[TASK_ELEMENTS];
+  StateBatch all, split;
+  read_queries(op, batch, queries, quants);
+  const int32_t first = queries[0].first_key / SPLIT_KEYS * SPLIT_KEYS;
+  for (int32_t start = first; start < queries[batch.count - 1].end_key; start += SPLIT_KEYS) {
+    online_softmax(op, &batch.sequence->pages, batch.kv_head, queries, batch.count, start,
+                   start + SPLIT_KEYS, (SoftmaxState *)(start == first ? all : split));
+    if (start > first) merge_all(op, batch.count, (SoftmaxState *)all, (SoftmaxState *)split);
   }
-  write_results(op, batch, (Gathered *)all);
+  write_results(op, batch, (SoftmaxState *)all);
 }
 
-// The scratch holds [sequences][KV heads][queries][parts] of Gathered, a batch's part by part.
-static Gathered *partials_of(const Job *job, Batch batch, size_t part) {
+// The scratch holds a SoftmaxState for each query and split, as [batches][splits][queries].
+static SoftmaxState *partials_of(const Job *job, Batch batch, size_t split) {
   const Attention *op = job->op;
   size_t earlier = (batch.sequence->first_row - job->sequences->first_row) * op->heads +
-                   batch.kv_head * batch.sequence->rows * group_of(op) + batch.first;
-  return gathered_at(op, op->partials, earlier * job->parts + part * batch.count);
+                   batch.kv_head * batch.sequence->rows * n_rep(op) + batch.first;
+  return state_at(op, op->partials, earlier * job->splits + split * batch.count);
 }
 
-static void attend_part(const void *argument, size_t index) {
+static void attend_split(const void *argument, size_t index) {
   const Job *job = argument;
-  const Batch batch = batch_at(job, index / job->parts);
-  const size_t part = index % job->parts;
+  const Batch batch = batch_at(job, index / job->splits);
+  const size_t split = index % job->splits;
   Query queries[TASK_QUERIES];
-  _Alignas(CACHE_LINE) Level levels[TASK_ELEMENTS];
-  read_queries(job->op, batch, queries, levels);
-  gather(job->op, &batch.sequence->pages, batch.kv_head, queries, batch.count, part * PART,
-         (part + 1) * PART, partials_of(job, batch, part));
+  _Alignas(CACHE_LINE) Quant quants[TASK_ELEMENTS];
+  read_queries(job->op, batch, queries, quants);
+  online_softmax(job->op, &batch.sequence->pages, batch.kv_head, queries, batch.count,
+                 split * SPLIT_KEYS, (split + 1) * SPLIT_KEYS, partials_of(job, batch, split));
 }
 
-static void merge_parts(const void *argument, size_t index) {
+static void merge_splits(const void *argument, size_t index) {
   const Job *job = argument;
   const Batch batch = batch_at(job, index);
-  for (size_t part = 1; part < job->parts; part++)
-    merge_all(job->op, batch.count, partials_of(job, batch, 0), partials_of(job, batch, part));
+  for (size_t split = 1; split < job->splits; split++)
+    merge_all(job->op, batch.count, partials_of(job, batch, 0), partials_of(job, batch, split));
   write_results(job->op, batch, partials_of(job, batch, 0));
 }
 
@@ -152,21 +151,21 @@ static void store_row(const void *argument, size_t index) {
   const Sequence *sequence = job->sequences;
   const size_t row = sequence->first_row + index;
   while (row >= sequence->first_row + sequence->rows) sequence++;
-  store_token(job->op, sequence, row);
+  store_kv(job->op, sequence, row);
 }
 
 void attention(Pool *pool, const Attention *op, const Sequence *sequences, size_t count) {
-  size_t rows = 0, batches = 0, parts = 1;
+  size_t rows = 0, batches = 0, splits = 1;
   for (const Sequence *sequence = sequences; sequence < sequences + count; sequence++) {
     rows += sequence->rows;
     batches += batches_per_head(op, sequence) * op->kv_heads;
-    parts =
-        __builtin_elementwise_max(parts, ceil_div(sequence->first_position + sequence->rows, PART));
+    splits = __builtin_elementwise_max(
+        splits, ceil_div(sequence->first_position + sequence->rows, SPLIT_KEYS));
   }
-  bool splits = parts > 1 && batches < TASKS_PER_THREAD * pool_threads(pool) &&
-                rows * op->heads * parts * gathered_bytes(op) <= op->partials_bytes;
-  Job job = {op, sequences, splits ? parts : 1};
+  bool split_kv = splits > 1 && batches < TASKS_PER_THREAD * pool_threads(pool) &&
+                  rows * op->heads * splits * softmax_state_bytes(op) <= op->partials_bytes;
+  Job job = {op, sequences, split_kv ? splits : 1};
   pool_run_rows(pool, store_row, &job, rows, 4 * op->kv_heads * op->head_dim);
-  pool_run(pool, splits ? attend_part : attend_batch, &job, batches * job.parts);
-  if (splits) pool_run_rows(pool, merge_parts, &job, batches, parts * group_of(op) * op->head_dim);
+  pool_run(pool, split_kv ? attend_split : attend_batch, &job, batches * job.splits);
+  if (split_kv) pool_run_rows(pool, merge_splits, &job, batches, splits * n_rep(op) * op->head_dim);
 }

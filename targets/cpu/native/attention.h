@@ -1,4 +1,4 @@
-// Attention over pages, for the kernels that decide whose pages are where.
+// Attention over a paged KV cache. sequences.c says where the pages are.
 #pragma once
 
 #include "kernels.h"
@@ -23,5 +23,5 @@ typedef struct {
   size_t window;  // 0 for none
 } Sequence;
 
-// Stores every row's key and value, then attends. Each sequence's rows follow the last one's.
+// Writes each row's key and value to the cache, then attends. The sequences' rows are contiguous.
 void attention(Pool *pool, const Attention *op, const Sequence *sequences, size_t count);

@@ -1,10 +1,10 @@
-// Loops that do nothing but read, or nothing but multiply: what no kernel can outrun.
+// Microbenchmarks of memory bandwidth and peak integer throughput, for the roofline.
 #include "session.h"
 #include "tile.h"
 
-enum { READ_TASK_BYTES = 4 << 20, STREAMS = 2, AHEAD_BYTES = 4096 };
+enum { READ_TASK_BYTES = 4 << 20, STREAMS = 2, PREFETCH_BYTES = 4096 };
 
-INLINE void keep(Ints x) {
+INLINE void do_not_optimize(Ints x) {
   volatile int32_t sink = __builtin_reduce_add(x);
   (void)sink;
 }
@@ -15,10 +15,10 @@ static void read_task(const void *memory, size_t index) {
   for (size_t i = 0; i < READ_TASK_BYTES / STREAMS; i += sizeof sum)
     UNROLLED for (size_t s = 0; s < STREAMS; s++) {
       const uint8_t *from = start + s * READ_TASK_BYTES / STREAMS + i;
-      __builtin_prefetch(from + AHEAD_BYTES);
+      __builtin_prefetch(from + PREFETCH_BYTES);
       sum += LOAD(Ints, from);
     }
-  keep(sum);
+  do_not_optimize(sum);
 }
 
 void aot_read_memory(aot_session *session, const void *memory, uint64_t bytes) {
@@ -47,7 +47,7 @@ static void multiply_task(const void *rounds, size_t) {
       UNROLLED for (int v = 0; v < VECTORS; v++) sums[r][v] = WIDEST_DOT(sums[r][v], w[v], factor);
     }
   }
-  FOR_TILE(r, TILE_ROWS, v, VECTORS) keep(sums[r][v]);
+  FOR_TILE(r, TILE_ROWS, v, VECTORS) do_not_optimize(sums[r][v]);
 }
 
 uint64_t aot_multiply_integers(aot_session *session, uint64_t rounds) {

@@ -5,7 +5,7 @@
 
 typedef struct Choice {
   uint32_t expert, slot;  // the slot is a row of `wide` and of `inner`
-  float share;
+  float weight;
 } Choice;
 _Static_assert(sizeof(Choice) == 12, "build/lowerings.py sizes the scratch");
 
@@ -15,7 +15,7 @@ static bool is_among(const Choice *choices, size_t count, size_t expert) {
   return false;
 }
 
-// Chooses distinct experts even from NaNs, which then reach the result through the shares.
+// Top-k routing. NaN logits still choose distinct experts, and reach the result as NaN weights.
 static void route_row(const void *job, size_t row) {
   const Experts *op = job;
   const float *logits = row_of(op->router_logits, row);
@@ -27,11 +27,11 @@ static void route_row(const void *job, size_t row) {
       if ((best == op->experts || logits[e] > logits[best]) && !is_among(choices, rank, e))
         best = e;
     choices[rank].expert = best;
-    total += choices[rank].share = expf(logits[best] - logits[choices[0].expert]);
+    total += choices[rank].weight = expf(logits[best] - logits[choices[0].expert]);
   }
   for (size_t e = 0; !op->normalize && e < op->experts; e++)
     if (!is_among(choices, op->top_k, e)) total += expf(logits[e] - logits[choices[0].expert]);
-  for (size_t rank = 0; rank < op->top_k; rank++) choices[rank].share /= total;
+  for (size_t rank = 0; rank < op->top_k; rank++) choices[rank].weight /= total;
 }
 
 static void scatter_row(const void *job, size_t row) {
@@ -41,15 +41,15 @@ static void scatter_row(const void *job, size_t row) {
     memcpy(op->wide + op->choices[i].slot * width, row_of(op->x, row), width * sizeof(float));
 }
 
-// In order of rank, which no other row affects.
-static void blend_row(const void *job, size_t row) {
+// Sums the experts' outputs in order of rank, so that the result is batch invariant.
+static void combine_row(const void *job, size_t row) {
   const Experts *op = job;
   size_t width = op->gate_up.inputs;
   const Choice *choices = op->choices + row * op->top_k;
   for (size_t i = 0; i < width; i += LANES) {
     Floats sum = 0;
     for (const Choice *choice = choices; choice < choices + op->top_k; choice++)
-      sum += load_up_to(op->wide + choice->slot * width + i, width - i) * choice->share;
+      sum += load_up_to(op->wide + choice->slot * width + i, width - i) * choice->weight;
     store_up_to(row_of(op->out, row) + i, sum, width - i);
   }
 }
@@ -90,5 +90,5 @@ void fused_moe(Pool *pool, const Experts *op) {
   pool_run_rows(pool, scatter_row, op, op->rows, row_elements);
   for (size_t e = 0; e < op->experts; e++)
     if (starts[e] < starts[e + 1]) run_expert(pool, op, e, starts[e], starts[e + 1] - starts[e]);
-  pool_run_rows(pool, blend_row, op, op->rows, row_elements);
+  pool_run_rows(pool, combine_row, op, op->rows, row_elements);
 }

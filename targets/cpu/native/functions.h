@@ -23,7 +23,7 @@ INLINE Floats sigmoid(Floats x) { return 1 / (1 + exponential(-x)); }
 
 INLINE Floats hyperbolic_tangent(Floats x) { return 1 - 2 / (1 + exponential(x + x)); }
 
-// The normal distribution's integral, by formula 7.1.26 of Abramowitz and Stegun.
+// The normal CDF, by formula 7.1.26 of Abramowitz and Stegun.
 INLINE Floats normal_cdf(Floats x) {
   Floats z = __builtin_elementwise_abs(x) * 0.70710678f, t = 1 / (1 + 0.3275911f * z);
   Floats series = 1.061405429f;

@@ -29,7 +29,7 @@ typedef struct {
   size_t outputs, inputs;
 } Matrix;
 
-// Rows that have been rounded to the integers that a format multiplies its weights by.
+// Activations, already quantized for a GEMM with weights of this format.
 typedef struct {
   const WeightFormat *format;
   void *data;
@@ -39,13 +39,13 @@ typedef struct {
 typedef struct {
   size_t rows;
   View out, x, residual;    // the residual is optional
-  const struct Norm *norm;  // optional: makes each row of x just before it is needed
-  Rounded rounded_out;      // in place of `out`, for the one linear layer that reads it
+  const struct Norm *norm;  // optional: a fused norm, which writes each row of x
+  Rounded rounded_out;      // replaces `out` when its only reader is a linear layer
   Matrix weight;
   const float *bias;  // optional; padded and ordered like the panels' columns
   Activation activation;
-  bool gated;     // the activated half of each panel multiplies its other half
-  void *scratch;  // x, rounded. With no x, it is an earlier layer's `rounded_out`.
+  bool gated;     // a GLU: the activated half of each panel multiplies its other half
+  void *scratch;  // x, quantized. With no x, it is an earlier layer's `rounded_out`.
 } Linear;
 void linear(Pool *pool, const Linear *op);
 
@@ -135,10 +135,10 @@ typedef struct {
   size_t rows, heads, kv_heads, head_dim;
   View out, q, k, v;
   float scale, softcap;
-  View rotary_table;  // optional: turns q and k as they are read
+  View rotary_table;  // optional: RoPE, applied to q and k as they are read
   size_t rotary_pairs;
   const float *balance;  // optional [2][kv_heads][head_dim]: factors for q's columns, then k's
-  void *partials;        // optional scratch, which lets threads share a long sequence's keys
+  void *partials;        // optional scratch for split-KV, which shares keys among threads
   size_t partials_bytes;
 } Attention;
 

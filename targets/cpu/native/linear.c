@@ -1,4 +1,4 @@
-// Linear layers and embeddings over packed panels, in any weight format.
+// Linear layers (GEMM with a fused epilogue) and embeddings, over packed panels in any format.
 #include "formats/format.h"
 #include "functions.h"
 
@@ -9,7 +9,7 @@ static const uint8_t *panel_of(const Matrix *weight, size_t index) {
 INLINE size_t width_of(const Linear *op) { return op->weight.outputs / (op->gated ? 2 : 1); }
 INLINE size_t panel_width(const Linear *op) { return op->gated ? LANES : PANEL; }
 
-// Rounding needs a whole group's largest value.
+// Quantizing the output needs a whole group's absmax.
 INLINE size_t task_width(const Linear *op) {
   return op->rounded_out.data ? GROUP : panel_width(op);
 }
@@ -23,7 +23,7 @@ INLINE void activate_all(Activation kind, bool gated, size_t rows,
   }
 }
 
-static void finish_block(const Linear *op, size_t column, Block *block) {
+static void epilogue(const Linear *op, size_t column, Block *block) {
   const size_t rows = block->rows;
   Floats(*products)[PANEL_VECTORS] = block->products;
   if (op->bias) {
@@ -31,7 +31,7 @@ static void finish_block(const Linear *op, size_t column, Block *block) {
     for (size_t r = 0; r < rows; r++)
       UNROLLED for (size_t v = 0; v < PANEL_VECTORS; v++) products[r][v] += load(bias + v * LANES);
   }
-  // The common kinds get loops of their own, with no choice inside.
+  // The common activations get their own loops, with no branch inside.
   if (op->activation == SILU && op->gated)
     activate_all(SILU, true, rows, products);
   else if (op->activation == GELU && !op->gated)
@@ -49,12 +49,12 @@ static void finish_block(const Linear *op, size_t column, Block *block) {
     }
 }
 
-INLINE View corner(View view, size_t row, size_t column) {
+INLINE View subview(View view, size_t row, size_t column) {
   return (View){view.data ? row_of(view, row) + column : NULL, view.stride};
 }
 
-// Consecutive tasks take consecutive panels, so that a thread reads one forward stream.
-static void multiply_block(const void *job, size_t index) {
+// Consecutive tasks take consecutive panels, so that a thread reads its weights sequentially.
+static void gemm_task(const void *job, size_t index) {
   const Linear *op = job;
   const size_t width = width_of(op), across = ceil_div(width, task_width(op));
   const size_t tiles = ceil_div(op->rows, TILE_ROWS), blocks = ceil_div(op->rows, BLOCK_ROWS);
@@ -63,20 +63,20 @@ static void multiply_block(const void *job, size_t index) {
   const size_t rows = min_size(tiles * (down + 1) / blocks * TILE_ROWS, op->rows) - first_row;
   const size_t columns = min_size(width - first_column, task_width(op));
 
-  Floats unrounded[BLOCK_ROWS][GROUP / LANES];
-  const View out = op->rounded_out.data ? (View){(float *)unrounded, GROUP}
-                                        : corner(op->out, first_row, first_column);
+  Floats staging[BLOCK_ROWS][GROUP / LANES];
+  const View out = op->rounded_out.data ? (View){(float *)staging, GROUP}
+                                        : subview(op->out, first_row, first_column);
   Block block;
   block.first_row = first_row, block.rows = rows;
   for (size_t i = 0; i < columns; i += panel_width(op)) {
     block.panel = panel_of(&op->weight, (first_column + i) / panel_width(op));
-    block.out = corner(out, 0, i);
-    block.residual = corner(op->residual, first_row, first_column + i);
-    op->weight.format->multiply(op, &block);
-    finish_block(op, first_column + i, &block);
+    block.out = subview(out, 0, i);
+    block.residual = subview(op->residual, first_row, first_column + i);
+    op->weight.format->gemm(op, &block);
+    epilogue(op, first_column + i, &block);
   }
   if (op->rounded_out.data)
-    op->rounded_out.format->round_inputs(
+    op->rounded_out.format->quantize_inputs(
         op->rounded_out.data, &(Region){op->rows, width, first_row, rows, first_column, columns},
         out);
 }
@@ -85,23 +85,23 @@ static void prepare_row(const void *job, size_t row) {
   const Linear *op = job;
   const size_t inputs = op->weight.inputs;
   if (op->norm) normalize_row(op->norm, row);
-  if (op->weight.format->round_inputs)
-    op->weight.format->round_inputs(op->scratch, &(Region){op->rows, inputs, row, 1, 0, inputs},
-                                    (View){row_of(op->x, row), 0});
+  if (op->weight.format->quantize_inputs)
+    op->weight.format->quantize_inputs(op->scratch, &(Region){op->rows, inputs, row, 1, 0, inputs},
+                                       (View){row_of(op->x, row), 0});
 }
 
 void linear(Pool *pool, const Linear *op) {
-  if (op->norm || (op->x.data && op->weight.format->round_inputs))
+  if (op->norm || (op->x.data && op->weight.format->quantize_inputs))
     pool_run_rows(pool, prepare_row, op, op->rows, op->weight.inputs);
   size_t tasks = ceil_div(op->rows, BLOCK_ROWS) * ceil_div(width_of(op), task_width(op));
-  pool_run(pool, multiply_block, op, tasks);
+  pool_run(pool, gemm_task, op, tasks);
 }
 
 static void embed_row(const void *job, size_t row) {
   const Embedding *op = job;
   size_t id = op->ids[row];
-  op->weight.format->read_column(panel_of(&op->weight, id / PANEL), op->weight.inputs, id % PANEL,
-                                 row_of(op->out, row));
+  op->weight.format->dequantize_row(panel_of(&op->weight, id / PANEL), op->weight.inputs,
+                                    id % PANEL, row_of(op->out, row));
 }
 
 void embedding(Pool *pool, const Embedding *op) {

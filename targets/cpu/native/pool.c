@@ -1,6 +1,6 @@
-// Each thread starts on its own run of consecutive tasks, which keeps its reads sequential, and
-// then takes from the others'. There is no barrier: a thread that has lost its core to another
-// process delays at most the one task that it holds.
+// Work stealing. Each thread starts on its own queue of consecutive tasks, which keeps its reads
+// sequential, and then steals from the others'. There is no barrier, so a preempted thread delays
+// at most the one task that it holds.
 #include "pool.h"
 
 #include <pthread.h>
@@ -14,7 +14,7 @@
 #include <time.h>
 
 enum {
-  CALLER_SPIN_NS = 200000,   // longer than a task: past this, its thread has lost its core
+  CALLER_SPIN_NS = 200000,   // longer than a task: past this, its thread was preempted
   WORKER_SPIN_NS = 20000,    // covers the gap between two ops
   WORKER_IDLE_NS = 1000000,  // covers the gap between two steps
   ELEMENTS_PER_TASK = 8192,
@@ -26,25 +26,25 @@ typedef struct {
   alignas(CACHE_LINE) _Atomic uint64_t tasks;
   Pool *pool;
   pthread_t thread;
-} Lane;
+} TaskQueue;
 
 // Where threads sleep until a counter changes.
 typedef struct {
   pthread_mutex_t mutex;
   pthread_cond_t changed;
   _Atomic int sleepers;
-} Bell;
+} Event;
 
 struct Pool {
   size_t threads;
-  Bell work_posted, work_done;
+  Event work_posted, work_done;
   _Atomic bool stopping;
   alignas(CACHE_LINE) _Atomic size_t generation;
   // Read only while holding a task, when the caller cannot be changing them.
   Task *task;
   const void *job;
   alignas(CACHE_LINE) _Atomic size_t unfinished;
-  Lane lanes[];
+  TaskQueue queues[];
 };
 
 uint64_t now_ns(void) {
@@ -53,7 +53,7 @@ uint64_t now_ns(void) {
   return time.tv_sec * 1000000000ull + time.tv_nsec;
 }
 
-static void relax(void) {
+static void cpu_relax(void) {
 #if defined(__x86_64__)
   __builtin_ia32_pause();
 #elif defined(__aarch64__)
@@ -61,50 +61,50 @@ static void relax(void) {
 #endif
 }
 
-static void ring(Bell *bell) {
-  if (!bell->sleepers) return;
-  pthread_mutex_lock(&bell->mutex);
-  pthread_cond_broadcast(&bell->changed);
-  pthread_mutex_unlock(&bell->mutex);
+static void notify(Event *event) {
+  if (!event->sleepers) return;
+  pthread_mutex_lock(&event->mutex);
+  pthread_cond_broadcast(&event->changed);
+  pthread_mutex_unlock(&event->mutex);
 }
 
-// Spins, then offers the core to others, then sleeps, until the counter is no longer `seen`.
-static void await_change(_Atomic size_t *counter, size_t seen, Bell *bell, uint64_t spin_ns,
+// Spins, then yields, then sleeps, until the counter is no longer `seen`.
+static void await_change(_Atomic size_t *counter, size_t seen, Event *event, uint64_t spin_ns,
                          uint64_t sleep_after_ns) {
   for (uint64_t start = now_ns(), waited = 0; waited < sleep_after_ns; waited = now_ns() - start) {
     for (int i = 0; i < 32; i++) {
       if (*counter != seen) return;
-      relax();
+      cpu_relax();
     }
     if (waited > spin_ns) sched_yield();
   }
-  pthread_mutex_lock(&bell->mutex);
-  bell->sleepers++;
-  while (*counter == seen) pthread_cond_wait(&bell->changed, &bell->mutex);
-  bell->sleepers--;
-  pthread_mutex_unlock(&bell->mutex);
+  pthread_mutex_lock(&event->mutex);
+  event->sleepers++;
+  while (*counter == seen) pthread_cond_wait(&event->changed, &event->mutex);
+  event->sleepers--;
+  pthread_mutex_unlock(&event->mutex);
 }
 
 static bool has_task(uint64_t tasks) { return (uint32_t)tasks < tasks >> 32; }
 
-static void work(Pool *pool, size_t own_lane) {
+static void run_and_steal(Pool *pool, size_t own) {
   size_t finished = 0;
   for (size_t i = 0; i < pool->threads; i++) {
-    Lane *lane = &pool->lanes[(own_lane + i) % pool->threads];
-    for (uint64_t claim; has_task(lane->tasks) && has_task(claim = lane->tasks++); finished++)
+    TaskQueue *queue = &pool->queues[(own + i) % pool->threads];
+    for (uint64_t claim; has_task(queue->tasks) && has_task(claim = queue->tasks++); finished++)
       pool->task(pool->job, (uint32_t)claim);
   }
-  if (finished && (pool->unfinished -= finished) == 0) ring(&pool->work_done);
+  if (finished && (pool->unfinished -= finished) == 0) notify(&pool->work_done);
 }
 
 static void *worker(void *argument) {
-  Lane *lane = argument;
-  Pool *pool = lane->pool;
+  TaskQueue *queue = argument;
+  Pool *pool = queue->pool;
   for (size_t seen = 0;;) {
     await_change(&pool->generation, seen, &pool->work_posted, WORKER_SPIN_NS, WORKER_IDLE_NS);
     seen = pool->generation;
     if (pool->stopping) return NULL;
-    work(pool, lane - pool->lanes);
+    run_and_steal(pool, queue - pool->queues);
   }
 }
 
@@ -118,11 +118,11 @@ void pool_run(Pool *pool, Task *task, const void *job, size_t count) {
   atomic_store_explicit(&pool->unfinished, count, memory_order_relaxed);
   for (size_t i = 0; i < pool->threads; i++) {
     uint64_t first = count * i / pool->threads, end = count * (i + 1) / pool->threads;
-    atomic_store_explicit(&pool->lanes[i].tasks, end << 32 | first, memory_order_release);
+    atomic_store_explicit(&pool->queues[i].tasks, end << 32 | first, memory_order_release);
   }
   pool->generation++;
-  ring(&pool->work_posted);
-  work(pool, 0);
+  notify(&pool->work_posted);
+  run_and_steal(pool, 0);
   for (size_t left; (left = pool->unfinished);)
     await_change(&pool->unfinished, left, &pool->work_done, CALLER_SPIN_NS, CALLER_SPIN_NS);
 }
@@ -148,16 +148,16 @@ void pool_run_rows(Pool *pool, Task *row_task, const void *job, size_t rows, siz
 }
 
 Pool *pool_start(size_t threads) {
-  Pool *pool = aligned_alloc(CACHE_LINE, sizeof(Pool) + threads * sizeof(Lane));
+  Pool *pool = aligned_alloc(CACHE_LINE, sizeof(Pool) + threads * sizeof(TaskQueue));
   if (!pool) return NULL;
   *pool = (Pool){
       .threads = threads,
       .work_posted = {PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER, 0},
       .work_done = {PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER, 0},
   };
-  for (size_t i = 0; i < threads; i++) pool->lanes[i] = (Lane){.pool = pool};
+  for (size_t i = 0; i < threads; i++) pool->queues[i] = (TaskQueue){.pool = pool};
 
-  // Workers inherit a full mask, so that the host's signals go to the host's threads.
+  // Workers block all signals, so that the host's signals go to the host's threads.
   sigset_t all, previous;
   sigfillset(&all);
   pthread_sigmask(SIG_SETMASK, &all, &previous);
@@ -165,8 +165,8 @@ Pool *pool_start(size_t threads) {
   pthread_attr_init(&attributes);
   pthread_attr_setstacksize(&attributes, STACK_BYTES);
   size_t started = 1;
-  while (started < threads &&
-         !pthread_create(&pool->lanes[started].thread, &attributes, worker, &pool->lanes[started]))
+  while (started < threads && !pthread_create(&pool->queues[started].thread, &attributes, worker,
+                                              &pool->queues[started]))
     started++;
   pthread_attr_destroy(&attributes);
   pthread_sigmask(SIG_SETMASK, &previous, NULL);
@@ -179,7 +179,7 @@ Pool *pool_start(size_t threads) {
 void pool_stop(Pool *pool) {
   pool->stopping = true;
   pool->generation++;
-  ring(&pool->work_posted);
-  for (size_t i = 1; i < pool->threads; i++) pthread_join(pool->lanes[i].thread, NULL);
+  notify(&pool->work_posted);
+  for (size_t i = 1; i < pool->threads; i++) pthread_join(pool->queues[i].thread, NULL);
   free(pool);
 }

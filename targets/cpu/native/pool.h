@@ -18,5 +18,5 @@ uint64_t now_ns(void);
 // Calls task(job, i) once for every i below count, and returns when all have finished.
 void pool_run(Pool *pool, Task *task, const void *job, size_t count);
 
-// The same for `rows` rows of about `width` elements, grouped so that a task repays its handover.
+// The same for `rows` rows of about `width` elements, grouped to amortize the cost of a task.
 void pool_run_rows(Pool *pool, Task *row_task, const void *job, size_t rows, size_t width);

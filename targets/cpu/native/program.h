@@ -11,7 +11,7 @@ typedef struct {
   const uint8_t *weights;
   const aot_tensor *tensors;
   uint8_t *workspace;
-  size_t rows;  // of the tallest value; the memory plan's offsets are per row
+  size_t rows;  // the most that any value has; the workspace's offsets are per row
   uint64_t *op_nanoseconds;
 } Frame;
 
@@ -32,7 +32,7 @@ static inline void *planned(const Frame *frame, size_t offset) {
   return frame->workspace + offset * frame->rows;
 }
 
-// Charges an op with the time since `start`, and returns the time now.
+// For profiling: adds the time since `start` to the op's total, and returns the time now.
 uint64_t lap(const Frame *frame, size_t op, uint64_t start);
 
 static inline bool all_below(aot_tensor indices, int64_t limit) {

@@ -11,13 +11,13 @@
 enum {
   CONV_COLUMNS = 512,
   STRIP_VECTORS = STATE_STRIP / LANES,
-  RUN_TOKENS = 32,  // that pass over one strip while it is in the nearest cache
+  CHUNK_TOKENS = 32,  // tokens that reuse one strip of state while it is in L1
 };
 
 typedef struct {
   size_t first_row, rows;
   float *state;
-  bool is_new;  // so that its slot holds what another request left
+  bool is_new;  // if so, its slot still holds another request's state
 } Request;
 
 static Request request_at(const Slots *slots, size_t index) {
@@ -42,8 +42,8 @@ const char *check_slots(Slots slots, int64_t rows) {
   return NULL;
 }
 
-// A row has one column for each head, which is too few to repay a vector logarithm.
-static void soften_row(const void *job, size_t row) {
+// Scalar: a row has only one column for each head, too few for a vector logarithm to pay.
+static void softplus_row(const void *job, size_t row) {
   const Softplus *op = job;
   const float *x = row_of(op->x, row);
   for (size_t i = 0; i < op->width; i++)
@@ -51,11 +51,11 @@ static void soften_row(const void *job, size_t row) {
 }
 
 void softplus(Pool *pool, const Softplus *op) {
-  pool_run_rows(pool, soften_row, op, op->rows, op->width * LANES);
+  pool_run_rows(pool, softplus_row, op, op->rows, op->width * LANES);
 }
 
-// The request's rows so far, of which the first taps - 1 are those in its state.
-INLINE float *seen_row(const CausalConv *op, Request request, size_t index) {
+// Indexes the convolution's input: the taps - 1 rows in the state, then this step's rows.
+INLINE float *input_row(const CausalConv *op, Request request, size_t index) {
   size_t kept = op->taps - 1;
   return index < kept ? request.state + index * op->width
                       : row_of(op->x, request.first_row + index - kept);
@@ -67,23 +67,23 @@ static void convolve_columns(const void *job, size_t task) {
   size_t end = min_size(first + CONV_COLUMNS, op->width), bytes = (end - first) * sizeof(float);
   Request request = request_at(&op->slots, task / parts);
   for (size_t i = 0; request.is_new && i < op->taps - 1; i++)
-    memset(seen_row(op, request, i) + first, 0, bytes);
+    memset(input_row(op, request, i) + first, 0, bytes);
 
   for (size_t row = 0; row < request.rows; row++) {
-    const float *seen[op->taps];
-    for (size_t tap = 0; tap < op->taps; tap++) seen[tap] = seen_row(op, request, row + tap);
+    const float *window[op->taps];
+    for (size_t tap = 0; tap < op->taps; tap++) window[tap] = input_row(op, request, row + tap);
     float *out = row_of(op->out, request.first_row + row);
     for (size_t i = first; i < end; i += LANES) {
       Floats sum = op->bias ? load_up_to(op->bias + i, end - i) : 0;
       for (size_t tap = 0; tap < op->taps; tap++) {
         Floats weights = load_up_to(op->weights + tap * op->width + i, end - i);
-        sum = fused_multiply_add(weights, load_up_to(seen[tap] + i, end - i), sum);
+        sum = fused_multiply_add(weights, load_up_to(window[tap] + i, end - i), sum);
       }
       store_up_to(out + i, activate(op->activation, sum), end - i);
     }
   }
   for (size_t i = 0; i < op->taps - 1; i++)
-    memcpy(seen_row(op, request, i) + first, seen_row(op, request, request.rows + i) + first,
+    memcpy(input_row(op, request, i) + first, input_row(op, request, request.rows + i) + first,
            bytes);
 }
 
@@ -140,7 +140,7 @@ INLINE void store_strip(float *to, Strip strip, size_t count) {
 }
 
 // key @ state
-INLINE Strip recall(const float *state, size_t key_dim, const float *key) {
+INLINE Strip read_state(const float *state, size_t key_dim, const float *key) {
   Strip sums = {0};
   for (size_t i = 0; i < key_dim; i++, state += STATE_STRIP) {
     FOR_STRIP(v) {
@@ -150,26 +150,26 @@ INLINE Strip recall(const float *state, size_t key_dim, const float *key) {
   return sums;
 }
 
-// Makes state = decay * state + outer(key, change), and returns query @ state. With `recalled`, the
-// same pass gives what recall() would for the next key, which saves that token a pass of its own.
-INLINE Strip advance(float *state, size_t key_dim, float decay, const float *key, Strip change,
-                     const float *query, const float *next_key, Strip *recalled) {
-  Strip answer = {0}, next = {0};
+// Sets state = decay * state + outer(key, delta), and returns query @ state. With `retrieved`, it
+// also gives next_key @ state, which saves the next token a pass over the state.
+INLINE Strip update_state(float *state, size_t key_dim, float decay, const float *key, Strip delta,
+                          const float *query, const float *next_key, Strip *retrieved) {
+  Strip output = {0}, next = {0};
   for (size_t i = 0; i < key_dim; i++, state += STATE_STRIP) {
-    Floats of_key = key[i], of_query = query[i], of_next = recalled ? next_key[i] : 0;
+    Floats of_key = key[i], of_query = query[i], of_next = retrieved ? next_key[i] : 0;
     FOR_STRIP(v) {
       Floats updated =
-          fused_multiply_add(load(state + v * LANES), decay, of_key * change.vectors[v]);
+          fused_multiply_add(load(state + v * LANES), decay, of_key * delta.vectors[v]);
       store(state + v * LANES, updated);
-      answer.vectors[v] = fused_multiply_add(updated, of_query, answer.vectors[v]);
+      output.vectors[v] = fused_multiply_add(updated, of_query, output.vectors[v]);
       next.vectors[v] = fused_multiply_add(updated, of_next, next.vectors[v]);
     }
   }
-  if (recalled) *recalled = next;
-  return answer;
+  if (retrieved) *retrieved = next;
+  return output;
 }
 
-static void scan_head(const void *job, size_t task) {
+static void ssd_head(const void *job, size_t task) {
   const SsdScan *op = job;
   size_t key_dim = op->scan.key_dim, value_dim = op->scan.value_dim;
   Head head = head_at(&op->scan, task);
@@ -178,25 +178,25 @@ static void scan_head(const void *job, size_t task) {
       float step = row_of(op->steps, row)[head.index];
       step = step < op->min_step ? op->min_step : step > op->max_step ? op->max_step : step;
       float decay = exponential(step * op->rates[head.index]).x;
-      Strip x = load_strip(row_of(head.values, row) + column, value_dim - column), change;
-      FOR_STRIP(v) change.vectors[v] = x.vectors[v] * step;
-      Strip y = advance(head.state + column * key_dim, key_dim, decay, row_of(head.keys, row),
-                        change, row_of(head.queries, row), NULL, NULL);
+      Strip x = load_strip(row_of(head.values, row) + column, value_dim - column), delta;
+      FOR_STRIP(v) delta.vectors[v] = x.vectors[v] * step;
+      Strip y = update_state(head.state + column * key_dim, key_dim, decay, row_of(head.keys, row),
+                             delta, row_of(head.queries, row), NULL, NULL);
       FOR_STRIP(v) y.vectors[v] += x.vectors[v] * op->skip[head.index];
       store_strip(row_of(head.out, row) + column, y, value_dim - column);
     }
 }
 
 void ssd_scan(Pool *pool, const SsdScan *op) {
-  pool_run(pool, scan_head, op, op->scan.slots.context_lengths.rows * op->scan.heads);
+  pool_run(pool, ssd_head, op, op->scan.slots.context_lengths.rows * op->scan.heads);
 }
 
-// Keys and queries are used as they come, and these factors stand for their normalization.
+// The L2 normalization of keys and queries is folded into these scales.
 typedef struct {
   float decay, beta, key_scale, query_scale;
 } Factors;
 
-static float inverse_length(const float *x, size_t count, float epsilon) {
+static float inverse_norm(const float *x, size_t count, float epsilon) {
   Floats squares = 0;
   for (size_t i = 0; i < count; i += LANES) {
     Floats value = load_up_to(x + i, count - i);
@@ -207,43 +207,43 @@ static float inverse_length(const float *x, size_t count, float epsilon) {
 
 static Factors factors_of(const GatedDelta *op, const Head *head, size_t row) {
   size_t key_dim = op->scan.key_dim;
-  return (Factors){
-      exponential(row_of(op->log_decay, row)[head->index]).x, row_of(op->beta, row)[head->index],
-      inverse_length(row_of(head->keys, row), key_dim, op->epsilon),
-      inverse_length(row_of(head->queries, row), key_dim, op->epsilon) / sqrtf(key_dim)};
+  return (Factors){exponential(row_of(op->log_decay, row)[head->index]).x,
+                   row_of(op->beta, row)[head->index],
+                   inverse_norm(row_of(head->keys, row), key_dim, op->epsilon),
+                   inverse_norm(row_of(head->queries, row), key_dim, op->epsilon) / sqrtf(key_dim)};
 }
 
-static void correct_strip(const Scan *op, const Head *head, size_t column, size_t first, size_t end,
-                          const Factors *factors) {
+static void delta_rule_strip(const Scan *op, const Head *head, size_t column, size_t first,
+                             size_t end, const Factors *factors) {
   size_t key_dim = op->key_dim, count = op->value_dim - column;
   float *state = head->state + column * key_dim;
-  Strip recalled = recall(state, key_dim, row_of(head->keys, first));
+  Strip retrieved = read_state(state, key_dim, row_of(head->keys, first));
   for (size_t row = first; row < end; row++, factors++) {
-    Strip change = load_strip(row_of(head->values, row) + column, count);
+    Strip delta = load_strip(row_of(head->values, row) + column, count);
     FOR_STRIP(v) {
-      change.vectors[v] -= recalled.vectors[v] * (factors->decay * factors->key_scale);
-      change.vectors[v] *= factors->beta * factors->key_scale;
+      delta.vectors[v] -= retrieved.vectors[v] * (factors->decay * factors->key_scale);
+      delta.vectors[v] *= factors->beta * factors->key_scale;
     }
     const float *next_key = row_of(head->keys, min_size(row + 1, end - 1));
-    Strip y = advance(state, key_dim, factors->decay, row_of(head->keys, row), change,
-                      row_of(head->queries, row), next_key, &recalled);
+    Strip y = update_state(state, key_dim, factors->decay, row_of(head->keys, row), delta,
+                           row_of(head->queries, row), next_key, &retrieved);
     FOR_STRIP(v) y.vectors[v] *= factors->query_scale;
     store_strip(row_of(head->out, row) + column, y, count);
   }
 }
 
-static void correct_head(const void *job, size_t task) {
+static void delta_rule_head(const void *job, size_t task) {
   const GatedDelta *op = job;
   Head head = head_at(&op->scan, task);
-  for (size_t first = head.first_row; first < head.end_row; first += RUN_TOKENS) {
-    size_t end = min_size(first + RUN_TOKENS, head.end_row);
-    Factors factors[RUN_TOKENS];
+  for (size_t first = head.first_row; first < head.end_row; first += CHUNK_TOKENS) {
+    size_t end = min_size(first + CHUNK_TOKENS, head.end_row);
+    Factors factors[CHUNK_TOKENS];
     for (size_t row = first; row < end; row++) factors[row - first] = factors_of(op, &head, row);
     for (size_t column = 0; column < op->scan.value_dim; column += STATE_STRIP)
-      correct_strip(&op->scan, &head, column, first, end, factors);
+      delta_rule_strip(&op->scan, &head, column, first, end, factors);
   }
 }
 
 void gated_delta(Pool *pool, const GatedDelta *op) {
-  pool_run(pool, correct_head, op, op->scan.slots.context_lengths.rows * op->scan.heads);
+  pool_run(pool, delta_rule_head, op, op->scan.slots.context_lengths.rows * op->scan.heads);
 }

@@ -3,7 +3,7 @@
 
 #include "kernels.h"
 
-// Whose rows are whose, and where each request keeps one op's state.
+// Which rows belong to which request, and where each request keeps one op's state.
 typedef struct {
   aot_tensor query_starts, context_lengths, state_slots, state;
   size_t offset;  // in a slot

@@ -39,7 +39,7 @@ void norm(Pool *pool, const Norm *op) {
   pool_run_rows(pool, normalize_row, op, op->rows, op->width);
 }
 
-static void combine_row(const void *job, size_t row) {
+static void pointwise_row(const void *job, size_t row) {
   const Pointwise *op = job;
   for (size_t i = 0; i < op->width; i += LANES) {
     size_t count = op->width - i;
@@ -53,7 +53,7 @@ static void combine_row(const void *job, size_t row) {
 }
 
 void pointwise(Pool *pool, const Pointwise *op) {
-  pool_run_rows(pool, combine_row, op, op->rows, op->width);
+  pool_run_rows(pool, pointwise_row, op, op->rows, op->width);
 }
 
 static void select_row(const void *job, size_t row) {
@@ -68,7 +68,7 @@ void select_rows(Pool *pool, const SelectRows *op) {
   pool_run_rows(pool, select_row, op, op->rows, op->width);
 }
 
-static void blend_row(const void *job, size_t row) {
+static void embedding_bag_row(const void *job, size_t row) {
   const EmbeddingBag *op = job;
   const int32_t *ids = op->ids + row * op->taps;
   for (size_t i = 0; i < op->width; i += LANES) {
@@ -81,10 +81,10 @@ static void blend_row(const void *job, size_t row) {
 }
 
 void embedding_bag(Pool *pool, const EmbeddingBag *op) {
-  pool_run_rows(pool, blend_row, op, op->rows, op->width * op->taps);
+  pool_run_rows(pool, embedding_bag_row, op, op->rows, op->width * op->taps);
 }
 
-static void tabulate_row(const void *job, size_t row) {
+static void cos_sin_row(const void *job, size_t row) {
   const RotaryTable *op = job;
   float *cosines = row_of(op->out, row), *sines = cosines + op->pairs;
   for (size_t i = 0; i < op->pairs; i++) {
@@ -97,7 +97,7 @@ static void tabulate_row(const void *job, size_t row) {
 }
 
 void rotary_table(Pool *pool, const RotaryTable *op) {
-  pool_run_rows(pool, tabulate_row, op, op->rows, op->pairs * LANES);
+  pool_run_rows(pool, cos_sin_row, op, op->rows, op->pairs * LANES);
 }
 
 void rotate_head(float *out, const float *x, const float *table_row, size_t head_dim,

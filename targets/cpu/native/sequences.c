@@ -1,4 +1,4 @@
-// The two kinds of attention differ only in how rows make sequences, and where their pages are.
+// Paged attention and encoder attention. They differ only in their sequences and pages.
 #include "page.h"
 
 const char *check_bounds(aot_tensor bounds, int64_t rows) {
@@ -58,8 +58,8 @@ void paged_attention(Pool *pool, const PagedAttention *op) {
   }
 }
 
-// Each segment begins a page, so that its result does not depend on those before it. As many go
-// together as fit in the scratch.
+// Each segment starts on a new page, so that its result does not depend on those before it. One
+// call takes as many segments as fit in the scratch.
 void mm_encoder_attention(Pool *pool, const EncoderAttention *op) {
   const int32_t *starts = op->bounds.data;
   const size_t segments = op->bounds.rows - 1, page = page_bytes(&op->attention);

@@ -11,7 +11,7 @@ const aot_info *aot_describe(void) {
   return &info;
 }
 
-// A host chooses by a list that may be wrong, and the first kernel would then kill its process.
+// Checked again here: if the host's list is wrong, the first kernel would die of SIGILL.
 static bool host_has_our_features(void) {
   static const char *const features[] = {AOT_FEATURES NULL};
   for (const char *const *feature = features; *feature; feature++)
@@ -37,10 +37,10 @@ const char *aot_open(const aot_options *options, aot_session **session) {
 }
 
 // A kernel may use its scratch as whole pages.
-static uint64_t in_whole_blocks(uint64_t rows) { return (rows + BLOCK - 1) / BLOCK * BLOCK; }
+static uint64_t round_up_to_block(uint64_t rows) { return (rows + BLOCK - 1) / BLOCK * BLOCK; }
 
 uint64_t aot_workspace_bytes(uint32_t program, uint64_t rows) {
-  return program < PROGRAM_COUNT ? PROGRAMS[program].workspace_row_bytes * in_whole_blocks(rows)
+  return program < PROGRAM_COUNT ? PROGRAMS[program].workspace_row_bytes * round_up_to_block(rows)
                                  : 0;
 }
 
@@ -61,7 +61,7 @@ const char *aot_run(aot_session *session, const aot_call *call) {
       return "a tensor's row count is out of range";
   const char *fault = program->check(call->tensors);
   if (fault) return fault;
-  size_t rows = in_whole_blocks(program->tallest(call->tensors));
+  size_t rows = round_up_to_block(program->tallest(call->tensors));
   if ((uintptr_t)call->workspace % CACHE_LINE) return "the workspace is not aligned";
   if (call->workspace_bytes < aot_workspace_bytes(call->program, rows))
     return "the workspace is too small";

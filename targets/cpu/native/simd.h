@@ -68,14 +68,14 @@ INLINE void store_up_to(float *to, Floats x, size_t count) {
 
 INLINE Floats from_bf16(Halves x) { return BITS_AS(Floats, CONVERT(Ints, x) << 16); }
 
-INLINE Floats larger(Floats a, Floats b) { return a > b ? a : b; }
+INLINE Floats max_of(Floats a, Floats b) { return a > b ? a : b; }
 
 // Compared as integers, the magnitudes of floats keep their order, and a NaN is the largest.
-INLINE Ints larger_magnitude(Ints largest, Floats x) {
+INLINE Ints absmax_update(Ints largest, Floats x) {
   return __builtin_elementwise_max(largest, BITS_AS(Ints, x) & INT32_MAX);
 }
 
-INLINE float largest_magnitude(Ints magnitudes) {
+INLINE float absmax_reduce(Ints magnitudes) {
   return BITS_AS(float, __builtin_reduce_max(magnitudes));
 }
 

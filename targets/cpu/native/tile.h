@@ -1,6 +1,6 @@
-// The shapes of the register tiles under every product: linear layers, scores and values.
+// Register tiles for every GEMM: linear layers, Q @ K.T and P @ V.
 // An output element is one chain of multiply-adds in index order, whatever the tile's shape.
-// That is why a row's result does not depend on the rows beside it.
+// That makes results batch invariant.
 #pragma once
 
 #include "simd.h"

@@ -9,8 +9,8 @@ INLINE Floats load_elements(Element type, const void *from) {
   return type == F32 ? load(from) : from_bf16(LOAD(Halves, from));
 }
 
-INLINE void multiply_rows(int rows, Element type, const Linear *op, const uint8_t *panel,
-                          size_t first_row, Floats products[][PANEL_VECTORS]) {
+INLINE void gemm_tile(int rows, Element type, const Linear *op, const uint8_t *panel,
+                      size_t first_row, Floats products[][PANEL_VECTORS]) {
   const int vectors = tile_vectors(rows, PANEL_VECTORS);
   const size_t vector_bytes = LANES * element_bytes(type), stride = op->x.stride;
   const float *x = row_of(op->x, first_row);
@@ -31,26 +31,26 @@ INLINE void multiply_rows(int rows, Element type, const Linear *op, const uint8_
   }
 }
 
-INLINE void multiply(Element type, const Linear *op, Block *block) {
+INLINE void gemm(Element type, const Linear *op, Block *block) {
   for (size_t r = 0; r < block->rows; r += TILE_ROWS) {
     size_t rows = min_size(block->rows - r, TILE_ROWS);
-    fetch_results(block, r, rows);
-    WITH_CONSTANT_ROWS(rows, multiply_rows, type, op, block->panel, block->first_row + r,
+    prefetch_outputs(block, r, rows);
+    WITH_CONSTANT_ROWS(rows, gemm_tile, type, op, block->panel, block->first_row + r,
                        block->products + r);
   }
 }
 
 #define FLOAT_FORMAT(type)                                                                         \
   static size_t panel_bytes_##type(size_t inputs) { return inputs * PANEL * element_bytes(type); } \
-  static void multiply_##type(const Linear *op, Block *block) { multiply(type, op, block); }       \
-  static void read_column_##type(const uint8_t *panel, size_t inputs, size_t column, float *out) { \
+  static void gemm_##type(const Linear *op, Block *block) { gemm(type, op, block); }               \
+  static void dequantize_row_##type(const uint8_t *panel, size_t inputs, size_t column,            \
+                                    float *out) {                                                  \
     for (size_t i = 0; i < inputs; i++) {                                                          \
       size_t vector = i * PANEL_VECTORS + column / LANES;                                          \
       out[i] = load_elements(type, panel + vector * LANES * element_bytes(type))[column % LANES];  \
     }                                                                                              \
   }                                                                                                \
-  const WeightFormat FORMAT_##type = {panel_bytes_##type, NULL, multiply_##type,                   \
-                                      read_column_##type};
+  const WeightFormat FORMAT_##type = {panel_bytes_##type, NULL, gemm_##type, dequantize_row_##type};
 
 FLOAT_FORMAT(F32)
 FLOAT_FORMAT(BF16)

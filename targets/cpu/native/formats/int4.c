@@ -1,4 +1,4 @@
-// int4 weights with a zero point for every group. They meet 8-bit activations.
+// W4A8: int4 weights with a scale and a zero point for every group, and int8 activations.
 #include "format.h"
 
 enum { QUAD = 4, OCTET = 8, LOWEST_EXPONENT = 100 };
@@ -6,13 +6,13 @@ enum { QUAD = 4, OCTET = 8, LOWEST_EXPONENT = 100 };
 typedef struct {
   // The high 12 bits are a bfloat16 scale, less LOWEST_EXPONENT. The low 4 are the zero point.
   Halves headers[PANEL_VECTORS];
-  // A lane: four inputs' weights in the low halves of its bytes, and the next four in the high.
+  // Each lane has four inputs' weights in its low nibbles, and the next four in its high nibbles.
   Bits octets[GROUP / OCTET][PANEL_VECTORS];
 } WeightGroup;
 
-typedef int8_t Level;
-typedef Level Levels __attribute__((ext_vector_type(LANES)));
-enum { TOP_LEVEL = INT8_MAX };
+typedef int8_t Quant;
+typedef Quant Quants __attribute__((ext_vector_type(LANES)));
+enum { QMAX = INT8_MAX };
 
 #define SCALE_BITS(header) ((header >> 4 << 16) + (LOWEST_EXPONENT << 23))
 
@@ -24,42 +24,42 @@ INLINE Ints step_weights(const WeightGroup *group, size_t step, int v) {
   return BITS_AS(Ints, group->octets[step / 2][v] >> (step % 2 * 4) & 0x0f0f0f0f);
 }
 
-INLINE Levels in_step_order(Levels x) { return x; }
-INLINE int32_t offset_of(int32_t total) { return (uint16_t)-total; }
+INLINE Quants in_step_order(Quants x) { return x; }
+INLINE int32_t zero_point_term(int32_t total) { return (uint16_t)-total; }
 
-INLINE Ints less_zero_points(Ints sum, const WeightGroup *group, int v, int32_t offset) {
+INLINE Ints subtract_zero_points(Ints sum, const WeightGroup *group, int v, int32_t offset) {
   return dot_words(sum, CONVERT(Ints, group->headers[v]) & 15, offset);
 }
 
-INLINE Ints first_sum(const WeightGroup *, int, int32_t) { return 0; }
+INLINE Ints init_sum(const WeightGroup *, int, int32_t) { return 0; }
 
 #ifdef UNSIGNED_WEIGHTS
 
-enum { RUN = 64 };
+enum { SUBGROUP = 64 };
 #define accumulate dot_bytes
-#define last_sum less_zero_points
+#define finish_sum subtract_zero_points
 
 #else
 
-enum { RUN = 32 };  // the longest whose sums fit in 16 bits
+enum { SUBGROUP = 32 };  // the longest whose sums fit in 16 bits
 #define accumulate dot_nibbles
 
-INLINE Ints last_sum(Ints halves, const WeightGroup *group, int v, int32_t offset) {
-  return less_zero_points(dot_words(0, halves, 0x10001), group, v, offset);
+INLINE Ints finish_sum(Ints halves, const WeightGroup *group, int v, int32_t offset) {
+  return subtract_zero_points(dot_words(0, halves, 0x10001), group, v, offset);
 }
 
 #endif
 
 #include "integer.h"
 
-static void read_column(const uint8_t *panel, size_t inputs, size_t column, float *out) {
+static void dequantize_row(const uint8_t *panel, size_t inputs, size_t column, float *out) {
   for (size_t i = 0; i < inputs; i++) {
     const WeightGroup *group = (const WeightGroup *)panel + i / GROUP;
     const uint8_t *octet = (const uint8_t *)group->octets[i % GROUP / OCTET] + column * QUAD;
     int32_t header = ((const uint16_t *)group->headers)[column];
-    int32_t level = octet[i % QUAD] >> (i % OCTET / QUAD * 4) & 15;
-    out[i] = (level - (header & 15)) * BITS_AS(float, SCALE_BITS(header));
+    int32_t quant = octet[i % QUAD] >> (i % OCTET / QUAD * 4) & 15;
+    out[i] = (quant - (header & 15)) * BITS_AS(float, SCALE_BITS(header));
   }
 }
 
-const WeightFormat FORMAT_INT4 = {panel_bytes, round_inputs, multiply, read_column};
+const WeightFormat FORMAT_INT4 = {panel_bytes, quantize_inputs, gemm, dequantize_row};

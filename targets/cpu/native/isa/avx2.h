@@ -1,5 +1,5 @@
-// AVX2 with FMA. Its byte multiply saturates, and the ways around that cost as much as multiplying
-// words, so it serves only for weights of four bits.
+// AVX2 with FMA. Its byte multiply (maddubs) saturates, and the workarounds cost as much as a
+// 16-bit multiply, so it is used only for int4 weights.
 #include "ymm.h"
 
 INLINE __m256i add_word_products(__m256i sum, __m256i weights, __m256i x) {

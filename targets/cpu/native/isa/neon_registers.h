@@ -9,7 +9,7 @@ typedef struct {
 
 #define FOR_QUARTERS(i) UNROLLED for (int i = 0; i < LANES / 4; i++)
 
-// Left free to reorder integer sums, the compiler would hoist the products and spill the tile.
+// An optimization barrier. Without it, the compiler hoists the products and spills the tile.
 INLINE Ints pinned(Quarters sums) {
   FOR_QUARTERS(i) __asm__("" : "+w"(sums.parts[i]));
   return BITS_AS(Ints, sums);

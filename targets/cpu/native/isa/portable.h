@@ -3,7 +3,7 @@
 
 INLINE Floats fused_multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
 
-// Beside 1.5 * 2^23, a float's last bit is worth one. Exact below 2^22.
+// Adding 1.5 * 2^23 rounds to an integer in the low mantissa bits. Exact below 2^22.
 INLINE Ints round_to_int(Floats x) {
   return BITS_AS(Ints, BITS_AS(Bits, x + 0x1.8p23f) - 0x4b400000);
 }

@@ -11,8 +11,8 @@
     joined;                                \
   })
 
-// Applies step(sum, weights, x) to each half. Left free to reorder integer sums, the compiler
-// would hoist the products and spill the tile.
+// Applies step(sum, weights, x) to each half. The empty asm is an optimization barrier: without it,
+// the compiler hoists the products and spills the tile.
 #define DOT_BY_HALVES(name, step)                                    \
   INLINE Ints name(Ints sum, Ints weights, int32_t x) {              \
     __m256i both = _mm256_set1_epi32(x);                             \
