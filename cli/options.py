@@ -14,7 +14,7 @@ from aotpack.runtime.package import Package
 from aotpack.runtime.package.tasks import Task, require_task
 from aotpack.runtime.params.engine import DEFAULT_MAX_IMAGES, EngineOptions, parse_image_limit
 from aotpack.runtime.params.sampling import SamplingParams
-from aotpack.runtime.params.speculation import parse_speculation
+from aotpack.runtime.params.speculation import parse_speculative_config
 from aotpack.runtime.sizes import parse_size
 
 Command = TypeVar("Command", bound=Callable[..., Any])
@@ -82,7 +82,7 @@ engine_options = _together(
     click.option(
         "--speculative-config",
         metavar="JSON",
-        callback=_json_checked_by(parse_speculation),
+        callback=_json_checked_by(parse_speculative_config),
         help='{"method": "ngram"} guesses tokens from earlier text, and checks several a step.',
     ),
     click.option(

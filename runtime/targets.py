@@ -115,7 +115,7 @@ class DeviceMemoryExecutor(Executor, Protocol):
 
 
 class Draw(NamedTuple):
-    """How to draw one token. `engine/drawing.py` gives the meaning."""
+    """How to draw one token. `engine/topk_topp_sampler.py` gives the meaning."""
 
     seed: int  # of 64 bits
     position: int  # in the answer

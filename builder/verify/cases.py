@@ -21,7 +21,7 @@ from aotpack.runtime.api.frontend import Frontend
 from aotpack.runtime.engine.request import Prompt
 from aotpack.runtime.errors import AotpackError
 from aotpack.runtime.inputs.messages import ImageSource
-from aotpack.runtime.inputs.prompts import PromptMaker
+from aotpack.runtime.inputs.prompts import InputProcessor
 from aotpack.runtime.package import Package
 from aotpack.runtime.params.engine import EngineOptions
 from aotpack.runtime.replay import relative_error
@@ -65,7 +65,7 @@ Case = RowsCase | PooledCase | TowerCase
 
 def make_cases(package: Package, checkpoint: Checkpoint) -> tuple[RowsCase, list[Case]]:
     """One of prose, and then one with an image or one of pooled texts, if the model takes such."""
-    model, prompts = package.manifest["model"], PromptMaker(package, EngineOptions())
+    model, prompts = package.manifest["model"], InputProcessor(package, EngineOptions())
     if checkpoint.config.get_text_config().vocab_size != model["vocab_size"]:
         raise VerificationError("the package and the checkpoint have different vocabularies")
     text = (files(__package__) / "sample.txt").read_text(encoding="utf-8")

@@ -6,19 +6,19 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, Self, Unpack
 
-from aotpack.runtime.api import calls
-from aotpack.runtime.api.calls import (
+from aotpack.runtime.api import prepare
+from aotpack.runtime.api.llm import BaseLLM
+from aotpack.runtime.api.prepare import (
     Call,
     ChatKeywords,
     Conversations,
     Params,
-    Placement,
     PoolingKeywords,
     Prompts,
     Result,
+    SchedulingKeywords,
     TextOrIds,
 )
-from aotpack.runtime.api.llm import RunningPackage
 from aotpack.runtime.errors import AotpackError
 from aotpack.runtime.inputs.messages import Message
 from aotpack.runtime.outputs.results import CompletionOutput, RequestOutput, Stats
@@ -26,7 +26,7 @@ from aotpack.runtime.params.sampling import SamplingParams
 from aotpack.runtime.targets import Array
 
 
-class AsyncLLM(RunningPackage):
+class AsyncLLM(BaseLLM):
     """`LLM`, with methods to await. Cancelling one aborts its requests.
 
     Prompts are made on the loop's default executor, and no thread waits for an answer.
@@ -42,14 +42,16 @@ class AsyncLLM(RunningPackage):
         await asyncio.to_thread(self._close)
 
     async def generate(
-        self, prompts: Prompts, params: Params = None, **keywords: Unpack[Placement]
+        self, prompts: Prompts, params: Params = None, **keywords: Unpack[SchedulingKeywords]
     ) -> list[RequestOutput]:
-        return await self._run(partial(calls.generate, self._frontend, prompts, params, **keywords))
+        return await self._run(
+            partial(prepare.generate, self._frontend, prompts, params, **keywords)
+        )
 
     async def chat(
         self, messages: Conversations, params: Params = None, **keywords: Unpack[ChatKeywords]
     ) -> list[RequestOutput]:
-        return await self._run(partial(calls.chat, self._frontend, messages, params, **keywords))
+        return await self._run(partial(prepare.chat, self._frontend, messages, params, **keywords))
 
     async def stream(
         self,
@@ -60,7 +62,7 @@ class AsyncLLM(RunningPackage):
         frontend, events = self._frontend, asyncio.Queue[Any]()
         listener = _from_any_thread(events.put_nowait)
         requests = await asyncio.to_thread(
-            calls.stream, frontend, prompt, params, listener, **keywords
+            prepare.stream, frontend, prompt, params, listener, **keywords
         )
         with frontend.thread.running(requests):
             unfinished = len(requests)
@@ -72,10 +74,12 @@ class AsyncLLM(RunningPackage):
                 yield output
 
     async def embed(self, prompts: Prompts, **keywords: Unpack[PoolingKeywords]) -> Array:
-        return await self._run(partial(calls.pool, self._frontend, "embed", prompts, **keywords))
+        return await self._run(partial(prepare.pool, self._frontend, "embed", prompts, **keywords))
 
     async def classify(self, prompts: Prompts, **keywords: Unpack[PoolingKeywords]) -> Array:
-        return await self._run(partial(calls.pool, self._frontend, "classify", prompts, **keywords))
+        return await self._run(
+            partial(prepare.pool, self._frontend, "classify", prompts, **keywords)
+        )
 
     async def score(
         self,
@@ -83,17 +87,19 @@ class AsyncLLM(RunningPackage):
         documents: str | Sequence[str],
         **keywords: Unpack[PoolingKeywords],
     ) -> Array:
-        return await self._run(partial(calls.score, self._frontend, queries, documents, **keywords))
+        return await self._run(
+            partial(prepare.score, self._frontend, queries, documents, **keywords)
+        )
 
     async def logits(self, prompt: TextOrIds) -> Array:
-        return await self._run(partial(calls.logits, self._frontend, prompt))
+        return await self._run(partial(prepare.logits, self._frontend, prompt))
 
     async def stats(self) -> Stats:
         return await asyncio.to_thread(self._stats)
 
-    async def _run(self, prepare: Callable[[], Call[Result]]) -> Result:
-        call, ended = await asyncio.to_thread(prepare), asyncio.Event()
-        call.gathering.ended.add_done_callback(_from_any_thread(lambda _: ended.set()))
+    async def _run(self, make_call: Callable[[], Call[Result]]) -> Result:
+        call, ended = await asyncio.to_thread(make_call), asyncio.Event()
+        call.collector.ended.add_done_callback(_from_any_thread(lambda _: ended.set()))
         with self._frontend.thread.running(call.requests):
             await ended.wait()
         return call.result()

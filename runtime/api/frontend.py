@@ -15,7 +15,7 @@ from aotpack.runtime.engine.request import Listener, Prompt
 from aotpack.runtime.engine.thread import EngineThread
 from aotpack.runtime.errors import RequestError
 from aotpack.runtime.inputs.context_length import too_long
-from aotpack.runtime.inputs.prompts import PromptMaker
+from aotpack.runtime.inputs.prompts import InputProcessor
 from aotpack.runtime.package import Package
 from aotpack.runtime.package.tasks import main_program
 from aotpack.runtime.params.engine import EngineOptions
@@ -36,7 +36,7 @@ class Frontend:
         package.check_members()
         self.manifest = package.manifest
         self.model = package.manifest["model"]
-        self.prompts = PromptMaker(package, options)
+        self.prompts = InputProcessor(package, options)
         longest = longest_sequence(options, self.model["max_model_len"])
         is_encoder = main_program(self.manifest) == "encoder"
         executor = open_executor(package, options.for_executor(longest if is_encoder else 0))

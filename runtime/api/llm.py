@@ -7,19 +7,19 @@ from contextlib import suppress
 from queue import SimpleQueue
 from typing import Any, Self, Unpack
 
-from aotpack.runtime.api import calls
-from aotpack.runtime.api.calls import (
+from aotpack.runtime.api import prepare
+from aotpack.runtime.api.frontend import Frontend
+from aotpack.runtime.api.prepare import (
     Call,
     ChatKeywords,
     Conversations,
     Params,
-    Placement,
     PoolingKeywords,
     Prompts,
     Result,
+    SchedulingKeywords,
     TextOrIds,
 )
-from aotpack.runtime.api.frontend import Frontend
 from aotpack.runtime.engine.request import Request
 from aotpack.runtime.errors import AotpackError, EngineError
 from aotpack.runtime.host import return_freed_memory
@@ -32,7 +32,7 @@ from aotpack.runtime.params.sampling import SamplingParams
 from aotpack.runtime.targets import Array
 
 
-class RunningPackage:
+class BaseLLM:
     """What `LLM` and its async twin have in common."""
 
     def __init__(
@@ -71,7 +71,7 @@ class RunningPackage:
         return self._frontend.engine.stats()
 
 
-class LLM(RunningPackage):
+class LLM(BaseLLM):
     """A running package. Calls from several threads are batched together."""
 
     def __enter__(self) -> Self:
@@ -85,16 +85,16 @@ class LLM(RunningPackage):
         self._close()
 
     def generate(
-        self, prompts: Prompts, params: Params = None, **keywords: Unpack[Placement]
+        self, prompts: Prompts, params: Params = None, **keywords: Unpack[SchedulingKeywords]
     ) -> list[RequestOutput]:
         """Continues one prompt or several, with no chat template."""
-        return self._run(calls.generate(self._frontend, prompts, params, **keywords))
+        return self._run(prepare.generate(self._frontend, prompts, params, **keywords))
 
     def chat(
         self, messages: Conversations, params: Params = None, **keywords: Unpack[ChatKeywords]
     ) -> list[RequestOutput]:
         """Answers one conversation or several."""
-        return self._run(calls.chat(self._frontend, messages, params, **keywords))
+        return self._run(prepare.chat(self._frontend, messages, params, **keywords))
 
     def stream(
         self,
@@ -104,16 +104,16 @@ class LLM(RunningPackage):
     ) -> Generator[CompletionOutput, None, None]:
         """Yields what each step adds to a prompt or a conversation. Closing it aborts."""
         events: SimpleQueue[Any] = SimpleQueue()
-        requests = calls.stream(self._frontend, prompt, params, events.put, **keywords)
+        requests = prepare.stream(self._frontend, prompt, params, events.put, **keywords)
         return self._stream(requests, events)
 
     def embed(self, prompts: Prompts, **keywords: Unpack[PoolingKeywords]) -> Array:
         """The float32 embedding of one prompt or of several, as [prompts, width]."""
-        return self._run(calls.pool(self._frontend, "embed", prompts, **keywords))
+        return self._run(prepare.pool(self._frontend, "embed", prompts, **keywords))
 
     def classify(self, prompts: Prompts, **keywords: Unpack[PoolingKeywords]) -> Array:
         """The probability of each label, as [prompts, labels]."""
-        return self._run(calls.pool(self._frontend, "classify", prompts, **keywords))
+        return self._run(prepare.pool(self._frontend, "classify", prompts, **keywords))
 
     def score(
         self,
@@ -122,11 +122,11 @@ class LLM(RunningPackage):
         **keywords: Unpack[PoolingKeywords],
     ) -> Array:
         """How well each document fits the one query, or its own, as [documents]."""
-        return self._run(calls.score(self._frontend, queries, documents, **keywords))
+        return self._run(prepare.score(self._frontend, queries, documents, **keywords))
 
     def logits(self, prompt: TextOrIds) -> Array:
         """The float32 logits after each token, or a pooling model's hidden rows."""
-        return self._run(calls.logits(self._frontend, prompt))
+        return self._run(prepare.logits(self._frontend, prompt))
 
     def stats(self) -> Stats:
         return self._stats()

@@ -7,22 +7,27 @@ from typing import cast
 
 import numpy as np
 
-from aotpack.runtime.engine.batch import decoder_inputs, encoder_inputs, image_inputs, state_inputs
 from aotpack.runtime.engine.block_pool import BlockPool
 from aotpack.runtime.engine.cache_size import allocate_cache
-from aotpack.runtime.engine.delivery import DrawTokens, deliver
-from aotpack.runtime.engine.drawing import draw_tokens
 from aotpack.runtime.engine.encoder_cache import EncoderCache
 from aotpack.runtime.engine.generation import Generation
+from aotpack.runtime.engine.input_batch import (
+    decoder_inputs,
+    encoder_inputs,
+    image_inputs,
+    state_inputs,
+)
+from aotpack.runtime.engine.model_runner import DrawTokens, deliver
 from aotpack.runtime.engine.pooling import finish_poolings
 from aotpack.runtime.engine.request import Request
 from aotpack.runtime.engine.scheduler import Chunk, Scheduler
+from aotpack.runtime.engine.topk_topp_sampler import sample_tokens
 from aotpack.runtime.errors import AotpackError, EngineError, PackageError
 from aotpack.runtime.outputs.results import Stats
 from aotpack.runtime.package import Package
 from aotpack.runtime.package.tasks import is_recurrent, main_program, step_inputs
 from aotpack.runtime.params.engine import EngineOptions
-from aotpack.runtime.params.speculation import parse_speculation
+from aotpack.runtime.params.speculation import parse_speculative_config
 from aotpack.runtime.targets import Array, Executor, SamplingExecutor
 
 ENCODER_CACHE_BYTES = 256 << 20
@@ -50,10 +55,10 @@ class Engine:
             max_running=cache.slots,
             prefix_caching=options.enable_prefix_caching and not is_recurrent(manifest),
         )
-        self._draw_tokens: DrawTokens = draw_tokens
+        self._draw_tokens: DrawTokens = sample_tokens
         if getattr(executor, "can_sample", False):
             self._draw_tokens = cast(SamplingExecutor, executor).sample
-        self.speculation = parse_speculation(options.speculative_config)
+        self.speculation = parse_speculative_config(options.speculative_config)
         if self.speculation and is_recurrent(manifest):
             logger.info("Speculation is off, as recurrent state cannot go back to before a draft.")
             self.speculation = None
@@ -168,7 +173,7 @@ class Engine:
         self._draft_tokens += drafted
         for position in range(accepted):
             self._accepted[position] += 1
-        request.redraft(len(self.scheduler.running))
+        request.propose_drafts(len(self.scheduler.running))
         if (threshold := self.model["long_context_after"]) and len(request.token_ids) <= threshold:
             del request.drafts[threshold - len(request.token_ids) :]
 

@@ -4,8 +4,8 @@ from collections.abc import Collection
 
 from tokenizers import Tokenizer
 
-from aotpack.runtime.engine.drafter import Drafter
 from aotpack.runtime.engine.grammars.constraint import Constraint, Grammar
+from aotpack.runtime.engine.ngram_proposer import NgramProposer
 from aotpack.runtime.engine.request import Listener, Prompt, Request
 from aotpack.runtime.engine.sampler import NOT_FINITE_MESSAGE, Sampler, logprobs_of, require_finite
 from aotpack.runtime.errors import EngineError
@@ -13,7 +13,7 @@ from aotpack.runtime.outputs.detokenizer import Detokenizer
 from aotpack.runtime.outputs.results import CompletionOutput, FinishReason, RequestOutput
 from aotpack.runtime.outputs.stop_strings import StopStrings
 from aotpack.runtime.params.sampling import SamplingParams
-from aotpack.runtime.params.speculation import Speculation
+from aotpack.runtime.params.speculation import SpeculativeConfig
 from aotpack.runtime.targets import NOT_FINITE, Array, Draw
 
 
@@ -32,7 +32,7 @@ class Generation(Request):
         end_ids: Collection[int],
         max_model_len: int,
         grammar: Grammar | None = None,
-        speculation: Speculation | None = None,
+        speculation: SpeculativeConfig | None = None,
     ) -> None:
         super().__init__(prompt, listener)
         self.params = params
@@ -48,7 +48,7 @@ class Generation(Request):
             self._max_length = min(max_model_len, len(self.token_ids) + params.max_tokens)
         self._sampler = Sampler(params, index, self.token_ids, self._stop_ids)
         self._constraint = Constraint(grammar) if grammar else None
-        self._drafter = Drafter(speculation) if speculation else None
+        self._proposer = NgramProposer(speculation) if speculation else None
         self._raw_logits: Array | None = None  # while a draw is under way, for its logprobs
         self._detokenizer = Detokenizer(tokenizer, self.token_ids, params.skip_special_tokens)
         self._stop_strings = StopStrings(params.stop, params.include_stop_str_in_output)
@@ -102,11 +102,11 @@ class Generation(Request):
         elif len(self.token_ids) == self._max_length:
             self._finish("length")
 
-    def redraft(self, requests: int) -> None:
+    def propose_drafts(self, requests: int) -> None:
         """Ends a step that gave it tokens. `requests` are running, itself included."""
-        if self._drafter and not self.finished:
+        if self._proposer and not self.finished:
             room = self._max_length - len(self.token_ids) - 1
-            self.drafts = self._drafter.propose(self.token_ids, room, requests)
+            self.drafts = self._proposer.propose(self.token_ids, room, requests)
 
     def report(self) -> None:
         if self.finished or (self._stream and self._unreported.token_ids):

@@ -9,7 +9,7 @@ from functools import cached_property
 
 import numpy as np
 
-from aotpack.runtime.engine.drawing import top_tokens
+from aotpack.runtime.engine.topk_topp_sampler import top_tokens
 from aotpack.runtime.errors import EngineError
 from aotpack.runtime.params.sampling import SamplingParams
 from aotpack.runtime.targets import Array, Draw

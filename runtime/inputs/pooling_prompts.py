@@ -9,7 +9,7 @@ from tokenizers import Encoding
 from aotpack.runtime.engine.request import Prompt
 from aotpack.runtime.errors import RequestError
 from aotpack.runtime.inputs.context_length import too_long
-from aotpack.runtime.inputs.prompts import PromptMaker
+from aotpack.runtime.inputs.prompts import InputProcessor
 
 # Encodings take far more memory than their ids: some hundreds of bytes for each character.
 _TEXTS_AT_ONCE = 256
@@ -29,7 +29,7 @@ def numbered(index: int) -> tuple[str, str]:
 
 
 def pooling_prompts(
-    maker: PromptMaker,
+    maker: InputProcessor,
     inputs: Sequence[Any],
     max_model_len: int,
     truncate_to: int | None = None,

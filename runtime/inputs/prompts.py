@@ -39,7 +39,7 @@ def is_series(given: object) -> bool:
     return isinstance(given, Iterable) and not isinstance(given, impostors)
 
 
-class PromptMaker:
+class InputProcessor:
     def __init__(self, package: Package, options: EngineOptions) -> None:
         self.tokenizer = Tokenizer.from_str(package.text(TOKENIZER))
         self.vocab_size = package.manifest["model"]["vocab_size"]

@@ -5,34 +5,37 @@ from collections.abc import Mapping
 from typing import Any
 
 from aotpack.runtime.engine.grammars.sources import Source, literal
-from aotpack.runtime.outputs.call_bodies import Schemas
-from aotpack.runtime.outputs.dialect import CALL, END_CALL, Dialect
+from aotpack.runtime.inputs.template_traits import TemplateTraits
+from aotpack.runtime.outputs.tags import CALL, END_CALL
+from aotpack.runtime.outputs.tool_call_body import Schemas
 
 _COMBINERS = {"$ref", "allOf", "anyOf", "oneOf"}
 
 
-def only_calls(schemas: Schemas, dialect: Dialect, several: bool) -> list[Source]:
-    return _with_calls("start: calls", schemas, dialect, several)
+def only_calls(schemas: Schemas, traits: TemplateTraits, several: bool) -> list[Source]:
+    return _with_calls("start: calls", schemas, traits, several)
 
 
 def calls_or_answer(
-    schemas: Schemas, dialect: Dialect, several: bool, answer: Source
+    schemas: Schemas, traits: TemplateTraits, several: bool, answer: Source
 ) -> list[Source]:
-    return [*_with_calls(f"start: calls | @{answer.name}", schemas, dialect, several), answer]
+    return [*_with_calls(f"start: calls | @{answer.name}", schemas, traits, several), answer]
 
 
-def text_then_calls(schemas: Schemas, dialect: Dialect, several: bool) -> list[Source]:
+def text_then_calls(schemas: Schemas, traits: TemplateTraits, several: bool) -> list[Source]:
     """Leaves the choice to the model, and holds it to the schemas once it opens a call."""
-    if CALL in dialect.tag_ids:  # which no text matches
+    if CALL in traits.tag_ids:  # which no text matches
         start = "start: TEXT? calls?"
     else:
         start = f"start: TEXT? | opened rest more\nopened[lazy]: TEXT? {literal(CALL)}"
-    return _with_calls(f"{start}\nTEXT: /(?s:.+)/", schemas, dialect, several)
+    return _with_calls(f"{start}\nTEXT: /(?s:.+)/", schemas, traits, several)
 
 
-def _with_calls(start: str, schemas: Schemas, dialect: Dialect, several: bool) -> list[Source]:
+def _with_calls(
+    start: str, schemas: Schemas, traits: TemplateTraits, several: bool
+) -> list[Source]:
     def tag(text: str) -> str:
-        return f"<[{dialect.tag_ids[text]}]>" if text in dialect.tag_ids else literal(text)
+        return f"<[{traits.tag_ids[text]}]>" if text in traits.tag_ids else literal(text)
 
     heads = [literal(f'{{"name": {json.dumps(name)}, "arguments": ') for name in schemas]
     functions = " | ".join(f'{head} @arguments_{index} "}}"' for index, head in enumerate(heads))
@@ -40,7 +43,7 @@ def _with_calls(start: str, schemas: Schemas, dialect: Dialect, several: bool) -
         start,
         "calls: call more",
         r'more: ("\n" call)*' if several else 'more: ""',
-        f"call: {tag(CALL)} rest" if dialect.tags_calls else "call: function",
+        f"call: {tag(CALL)} rest" if traits.tags_calls else "call: function",
         rf'rest: "\n" function "\n" {tag(END_CALL)}',
         f"function: {functions}",
     ]

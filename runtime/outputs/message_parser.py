@@ -3,15 +3,15 @@
 import json
 from typing import NamedTuple
 
-from aotpack.runtime.outputs.call_bodies import arguments_of
-from aotpack.runtime.outputs.reasoning import ReasoningParser
-from aotpack.runtime.outputs.tool_calls import CallPiece, ToolCallParser
+from aotpack.runtime.outputs.reasoning_parser import ReasoningParser
+from aotpack.runtime.outputs.tool_call_body import arguments_of
+from aotpack.runtime.outputs.tool_parser import DeltaToolCall, ToolCallParser
 
 
-class Delta(NamedTuple):
+class DeltaMessage(NamedTuple):
     reasoning: str
     content: str
-    calls: list[CallPiece]
+    calls: list[DeltaToolCall]
 
 
 class MessageParser:
@@ -26,9 +26,9 @@ class MessageParser:
         self.has_called = False
         self._reasoning, self._answer = reasoning, answer
         self._allows_several = allows_several
-        self._waiting: list[CallPiece] = []  # one for each of the answer's calls
+        self._waiting: list[DeltaToolCall] = []  # one for each of the answer's calls
 
-    def push(self, text: str, final: bool) -> Delta:
+    def push(self, text: str, final: bool) -> DeltaMessage:
         reasoning, content = self._reasoning.push(text, final)
         content, pieces = self._answer.push(content, final) if self._answer else (content, [])
         if self._reasoning.calls:
@@ -36,16 +36,16 @@ class MessageParser:
             pieces = self._all_calls() if final else []
         pieces = [piece for piece in pieces if self._allows_several or not piece.index]
         self.has_called |= bool(pieces)
-        return Delta(reasoning, content, pieces)
+        return DeltaMessage(reasoning, content, pieces)
 
-    def _hold(self, pieces: list[CallPiece]) -> None:
+    def _hold(self, pieces: list[DeltaToolCall]) -> None:
         for piece in pieces:
             if piece.name is None:
                 self._waiting[-1].arguments += piece.arguments
             else:
                 self._waiting.append(piece)
 
-    def _all_calls(self) -> list[CallPiece]:
+    def _all_calls(self) -> list[DeltaToolCall]:
         """Where only one may be made, the answer's is the model's last word."""
         answered = [(piece.name, arguments_of(piece.arguments)) for piece in self._waiting]
         drafts = self._reasoning.calls if self._allows_several or not answered else []
@@ -55,4 +55,4 @@ class MessageParser:
             (name, json.dumps(arguments, ensure_ascii=False)) for name, arguments in drafts
         ]
         calls += [(piece.name, piece.arguments) for piece in self._waiting]
-        return [CallPiece(index, *call) for index, call in enumerate(calls)]
+        return [DeltaToolCall(index, *call) for index, call in enumerate(calls)]

@@ -1,6 +1,12 @@
-"""Finds a tag in text that arrives in pieces."""
+"""The tags around reasoning and tool calls, and how to find them in streamed text."""
 
 from collections.abc import Collection
+from typing import Literal
+
+THINK, END_THINK = "<think>", "</think>"
+CALL, END_CALL = "<tool_call>", "</tool_call>"
+
+ReasoningState = Literal["possible", "open", "over"]
 
 
 def split_at_tag(text: str, tags: Collection[str], final: bool) -> tuple[str, str, str]:

@@ -7,7 +7,7 @@ from typing import Any, TypedDict
 
 from aotpack.runtime.errors import OptionError
 from aotpack.runtime.host import usable_threads
-from aotpack.runtime.params.speculation import parse_speculation
+from aotpack.runtime.params.speculation import parse_speculative_config
 from aotpack.runtime.targets import ExecutorOptions
 
 DEFAULT_MAX_IMAGES = 64
@@ -66,7 +66,7 @@ class EngineOptions:
                 raise OptionError(f"{flag} must be a positive integer, not {value!r}")
         if not isinstance(split := self.split_special_tokens, bool):
             raise OptionError(f"split_special_tokens must be True or False, not {split!r}")
-        parse_speculation(self.speculative_config)
+        parse_speculative_config(self.speculative_config)
         parse_image_limit(self.limit_mm_per_prompt)
 
     def for_executor(self, longest_chunk: int = 0) -> ExecutorOptions:

@@ -11,25 +11,31 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.responses import Response
 
-from aotpack.runtime.server import openapi, page, pooling, tokenizing
-from aotpack.runtime.server.chat import ChatReply
-from aotpack.runtime.server.completions import CompletionReply
+from aotpack.runtime.server import openapi, page
 from aotpack.runtime.server.errors import HttpError, as_http_error
-from aotpack.runtime.server.guards import BodyBudget, GuardedRoute, KeyCheck
-from aotpack.runtime.server.options import ServerOptions
-from aotpack.runtime.server.pooling_protocol import (
-    EmbeddingRequest,
-    InputRequest,
-    RerankRequest,
-    ScoreRequest,
+from aotpack.runtime.server.middleware import (
+    AuthenticationMiddleware,
+    BodyBudgetMiddleware,
+    GuardedRoute,
 )
-from aotpack.runtime.server.protocol import (
+from aotpack.runtime.server.openai.chat import ChatHandler
+from aotpack.runtime.server.openai.completions import CompletionHandler
+from aotpack.runtime.server.openai.protocol import (
     ChatRequest,
     CompletionRequest,
     DetokenizeRequest,
     TokenizeRequest,
 )
+from aotpack.runtime.server.options import ServerOptions
 from aotpack.runtime.server.service import Service
+from aotpack.runtime.server.vllm import pooling
+from aotpack.runtime.server.vllm import tokenization as tokenizing
+from aotpack.runtime.server.vllm.protocol import (
+    EmbeddingRequest,
+    InputRequest,
+    RerankRequest,
+    ScoreRequest,
+)
 
 
 def create_app(service: Service, options: ServerOptions) -> FastAPI:
@@ -51,9 +57,11 @@ def create_app(service: Service, options: ServerOptions) -> FastAPI:
     _add_operations_routes(app.router, service)
     page.add_page_routes(app.router, service)
     openapi.add_limits(app.openapi(), service)
-    app.add_middleware(BodyBudget, options.max_body_size)
+    app.add_middleware(BodyBudgetMiddleware, options.max_body_size)
     if options.api_key:
-        app.add_middleware(KeyCheck, options.api_key, {"/health", "/metrics", *page.FILES})
+        app.add_middleware(
+            AuthenticationMiddleware, options.api_key, {"/health", "/metrics", *page.FILES}
+        )
     if options.allowed_origins:
         app.add_middleware(
             CORSMiddleware,
@@ -83,11 +91,11 @@ def _add_openai_routes(router: APIRouter, service: Service) -> None:
 
     @router.post("/v1/chat/completions")
     async def create_chat_completion(request: ChatRequest) -> Response:
-        return ChatReply(service, request)
+        return ChatHandler(service, request)
 
     @router.post("/v1/completions")
     async def create_completion(request: CompletionRequest) -> Response:
-        return CompletionReply(service, request)
+        return CompletionHandler(service, request)
 
     @router.get("/v1/models")
     @router.get("/v1/models/", include_in_schema=False)
@@ -103,39 +111,39 @@ def _add_openai_routes(router: APIRouter, service: Service) -> None:
 def _add_pooling_routes(router: APIRouter, service: Service) -> None:
     @router.post("/v1/embeddings")
     async def create_embedding(request: EmbeddingRequest) -> Response:
-        return pooling.EmbeddingReply(service, request)
+        return pooling.EmbeddingHandler(service, request)
 
     @router.post("/classify")
     async def classify(request: InputRequest) -> Response:
-        return pooling.ClassificationReply(service, request)
+        return pooling.ClassifyHandler(service, request)
 
     @router.post("/score")
     @router.post("/v1/score", include_in_schema=False)
     async def score(request: ScoreRequest) -> Response:
-        return pooling.ScoreReply(service, request)
+        return pooling.ScoreHandler(service, request)
 
     @router.post("/v1/rerank")
     @router.post("/rerank", include_in_schema=False)
     @router.post("/v2/rerank", include_in_schema=False)
     async def rerank(request: RerankRequest) -> Response:
-        return pooling.RerankReply(service, request)
+        return pooling.RerankHandler(service, request)
 
 
 def _add_tokenizer_routes(router: APIRouter, service: Service) -> None:
     @router.post("/tokenize")
     async def tokenize(request: TokenizeRequest) -> Response:
-        return tokenizing.TokenizeReply(service, request)
+        return tokenizing.TokenizeHandler(service, request)
 
     @router.post("/detokenize")
     async def detokenize(request: DetokenizeRequest) -> Response:
-        return await service.off_loop(tokenizing.detokenize, service, request)
+        return await service.run_in_thread(tokenizing.detokenize, service, request)
 
 
 def _add_operations_routes(router: APIRouter, service: Service) -> None:
     @router.get("/health")
     async def health() -> Response:
-        if sickness := service.dispatcher.sickness:
-            raise HttpError(503, sickness)
+        if health_error := service.client.health_error:
+            raise HttpError(503, health_error)
         return Response()
 
     @router.get("/metrics")

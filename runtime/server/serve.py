@@ -91,11 +91,11 @@ class _Server(uvicorn.Server):
         self.should_exit = True
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        dispatcher, timeout = self._service.dispatcher, self._options.shutdown_timeout
-        logger.info("Draining %d open requests, for up to %g seconds.", dispatcher.load, timeout)
+        client, timeout = self._service.client, self._options.shutdown_timeout
+        logger.info("Draining %d open requests, for up to %g seconds.", client.load, timeout)
         draining = asyncio.create_task(super().shutdown(sockets))
         await asyncio.wait([draining], timeout=timeout)
-        dispatcher.fail_all(HttpError(503, "the server is shutting down"))
+        client.fail_all(HttpError(503, "the server is shutting down"))
         await asyncio.wait([draining], timeout=1)
         # Those left are not reading, or have yet to finish sending.
         for connection in list(self.server_state.connections):

@@ -10,20 +10,20 @@ from typing import Any, Literal, TypeVar
 from aotpack.runtime.api.frontend import Frontend
 from aotpack.runtime.engine.grammars.constraint import Grammar
 from aotpack.runtime.errors import RequestError
-from aotpack.runtime.outputs.dialect import Dialect
+from aotpack.runtime.inputs.template_traits import TemplateTraits
 from aotpack.runtime.package.tasks import require_task
-from aotpack.runtime.server.dispatcher import Dispatcher
+from aotpack.runtime.server.engine_client import EngineClient
 from aotpack.runtime.server.errors import HttpError
-from aotpack.runtime.server.formats import Format
 from aotpack.runtime.server.image_memory import ImageMemory
-from aotpack.runtime.server.logprobs import TokenNames
 from aotpack.runtime.server.metrics import Metrics
+from aotpack.runtime.server.openai.logprobs import TokenNames
+from aotpack.runtime.server.openai.structured_outputs import Format
 from aotpack.runtime.server.options import ServerOptions
 from aotpack.runtime.server.text_limits import TextLimits
 
 # Slow work has threads of its own, so that plain requests never queue behind it.
-Lane = Literal["prompt", "body", "image", "grammar"]
-_THREADS: dict[Lane, int] = {"prompt": 8, "body": 1, "image": 4, "grammar": 2}
+Pool = Literal["prompt", "body", "image", "grammar"]
+_THREADS: dict[Pool, int] = {"prompt": 8, "body": 1, "image": 4, "grammar": 2}
 
 T = TypeVar("T")
 
@@ -38,9 +38,9 @@ class Service:
         self.names = options.served_model_name or (frontend.manifest["source"]["model"],)
         self.metrics = Metrics(self.names[0], frontend.engine.stats)
         capacity = max_num_seqs + options.max_num_queued_reqs
-        self.dispatcher = Dispatcher(frontend.thread, self.metrics, capacity)
+        self.client = EngineClient(frontend.thread, self.metrics, capacity)
         self.token_names = TokenNames(frontend.prompts.tokenizer)
-        self.dialect = Dialect(frontend.prompts.chat_template, frontend.prompts.tokenizer)
+        self.traits = TemplateTraits(frontend.prompts.chat_template, frontend.prompts.tokenizer)
         self.text_limits = TextLimits(frontend.prompts, frontend.engine.max_model_len)
         # Loading it holds the interpreter, so it is done before there is a request to stall.
         with suppress(RequestError):
@@ -49,13 +49,15 @@ class Service:
         self.image_memory = ImageMemory(options.image_memory)
         self.metrics.image_memory.set_function(lambda: self.image_memory.used)
         self._warnings: set[str] = set()
-        self._lanes = {
-            lane: ThreadPoolExecutor(count, f"aotpack-{lane}") for lane, count in _THREADS.items()
+        self._pools = {
+            pool: ThreadPoolExecutor(count, f"aotpack-{pool}") for pool, count in _THREADS.items()
         }
 
-    async def off_loop(self, work: Callable[..., T], *arguments: Any, lane: Lane = "prompt") -> T:
+    async def run_in_thread(
+        self, work: Callable[..., T], *arguments: Any, pool: Pool = "prompt"
+    ) -> T:
         """If it is cancelled, it waits for work that has begun, which still holds its memory."""
-        future = self._lanes[lane].submit(work, *arguments)
+        future = self._pools[pool].submit(work, *arguments)
         result = asyncio.wrap_future(future)
         try:
             return await asyncio.shield(result)
@@ -70,8 +72,8 @@ class Service:
         if wanted is None:
             return None
         is_quick = self.frontend.grammar_compiler.is_quick(wanted.sources)
-        lane: Lane = "prompt" if is_quick else "grammar"
-        return await self.off_loop(self.frontend.grammar, *wanted, lane=lane)
+        pool: Pool = "prompt" if is_quick else "grammar"
+        return await self.run_in_thread(self.frontend.grammar, *wanted, pool=pool)
 
     def check_model(self, name: str | None) -> None:
         if name and name not in self.names:
@@ -84,5 +86,5 @@ class Service:
             logger.warning(message)
 
     def close(self) -> None:
-        for threads in self._lanes.values():
+        for threads in self._pools.values():
             threads.shutdown(wait=False, cancel_futures=True)

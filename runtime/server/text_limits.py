@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 
 from aotpack.runtime.inputs.context_length import too_long
-from aotpack.runtime.inputs.prompts import PromptMaker
+from aotpack.runtime.inputs.prompts import InputProcessor
 
 MAX_CHARACTERS_PER_TOKEN = 32  # text averages about four
 CHARACTERS_ALWAYS_READ = 1 << 16
@@ -12,7 +12,7 @@ _TOKENS_A_CUT = 64  # more than cutting a text in two can add
 
 
 class TextLimits:
-    def __init__(self, prompts: PromptMaker, max_model_len: int) -> None:
+    def __init__(self, prompts: InputProcessor, max_model_len: int) -> None:
         self.max_characters = max(CHARACTERS_ALWAYS_READ, MAX_CHARACTERS_PER_TOKEN * max_model_len)
         self._prompts = prompts
         self._max_tokens = max_model_len

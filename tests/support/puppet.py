@@ -104,7 +104,7 @@ def _hold_until_released():
 
     from aotpack.runtime.engine.grammars.compiler import GrammarCompiler
     from aotpack.runtime.engine.scheduler import Scheduler
-    from aotpack.runtime.server.protocol import CompletionRequest
+    from aotpack.runtime.server.openai.protocol import CompletionRequest
 
     add, schedule, compile_ = Scheduler.add, Scheduler.schedule, GrammarCompiler._compile
     held = set()
@@ -154,7 +154,7 @@ def _hold_until_released():
 
 if __name__ == "__main__":
     from aotpack.cli.main import main
-    from aotpack.runtime.server import guards
+    from aotpack.runtime.server import middleware
 
     name = sys.argv.pop(1)
     if TEMPLATES[name]:
@@ -162,5 +162,5 @@ if __name__ == "__main__":
         _use_template(TEMPLATES[name], with_tag_tokens=name == "json")
     _take_directions()
     _hold_until_released()
-    guards.BODY_PROGRESS_SECONDS = 2
+    middleware.BODY_PROGRESS_SECONDS = 2
     main()

@@ -8,9 +8,9 @@ from functools import partial
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from tokenizers import Tokenizer
 
-from aotpack.runtime.engine.grammars.containment import on_deep_stack, problem_in_subprocess
+from aotpack.runtime.engine.grammars.sandbox import on_deep_stack, problem_in_subprocess
+from aotpack.runtime.engine.grammars.sandbox_worker import translate
 from aotpack.runtime.engine.grammars.sources import Source
-from aotpack.runtime.engine.grammars.trial import translate
 from aotpack.runtime.errors import RequestError
 
 MAX_GRAMMAR_SIZE = 256 << 10  # characters

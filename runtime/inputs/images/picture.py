@@ -43,7 +43,7 @@ class Picture:
         self._data = value if isinstance(value, Image) else self._named(policy.read, value)
         self.pieces: list[Piece] = []
         self.digests: list[bytes] = []  # of each piece's pixels and their shape
-        self.stand_in = ""  # the text that takes the placeholder's place
+        self.replacement = ""  # the text that takes the placeholder's place
 
         size, decoding_bytes = self._named(read_header, self._data)
         # A PNG may state its orientation after its pixels, so both are allowed for.
@@ -70,7 +70,7 @@ class Picture:
 
     def _cut(self, token: str) -> None:
         image, self._data = decode(self._data), b""
-        self.pieces, self.stand_in = self._family.cut(image, self._layout(image.size), token)
+        self.pieces, self.replacement = self._family.cut(image, self._layout(image.size), token)
         self.digests = [_digest(piece.pixels) for piece in self.pieces]
 
     def _layout(self, size: tuple[int, int]) -> Layout:

@@ -122,9 +122,9 @@ class ImagePrompt:
         picture.cut(self._placeholder)
 
     def finish(self) -> Prompt:
-        stand_ins = ["", *(picture.stand_in for picture in self.pictures)]
-        pairs = zip(stand_ins, self._texts, strict=True)
-        token_ids = self._encode("".join(stand_in + text for stand_in, text in pairs))
+        replacements = ["", *(picture.replacement for picture in self.pictures)]
+        pairs = zip(replacements, self._texts, strict=True)
+        token_ids = self._encode("".join(replacement + text for replacement, text in pairs))
         placed = self._place(token_ids)
         largest = max(image.end - image.start for image in placed)
         if largest > _MANY_TOKENS and not self._has_chosen_size:

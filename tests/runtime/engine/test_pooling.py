@@ -8,7 +8,7 @@ from tokenizers import Tokenizer
 
 from aotpack.runtime import LLM, EngineError, RequestError
 from aotpack.runtime.inputs.pooling_prompts import Pair, pooling_prompts
-from aotpack.runtime.inputs.prompts import PromptMaker
+from aotpack.runtime.inputs.prompts import InputProcessor
 from aotpack.runtime.package import Package
 from aotpack.runtime.params.engine import EngineOptions
 from support.packages import altered
@@ -182,7 +182,7 @@ def test_an_encoders_texts_are_packed_whole_and_a_long_one_runs_alone(package, m
 def test_truncation_equals_that_of_the_tokenizers_library(name, as_batch, package, monkeypatch):
     monkeypatch.setattr("aotpack.runtime.inputs.prompts._LONG_TEXT", 0 if as_batch else 10**9)
     monkeypatch.setenv("TOKENIZERS_PARALLELISM", "false")
-    maker = PromptMaker(Package.open(package(name)), EngineOptions())
+    maker = InputProcessor(Package.open(package(name)), EngineOptions())
     reference = Tokenizer.from_str(maker.tokenizer.to_str())
     texts = ["".join(random.Random(n).choices("the cat ", k=n)) for n in (1, 9, 20, 21, 60)]
     inputs = texts + [Pair(a, b) for a in texts for b in texts]

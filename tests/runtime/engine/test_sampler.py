@@ -4,8 +4,8 @@ import torch
 import transformers
 
 from aotpack.runtime import RequestError, SamplingParams
-from aotpack.runtime.engine.drawing import draw_tokens, top_tokens
 from aotpack.runtime.engine.sampler import Sampler, logprobs_of
+from aotpack.runtime.engine.topk_topp_sampler import sample_tokens, top_tokens
 from aotpack.runtime.targets import NOT_FINITE, Draw
 
 LOGITS = np.random.default_rng(0).normal(0, 3, 700).astype(np.float32)
@@ -19,7 +19,7 @@ def sample(drawing, logits):
     rows = logits[None].copy()
     if drawing.adjusts:
         drawing.adjust(rows[0])
-    (token,) = draw_tokens(rows, [drawing.next_draw(0)])
+    (token,) = sample_tokens(rows, [drawing.next_draw(0)])
     drawing.record(token)
     return token
 
@@ -100,7 +100,7 @@ def test_a_logit_that_is_not_finite_gives_no_token(bad, temperature):
 def test_top_k_keeps_ties_as_transformers_does():
     logits = np.array([[1, 2, 0, 1, 1]], np.float32)
     draws = [Draw(1, position, 0, 2, 9, 1, 0) for position in range(99)]
-    assert set(draw_tokens(logits, draws)) == {0, 1, 3, 4}
+    assert set(sample_tokens(logits, draws)) == {0, 1, 3, 4}
 
 
 @pytest.mark.parametrize("count", [1, 2, 3, 50, 700, 900])

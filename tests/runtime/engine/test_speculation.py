@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from aotpack.runtime import LLM, OptionError, SamplingParams, StructuredOutputsParams
-from aotpack.runtime.engine.drafter import Drafter
+from aotpack.runtime.engine.ngram_proposer import NgramProposer
 from aotpack.runtime.package import Package
-from aotpack.runtime.params.speculation import Speculation, parse_speculation
+from aotpack.runtime.params.speculation import SpeculativeConfig, parse_speculative_config
 from support.server import serving
 
 NGRAM = {"method": "ngram", "prompt_lookup_min": 1}
@@ -130,7 +130,7 @@ def test_the_server_streams_accepted_drafts_and_counts_them(plain, tiny_package)
 
 def test_the_longest_match_wins_and_then_the_latest():
     def draft(ids, room=2):
-        return Drafter(Speculation(7, 2, 4)).propose(ids, room, requests=1)
+        return NgramProposer(SpeculativeConfig(7, 2, 4)).propose(ids, room, requests=1)
 
     assert draft([1, 2, 3, 7, 8, 2, 3, 5, 6, 1, 2, 3]) == [7, 8]
     assert draft([2, 3, 7, 8, 2, 3, 5, 6, 2, 3]) == [5, 6]
@@ -140,7 +140,7 @@ def test_the_longest_match_wins_and_then_the_latest():
 
 def test_drafts_stop_while_they_miss_and_come_back_when_they_would_hit():
     def lengths(tokens, requests):
-        drafter = Drafter(Speculation())
+        drafter = NgramProposer(SpeculativeConfig())
         return [len(drafter.propose(tokens[:end], 99, requests)) for end in range(1, len(tokens))]
 
     misleading = [token for other in range(3, 103) for token in (1, 2, other)]
@@ -161,4 +161,4 @@ def test_drafts_stop_while_they_miss_and_come_back_when_they_would_hit():
 )
 def test_a_bad_setting_is_named(config, message):
     with pytest.raises(OptionError, match=message):
-        parse_speculation(config)
+        parse_speculative_config(config)

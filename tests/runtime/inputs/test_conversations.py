@@ -8,7 +8,7 @@ import transformers
 from tokenizers import AddedToken, Tokenizer, models, normalizers, pre_tokenizers
 
 from aotpack.runtime import LLM, RequestError, SamplingParams
-from aotpack.runtime.inputs.prompts import PromptMaker
+from aotpack.runtime.inputs.prompts import InputProcessor
 from aotpack.runtime.params.engine import EngineOptions
 from support import tokenizers
 from support.pictures import noise, user
@@ -34,7 +34,7 @@ def maker_of(tokenizer, template=None, **options):
         text=lambda member: tokenizer.backend_tokenizer.to_str(),
         json=lambda member: chat,
     )
-    return PromptMaker(package, EngineOptions(**options))
+    return InputProcessor(package, EngineOptions(**options))
 
 
 def turns(**contents):

@@ -9,10 +9,10 @@ import pytest
 from tokenizers import Tokenizer, models
 
 from aotpack.runtime.inputs.chat_template import ChatTemplate
-from aotpack.runtime.outputs.dialect import Dialect
+from aotpack.runtime.inputs.template_traits import TemplateTraits
 from aotpack.runtime.outputs.message_parser import MessageParser
-from aotpack.runtime.outputs.reasoning import ReasoningParser
-from aotpack.runtime.outputs.tool_calls import ToolCallParser
+from aotpack.runtime.outputs.reasoning_parser import ReasoningParser
+from aotpack.runtime.outputs.tool_parser import ToolCallParser
 
 PUBLISHED = Path(__file__).parents[4] / "shared/checkpoints/published"
 SCHEMAS = {
@@ -204,7 +204,7 @@ def published_template(name):
 )
 def test_what_a_published_template_writes_is_read_back(name, calls, reasons):
     source = published_template(name)
-    dialect = Dialect(source, Tokenizer(models.BPE()))
+    dialect = TemplateTraits(source, Tokenizer(models.BPE()))
     assert (dialect.lists_tools, dialect.tags_calls, dialect.reasons) == (calls, calls, reasons)
     if not calls:
         return

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from aotpack.runtime import EngineError
-from aotpack.runtime.engine.drawing import draw_tokens
+from aotpack.runtime.engine.topk_topp_sampler import sample_tokens
 from aotpack.runtime.package import Package
 from aotpack.runtime.params.engine import EngineOptions
 from aotpack.runtime.targets import NOT_FINITE, Draw, open_executor
@@ -44,7 +44,7 @@ def test_the_kernel_draws_what_numpy_does(width, executors):
     logits[3, :-1][np.arange(width - 1) % 300 > 1] = -np.inf  # as a grammar leaves them
     rules = [rule for rule in RULES if width < 1000 or rule[1] < 9]  # flat rows show any rounding
     draws = [Draw(2**64 - 1 - i, i, i % 4, *rule) for rule in rules for i in range(40)]
-    expected = np.array(draw_tokens(logits, draws))
+    expected = np.array(sample_tokens(logits, draws))
     for executor in executors:
         tokens = executor.sample(logits, draws)
         assert (tokens != expected).sum() <= 2, executor.device  # a draw on a boundary may differ

@@ -11,7 +11,7 @@ from PIL.PngImagePlugin import PngImageFile
 from aotpack.runtime import LLM, EngineError, OptionError, RequestError, SamplingParams
 from aotpack.runtime.inputs.images import picture
 from aotpack.runtime.inputs.images import prompts as image_prompts
-from aotpack.runtime.inputs.prompts import PromptMaker
+from aotpack.runtime.inputs.prompts import InputProcessor
 from aotpack.runtime.package import Package
 from aotpack.runtime.params.engine import EngineOptions
 from support import reference
@@ -23,7 +23,7 @@ SIZES = [(100, 170), (170, 100), (1, 1), (3, 1), (42, 70), (10, 900), (700, 650)
 
 
 def maker_of(path):
-    return PromptMaker(Package.open(path), EngineOptions())
+    return InputProcessor(Package.open(path), EngineOptions())
 
 
 @pytest.mark.parametrize("name", ["qwen2_5_vl", "qwen3_vl", "smolvlm", SMOLVLM])
@@ -74,7 +74,7 @@ def test_a_request_that_cannot_be_served_says_why(messages, options, message, pa
 def test_a_slow_image_is_told_unless_its_size_was_chosen(package, caplog, monkeypatch):
     monkeypatch.setattr(image_prompts, "_MANY_TOKENS", 8)
     path, messages = package("qwen3_vl"), user(noise(128, 128))
-    PromptMaker(Package.open(path), EngineOptions(max_pixels=20000)).from_messages(messages)
+    InputProcessor(Package.open(path), EngineOptions(max_pixels=20000)).from_messages(messages)
     maker_of(path).from_messages(messages, None, {"max_pixels": 20000})
     assert not caplog.messages
     maker_of(path).from_messages(messages)
@@ -131,7 +131,7 @@ def test_the_server_refuses_a_bad_image_and_answers_the_rest(package, tmp_path):
 
 @pytest.mark.parametrize(("name", "limit", "most"), [("qwen3_vl", 65536, 64), ("smolvlm", 4096, 4)])
 def test_no_request_can_raise_the_limit_on_pixels(name, limit, most, package):
-    maker = PromptMaker(Package.open(package(name)), EngineOptions(limit_pixels_per_image=limit))
+    maker = InputProcessor(Package.open(package(name)), EngineOptions(limit_pixels_per_image=limit))
     for size in [(128, 96), (1000, 700)]:
         for options in ({}, {"max_pixels": 16_000_000}, {"min_pixels": limit}):
             prompt = maker.from_messages(user(noise(*size)), None, options)
@@ -142,7 +142,7 @@ def test_no_request_can_raise_the_limit_on_pixels(name, limit, most, package):
 
 @pytest.mark.parametrize("limits", [{"image": 2, "video": 0}, {"image": {"count": 2, "width": 9}}])
 def test_the_limit_on_images_takes_vllms_forms(limits, package):
-    maker = PromptMaker(
+    maker = InputProcessor(
         Package.open(package("qwen3_vl")), EngineOptions(limit_mm_per_prompt=limits)
     )
     assert len(maker.from_messages(user(*[noise(9, 9)] * 2)).images) == 2

@@ -20,17 +20,17 @@ from aotpack.runtime.engine.request import Listener
 from aotpack.runtime.errors import RequestError
 from aotpack.runtime.inputs.pooling_prompts import Naming, Pair, numbered, pooling_prompts
 from aotpack.runtime.package.tasks import Task, require_task
-from aotpack.runtime.server.foreign_ids import check_whose_ids
-from aotpack.runtime.server.jobs import PoolingJob
-from aotpack.runtime.server.pooling_protocol import (
+from aotpack.runtime.server.openai.generation import Handler, Json
+from aotpack.runtime.server.request_tracker import PoolingTracker
+from aotpack.runtime.server.service import Service
+from aotpack.runtime.server.vllm.protocol import (
     EmbeddingRequest,
     InputRequest,
     PoolingRequest,
     RerankRequest,
     ScoreRequest,
 )
-from aotpack.runtime.server.reply import Json, WorkingResponse
-from aotpack.runtime.server.service import Service
+from aotpack.runtime.server.vllm.tokenizer_mismatch import check_whose_ids
 from aotpack.runtime.targets import Array
 
 MAX_INPUTS = 2048  # as OpenAI's
@@ -39,7 +39,7 @@ _INPUTS_A_TURN = 64
 RequestBody = TypeVar("RequestBody", bound=PoolingRequest)
 
 
-class PoolingReply(WorkingResponse, Generic[RequestBody]):
+class PoolingHandler(Handler, Generic[RequestBody]):
     task: ClassVar[Task]
     input_field: ClassVar[str] = "input"
 
@@ -61,16 +61,16 @@ class PoolingReply(WorkingResponse, Generic[RequestBody]):
 
     async def work(self, send: Send) -> Response:
         service = self.service
-        inputs = await service.off_loop(self.inputs)
-        with service.dispatcher.job(PoolingJob, len(inputs), self.input_field) as job:
-            poolings = await job.prepared(self._poolings(inputs, job.listener))
-            job.start(poolings)
-            await job.wait()
-        body = await service.off_loop(self._render, poolings)
+        inputs = await service.run_in_thread(self.inputs)
+        with service.client.tracker(PoolingTracker, len(inputs), self.input_field) as tracker:
+            poolings = await tracker.prepared(self._poolings(inputs, tracker.listener))
+            tracker.start(poolings)
+            await tracker.wait()
+        body = await service.run_in_thread(self._render, poolings)
         return Response(body, media_type="application/json")
 
     def check_count(self, count: int) -> None:
-        if count > (limit := max(MAX_INPUTS, self.service.dispatcher.capacity)):
+        if count > (limit := max(MAX_INPUTS, self.service.client.capacity)):
             field = self.input_field
             raise RequestError(f"{field} has {count} items, and the limit is {limit}", field)
 
@@ -79,7 +79,7 @@ class PoolingReply(WorkingResponse, Generic[RequestBody]):
         made, poolings = self._each_pooling(inputs, listener), list[Pooling]()
         try:
             while len(poolings) < len(inputs):
-                poolings += await self.service.off_loop(list, islice(made, _INPUTS_A_TURN))
+                poolings += await self.service.run_in_thread(list, islice(made, _INPUTS_A_TURN))
         except RequestError as error:
             error.field = self.input_field if error.field == "prompt" else error.field
             raise
@@ -122,7 +122,7 @@ class PoolingReply(WorkingResponse, Generic[RequestBody]):
         return to_json(head | results, fallback=lambda row: row.tolist())
 
 
-class EmbeddingReply(PoolingReply[EmbeddingRequest]):
+class EmbeddingHandler(PoolingHandler[EmbeddingRequest]):
     task = "embed"
 
     def inputs(self) -> Sequence[Any]:
@@ -152,7 +152,7 @@ class EmbeddingReply(PoolingReply[EmbeddingRequest]):
         }
 
 
-class ClassificationReply(PoolingReply[InputRequest]):
+class ClassifyHandler(PoolingHandler[InputRequest]):
     task = "classify"
 
     def inputs(self) -> Sequence[Any]:
@@ -174,7 +174,7 @@ class ClassificationReply(PoolingReply[InputRequest]):
         }
 
 
-class ScoringReply(PoolingReply[RequestBody]):
+class ScoringHandler(PoolingHandler[RequestBody]):
     task = "score"
     input_field = "documents"
 
@@ -187,7 +187,7 @@ class ScoringReply(PoolingReply[RequestBody]):
         return self._scoring.inputs
 
 
-class ScoreReply(ScoringReply[ScoreRequest]):
+class ScoreHandler(ScoringHandler[ScoreRequest]):
     def inputs(self) -> Sequence[Any]:
         return self._inputs_of(self.request.queries, self.request.documents, "queries")
 
@@ -196,7 +196,7 @@ class ScoreReply(ScoringReply[ScoreRequest]):
         return {"data": [{"index": i, "object": "score", "score": score} for i, score in scores]}
 
 
-class RerankReply(ScoringReply[RerankRequest]):
+class RerankHandler(ScoringHandler[RerankRequest]):
     def inputs(self) -> Sequence[Any]:
         return self._inputs_of(self.request.query, self.request.documents, "query")
 

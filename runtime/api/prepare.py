@@ -28,22 +28,22 @@ Params = SamplingParams | Sequence[SamplingParams] | None
 Result = TypeVar("Result")
 
 
-class Placement(TypedDict, total=False):
+class SchedulingKeywords(TypedDict, total=False):
     priority: int | Sequence[int]
     cache_salt: str
 
 
-class ChatKeywords(Placement, total=False):
+class ChatKeywords(SchedulingKeywords, total=False):
     chat_template_kwargs: Mapping[str, Any] | None
     mm_processor_kwargs: Mapping[str, int] | None
 
 
-class PoolingKeywords(Placement, total=False):
+class PoolingKeywords(SchedulingKeywords, total=False):
     truncate_prompt_tokens: int | None
     use_activation: bool
 
 
-class Gathering:
+class OutputCollector:
     """A listener that wakes its caller only once: when all have reported, or one has failed."""
 
     def __init__(self) -> None:
@@ -66,23 +66,23 @@ class Call(Generic[Result]):
     """Requests to submit, and the way to their result."""
 
     requests: Sequence[Request]
-    gathering: Gathering
+    collector: OutputCollector
     combine: Callable[[list[Any]], Result]
 
     def __post_init__(self) -> None:
-        self.gathering.expected = len(self.requests)
+        self.collector.expected = len(self.requests)
         if not self.requests:
-            self.gathering.ended.set_result(None)
+            self.collector.ended.set_result(None)
 
     def result(self) -> Result:
-        self.gathering.ended.result()  # it waits, or raises the first failure
+        self.collector.ended.result()  # it waits, or raises the first failure
         # The events refer back to their listener, and the collector may be long in coming.
-        events, self.gathering.events = self.gathering.events, []
+        events, self.collector.events = self.collector.events, []
         return self.combine(events)
 
 
 def generate(
-    frontend: Frontend, prompts: Prompts, params: Params, **placement: Unpack[Placement]
+    frontend: Frontend, prompts: Prompts, params: Params, **placement: Unpack[SchedulingKeywords]
 ) -> Call[list[RequestOutput]]:
     require_task(frontend.model, "generate")
     made = [frontend.prompts.from_text(prompt) for prompt in _several(prompts)]
@@ -111,9 +111,9 @@ def stream(
 
 
 def logits(frontend: Frontend, prompt: TextOrIds) -> Call[Array]:
-    gathering = Gathering()
-    request = frontend.evaluation(frontend.prompts.from_text(prompt), gathering)
-    return Call([request], gathering, lambda events: events[0])
+    collector = OutputCollector()
+    request = frontend.evaluation(frontend.prompts.from_text(prompt), collector)
+    return Call([request], collector, lambda events: events[0])
 
 
 def pool(
@@ -136,10 +136,10 @@ def score(
 def _complete(
     frontend: Frontend, prompts: list[Prompt], params: Params
 ) -> Call[list[RequestOutput]]:
-    gathering = Gathering()
+    collector = OutputCollector()
     each = _one_each(SamplingParams() if params is None else params, len(prompts), "params")
     groups = [
-        frontend.generations(prompt, own, gathering, stream=False)
+        frontend.generations(prompt, own, collector, stream=False)
         for prompt, own in zip(prompts, each, strict=True)
     ]
 
@@ -147,7 +147,7 @@ def _complete(
         outputs = dict(events)
         return [group[0].result([outputs[request] for request in group]) for group in groups]
 
-    return Call([request for group in groups for request in group], gathering, combine)
+    return Call([request for group in groups for request in group], collector, combine)
 
 
 def _pool(
@@ -157,22 +157,22 @@ def _pool(
     finish: Callable[[Array], Array],
     truncate_prompt_tokens: int | None = None,
     use_activation: bool = True,
-    **placement: Unpack[Placement],
+    **placement: Unpack[SchedulingKeywords],
 ) -> Call[Array]:
     if not isinstance(use_activation, bool):
         message = f"use_activation must be True or False, not {use_activation!r}"
         raise RequestError(message, "use_activation")
-    maker, limit, gathering = frontend.prompts, frontend.engine.max_model_len, Gathering()
+    maker, limit, collector = frontend.prompts, frontend.engine.max_model_len, OutputCollector()
     prompts = list(pooling_prompts(maker, inputs, limit, truncate_prompt_tokens, naming=naming))
     requests = frontend.poolings(
-        _placed(prompts, **placement), gathering, use_activation=use_activation
+        _placed(prompts, **placement), collector, use_activation=use_activation
     )
 
     def combine(events: list[Any]) -> Array:
         vectors = np.array([request.vector for request in requests], np.float32)
         return finish(vectors.reshape(len(requests), frontend.model["pooling"]["width"]))
 
-    return Call(requests, gathering, combine)
+    return Call(requests, collector, combine)
 
 
 def _prompts_of(
@@ -181,7 +181,7 @@ def _prompts_of(
     plain_too: bool = False,
     chat_template_kwargs: Mapping[str, Any] | None = None,
     mm_processor_kwargs: Mapping[str, int] | None = None,
-    **placement: Unpack[Placement],
+    **placement: Unpack[SchedulingKeywords],
 ) -> list[Prompt]:
     prompts = [
         frontend.prompts.from_text(one)

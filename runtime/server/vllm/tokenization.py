@@ -6,13 +6,13 @@ from starlette.responses import Response
 from starlette.types import Send
 
 from aotpack.runtime.errors import RequestError
-from aotpack.runtime.server.conversation import chat_prompt
-from aotpack.runtime.server.protocol import DetokenizeRequest, TokenizeChat, TokenizeText
-from aotpack.runtime.server.reply import WorkingResponse, json_response
+from aotpack.runtime.server.openai.chat_prompt import chat_prompt
+from aotpack.runtime.server.openai.generation import Handler, json_response
+from aotpack.runtime.server.openai.protocol import DetokenizeRequest, TokenizeChat, TokenizeText
 from aotpack.runtime.server.service import Service
 
 
-class TokenizeReply(WorkingResponse):
+class TokenizeHandler(Handler):
     def __init__(self, service: Service, request: TokenizeText | TokenizeChat) -> None:
         super().__init__()
         service.check_model(request.model)
@@ -26,8 +26,8 @@ class TokenizeReply(WorkingResponse):
                 prompt = await chat_prompt(service, request, request.tools, held, must_fit=False)
             ids = prompt.token_ids
         else:
-            ids = await service.off_loop(self._encode, request)
-        return await service.off_loop(self._render, ids)
+            ids = await service.run_in_thread(self._encode, request)
+        return await service.run_in_thread(self._render, ids)
 
     def _encode(self, request: TokenizeText) -> list[int]:
         self._service.text_limits.check_characters(len(request.prompt), "prompt")

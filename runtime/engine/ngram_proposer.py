@@ -4,19 +4,19 @@ import sys
 from collections.abc import Sequence
 from itertools import cycle, islice
 
-from aotpack.runtime.params.speculation import Speculation
+from aotpack.runtime.params.speculation import SpeculativeConfig
 
 _STEP_IN_ROWS = 12  # what a step costs before its first row: on a CPU, and more elsewhere
 _MEMORY = 0.95  # what is left of the record after each token that is added to it
 
 
-class Drafter:
+class NgramProposer:
     """Drafts a token only while its chance of being kept outweighs the cost of its row.
 
     The chance comes from the record of its guesses, which it makes even when it drafts none.
     """
 
-    def __init__(self, settings: Speculation) -> None:
+    def __init__(self, settings: SpeculativeConfig) -> None:
         self._settings = settings
         self._text = ""  # a character for each token, as nothing searches faster than str
         self._guess: list[int] = []  # of what follows the text

@@ -6,7 +6,7 @@ from typing import Any
 
 from pydantic_core import from_json
 
-from aotpack.runtime.outputs.dialect import CALL, END_CALL, END_THINK
+from aotpack.runtime.outputs.tags import CALL, END_CALL, END_THINK
 
 _FUNCTION = re.compile(r"<function=([^<>\n]+)>(.*)</function>", re.DOTALL)
 # A value may hold the closing tag, unless what follows it could follow a parameter.

@@ -14,7 +14,7 @@ from aotpack.runtime.errors import AotpackError, EngineError
 from aotpack.runtime.outputs.results import CompletionOutput
 
 if TYPE_CHECKING:
-    from aotpack.runtime.server.dispatcher import Dispatcher
+    from aotpack.runtime.server.engine_client import EngineClient
 
 _LONGEST_READ = 128  # outputs. A reader that has fallen behind takes turns with the others.
 _TEXTS_AT_ONCE = 256  # of one request to pool, in the engine
@@ -33,16 +33,16 @@ class Choice:
     last_at: float = 0
 
 
-class Job(ABC):
-    def __init__(self, dispatcher: "Dispatcher", size: int, room: int) -> None:
+class RequestTracker(ABC):
+    def __init__(self, client: "EngineClient", size: int, room: int) -> None:
         """The engine has at most `room` of them at a time."""
         self.held = ExitStack()  # what its prompts take, until the engine is done with them
-        self._dispatcher = dispatcher
+        self._client = client
         self._requests: Sequence[Request] = ()
         self._submitted = 0
         self._arrived = self._queued = time.monotonic()
         self._unfinished, self._room = size, room
-        dispatcher.load += room
+        client.load += room
         self._preparing: asyncio.Task[Any] | None = None
         self._error: Exception | None = None
         self._has_news = asyncio.Event()
@@ -52,10 +52,10 @@ class Job(ABC):
         return size
 
     def listener(self, event: Any) -> None:
-        self._dispatcher.post(self, event)
+        self._client.post(self, event)
 
     async def prepared(self, preparation: Awaitable[T]) -> T:
-        """The job's failure, as at shutdown, ends the preparation too."""
+        """The tracker's failure, as at shutdown, ends the preparation too."""
         self._preparing = asyncio.current_task()
         try:
             return await preparation
@@ -76,7 +76,7 @@ class Job(ABC):
         if not self._unfinished:
             return
         if isinstance(event, EngineError):
-            self._dispatcher.count_failure(event)
+            self._client.count_failure(event)
         if isinstance(event, AotpackError):
             self.fail(event)
         else:
@@ -92,28 +92,28 @@ class Job(ABC):
                 self._preparing.cancel()
 
     def close(self, reason: str) -> None:
-        self._dispatcher.thread.abort(self._requests)
+        self._client.thread.abort(self._requests)
         self._release(self._unfinished, reason)
-        self._requests = ()  # each refers back to this job, and the collector may be long in coming
+        self._requests = ()  # each refers back to this tracker, and the collector may be long in coming
 
     def let_go(self) -> None:
         """A step that is under way may still be reading the prompts."""
         if self._submitted:
-            self._dispatcher.after_step(self.held.close)
+            self._client.after_step(self.held.close)
         else:
             self.held.close()
 
     def _submit(self, count: int) -> None:
         if some := self._requests[self._submitted : self._submitted + count]:
             self._submitted += len(some)
-            self._dispatcher.thread.submit(some)
+            self._client.thread.submit(some)
 
     @abstractmethod
     def _take(self, request: Any, output: Any, when: float) -> None: ...
 
     def _finish(self, request: Request, reason: str, first_at: float, last_at: float) -> None:
         """The times are those of its first output and of its last."""
-        metrics = self._dispatcher.metrics
+        metrics = self._client.metrics
         metrics.latency.observe(last_at - self._arrived)
         metrics.queue_time.observe(request.admitted_at - self._queued)
         metrics.inference_time.observe(last_at - request.admitted_at)
@@ -122,7 +122,7 @@ class Job(ABC):
         metrics.prompt_tokens.observe(len(request.prompt.token_ids))
         self._release(1, reason)
         if not self._unfinished:
-            self._dispatcher.failures = 0
+            self._client.failures = 0
             self.held.close()  # a slow reader must not keep it from others
             self._has_news.set()
 
@@ -130,12 +130,12 @@ class Job(ABC):
         self._unfinished -= count
         freed = max(self._room - self._unfinished, 0)
         self._room -= freed
-        self._dispatcher.load -= freed
+        self._client.load -= freed
         if self._requests:
-            self._dispatcher.metrics.ended[reason].inc(count)
+            self._client.metrics.ended[reason].inc(count)
 
 
-class PoolingJob(Job):
+class PoolingTracker(RequestTracker):
     """Its texts go in as others come out, so it may have more than the queue holds."""
 
     @staticmethod
@@ -155,11 +155,11 @@ class PoolingJob(Job):
             self.fail(error)
 
 
-class CompletionJob(Job):
+class GenerationTracker(RequestTracker):
     """Output waits here, so a slow reader stalls nobody."""
 
-    def __init__(self, dispatcher: "Dispatcher", size: int, room: int) -> None:
-        super().__init__(dispatcher, size, room)
+    def __init__(self, client: "EngineClient", size: int, room: int) -> None:
+        super().__init__(client, size, room)
         self.stream = False
         self.choices: dict[Generation, Choice] = {}
         self._unread: list[tuple[Choice, CompletionOutput]] = []
@@ -193,12 +193,12 @@ class CompletionJob(Job):
             self._finish(request, output.finish_reason, choice.first_at, when)
         if not self._unfinished:
             longest = max(each.tokens for each in self.choices.values())
-            self._dispatcher.metrics.longest_output.observe(longest)
+            self._client.metrics.longest_output.observe(longest)
         if self.stream:
             self._has_news.set()
 
     def _measure(self, choice: Choice, output: CompletionOutput, when: float) -> None:
-        metrics = self._dispatcher.metrics
+        metrics = self._client.metrics
         if not choice.first_at:
             choice.first_at = when
             metrics.first_token.observe(when - self._arrived)

@@ -11,7 +11,7 @@ _BUCKET = 256  # a draw picks a bucket and then a token in it, to spare a runnin
 _BITS = 2**64 - 1
 
 
-def draw_tokens(logits: Array, draws: Sequence[Draw]) -> list[int]:
+def sample_tokens(logits: Array, draws: Sequence[Draw]) -> list[int]:
     return [_draw(logits[draw.row], draw) for draw in draws]
 
 

@@ -8,21 +8,21 @@ from aotpack.runtime.engine.generation import Generation
 from aotpack.runtime.engine.grammars.constraint import Grammar
 from aotpack.runtime.engine.request import Listener, Prompt
 from aotpack.runtime.errors import RequestError
-from aotpack.runtime.outputs.dialect import ReasoningState
 from aotpack.runtime.outputs.message_parser import MessageParser
 from aotpack.runtime.outputs.results import CompletionOutput
-from aotpack.runtime.outputs.tool_calls import CallPiece
+from aotpack.runtime.outputs.tags import ReasoningState
+from aotpack.runtime.outputs.tool_parser import DeltaToolCall
 from aotpack.runtime.params.sampling import SamplingParams
-from aotpack.runtime.server.conversation import chat_prompt
-from aotpack.runtime.server.formats import ToolPlan
-from aotpack.runtime.server.jobs import Choice, CompletionJob
-from aotpack.runtime.server.logprobs import chat_logprobs
-from aotpack.runtime.server.protocol import ChatRequest
-from aotpack.runtime.server.reply import Json, Reply
+from aotpack.runtime.server.openai.chat_prompt import chat_prompt
+from aotpack.runtime.server.openai.generation import GenerationHandler, Json
+from aotpack.runtime.server.openai.logprobs import chat_logprobs
+from aotpack.runtime.server.openai.protocol import ChatRequest
+from aotpack.runtime.server.openai.structured_outputs import ToolPlan
+from aotpack.runtime.server.request_tracker import Choice, GenerationTracker
 from aotpack.runtime.server.service import Service
 
 
-class ChatReply(Reply[ChatRequest]):
+class ChatHandler(GenerationHandler[ChatRequest]):
     id_prefix = "chatcmpl"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
@@ -35,12 +35,14 @@ class ChatReply(Reply[ChatRequest]):
         self._reasoning: ReasoningState = "over"
         self._parsers: dict[int, MessageParser] = {}
 
-    async def prepare(self, job: CompletionJob) -> list[Generation]:
+    async def prepare(self, tracker: GenerationTracker) -> list[Generation]:
         service = self.service
-        params, self._plan = await service.off_loop(self._settings)
+        params, self._plan = await service.run_in_thread(self._settings)
         grammar = await service.grammar(self._plan.format)
-        prompt = await chat_prompt(service, self.request, self._plan.tools, job.held)
-        return await service.off_loop(self._generations, prompt, params, grammar, job.listener)
+        prompt = await chat_prompt(service, self.request, self._plan.tools, tracker.held)
+        return await service.run_in_thread(
+            self._generations, prompt, params, grammar, tracker.listener
+        )
 
     def whole(self, choice: Choice, output: CompletionOutput) -> Json:
         message: Json = {"role": "assistant", "content": None} | self._message(choice, output)
@@ -63,20 +65,20 @@ class ChatReply(Reply[ChatRequest]):
         return {"prompt_token_ids": ids} if self.request.return_token_ids else {}
 
     def _settings(self) -> tuple[SamplingParams, ToolPlan]:
-        request, dialect = self.request, self.service.dialect
+        request, traits = self.request, self.service.traits
         params = self.sampling_params(
             logprobs=request.top_logprobs if request.logprobs else None,
-            skip_special_tokens=request.skip_special_tokens and not dialect.has_special_tags,
+            skip_special_tokens=request.skip_special_tokens and not traits.has_special_tags,
         )
-        return params, ToolPlan(request, dialect)
+        return params, ToolPlan(request, traits)
 
     def _generations(
         self, prompt: Prompt, params: SamplingParams, grammar: Grammar | None, listener: Listener
     ) -> list[Generation]:
-        dialect = self.service.dialect
-        self._reasoning = dialect.reasoning_after(prompt.token_ids, self.request.continued_text)
+        traits = self.service.traits
+        self._reasoning = traits.reasoning_after(prompt.token_ids, self.request.continued_text)
         if grammar:
-            thinking = dialect.thinking(self._reasoning, may_call=bool(self._plan.tools))
+            thinking = traits.thinking(self._reasoning, may_call=bool(self._plan.tools))
             grammar = replace(grammar, thinking=thinking)
             if not thinking:  # it holds from the first token, so all is answer
                 self._reasoning = "over"
@@ -118,7 +120,7 @@ class ChatReply(Reply[ChatRequest]):
         return entry
 
 
-def _call(piece: CallPiece) -> Json:
+def _call(piece: DeltaToolCall) -> Json:
     if piece.name is None:
         return {"index": piece.index, "function": {"arguments": piece.arguments}}
     return {

@@ -14,7 +14,7 @@ Failures = dict[Request, Exception]
 _Turn = tuple[Generation, int, list[int]]
 
 
-def deliver(chunks: Sequence[Chunk], output: Array, draw_tokens: DrawTokens) -> Failures:
+def deliver(chunks: Sequence[Chunk], output: Array, sample_tokens: DrawTokens) -> Failures:
     """Whatever goes wrong in one request's own work is kept for that request alone."""
     failures: Failures = {}
     turns: list[_Turn] = []
@@ -32,12 +32,12 @@ def deliver(chunks: Sequence[Chunk], output: Array, draw_tokens: DrawTokens) -> 
             except Exception as error:
                 failures[request] = error
     while turns:
-        turns = _draw(turns, output, draw_tokens, failures)
+        turns = _draw(turns, output, sample_tokens, failures)
     return failures
 
 
 def _draw(
-    turns: list[_Turn], output: Array, draw_tokens: DrawTokens, failures: Failures
+    turns: list[_Turn], output: Array, sample_tokens: DrawTokens, failures: Failures
 ) -> list[_Turn]:
     """Gives each completion one token. Where that was its draft, the next row is right too.
 
@@ -51,7 +51,7 @@ def _draw(
                 ready.append(turn)
             except Exception as error:
                 failures[request] = error
-    for (request, row, drafts), token in zip(ready, draw_tokens(output, draws), strict=True):
+    for (request, row, drafts), token in zip(ready, sample_tokens(output, draws), strict=True):
         try:
             request.append(token)
         except Exception as error:

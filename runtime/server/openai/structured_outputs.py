@@ -5,12 +5,13 @@ from typing import NamedTuple
 from aotpack.runtime.engine.grammars.sources import Source, source_of
 from aotpack.runtime.errors import RequestError
 from aotpack.runtime.inputs import tool_grammar
-from aotpack.runtime.outputs.dialect import CALL, Dialect, ReasoningState
+from aotpack.runtime.inputs.template_traits import TemplateTraits
 from aotpack.runtime.outputs.message_parser import MessageParser
-from aotpack.runtime.outputs.reasoning import ReasoningParser
-from aotpack.runtime.outputs.tool_calls import ToolCallParser
+from aotpack.runtime.outputs.reasoning_parser import ReasoningParser
+from aotpack.runtime.outputs.tags import CALL, ReasoningState
+from aotpack.runtime.outputs.tool_parser import ToolCallParser
 from aotpack.runtime.params.structured_outputs import StructuredOutputsParams
-from aotpack.runtime.server.protocol import (
+from aotpack.runtime.server.openai.protocol import (
     AllowedTools,
     ChatRequest,
     GenerationRequest,
@@ -49,7 +50,7 @@ def answer_format(request: GenerationRequest) -> Format | None:
 class ToolPlan:
     """Which tools the model sees, what holds it to them, and how its calls are read."""
 
-    def __init__(self, request: ChatRequest, dialect: Dialect) -> None:
+    def __init__(self, request: ChatRequest, traits: TemplateTraits) -> None:
         choice = request.tool_choice
         self.tools = [] if choice == "none" else request.tools
         if len({tool.function.name for tool in self.tools}) < len(self.tools):
@@ -59,7 +60,7 @@ class ToolPlan:
             self.tools = _named(self.tools, choice.allowed_tools.tools)
             choice = choice.allowed_tools.mode
         self._allows_several = request.parallel_tool_calls and not isinstance(choice, NamedTool)
-        self._dialect = dialect
+        self._traits = traits
         self._answer = answer_format(request)
         self._is_forced = choice not in ("none", "auto")
 
@@ -67,7 +68,7 @@ class ToolPlan:
             raise RequestError("tool_choice asks for a call, and there are no tools", "tool_choice")
         callable_ = _named(self.tools, [choice]) if isinstance(choice, NamedTool) else self.tools
         self._schemas = {tool.function.name: tool.function.parameters or {} for tool in callable_}
-        if self.tools and not self._is_forced and not dialect.tags_calls:
+        if self.tools and not self._is_forced and not traits.tags_calls:
             raise RequestError(
                 'tool_choice "auto" needs a chat template with a known form of tool call, and '
                 'this model has none. Use "required", or name a tool.',
@@ -76,7 +77,7 @@ class ToolPlan:
         self.format = self._format()
 
     def _format(self) -> Format | None:
-        given = (self._schemas, self._dialect, self._allows_several)
+        given = (self._schemas, self._traits, self._allows_several)
         if self._is_forced:
             return Format(tool_grammar.only_calls(*given), "tools")
         if self.tools and self._answer:
@@ -87,7 +88,7 @@ class ToolPlan:
         if self.tools and self._is_subset:  # the history may tempt the model with other names
             any_arguments = dict.fromkeys(self._schemas, _ANY_OBJECT)
             sources = tool_grammar.text_then_calls(
-                any_arguments, self._dialect, self._allows_several
+                any_arguments, self._traits, self._allows_several
             )
             return Format(sources, "tools")
         return self._answer
@@ -95,7 +96,7 @@ class ToolPlan:
     def parser(self, state: ReasoningState) -> MessageParser:
         if not self.tools:
             return MessageParser(ReasoningParser(state), None, self._allows_several)
-        tagged = self._dialect.tags_calls
+        tagged = self._traits.tags_calls
         # A grammar takes hold of a call in the reasoning only if it begins in the grammar's way.
         opening = f"{CALL}\n" if self.format else CALL
         return MessageParser(

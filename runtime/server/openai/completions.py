@@ -8,15 +8,15 @@ from aotpack.runtime.engine.grammars.constraint import Grammar
 from aotpack.runtime.engine.request import Listener
 from aotpack.runtime.outputs.results import CompletionOutput
 from aotpack.runtime.params.sampling import SamplingParams
-from aotpack.runtime.server.formats import Format, answer_format
-from aotpack.runtime.server.jobs import Choice, CompletionJob
-from aotpack.runtime.server.logprobs import CompletionLogprobs
-from aotpack.runtime.server.protocol import CompletionRequest
-from aotpack.runtime.server.reply import Json, Reply
+from aotpack.runtime.server.openai.generation import GenerationHandler, Json
+from aotpack.runtime.server.openai.logprobs import CompletionLogprobs
+from aotpack.runtime.server.openai.protocol import CompletionRequest
+from aotpack.runtime.server.openai.structured_outputs import Format, answer_format
+from aotpack.runtime.server.request_tracker import Choice, GenerationTracker
 from aotpack.runtime.server.service import Service
 
 
-class CompletionReply(Reply[CompletionRequest]):
+class CompletionHandler(GenerationHandler[CompletionRequest]):
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
 
@@ -27,13 +27,13 @@ class CompletionReply(Reply[CompletionRequest]):
         super().__init__(service, request, len(self._prompts))
         self._begun: dict[int, CompletionLogprobs] = {}
 
-    async def prepare(self, job: CompletionJob) -> list[Generation]:
+    async def prepare(self, tracker: GenerationTracker) -> list[Generation]:
         service = self.service
-        params, wanted = await service.off_loop(self._settings)
+        params, wanted = await service.run_in_thread(self._settings)
         grammar, generations = await service.grammar(wanted), []
         for given in self._prompts:  # one at a time, so that it stops when the client has gone
-            generations += await service.off_loop(
-                self._generations, given, params, grammar, job.listener
+            generations += await service.run_in_thread(
+                self._generations, given, params, grammar, tracker.listener
             )
         return generations
 

@@ -1,8 +1,7 @@
 """Separates a model's reasoning from its answer, however the text is cut into pieces."""
 
-from aotpack.runtime.outputs.call_bodies import Call, Schemas, leading_call
-from aotpack.runtime.outputs.dialect import CALL, END_THINK, THINK, ReasoningState
-from aotpack.runtime.outputs.tags import split_at_tag
+from aotpack.runtime.outputs.tags import CALL, END_THINK, THINK, ReasoningState, split_at_tag
+from aotpack.runtime.outputs.tool_call_body import Call, Schemas, leading_call
 
 
 class ReasoningParser:

@@ -1,20 +1,15 @@
 """What a model's chat template says about how the model reasons and calls tools."""
 
 from collections.abc import Sequence
-from typing import Literal
 
 from tokenizers import Tokenizer
 
 from aotpack.runtime.engine.grammars.constraint import Thinking
 from aotpack.runtime.inputs.chat_template import variables_of
-
-THINK, END_THINK = "<think>", "</think>"
-CALL, END_CALL = "<tool_call>", "</tool_call>"
-
-ReasoningState = Literal["possible", "open", "over"]
+from aotpack.runtime.outputs.tags import CALL, END_CALL, END_THINK, THINK, ReasoningState
 
 
-class Dialect:
+class TemplateTraits:
     def __init__(self, template: str, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         self.variables = variables_of(template)

@@ -8,10 +8,10 @@ from aotpack.runtime.engine.request import Prompt
 from aotpack.runtime.errors import RequestError
 from aotpack.runtime.host import return_freed_memory
 from aotpack.runtime.inputs.messages import normalize, text_of
-from aotpack.runtime.inputs.plain_tools import with_calls_as_text, with_tools_listed
-from aotpack.runtime.outputs.call_bodies import arguments_of
+from aotpack.runtime.inputs.tools_as_text import with_calls_as_text, with_tools_listed
+from aotpack.runtime.outputs.tool_call_body import arguments_of
 from aotpack.runtime.server.json_limits import check_json_size, parse_json
-from aotpack.runtime.server.protocol import Conversation, Message, Tool
+from aotpack.runtime.server.openai.protocol import Conversation, Message, Tool
 from aotpack.runtime.server.service import Service
 
 if TYPE_CHECKING:
@@ -27,7 +27,7 @@ async def chat_prompt(
     must_fit: bool = True,
 ) -> Prompt:
     """Its pixels, and their share of the budget, last until `held` is closed."""
-    begun = await service.off_loop(_begin, service, request, tools, must_fit)
+    begun = await service.run_in_thread(_begin, service, request, tools, must_fit)
     return begun if isinstance(begun, Prompt) else await _with_images(service, begun, held)
 
 
@@ -37,14 +37,14 @@ async def _with_images(service: Service, prompt: "ImagePrompt", held: ExitStack)
     claim = held.enter_context(memory.claim())
     held.callback(prompt.close)
     for source in prompt.sources:
-        picture = await service.off_loop(prompt.read, source, lane="image")
+        picture = await service.run_in_thread(prompt.read, source, pool="image")
         memory.take(claim, picture.file_bytes)
     kept = sum(picture.piece_bytes for picture in pictures)
     await memory.wait_for(claim, kept + max(picture.working_bytes for picture in pictures))
     for picture in pictures:
-        await service.off_loop(_cut, prompt, picture, lane="image")
+        await service.run_in_thread(_cut, prompt, picture, pool="image")
     memory.shrink(claim, kept)
-    return await service.off_loop(prompt.finish)
+    return await service.run_in_thread(prompt.finish)
 
 
 def _cut(prompt: "ImagePrompt", picture: "Picture") -> None:
@@ -57,7 +57,7 @@ def _cut(prompt: "ImagePrompt", picture: "Picture") -> None:
 def _begin(
     service: Service, request: Conversation, tools: Sequence[Tool], must_fit: bool
 ) -> "Prompt | ImagePrompt":
-    dialect = service.dialect
+    traits = service.traits
     messages = [message.model_dump(exclude_none=True) for message in request.messages]
     listed = [tool.model_dump(exclude_none=True) for tool in tools]
     shown = [*map(_without_images, messages), listed, request.chat_template_kwargs]
@@ -65,15 +65,15 @@ def _begin(
 
     for index, message in enumerate(request.messages):
         _adapt(messages[index], message, f"messages[{index}]")
-    variables = _effort(request.reasoning_effort, dialect.variables)
+    variables = _effort(request.reasoning_effort, traits.variables)
     if request.add_generation_prompt is not None:
         variables["add_generation_prompt"] = request.add_generation_prompt
     if request.continue_final_message:
         variables["continue_final_message"] = True
     variables |= request.chat_template_kwargs
-    if not dialect.replays_calls:
+    if not traits.replays_calls:
         messages = with_calls_as_text(messages)
-    if listed and dialect.lists_tools:
+    if listed and traits.lists_tools:
         variables["tools"] = listed
     elif listed:
         messages = with_tools_listed(messages, listed)

@@ -5,15 +5,14 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from aotpack.runtime.outputs.call_bodies import Schemas, leading_call
-from aotpack.runtime.outputs.dialect import CALL, END_CALL
-from aotpack.runtime.outputs.tags import split_at_tag
+from aotpack.runtime.outputs.tags import CALL, END_CALL, split_at_tag
+from aotpack.runtime.outputs.tool_call_body import Schemas, leading_call
 
 _HEAD = re.compile(r'\s*\{\s*"name"\s*:\s*"([^"\\<]+)"\s*,\s*"arguments"\s*:\s*(?=\{)')
 
 
 @dataclass
-class CallPiece:
+class DeltaToolCall:
     index: int
     name: str | None  # in a call's first piece only
     arguments: str
@@ -43,9 +42,9 @@ class ToolCallParser:
         self._state: Callable[[bool], bool] = self._in_text if tagged else self._in_head
         self._arguments = _ObjectScanner()
         self._text = ""
-        self._pieces: list[CallPiece] = []
+        self._pieces: list[DeltaToolCall] = []
 
-    def push(self, text: str, final: bool) -> tuple[str, list[CallPiece]]:
+    def push(self, text: str, final: bool) -> tuple[str, list[DeltaToolCall]]:
         self._buffer += text
         self._text, self._pieces = "", []
         while self._state(final):
@@ -92,7 +91,7 @@ class ToolCallParser:
         if length and self._pieces and self._pieces[-1].index == self._calls - 1:
             self._pieces[-1].arguments += self._take(length)
         elif length:
-            self._pieces.append(CallPiece(self._calls - 1, None, self._take(length)))
+            self._pieces.append(DeltaToolCall(self._calls - 1, None, self._take(length)))
         if is_closed:
             self._state = self._in_tail
         return is_closed
@@ -111,7 +110,7 @@ class ToolCallParser:
         return False
 
     def _begin(self, name: str, arguments: str) -> None:
-        self._pieces.append(CallPiece(self._calls, name, arguments))
+        self._pieces.append(DeltaToolCall(self._calls, name, arguments))
         self._calls += 1
 
     def _take(self, length: int) -> str:

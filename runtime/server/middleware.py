@@ -23,7 +23,7 @@ SMALL_BODY = 64 << 10  # which is never refused for the sake of others
 BODY_PROGRESS, BODY_PROGRESS_SECONDS = 16 << 10, 20
 
 
-class KeyCheck:
+class AuthenticationMiddleware:
     """Asks for a key on every path but those listed, so that a new route starts out closed."""
 
     def __init__(self, app: ASGIApp, keys: Collection[str], open_paths: Collection[str]) -> None:
@@ -44,7 +44,7 @@ class KeyCheck:
         return scheme.lower() == "bearer" and any(hmac.compare_digest(given, k) for k in self._keys)
 
 
-class BodyBudget:
+class BodyBudgetMiddleware:
     """Bounds the memory in bodies, since each is kept until its request ends."""
 
     def __init__(self, app: ASGIApp, max_body_size: int) -> None:
@@ -108,7 +108,7 @@ class _BoundedRequest(Request):
         if len(text := await self.body()) <= SMALL_BODY:
             return self._validated(text)
         service: Service = self.app.state.service
-        return await service.off_loop(self._validated, text, lane="body")
+        return await service.run_in_thread(self._validated, text, pool="body")
 
     async def _receive_body(self) -> bytes:
         # A page on another site can post any other type without the browser asking us first.

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from aotpack.runtime.errors import RequestError
-from aotpack.runtime.inputs.prompts import PromptMaker
+from aotpack.runtime.inputs.prompts import InputProcessor
 from aotpack.runtime.server.service import Service
 
 _LIKELY_CAUSE = (
@@ -29,7 +29,7 @@ def check_whose_ids(service: Service, inputs: Sequence[list[int]]) -> None:
         )
 
 
-def _frame(prompts: PromptMaker) -> tuple[list[int], list[int]]:
+def _frame(prompts: InputProcessor) -> tuple[list[int], list[int]]:
     """The ids that the tokenizer puts before any text, and after it."""
     (encoding,) = prompts.encodings(["a"], add_special_tokens=True)
     own = [place for place, text in enumerate(encoding.sequence_ids) if text is not None]

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from pydantic import AliasChoices, Field, StrictInt
 
-from aotpack.runtime.server.protocol import Items, ModelRequest
+from aotpack.runtime.server.openai.protocol import Items, ModelRequest
 
 Texts = str | Items[str]
 

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import TypeVar
 
-from aotpack.runtime.engine.grammars import trial
+from aotpack.runtime.engine.grammars import sandbox_worker
 from aotpack.runtime.engine.grammars.sources import Source
 from aotpack.runtime.errors import EngineError
 
@@ -26,7 +26,7 @@ def problem_in_subprocess(sources: Sequence[Source], outline: tuple[int, list[st
     """What is wrong with the grammar, if anything. `outline` is of the model's vocabulary."""
     try:
         ended = subprocess.run(
-            [sys.executable, "-P", trial.__file__],
+            [sys.executable, "-P", sandbox_worker.__file__],
             input=json.dumps({"sources": sources, "vocabulary": outline}).encode(),
             capture_output=True,
             timeout=_TRIAL_WAIT,
@@ -37,7 +37,7 @@ def problem_in_subprocess(sources: Sequence[Source], outline: tuple[int, list[st
     if ended.returncode > 0:
         raise EngineError(f"cannot check the grammar: {ended.stderr.decode()[-200:]}")
     if ended.returncode or not ended.stdout:
-        limits = f"{trial.CPU_SECONDS} seconds and {trial.MEMORY_BYTES >> 20} MB"
+        limits = f"{sandbox_worker.CPU_SECONDS} seconds and {sandbox_worker.MEMORY_BYTES >> 20} MB"
         return f"it is too deep, or too complex to compile in {limits}"
     problem: str | None = json.loads(ended.stdout)
     return problem

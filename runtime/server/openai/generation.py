@@ -18,8 +18,8 @@ from aotpack.runtime.outputs.results import CompletionOutput
 from aotpack.runtime.package.tasks import require_task
 from aotpack.runtime.params.sampling import SamplingParams
 from aotpack.runtime.server.errors import as_http_error
-from aotpack.runtime.server.jobs import Choice, CompletionJob
-from aotpack.runtime.server.protocol import GenerationRequest
+from aotpack.runtime.server.openai.protocol import GenerationRequest
+from aotpack.runtime.server.request_tracker import Choice, GenerationTracker
 from aotpack.runtime.server.service import Service
 
 Json = dict[str, Any]
@@ -38,7 +38,7 @@ _encode = json.JSONEncoder(
 ).encode
 
 
-class WorkingResponse(Response, ABC):
+class Handler(Response, ABC):
     """A response that does its own work, so that a client's leaving ends it at any stage."""
 
     @abstractmethod
@@ -64,7 +64,7 @@ class WorkingResponse(Response, ABC):
             await response(scope, receive, send)
 
 
-class Reply(WorkingResponse, Generic[RequestBody]):
+class GenerationHandler(Handler, Generic[RequestBody]):
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
@@ -86,7 +86,7 @@ class Reply(WorkingResponse, Generic[RequestBody]):
         self._has_begun = False
 
     @abstractmethod
-    async def prepare(self, job: CompletionJob) -> list[Generation]:
+    async def prepare(self, tracker: GenerationTracker) -> list[Generation]:
         """The engine's requests, in the order of the choices."""
 
     @abstractmethod
@@ -115,15 +115,15 @@ class Reply(WorkingResponse, Generic[RequestBody]):
         return replace(prompt, priority=self.request.priority, cache_salt=self.request.cache_salt)
 
     async def work(self, send: Send) -> Response | None:
-        with self.service.dispatcher.job(CompletionJob, self._size, "n") as job:
-            job.stream = self.request.stream
-            job.start(await job.prepared(self.prepare(job)))
-            choices = list(job.choices.values())
+        with self.service.client.tracker(GenerationTracker, self._size, "n") as tracker:
+            tracker.stream = self.request.stream
+            tracker.start(await tracker.prepared(self.prepare(tracker)))
+            choices = list(tracker.choices.values())
             if self.request.stream:
-                await self._stream(job, choices, send)
+                await self._stream(tracker, choices, send)
                 return None
-            outputs = await job.read()
-        return await self.service.off_loop(self._render_whole, choices, outputs)
+            outputs = await tracker.read()
+        return await self.service.run_in_thread(self._render_whole, choices, outputs)
 
     def _render_whole(
         self, choices: list[Choice], outputs: list[tuple[Choice, CompletionOutput]]
@@ -136,16 +136,16 @@ class Reply(WorkingResponse, Generic[RequestBody]):
         rest = {"choices": entries, "usage": self._usage(choices)}
         return json_response(self._head | rest | self.extras(choices[0]))
 
-    async def _stream(self, job: CompletionJob, choices: list[Choice], send: Send) -> None:
+    async def _stream(self, tracker: GenerationTracker, choices: list[Choice], send: Send) -> None:
         async def write(text: str, more: bool = True) -> None:
             await send({"type": "http.response.body", "body": text.encode(), "more_body": more})
 
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         ending = ""
         try:
-            while outputs := await job.read():
+            while outputs := await tracker.read():
                 if any(self.is_slow_to_render(choice) for choice, _ in outputs):
-                    events = await self.service.off_loop(self._render_events, choices, outputs)
+                    events = await self.service.run_in_thread(self._render_events, choices, outputs)
                 else:
                     events = self._render_events(choices, outputs)
                 if events:
