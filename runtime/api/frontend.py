@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from functools import cached_property, partial
 from typing import TYPE_CHECKING
 
-from aotpack.runtime.engine.cache_size import longest_sequence
+from aotpack.runtime.engine.cache_size import resolve_max_model_len
 from aotpack.runtime.engine.core import Engine
 from aotpack.runtime.engine.evaluation import Evaluation
 from aotpack.runtime.engine.generation import Generation
 from aotpack.runtime.engine.grammars.constraint import Grammar
-from aotpack.runtime.engine.grammars.sources import Source, source_of
+from aotpack.runtime.engine.grammars.sources import grammar_spec
 from aotpack.runtime.engine.pooling import Pooling
 from aotpack.runtime.engine.request import Listener, Prompt
 from aotpack.runtime.engine.thread import EngineThread
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 
 class Frontend:
-    """Checks each request on its caller's thread, so that none can hurt the engine's."""
+    """Validates and builds requests on the caller's thread, so that none can crash the engine."""
 
     def __init__(
         self, package: Package, options: EngineOptions, *, trust_grammars: bool = True
@@ -37,7 +37,7 @@ class Frontend:
         self.manifest = package.manifest
         self.model = package.manifest["model"]
         self.prompts = InputProcessor(package, options)
-        longest = longest_sequence(options, self.model["max_model_len"])
+        longest = resolve_max_model_len(options, self.model["max_model_len"])
         is_encoder = main_program(self.manifest) == "encoder"
         executor = open_executor(package, options.for_executor(longest if is_encoder else 0))
         try:
@@ -67,7 +67,7 @@ class Frontend:
         self.prompts.checked_ids(list(params.stop_token_ids), "stop_token_ids")
         params = params._with_defaults(self.model["sampling_defaults"])
         if params.structured_outputs and not grammar:
-            grammar = self.grammar([source_of(params.structured_outputs)], "structured_outputs")
+            grammar = self.grammar_compiler.compile(grammar_spec(params.structured_outputs))
         return [
             Generation(
                 prompt,
@@ -79,27 +79,15 @@ class Frontend:
                 end_ids=self.model["end_token_ids"],
                 max_model_len=self.engine.max_model_len,
                 grammar=grammar,
-                speculation=self.engine.speculation,
             )
             for index in range(params.n)
         ]
-
-    def grammar(self, sources: Sequence[Source], field: str) -> Grammar:
-        """May take seconds, while the engine runs on. An error names `field`."""
-        start = self.grammar_compiler.compile(sources, field)
-        return Grammar(start, field, tuple(self.model["end_token_ids"]))
 
     @cached_property
     def grammar_compiler(self) -> "GrammarCompiler":
         from aotpack.runtime.engine.grammars.compiler import GrammarCompiler  # few requests need it
 
-        model = self.model
-        return GrammarCompiler(
-            self.prompts.tokenizer,
-            model["vocab_size"],
-            model["end_token_ids"],
-            self._trusts_grammars,
-        )
+        return GrammarCompiler(self.prompts.tokenizer, self.model, self._trusts_grammars)
 
     def evaluation(self, prompt: Prompt, listener: Listener) -> Evaluation:
         self._check_length(prompt, room=0)

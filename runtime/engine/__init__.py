@@ -1,1 +1,1 @@
-"""The continuous-batching loop: schedule, execute, update."""
+"""The continuous-batching loop: schedule, run the model, update."""

@@ -1,16 +1,20 @@
-"""The cache's blocks: who holds them, and which hold a prefix worth keeping."""
+"""The KV cache's blocks, and the hashes by which the prefix cache finds them."""
 
+import hashlib
+from array import array
 from collections import Counter, OrderedDict
 from collections.abc import Iterable, Sequence
 
+from aotpack.runtime.engine.request import Request
+
 
 class BlockPool:
-    """A block is held by requests, or idle with its hash kept, or blank."""
+    """A block is in use, or evictable (free, with its hash kept), or blank."""
 
     def __init__(self, size: int) -> None:
         self.size = size
-        self._holders: Counter[int] = Counter()
-        self._idle: OrderedDict[int, None] = OrderedDict()  # least recently used first
+        self._ref_counts: Counter[int] = Counter()
+        self._evictable: OrderedDict[int, None] = OrderedDict()  # least recently used first
         self._blank: list[int] = []
         # Blocks from here on are blank too. They go last, so that their memory stays untouched.
         self._untouched = 0
@@ -19,9 +23,9 @@ class BlockPool:
 
     @property
     def free(self) -> int:
-        return self.size - len(self._holders)
+        return self.size - len(self._ref_counts)
 
-    def find(self, hashes: Iterable[bytes]) -> list[int]:
+    def cached_prefix(self, hashes: Iterable[bytes]) -> list[int]:
         """The blocks of the longest cached prefix."""
         blocks = []
         for digest in hashes:
@@ -30,35 +34,35 @@ class BlockPool:
             blocks.append(self._block_of[digest])
         return blocks
 
-    def acquire(self, count: int, cached: Sequence[int] = ()) -> list[int] | None:
+    def allocate(self, count: int, cached: Sequence[int] = ()) -> list[int] | None:
         """`cached` and then `count` more blocks, or None if there are too few."""
-        if count + sum(block in self._idle for block in cached) > self.free:
+        if count + sum(block in self._evictable for block in cached) > self.free:
             return None
         for block in cached:
-            self._idle.pop(block, None)
+            self._evictable.pop(block, None)
         blocks = [*cached, *(self._take() for _ in range(count))]
-        self._holders.update(blocks)
+        self._ref_counts.update(blocks)
         return blocks
 
     def release(self, blocks: Sequence[int]) -> None:
         # A prefix's tail is useless without its head, so the tail is evicted first.
         for block in reversed(blocks):
-            self._holders[block] -= 1
-            if self._holders[block]:
+            self._ref_counts[block] -= 1
+            if self._ref_counts[block]:
                 continue
-            del self._holders[block]
+            del self._ref_counts[block]
             if block in self._hash_of:
-                self._idle[block] = None
+                self._evictable[block] = None
             else:
                 self._blank.append(block)
 
-    def remember(self, block: int, digest: bytes) -> None:
+    def cache_block(self, block: int, digest: bytes) -> None:
         """Offers a full block for reuse, unless another already holds the same prefix."""
         if digest not in self._block_of:
             self._block_of[digest] = block
             self._hash_of[block] = digest
 
-    def forget(self, block: int) -> None:
+    def evict(self, block: int) -> None:
         if block in self._hash_of:
             del self._block_of[self._hash_of.pop(block)]
 
@@ -68,6 +72,24 @@ class BlockPool:
         if self._untouched < self.size:
             self._untouched += 1
             return self._untouched - 1
-        block, _ = self._idle.popitem(last=False)
-        self.forget(block)
+        block, _ = self._evictable.popitem(last=False)
+        self.evict(block)
         return block
+
+
+def hash_blocks(request: Request, count: int, block_size: int) -> list[bytes]:
+    """The hashes of the request's first `count` blocks, which must be full."""
+    hashes = request.block_hashes
+    for start in range(len(hashes) * block_size, count * block_size, block_size):
+        # SHA-256, since a collision would let one client steer another's answer.
+        digest = hashlib.sha256(hashes[-1] if hashes else _root_hash(request))
+        digest.update(array("i", request.token_ids[start : start + block_size]))
+        for image in request.prompt.images_within(start, start + block_size):
+            digest.update(image.digest + array("i", [image.start - start]).tobytes())
+        hashes.append(digest.digest())
+    return hashes[:count]
+
+
+def _root_hash(request: Request) -> bytes:
+    keys = request.prompt.cache_salt, request.extra_hash_key
+    return hashlib.sha256(ascii(keys).encode()).digest()

@@ -1,4 +1,4 @@
-"""Settles the cache's size and the longest sequence, each of which bounds the other."""
+"""Sizes the KV cache and `max_model_len`, each of which bounds the other."""
 
 import logging
 from typing import NamedTuple, cast
@@ -27,7 +27,7 @@ class CacheSize(NamedTuple):
 def allocate_cache(executor: Executor, manifest: Manifest, options: EngineOptions) -> CacheSize:
     model_limit = manifest["model"]["max_model_len"]
     if main_program(manifest) == "encoder":
-        return CacheSize(0, longest_sequence(options, model_limit), options.max_num_seqs)
+        return CacheSize(0, resolve_max_model_len(options, model_limit), options.max_num_seqs)
     if is_recurrent(manifest):
         recurrent = cast(RecurrentExecutor, executor)
         size = size_cache(options, executor, model_limit, recurrent.state_bytes)
@@ -38,7 +38,7 @@ def allocate_cache(executor: Executor, manifest: Manifest, options: EngineOption
     return size
 
 
-def longest_sequence(options: EngineOptions, model_limit: int) -> int:
+def resolve_max_model_len(options: EngineOptions, model_limit: int) -> int:
     length = options.max_model_len or model_limit
     if length > model_limit:
         raise OptionError(f"--max-model-len {length} is above the model's limit of {model_limit}")
@@ -49,7 +49,7 @@ def size_cache(
     options: EngineOptions, executor: Executor, model_limit: int, state_bytes: int = 0
 ) -> CacheSize:
     """Pages and state slots share one budget."""
-    length = longest_sequence(options, model_limit)
+    length = resolve_max_model_len(options, model_limit)
     needed = -(-length // executor.block_size)
     pages = needed * executor.block_bytes  # of one sequence
     budget = _budget(options, executor, pages, state_bytes)

@@ -1,4 +1,4 @@
-"""Keeps images' encodings, and limits how much one step may encode. Sizes are in tokens."""
+"""Caches the vision encoder's outputs, within a budget for each step. Sizes are in tokens."""
 
 from collections import OrderedDict
 from dataclasses import dataclass, field
@@ -11,7 +11,7 @@ from aotpack.runtime.targets import Array
 class Entry:
     size: int
     holders: set[tuple[Request, int]] = field(default_factory=set)  # with the image's start
-    features: Array | None = None  # until the engine has run the tower
+    features: Array | None = None  # until the runner has run the tower
 
 
 class EncoderCache:
@@ -20,12 +20,12 @@ class EncoderCache:
     def __init__(self, capacity: int, step_budget: int) -> None:
         self.capacity = capacity
         self.step_budget = step_budget
-        self.entries: OrderedDict[tuple[str, bytes], Entry] = OrderedDict()  # stalest first
+        self.entries: OrderedDict[tuple[str, bytes], Entry] = OrderedDict()  # in LRU order
         self._spent = 0
-        self._closed = False
+        self._blocked = False
 
     def begin_step(self) -> None:
-        self._spent, self._closed = 0, False
+        self._spent, self._blocked = 0, False
 
     def entry(self, request: Request, image: PlacedImage) -> Entry:
         return self.entries[_key(request, image)]
@@ -35,9 +35,9 @@ class EncoderCache:
         for image in request.prompt.images_within(start, end):
             key = _key(request, image)
             if key not in self.entries:
-                # Once an image must wait, no less urgent one may take the room that it waits for.
-                self._closed = self._closed or not self._make_room(image.end - image.start)
-                if self._closed:
+                # Once an image must wait, later ones must not take the room that it waits for.
+                self._blocked = self._blocked or not self._make_room(image.end - image.start)
+                if self._blocked:
                     return max(start, image.start)
                 self.entries[key] = Entry(image.end - image.start)
                 self._spent += image.end - image.start
@@ -45,7 +45,7 @@ class EncoderCache:
         return end
 
     def release(self, request: Request, computed: int) -> None:
-        """Lets go of the request's images that end by that position."""
+        """Releases the request's images that end by that position."""
         for image in request.prompt.images:
             key = _key(request, image)
             entry = self.entries.get(key)

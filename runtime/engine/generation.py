@@ -5,7 +5,6 @@ from collections.abc import Collection
 from tokenizers import Tokenizer
 
 from aotpack.runtime.engine.grammars.constraint import Constraint, Grammar
-from aotpack.runtime.engine.ngram_proposer import NgramProposer
 from aotpack.runtime.engine.request import Listener, Prompt, Request
 from aotpack.runtime.engine.sampler import NOT_FINITE_MESSAGE, Sampler, logprobs_of, require_finite
 from aotpack.runtime.errors import EngineError
@@ -13,7 +12,6 @@ from aotpack.runtime.outputs.detokenizer import Detokenizer
 from aotpack.runtime.outputs.results import CompletionOutput, FinishReason, RequestOutput
 from aotpack.runtime.outputs.stop_strings import StopStrings
 from aotpack.runtime.params.sampling import SamplingParams
-from aotpack.runtime.params.speculation import SpeculativeConfig
 from aotpack.runtime.targets import NOT_FINITE, Array, Draw
 
 
@@ -32,7 +30,6 @@ class Generation(Request):
         end_ids: Collection[int],
         max_model_len: int,
         grammar: Grammar | None = None,
-        speculation: SpeculativeConfig | None = None,
     ) -> None:
         super().__init__(prompt, listener)
         self.params = params
@@ -48,15 +45,15 @@ class Generation(Request):
             self._max_length = min(max_model_len, len(self.token_ids) + params.max_tokens)
         self._sampler = Sampler(params, index, self.token_ids, self._stop_ids)
         self._constraint = Constraint(grammar) if grammar else None
-        self._proposer = NgramProposer(speculation) if speculation else None
         self._raw_logits: Array | None = None  # while a draw is under way, for its logprobs
         self._detokenizer = Detokenizer(tokenizer, self.token_ids, params.skip_special_tokens)
         self._stop_strings = StopStrings(params.stop, params.include_stop_str_in_output)
         self._unreported = CompletionOutput(index=index)
 
     @property
-    def has_room(self) -> bool:
-        return len(self.token_ids) < self._max_length
+    def room(self) -> int:
+        """How many more tokens it may generate."""
+        return self._max_length - len(self.token_ids)
 
     def consume(self, rows: Array) -> None:
         for logits in rows:
@@ -67,7 +64,7 @@ class Generation(Request):
                 self._finish("length")
 
     def prepare_draw(self, output: Array, row: int) -> Draw:
-        """Makes that row ready for the next token to be drawn from it."""
+        """Applies the grammar's mask and the penalties to that row of logits, in place."""
         adjusts = self._constraint or self._sampler.adjusts
         if self.params.logprobs is not None:
             self._raw_logits = output[row].copy() if adjusts else output[row]
@@ -101,12 +98,6 @@ class Generation(Request):
             self._finish("stop")
         elif len(self.token_ids) == self._max_length:
             self._finish("length")
-
-    def propose_drafts(self, requests: int) -> None:
-        """Ends a step that gave it tokens. `requests` are running, itself included."""
-        if self._proposer and not self.finished:
-            room = self._max_length - len(self.token_ids) - 1
-            self.drafts = self._proposer.propose(self.token_ids, room, requests)
 
     def report(self) -> None:
         if self.finished or (self._stream and self._unreported.token_ids):

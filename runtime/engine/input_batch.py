@@ -4,13 +4,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from aotpack.runtime.engine import long_rope
 from aotpack.runtime.engine.encoder_cache import EncoderCache
 from aotpack.runtime.engine.scheduler import Chunk
 from aotpack.runtime.package.manifest import ModelSpec
 from aotpack.runtime.targets import Array
 
 
-def decoder_inputs(chunks: Sequence[Chunk], model: ModelSpec) -> dict[str, Array]:
+def decoder_inputs(chunks: Sequence[Chunk], model: ModelSpec, has_state: bool) -> dict[str, Array]:
     token_ids: list[int] = []
     positions: list[int] = []
     output_rows: list[int] = []
@@ -27,17 +28,14 @@ def decoder_inputs(chunks: Sequence[Chunk], model: ModelSpec) -> dict[str, Array
         query_starts.append(len(token_ids))
         block_table[index, : len(request.blocks)] = request.blocks
     return {
-        "token_ids": _column(token_ids),
-        "positions": _on_axes(_column(positions), chunks, model),
-        "output_rows": _column(output_rows),
-        "query_starts": _column(query_starts),
-        "context_lengths": _column([chunk.end for chunk in chunks]),
+        "token_ids": column(token_ids),
+        "positions": _with_axes(column(positions), chunks, model),
+        "output_rows": column(output_rows),
+        "query_starts": column(query_starts),
+        "context_lengths": column([chunk.end for chunk in chunks]),
         "block_table": block_table,
+        **({"state_slots": column([c.request.slot for c in chunks])} if has_state else {}),
     }
-
-
-def state_inputs(chunks: Sequence[Chunk]) -> dict[str, Array]:
-    return {"state_slots": _column([chunk.request.slot for chunk in chunks])}
 
 
 def encoder_inputs(chunks: Sequence[Chunk], with_types: bool) -> dict[str, Array]:
@@ -48,7 +46,7 @@ def encoder_inputs(chunks: Sequence[Chunk], with_types: bool) -> dict[str, Array
         token_ids += chunk.request.token_ids
         bounds.append(len(token_ids))
     starts, ends = bounds[:-1], [chunk.end for chunk in chunks]
-    positions = np.arange(len(token_ids), dtype=np.int32) - _column(starts).repeat(ends)
+    positions = np.arange(len(token_ids), dtype=np.int32) - column(starts).repeat(ends)
     wanted = np.zeros(len(token_ids), np.bool_)
     types = np.zeros((len(token_ids), 1), np.int32)
     for start, (request, _, end, rows) in zip(starts, chunks, strict=True):
@@ -56,15 +54,15 @@ def encoder_inputs(chunks: Sequence[Chunk], with_types: bool) -> dict[str, Array
         if with_types and request.prompt.token_types:
             types[start : start + end, 0] = request.prompt.token_types
     return {
-        "token_ids": _column(token_ids),
-        "positions": _column(positions),
-        "cu_seqlens": _column(bounds),
-        "output_rows": _column(np.flatnonzero(wanted)),
+        "token_ids": column(token_ids),
+        "positions": column(positions),
+        "cu_seqlens": column(bounds),
+        "output_rows": column(np.flatnonzero(wanted)),
         **({"token_types": types} if with_types else {}),
     }
 
 
-def image_inputs(chunks: Sequence[Chunk], encodings: EncoderCache, width: int) -> dict[str, Array]:
+def image_inputs(chunks: Sequence[Chunk], cache: EncoderCache, width: int) -> dict[str, Array]:
     """The features that this step consumes, after a row of zeros for the tokens of text."""
     features = [np.zeros((1, width), np.float32)]
     rows = np.zeros((sum(chunk.end - chunk.start for chunk in chunks), 1), np.int32)
@@ -72,7 +70,7 @@ def image_inputs(chunks: Sequence[Chunk], encodings: EncoderCache, width: int) -
     for request, start, end, _ in chunks:
         for image in request.prompt.images_within(start, end):
             low, high = max(start, image.start), min(end, image.end)
-            encoding = encodings.entry(request, image).features
+            encoding = cache.entry(request, image).features
             assert encoding is not None
             features.append(encoding[low - image.start : high - image.start])
             rows[first_row + low - start : first_row + high - start] = 1
@@ -81,21 +79,17 @@ def image_inputs(chunks: Sequence[Chunk], encodings: EncoderCache, width: int) -
     return {"image_features": np.concatenate(features), "image_rows": rows}
 
 
-def _column(values: Sequence[int | None] | Array) -> Array:
+def column(values: Sequence[int | None] | Array) -> Array:
     return np.array(values, np.int32).reshape(-1, 1)
 
 
-def _on_axes(positions: Array, chunks: Sequence[Chunk], model: ModelSpec) -> Array:
+def _with_axes(positions: Array, chunks: Sequence[Chunk], model: ModelSpec) -> Array:
     if "vision" in model and (axes := model["vision"]["position_axes"]) > 1:
-        return np.concatenate([_spatial_positions(chunk, axes) for chunk in chunks])
-    if model["long_context_after"] is None:
-        return positions
-    # One axis has the short context's frequencies, and the other the long one's.
-    is_long = np.repeat([c.request.is_long for c in chunks], [c.end - c.start for c in chunks])
-    return np.where(np.stack([~is_long, is_long], axis=1), positions, 0)
+        return np.concatenate([_mrope_positions(chunk, axes) for chunk in chunks])
+    return long_rope.position_axes(positions, chunks, model)
 
 
-def _spatial_positions(chunk: Chunk, axes: int) -> Array:
+def _mrope_positions(chunk: Chunk, axes: int) -> Array:
     positions = np.arange(chunk.start, chunk.end, dtype=np.int32)[:, None].repeat(axes, axis=1)
     if (of_prompt := chunk.request.prompt.positions) is not None:
         positions += of_prompt.max() + 1 - len(of_prompt)  # the answer follows on from the prompt

@@ -1,4 +1,4 @@
-"""One sequence's passage through the engine."""
+"""A prompt, and the state of one sequence in the engine."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -19,7 +19,7 @@ class PlacedImage:
     start: int
     end: int
     digest: bytes  # of its pixels and their shape
-    tower_inputs: Callable[[], dict[str, Array]]  # made late, as floats take far more room
+    tower_inputs: Callable[[], dict[str, Array]]  # lazy, since floats take far more room
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Prompt:
 
 
 class Request(ABC):
-    """The scheduler makes `computed` chase `len(token_ids)`, and a subclass uses the output.
+    """The scheduler advances `computed` to `len(token_ids)`, and a subclass uses the output.
 
     Between steps, computed <= first_wanted < len(token_ids).
     """
@@ -47,11 +47,11 @@ class Request(ABC):
         self.token_ids = list(prompt.token_ids)
         # The first position whose output is still needed. A cache hit stops short of it.
         self.first_wanted = len(self.token_ids) - 1
-        self.drafts: list[int] = []  # guesses at the next tokens, for the next step to check
-        self.is_long = False  # past the length at which the model changes its rotary frequencies
+        self.drafts: list[int] = []  # speculative tokens, for the next step to verify
+        self.extra_hash_key = ""  # whatever else its cached keys and values depend on
         self.finished = False
 
-        # The scheduler's.
+        # Set by the scheduler.
         self.arrival = 0
         self.admitted_at = 0.0  # the first time, on the monotonic clock
         self.slot: int | None = None  # while it runs. Its recurrent state is kept there.
@@ -61,7 +61,7 @@ class Request(ABC):
         self.block_hashes: list[bytes] = []
 
     @property
-    def urgency(self) -> tuple[int, int]:
+    def sort_key(self) -> tuple[int, int]:
         return self.prompt.priority, self.arrival
 
     def wanted(self, end: int) -> range:
@@ -72,12 +72,12 @@ class Request(ABC):
     def consume(self, rows: Array) -> None:
         """Takes the output from `first_wanted` on. The last row must finish the request.
 
-        The rows that a `Generation` draws tokens from do not come here.
+        The rows that a `Generation` samples tokens from do not come here.
         """
 
     @abstractmethod
     def report(self) -> None:
-        """Tells the listener what is new, once the engine's books are in order."""
+        """Tells the listener what is new, after the scheduler has been updated."""
 
     def fail(self, error: AotpackError) -> None:
         self.finished = True

@@ -1,4 +1,4 @@
-"""What a request's settings and history do to a row of logits, before a token is drawn from it."""
+"""A request's sampling state and logits processors: bias, penalties and `min_tokens`."""
 
 import hashlib
 import math
@@ -28,7 +28,7 @@ class Sampler:
         self._stop_ids = list(stop_ids)
         self._seed = _seed(params.seed, index)
         temperature = params.temperature or 0
-        self._rule = (
+        self._draw_settings = (
             min(max(params.top_k or 0, 0), 2**31),
             temperature if temperature >= GREEDY_BELOW else 0,
             1 if params.top_p is None else params.top_p,
@@ -66,7 +66,7 @@ class Sampler:
                 logits[self._stop_ids] = stops
 
     def next_draw(self, row: int) -> Draw:
-        return Draw(self._seed, self._sampled, row, *self._rule)
+        return Draw(self._seed, self._sampled, row, *self._draw_settings)
 
     def record(self, token: int) -> None:
         self._sampled += 1

@@ -6,12 +6,11 @@ from itertools import count
 from operator import attrgetter
 from typing import NamedTuple
 
-from aotpack.runtime.engine.block_hashes import hash_blocks
-from aotpack.runtime.engine.block_pool import BlockPool
+from aotpack.runtime.engine.block_pool import BlockPool, hash_blocks
 from aotpack.runtime.engine.encoder_cache import EncoderCache
 from aotpack.runtime.engine.request import Request
 
-_URGENCY = attrgetter("urgency")
+_SORT_KEY = attrgetter("sort_key")
 
 
 class Chunk(NamedTuple):
@@ -27,7 +26,7 @@ class Chunk(NamedTuple):
 
 
 class Scheduler:
-    """Both queues are kept most urgent first. Every request must fit in the pool on its own.
+    """Both queues are sorted by priority and arrival. Each request must fit in the pool alone.
 
     With no `block_size` there is no cache, as for an encoder. A request then runs whole, and alone
     if it is longer than the budget.
@@ -36,7 +35,7 @@ class Scheduler:
     def __init__(
         self,
         pool: BlockPool,
-        encodings: EncoderCache,
+        encoder_cache: EncoderCache,
         *,
         block_size: int | None,
         token_budget: int,
@@ -44,7 +43,7 @@ class Scheduler:
         prefix_caching: bool = True,
     ) -> None:
         self.pool = pool
-        self.encodings = encodings
+        self.encoder_cache = encoder_cache
         self.block_size = block_size
         self.token_budget = token_budget
         self.max_running = max_running
@@ -57,26 +56,26 @@ class Scheduler:
 
     def add(self, request: Request) -> None:
         request.arrival = next(self._arrivals)
-        insort(self.waiting, request, key=_URGENCY)
+        insort(self.waiting, request, key=_SORT_KEY)
 
     def remove(self, request: Request) -> None:
         queue = self.waiting if request.slot is None else self.running
-        del queue[bisect_left(queue, request.urgency, key=_URGENCY)]
+        del queue[bisect_left(queue, request.sort_key, key=_SORT_KEY)]
         if request.slot is not None:
             self.free_slots.append(request.slot)
         self.pool.release(request.blocks)
-        self.encodings.release(request, len(request.token_ids))
+        self.encoder_cache.release(request, len(request.token_ids))
         request.slot, request.blocks, request.computed = None, [], 0
 
     def requeue(self, request: Request) -> None:
-        """Takes a request's slot and blocks. It keeps its tokens, and computes them again later."""
+        """Preempts a request. It keeps its tokens, and recomputes them later."""
         self.remove(request)
-        insort(self.waiting, request, key=_URGENCY)
+        insort(self.waiting, request, key=_SORT_KEY)
 
     def schedule(self) -> list[Chunk]:
         chunks: list[Chunk] = []
         budget = self.token_budget
-        self.encodings.begin_step()
+        self.encoder_cache.begin_step()
 
         def run(request: Request) -> None:
             nonlocal budget
@@ -84,7 +83,7 @@ class Scheduler:
             if self.block_size:
                 end = min(end, request.computed + budget)
             if request.prompt.images:
-                end = self.encodings.reserve(request, request.computed, end)
+                end = self.encoder_cache.reserve(request, request.computed, end)
             if end > request.computed:
                 chunks.append(Chunk(request, request.computed, end, request.wanted(end)))
                 budget -= end - request.computed
@@ -112,27 +111,27 @@ class Scheduler:
     def advance(self, chunk: Chunk, rejected: int = 0) -> None:
         """Records that a chunk was computed, and offers the blocks that it filled for reuse.
 
-        The request has taken its output, and `rejected` positions held drafts that it did not keep.
+        The request has taken its output. The last `rejected` positions held rejected drafts.
         """
         request = chunk.request
         request.computed = chunk.end - rejected
         if request.prompt.images:
-            self.encodings.release(request, chunk.end)
+            self.encoder_cache.release(request, chunk.end)
         if not (self.prefix_caching and self.block_size):
             return
         first, end = chunk.start // self.block_size, request.computed // self.block_size
         if first < end:
             hashes = hash_blocks(request, end, self.block_size)
             for index in range(first, end):
-                self.pool.remember(request.blocks[index], hashes[index])
+                self.pool.cache_block(request.blocks[index], hashes[index])
 
     def _with_drafts(self, chunks: list[Chunk], budget: int) -> list[Chunk]:
         """Drafts get only the tokens and the blocks that nobody needs."""
         for index, (request, start, end, _) in enumerate(chunks):
             if request.drafts and end == len(request.token_ids) and self.block_size:
-                wish = end + min(len(request.drafts), budget)
-                self._grow(request, wish)
-                reach = min(wish, len(request.blocks) * self.block_size)
+                asked = end + min(len(request.drafts), budget)
+                self._grow(request, asked)
+                reach = min(asked, len(request.blocks) * self.block_size)
                 chunks[index] = Chunk(request, start, reach, request.wanted(reach))
                 budget -= reach - end
         return chunks
@@ -143,23 +142,23 @@ class Scheduler:
     def _grow(self, request: Request, tokens: int) -> bool:
         if (missing := self._blocks_for(tokens) - len(request.blocks)) <= 0:
             return True
-        blocks = self.pool.acquire(missing)
+        blocks = self.pool.allocate(missing)
         request.blocks += blocks or []
         return blocks is not None
 
     def _admit(self, request: Request) -> bool:
-        if self.block_size and not self._take_blocks(request, self.block_size):
+        if self.block_size and not self._allocate_prompt(request, self.block_size):
             return False
         request.admitted_at = request.admitted_at or time.monotonic()
         request.slot = self.free_slots.pop() if self.free_slots else len(self.running)
-        insort(self.running, self.waiting.pop(0), key=_URGENCY)
+        insort(self.running, self.waiting.pop(0), key=_SORT_KEY)
         return True
 
-    def _take_blocks(self, request: Request, block_size: int) -> bool:
-        """Takes blocks for all of the request's tokens, so that no prefill is thrown away."""
+    def _allocate_prompt(self, request: Request, block_size: int) -> bool:
+        """Allocates blocks for all of the request's tokens, so that no prefill is thrown away."""
         reusable = request.first_wanted // block_size if self.prefix_caching else 0
-        cached = self.pool.find(hash_blocks(request, reusable, block_size))
-        blocks = self.pool.acquire(self._blocks_for(len(request.token_ids)) - len(cached), cached)
+        cached = self.pool.cached_prefix(hash_blocks(request, reusable, block_size))
+        blocks = self.pool.allocate(self._blocks_for(len(request.token_ids)) - len(cached), cached)
         if blocks is None:
             return False
         request.blocks, request.computed = blocks, len(cached) * block_size

@@ -22,7 +22,7 @@ class EngineThread:
         """The engine is made there too, since a device may keep what it prepares for one thread."""
         self.failure: EngineError | None = None  # set for good once the thread stops
         self._inbox: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
-        # Reentrant, because the collector may abort a dropped stream in the midst of a post.
+        # Reentrant, because the garbage collector may abort a dropped stream during a post.
         self._posting = threading.RLock()
         made: Future[Engine] = Future()
         self._thread = threading.Thread(
@@ -37,7 +37,7 @@ class EngineThread:
             raise
 
     def submit(self, requests: Sequence[Request]) -> None:
-        """The requests arrive together. Each one's listener then hears of its end."""
+        """The requests arrive together. Each one's listener is then told when it ends."""
         if failure := self._post(lambda: self.engine.add(requests)):
             raise EngineError(str(failure))
 
@@ -89,7 +89,7 @@ class EngineThread:
         made.set_result(self.engine)
         failure = EngineError("the engine is closed")
         try:
-            with np.errstate(all="ignore"):  # what is not finite fails its request, unprinted
+            with np.errstate(all="ignore"):  # a NaN fails its request, and needs no warning
                 self._serve()
         except BaseException as error:
             logger.exception("The engine stopped.")

@@ -1,4 +1,4 @@
-"""Draws tokens from logits, in numpy. An executor may offer the same, faster."""
+"""Samples with temperature, top-k, min-p and top-p, in numpy. An executor may do it faster."""
 
 import math
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ import numpy as np
 
 from aotpack.runtime.targets import NOT_FINITE, Array, Draw
 
-_BUCKET = 256  # a draw picks a bucket and then a token in it, to spare a running sum of all
+_BUCKET = 256  # a draw picks a bucket and then a token in it, to avoid a cumsum over all
 _BITS = 2**64 - 1
 
 
@@ -54,7 +54,7 @@ def _draw(logits: Array, draw: Draw) -> int:
 
 
 def _draw_from_nucleus(logits: Array, peak: float, weights: Array, draw: Draw) -> int:
-    """Top-p with no sort: a draw stands if the heavier tokens hold less than `top_p`.
+    """Top-p by rejection, with no sort: a token stands if likelier ones sum to below `top_p`.
 
     Otherwise all of the nucleus is among those, and the next draw is from them alone.
     """
@@ -75,7 +75,7 @@ def _draw_from_nucleus(logits: Array, peak: float, weights: Array, draw: Draw) -
 
 
 def _sums(buckets: Array) -> Array:
-    sums: Array = np.einsum("ij->i", buckets)  # thrice as fast as sum()
+    sums: Array = np.einsum("ij->i", buckets)  # three times as fast as sum()
     return sums
 
 

@@ -9,6 +9,7 @@ from typing import Any, Literal, TypeVar
 
 from aotpack.runtime.api.frontend import Frontend
 from aotpack.runtime.engine.grammars.constraint import Grammar
+from aotpack.runtime.engine.grammars.sources import GrammarSpec
 from aotpack.runtime.errors import RequestError
 from aotpack.runtime.inputs.template_traits import TemplateTraits
 from aotpack.runtime.package.tasks import require_task
@@ -17,7 +18,6 @@ from aotpack.runtime.server.errors import HttpError
 from aotpack.runtime.server.image_memory import ImageMemory
 from aotpack.runtime.server.metrics import Metrics
 from aotpack.runtime.server.openai.logprobs import TokenNames
-from aotpack.runtime.server.openai.structured_outputs import Format
 from aotpack.runtime.server.options import ServerOptions
 from aotpack.runtime.server.text_limits import TextLimits
 
@@ -68,12 +68,12 @@ class Service:
         finally:
             del future, result  # they hold an error, whose traceback holds this frame
 
-    async def grammar(self, wanted: Format | None) -> Grammar | None:
+    async def grammar(self, wanted: GrammarSpec | None) -> Grammar | None:
         if wanted is None:
             return None
         is_quick = self.frontend.grammar_compiler.is_quick(wanted.sources)
         pool: Pool = "prompt" if is_quick else "grammar"
-        return await self.run_in_thread(self.frontend.grammar, *wanted, pool=pool)
+        return await self.run_in_thread(self.frontend.grammar_compiler.compile, wanted, pool=pool)
 
     def check_model(self, name: str | None) -> None:
         if name and name not in self.names:

@@ -68,10 +68,10 @@ def _use_template(template, with_tag_tokens):
 
 
 def _take_directions():
-    from aotpack.runtime.engine.core import Engine
     from aotpack.runtime.engine.generation import Generation
+    from aotpack.runtime.engine.model_runner import ModelRunner
 
-    start, prepare, execute = Generation.__init__, Generation.prepare_draw, Engine._execute
+    start, prepare, execute = Generation.__init__, Generation.prepare_draw, ModelRunner._forward
 
     def start_with_script(self, prompt, listener, **given):
         start(self, prompt, listener, **given)
@@ -96,7 +96,7 @@ def _take_directions():
         return execute(self, chunks)
 
     Generation.__init__, Generation.prepare_draw = start_with_script, prepare_as_directed
-    Engine._execute = execute_or_die
+    ModelRunner._forward = execute_or_die
 
 
 def _hold_until_released():

@@ -1,1 +1,1 @@
-"""Structured output: holds a completion to a grammar, through llguidance."""
+"""Structured output: constrains a completion to a grammar, through llguidance."""

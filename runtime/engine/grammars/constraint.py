@@ -1,4 +1,4 @@
-"""Holds one completion to a compiled grammar, on the engine's thread."""
+"""Masks one completion's logits by a compiled grammar, on the engine's thread."""
 
 import time
 from collections import deque
@@ -33,7 +33,7 @@ class Thinking:
 
 @dataclass(frozen=True)
 class Grammar:
-    start: "LLMatcher"
+    start: "LLMatcher"  # shared, so each request uses a copy
     field: str  # of the request, for errors
     end_ids: tuple[int, ...]
     thinking: Thinking | None = None
@@ -101,7 +101,7 @@ class Constraint:
 
     @cached_property
     def _matcher(self) -> "LLMatcher":
-        """Copied late, so that a request in the queue costs no memory."""
+        """Copied lazily, so that a request in the queue costs no memory."""
         return self._grammar.start.deep_copy()
 
     def _bypass(self) -> int | None:

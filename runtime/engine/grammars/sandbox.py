@@ -1,5 +1,5 @@
-"""Two ways to keep a grammar from crashing its host. llguidance recurses once for each rule in a
-chain, with no limit, and takes minutes over some short grammars."""
+"""Keeps a grammar from crashing the process, with a sandbox and a deep stack. llguidance recurses
+once for each rule in a chain, with no limit, and takes minutes over some short grammars."""
 
 import json
 import subprocess
@@ -13,7 +13,7 @@ from aotpack.runtime.engine.grammars import sandbox_worker
 from aotpack.runtime.engine.grammars.sources import Source
 from aotpack.runtime.errors import EngineError
 
-_TRIAL_WAIT = 60  # seconds, however busy the machine
+_TIMEOUT = 60  # seconds, however busy the machine
 _LEAST_STACK = 16 << 20
 _STACK_PER_CHARACTER = 4096  # the densest chains that we know take about 1,200 bytes
 _PAGE = 1 << 16  # a multiple of every system's
@@ -22,14 +22,14 @@ Result = TypeVar("Result")
 _sizing = threading.Lock()
 
 
-def problem_in_subprocess(sources: Sequence[Source], outline: tuple[int, list[str]]) -> str | None:
-    """What is wrong with the grammar, if anything. `outline` is of the model's vocabulary."""
+def error_in_sandbox(sources: Sequence[Source], outline: tuple[int, list[str]]) -> str | None:
+    """What is wrong with the grammar, if anything. `outline` is (vocab size, added tokens)."""
     try:
         ended = subprocess.run(
             [sys.executable, "-P", sandbox_worker.__file__],
             input=json.dumps({"sources": sources, "vocabulary": outline}).encode(),
             capture_output=True,
-            timeout=_TRIAL_WAIT,
+            timeout=_TIMEOUT,
             start_new_session=True,  # so that Ctrl-C is not taken for the grammar's fault
         )
     except (OSError, subprocess.TimeoutExpired) as error:
@@ -44,7 +44,7 @@ def problem_in_subprocess(sources: Sequence[Source], outline: tuple[int, list[st
 
 
 def on_deep_stack(work: Callable[[], Result], characters: int) -> Result:
-    """Runs it on a stack that no grammar of this size can fill. Only what it touches is memory."""
+    """Runs it on a stack that no grammar of this size can fill. Untouched pages cost nothing."""
     outcome: Future[Result] = Future()
 
     def run() -> None:

@@ -1,6 +1,6 @@
-"""Tries a grammar in a process of its own, where it can crash or hang and hurt nobody.
+"""Compiles a grammar in a sandbox process, where a crash or a hang does no harm.
 
-This script reads a request on standard input, and prints llguidance's complaint or null. It imports
+This script reads a request on standard input, and prints llguidance's error or null. It imports
 nothing of aotpack, so that it starts quickly.
 """
 
@@ -11,13 +11,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from llguidance import (
-    LLMatcher,
-    LLParserLimits,
-    LLTokenizer,
-    TokenizerWrapper,
-    regex_to_lark,
-)
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper, regex_to_lark
 from llguidance.gbnf_to_lark import any_to_lark
 
 CPU_SECONDS = 3
@@ -40,9 +34,16 @@ class _Bytes:
         return list(text)
 
 
-def translate(sources: Sequence[Any]) -> str:
-    """llguidance's form of the grammar."""
-    return json.dumps({"grammars": [_translated(*each) for each in sources]})
+def new_matcher(vocabulary: LLTokenizer, sources: Sequence[Any]) -> LLMatcher | str:
+    """A matcher at the grammar's start, or the error."""
+    limits = LLParserLimits(verbose_errors=False)
+    try:
+        grammar = json.dumps({"grammars": [_translated(*each) for each in sources]})
+        matcher = LLMatcher(vocabulary, grammar, log_level=0, limits=limits)
+        matcher.compute_bitmask()  # the first mask is often the slowest
+    except Exception as error:  # each translator fails in ways of its own
+        return str(error) or type(error).__name__
+    return matcher.get_error() if matcher.is_error() else matcher
 
 
 def _translated(name: str, kind: str, text: str, whitespace: str | None) -> dict[str, Any]:
@@ -59,17 +60,10 @@ def _translated(name: str, kind: str, text: str, whitespace: str | None) -> dict
     return {"name": name, "lark_grammar": any_to_lark(text) if kind == "grammar" else text}
 
 
-def _try(request: dict[str, Any]) -> None:
-    try:
-        grammar = translate(request["sources"])
-        tokenizer = LLTokenizer(TokenizerWrapper(_Bytes(*request["vocabulary"])), slices=[])
-        limits = LLParserLimits(verbose_errors=False)
-        matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=limits)
-        matcher.compute_bitmask()
-        problem = matcher.get_error() if matcher.is_error() else None
-    except Exception as error:
-        problem = str(error) or type(error).__name__
-    json.dump(problem, sys.stdout)
+def _check(request: dict[str, Any]) -> None:
+    vocabulary = LLTokenizer(TokenizerWrapper(_Bytes(*request["vocabulary"])), slices=[])
+    result = new_matcher(vocabulary, request["sources"])
+    json.dump(result if isinstance(result, str) else None, sys.stdout)
 
 
 def _limit_resources() -> None:
@@ -88,7 +82,7 @@ def _main() -> None:
     with suppress(ImportError):  # not every system has them
         _limit_resources()
     threading.stack_size(STACK_BYTES)
-    thread = threading.Thread(target=_try, args=[json.load(sys.stdin)])
+    thread = threading.Thread(target=_check, args=[json.load(sys.stdin)])
     thread.start()
     thread.join()
 

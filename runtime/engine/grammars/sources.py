@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 from aotpack.runtime.params.structured_outputs import StructuredOutputsParams
 
-# Bounded, since a weak model that may write blanks for ever sometimes does.
+# Bounded, since a weak model may otherwise write whitespace for ever.
 _WHITESPACE = r"[ \t\n\r]{1,40}"
 
 
@@ -18,7 +18,16 @@ class Source(NamedTuple):
     whitespace: str | None = None  # for JSON. None means one space after each comma and colon.
 
 
-def source_of(params: StructuredOutputsParams) -> Source:
+class GrammarSpec(NamedTuple):
+    sources: list[Source]
+    field: str  # of the request, for errors
+
+
+def grammar_spec(params: StructuredOutputsParams, field: str = "structured_outputs") -> GrammarSpec:
+    return GrammarSpec([_source(params)], field)
+
+
+def _source(params: StructuredOutputsParams) -> Source:
     if params.regex is not None:
         return Source("answer", "regex", params.regex)
     if params.grammar is not None:

@@ -15,12 +15,8 @@ from PIL.PngImagePlugin import PngImageFile
 from PIL.TiffImagePlugin import TiffImageFile
 from PIL.WebPImagePlugin import WebPImageFile
 
-from aotpack.runtime.inputs.images.decoding_memory import (
-    codec_memory,
-    decoding_memory,
-    is_deep_grey,
-)
 from aotpack.runtime.inputs.images.errors import ImageError
+from aotpack.runtime.inputs.images.memory import codec_memory, decoding_memory, is_deep_grey
 from aotpack.runtime.inputs.images.png_metadata import without_large_metadata
 
 MAX_PIXELS = 210_000_000  # the largest phone cameras make 200 million

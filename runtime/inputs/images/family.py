@@ -56,7 +56,3 @@ def in_squares(down: int, across: int, side: int) -> Array:
     """A grid's cells, numbered by rows, in the order that takes one square after another."""
     rows, columns = np.divmod(np.arange(down * across), across)
     return np.argsort(rows // side * across + columns // side, kind="stable")
-
-
-def column(values: Any) -> Array:
-    return np.asarray(values, np.int32).reshape(-1, 1)

@@ -7,14 +7,8 @@ from typing import Any
 import numpy as np
 from PIL.Image import Image
 
-from aotpack.runtime.inputs.images.family import (
-    Layout,
-    Piece,
-    PixelRange,
-    column,
-    in_squares,
-    patches,
-)
+from aotpack.runtime.engine.input_batch import column
+from aotpack.runtime.inputs.images.family import Layout, Piece, PixelRange, in_squares, patches
 from aotpack.runtime.targets import Array
 
 _MARK = "<fake_token_around_image>"

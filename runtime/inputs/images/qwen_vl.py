@@ -7,15 +7,9 @@ from typing import Any
 import numpy as np
 from PIL.Image import Image
 
+from aotpack.runtime.engine.input_batch import column
 from aotpack.runtime.inputs.images.errors import ImageError
-from aotpack.runtime.inputs.images.family import (
-    Layout,
-    Piece,
-    PixelRange,
-    column,
-    in_squares,
-    patches,
-)
+from aotpack.runtime.inputs.images.family import Layout, Piece, PixelRange, in_squares, patches
 from aotpack.runtime.targets import Array
 
 MAX_ASPECT_RATIO = 200

@@ -5,13 +5,14 @@ from typing import cast
 
 from aotpack.runtime.engine.generation import Generation
 from aotpack.runtime.engine.grammars.constraint import Grammar
+from aotpack.runtime.engine.grammars.sources import GrammarSpec
 from aotpack.runtime.engine.request import Listener
 from aotpack.runtime.outputs.results import CompletionOutput
 from aotpack.runtime.params.sampling import SamplingParams
 from aotpack.runtime.server.openai.generation import GenerationHandler, Json
 from aotpack.runtime.server.openai.logprobs import CompletionLogprobs
 from aotpack.runtime.server.openai.protocol import CompletionRequest
-from aotpack.runtime.server.openai.structured_outputs import Format, answer_format
+from aotpack.runtime.server.openai.structured_outputs import answer_grammar
 from aotpack.runtime.server.request_tracker import Choice, GenerationTracker
 from aotpack.runtime.server.service import Service
 
@@ -71,12 +72,12 @@ class CompletionHandler(GenerationHandler[CompletionRequest]):
     def is_slow_to_render(self, choice: Choice) -> bool:
         return self.request.echo and choice.index not in self._begun
 
-    def _settings(self) -> tuple[SamplingParams, Format | None]:
+    def _settings(self) -> tuple[SamplingParams, GrammarSpec | None]:
         request = self.request
         # The engine runs a prompt with no answer only to score it.
         scores_prompt = request.echo and (request.logprobs is not None or request.max_tokens == 0)
         prompt_logprobs = (request.logprobs or 0) if scores_prompt else None
-        return self.sampling_params(prompt_logprobs=prompt_logprobs), answer_format(request)
+        return self.sampling_params(prompt_logprobs=prompt_logprobs), answer_grammar(request)
 
     def _generations(
         self,

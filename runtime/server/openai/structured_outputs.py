@@ -1,8 +1,6 @@
 """The grammar that a request asks for, by any of its fields."""
 
-from typing import NamedTuple
-
-from aotpack.runtime.engine.grammars.sources import Source, source_of
+from aotpack.runtime.engine.grammars.sources import GrammarSpec, grammar_spec
 from aotpack.runtime.errors import RequestError
 from aotpack.runtime.inputs import tool_grammar
 from aotpack.runtime.inputs.template_traits import TemplateTraits
@@ -22,18 +20,13 @@ from aotpack.runtime.server.openai.protocol import (
 _ANY_OBJECT = {"type": "object"}
 
 
-class Format(NamedTuple):
-    sources: list[Source]
-    field: str
-
-
-def answer_format(request: GenerationRequest) -> Format | None:
+def answer_grammar(request: GenerationRequest) -> GrammarSpec | None:
     wanted = request.response_format
     if wanted is None or wanted.type == "text":
         if request.structured_outputs is None:
             return None
         params = StructuredOutputsParams(**request.structured_outputs.model_dump(by_alias=True))
-        return Format([source_of(params)], "structured_outputs")
+        return grammar_spec(params)
     if request.structured_outputs is not None:
         message = "give response_format or structured_outputs, not both"
         raise RequestError(message, "structured_outputs")
@@ -44,7 +37,7 @@ def answer_format(request: GenerationRequest) -> Format | None:
     else:
         field = "response_format.json_schema"
         raise RequestError(f"{field} is needed when the type is json_schema", field)
-    return Format([source_of(params)], "response_format")
+    return grammar_spec(params, "response_format")
 
 
 class ToolPlan:
@@ -61,7 +54,7 @@ class ToolPlan:
             choice = choice.allowed_tools.mode
         self._allows_several = request.parallel_tool_calls and not isinstance(choice, NamedTool)
         self._traits = traits
-        self._answer = answer_format(request)
+        self._answer = answer_grammar(request)
         self._is_forced = choice not in ("none", "auto")
 
         if self._is_forced and not self.tools:
@@ -76,21 +69,21 @@ class ToolPlan:
             )
         self.format = self._format()
 
-    def _format(self) -> Format | None:
+    def _format(self) -> GrammarSpec | None:
         given = (self._schemas, self._traits, self._allows_several)
         if self._is_forced:
-            return Format(tool_grammar.only_calls(*given), "tools")
+            return GrammarSpec(tool_grammar.only_calls(*given), "tools")
         if self.tools and self._answer:
             sources = tool_grammar.calls_or_answer(*given, *self._answer.sources)
-            return Format(sources, self._answer.field)
+            return GrammarSpec(sources, self._answer.field)
         if any(tool.function.strict for tool in self.tools):
-            return Format(tool_grammar.text_then_calls(*given), "tools")
+            return GrammarSpec(tool_grammar.text_then_calls(*given), "tools")
         if self.tools and self._is_subset:  # the history may tempt the model with other names
             any_arguments = dict.fromkeys(self._schemas, _ANY_OBJECT)
             sources = tool_grammar.text_then_calls(
                 any_arguments, self._traits, self._allows_several
             )
-            return Format(sources, "tools")
+            return GrammarSpec(sources, "tools")
         return self._answer
 
     def parser(self, state: ReasoningState) -> MessageParser:

@@ -113,7 +113,7 @@ class Simulation:
         return chunks
 
     def _encode(self, chunks):
-        cache, sizes = self.scheduler.encodings, []
+        cache, sizes = self.scheduler.encoder_cache, []
         for request, start, end, _ in chunks:
             for image in request.prompt.images_within(start, end):
                 if (entry := cache.entry(request, image)).features is None:
@@ -207,7 +207,7 @@ def test_invariants_hold_and_every_request_ends(kind, seed):
                 break
         assert all(request.finished or request in aborted for request in requests)
         assert scheduler.pool.free == scheduler.pool.size
-        assert not any(entry.holders for entry in scheduler.encodings.entries.values())
+        assert not any(entry.holders for entry in scheduler.encoder_cache.entries.values())
         seen.update(hits=scheduler.cache_hits, preemptions=scheduler.preemptions)
         seen.update(accepted=simulation.accepted)
     assert set(+seen) == EVENTS[kind], "the load was too light to show anything"
@@ -251,7 +251,7 @@ def test_drafts_take_only_the_tokens_and_blocks_that_nobody_needs():
     simulation.scheduler.add(late)
     assert [chunk.end - chunk.start for chunk in simulation.scheduler.schedule()] == [3, 3]
     simulation.scheduler.pool.release([guesser.blocks.pop()])
-    simulation.scheduler.pool.acquire(1)
+    simulation.scheduler.pool.allocate(1)
     assert [chunk.end - chunk.start for chunk in simulation.scheduler.schedule()] == [2, 3]
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from aotpack.runtime import LLM, OptionError, SamplingParams, StructuredOutputsParams
-from aotpack.runtime.engine.ngram_proposer import NgramProposer
+from aotpack.runtime.engine.spec_decode import NgramProposer
 from aotpack.runtime.package import Package
 from aotpack.runtime.params.speculation import SpeculativeConfig, parse_speculative_config
 from support.server import serving
