@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from aotpack.cli.options import POSITIVE, engine_options
+from aotpack.cli.options import engine_options, integer_option
 from aotpack.cli.report import Rows, print_rows
 from aotpack.runtime.package import Package
 from aotpack.runtime.sizes import format_size
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 @click.command(context_settings={"default_map": {"max_num_seqs": 16}})
 @click.argument("file")
-@click.option("--rounds", type=POSITIVE, default=3, help="The median round is reported.")
+@integer_option("--rounds", 3, "The median round is reported.")
 @click.option("--profile", is_flag=True, help="Also give the time in each kind of op.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 @engine_options

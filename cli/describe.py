@@ -77,11 +77,8 @@ def _hardware_rows(name: str) -> Rows:
         return [("On hardware", str(error))]
 
 
-def _op_rows(implementations: dict[str, str]) -> Rows:
+def _op_rows(providers: dict[str, str]) -> Rows:
     return [
-        (
-            f"Ops, {provider}",
-            ", ".join(op for op in implementations if implementations[op] == provider),
-        )
-        for provider in sorted(set(implementations.values()))
+        (f"Ops, {provider}", ", ".join(op for op in providers if providers[op] == provider))
+        for provider in sorted(set(providers.values()))
     ]

@@ -1,4 +1,4 @@
-"""Gathers the commands. Each imports what is slow only when it runs."""
+"""The entry point. Each command imports its slow dependencies only when it runs."""
 
 import logging
 from typing import Any

@@ -4,45 +4,55 @@ import json
 import logging
 from collections.abc import Callable
 from dataclasses import fields
-from typing import Any, TypeVar
+from typing import Any
 
 import click
 
 from aotpack.runtime.api.llm import LLM
-from aotpack.runtime.errors import OptionError, RequestError
+from aotpack.runtime.errors import RequestError
 from aotpack.runtime.package import Package
 from aotpack.runtime.package.tasks import Task, require_task
-from aotpack.runtime.params.engine import DEFAULT_MAX_IMAGES, EngineOptions, parse_image_limit
+from aotpack.runtime.params.engine import (
+    DEFAULT_MAX_IMAGES,
+    EngineOptions,
+    parse_image_limit,
+    parse_speculative_config,
+)
 from aotpack.runtime.params.sampling import SamplingParams
-from aotpack.runtime.params.speculation import parse_speculative_config
 from aotpack.runtime.sizes import parse_size
 
-Command = TypeVar("Command", bound=Callable[..., Any])
-
-POSITIVE = click.IntRange(min=1)
+Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 
-def size_in_bytes(context: click.Context, option: click.Parameter, text: str | None) -> int | None:
-    try:
-        return None if text is None else parse_size(text, "it")
-    except OptionError as error:
-        raise click.BadParameter(str(error)) from None
-
-
-def _json_checked_by(check: Callable[[Any], object]) -> Callable[..., Any]:
-    def parse(context: click.Context, option: click.Parameter, text: str | None) -> Any:
+def _parsed_by(parse: Callable[[str], Any]) -> Callable[..., Any]:
+    def callback(context: click.Context, option: click.Parameter, text: str | None) -> Any:
         try:
-            value = None if text is None else json.loads(text)
-            check(value)
+            return None if text is None else parse(text)
         except ValueError as error:
             raise click.BadParameter(str(error)) from None
+
+    return callback
+
+
+def integer_option(flag: str, default: float | None, help: str, minimum: int = 1) -> Decorator:
+    return click.option(flag, type=click.IntRange(min=minimum), default=default, help=help)
+
+
+def size_option(flag: str, default: str | None, help: str) -> Decorator:
+    callback = _parsed_by(lambda text: parse_size(text, "it"))
+    return click.option(flag, metavar="SIZE", default=default, callback=callback, help=help)
+
+
+def _json_option(flag: str, check: Callable[[Any], object], help: str) -> Decorator:
+    def parse(text: str) -> Any:
+        check(value := json.loads(text))
         return value
 
-    return parse
+    return click.option(flag, metavar="JSON", callback=_parsed_by(parse), help=help)
 
 
-def _together(*options: Callable[[Any], Any]) -> Callable[[Command], Command]:
-    def decorate(command: Command) -> Command:
+def _together(*options: Decorator) -> Decorator:
+    def decorate(command: Callable[..., Any]) -> Callable[..., Any]:
         for option in reversed(options):
             command = option(command)
         return command
@@ -51,39 +61,28 @@ def _together(*options: Callable[[Any], Any]) -> Callable[[Command], Command]:
 
 
 pixel_options = _together(
-    click.option("--min-pixels", type=POSITIVE, help="Enlarge a smaller image to this area."),
-    click.option("--max-pixels", type=POSITIVE, help="Shrink a larger image to this area."),
+    integer_option("--min-pixels", None, "Enlarge a smaller image to this area."),
+    integer_option("--max-pixels", None, "Shrink a larger image to this area."),
 )
 
 engine_options = _together(
     click.option("--device", help="Where to run, or which variant, such as avx2."),
-    click.option("--threads", type=POSITIVE, help="By default, one for each usable core."),
-    click.option("--max-model-len", type=POSITIVE, help="Tokens in a prompt and its answer."),
-    click.option(
-        "--max-num-seqs",
-        type=POSITIVE,
-        default=EngineOptions.max_num_seqs,
-        help="Requests that run at once.",
+    integer_option("--threads", None, "By default, one for each usable core."),
+    integer_option("--max-model-len", None, "Tokens in a prompt and its answer."),
+    integer_option("--max-num-seqs", EngineOptions.max_num_seqs, "Requests that run at once."),
+    integer_option(
+        "--max-num-batched-tokens", EngineOptions.max_num_batched_tokens, "Tokens in one step."
     ),
-    click.option(
-        "--max-num-batched-tokens",
-        type=POSITIVE,
-        default=EngineOptions.max_num_batched_tokens,
-        help="Tokens in one step.",
-    ),
-    click.option(
-        "--kv-cache-memory", metavar="SIZE", callback=size_in_bytes, help="Such as 512M or 2G."
-    ),
+    size_option("--kv-cache-memory", None, "Such as 512M or 2G."),
     click.option(
         "--enable-prefix-caching/--no-enable-prefix-caching",
         default=True,
         help="Reuse the work on prompts that begin alike.",
     ),
-    click.option(
+    _json_option(
         "--speculative-config",
-        metavar="JSON",
-        callback=_json_checked_by(parse_speculative_config),
-        help='{"method": "ngram"} guesses tokens from earlier text, and checks several a step.',
+        parse_speculative_config,
+        '{"method": "ngram"} guesses tokens from earlier text, and checks several a step.',
     ),
     click.option(
         "--split-special-tokens",
@@ -101,21 +100,18 @@ media_options = _together(
         help="Fetch image URLs from this host. Repeatable, or separated by commas.",
     ),
     click.option("--allowed-local-media-path", metavar="DIR", help="Read file: URLs under this."),
-    click.option(
-        "--limit-pixels-per-image",
-        type=POSITIVE,
-        help="Like --max-pixels, but no request can raise it.",
+    integer_option(
+        "--limit-pixels-per-image", None, "Like --max-pixels, but no request can raise it."
     ),
-    click.option(
+    _json_option(
         "--limit-mm-per-prompt",
-        metavar="JSON",
-        callback=_json_checked_by(parse_image_limit),
-        help=f'Images in one request.  [default: {{"image": {DEFAULT_MAX_IMAGES}}}]',
+        parse_image_limit,
+        f'Images in one request.  [default: {{"image": {DEFAULT_MAX_IMAGES}}}]',
     ),
 )
 
 sampling_options = _together(
-    click.option("--max-tokens", type=POSITIVE, help="By default, until the model stops."),
+    integer_option("--max-tokens", None, "By default, until the model stops."),
     click.option("--temperature", type=float, help="0 is greedy. By default, the model's own."),
     click.option("--top-p", type=float),
     click.option("--top-k", type=int),

@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from aotpack.cli.options import engine_options, media_options, size_in_bytes
+from aotpack.cli.options import engine_options, integer_option, media_options, size_option
 from aotpack.runtime.params.engine import EngineOptions
 from aotpack.runtime.server.options import ServerOptions
 
@@ -46,37 +46,26 @@ def _origins(
     metavar="ORIGIN",
     help="A site whose pages may call the server. Repeatable.",
 )
-@click.option(
-    "--max-body-size",
-    metavar="SIZE",
-    default=f"{ServerOptions.max_body_size >> 20}M",
-    callback=size_in_bytes,
-    help="Of one request.",
-)
-@click.option(
+@size_option("--max-body-size", f"{ServerOptions.max_body_size >> 20}M", "Of one request.")
+@size_option(
     "--image-memory",
-    metavar="SIZE",
-    default=f"{ServerOptions.image_memory >> 30}G",
-    callback=size_in_bytes,
-    help="For the images of all open requests, being decoded or waiting.",
+    f"{ServerOptions.image_memory >> 30}G",
+    "For the images of all open requests, being decoded or waiting.",
 )
-@click.option(
+@integer_option(
     "--max-num-queued-reqs",
-    type=click.IntRange(min=0),
-    default=ServerOptions.max_num_queued_reqs,
-    help="Requests beyond --max-num-seqs that may wait.",
+    ServerOptions.max_num_queued_reqs,
+    "Requests beyond --max-num-seqs that may wait.",
+    minimum=0,
 )
-@click.option(
+@integer_option(
     "--shutdown-timeout",
-    type=click.IntRange(min=0),
-    default=ServerOptions.shutdown_timeout,
-    help="Seconds that open requests get after SIGTERM.",
+    ServerOptions.shutdown_timeout,
+    "Seconds that open requests get after SIGTERM.",
+    minimum=0,
 )
-@click.option(
-    "--log-stats-interval",
-    type=click.IntRange(min=1),
-    default=ServerOptions.log_stats_interval,
-    help="Seconds between throughput lines.",
+@integer_option(
+    "--log-stats-interval", ServerOptions.log_stats_interval, "Seconds between throughput lines."
 )
 @click.option("--disable-uvicorn-access-log", is_flag=True, help="Log no line for each request.")
 @engine_options

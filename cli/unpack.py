@@ -38,7 +38,7 @@ def unpack(file: str, folder: Path, platform: str | None) -> None:
             raise PackageError(f"cannot unpack {file}: {name!r} is not a safe name for a member")
     package.check_members()
     contents = _contents(package, platform)
-    # Last, so that a folder with a manifest is a whole one.
+    # Last, so that a folder with a manifest is complete.
     contents[MANIFEST] = json.dumps(package.manifest).encode()
     try:
         if os.path.lexists(folder) and (not folder.is_dir() or any(folder.iterdir())):

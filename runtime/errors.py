@@ -1,4 +1,4 @@
-"""Every failure that a user can cause or cure is one of these, with a message that stands alone."""
+"""Every failure that a user can cause or fix is one of these, with a message that stands alone."""
 
 
 class AotpackError(Exception):

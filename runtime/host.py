@@ -33,7 +33,7 @@ def usable_memory(root: Path = _ROOT) -> int:
 
 
 def return_freed_memory() -> None:
-    """glibc keeps what was freed amid its heaps until it is asked. Others lack this call."""
+    """glibc keeps freed memory in its heaps until it is trimmed. Others lack this call."""
     with suppress(AttributeError, OSError):
         ctypes.CDLL(None).malloc_trim(ctypes.c_size_t(0))
 

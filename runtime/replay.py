@@ -1,4 +1,4 @@
-"""Holds a package, on this host and with no PyTorch, to logits that its build recorded."""
+"""Compares a package's logits on this host with those that its build recorded."""
 
 import numpy as np
 

@@ -199,8 +199,8 @@ def require_modules(target: Target, modules: tuple[str, ...]) -> None:
     if reason := why_not_installable(target, modules):
         raise PluginError(f"the {target.name} target {reason}")
     if missing := [module for module in modules if not is_installed(module)]:
-        cure = how_to_install(target.requirement or "it")
-        raise PluginError(f"the {target.name} target needs {missing[0]}: {cure}")
+        remedy = how_to_install(target.requirement or "it")
+        raise PluginError(f"the {target.name} target needs {missing[0]}: {remedy}")
 
 
 def executor_class(target: Target) -> type[Executor]:

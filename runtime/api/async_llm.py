@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import suppress
-from functools import partial
 from typing import Any, Self, Unpack
 
 from aotpack.runtime.api import prepare
@@ -44,14 +43,12 @@ class AsyncLLM(BaseLLM):
     async def generate(
         self, prompts: Prompts, params: Params = None, **keywords: Unpack[SchedulingKeywords]
     ) -> list[RequestOutput]:
-        return await self._run(
-            partial(prepare.generate, self._frontend, prompts, params, **keywords)
-        )
+        return await self._run(prepare.generate, prompts, params, **keywords)
 
     async def chat(
         self, messages: Conversations, params: Params = None, **keywords: Unpack[ChatKeywords]
     ) -> list[RequestOutput]:
-        return await self._run(partial(prepare.chat, self._frontend, messages, params, **keywords))
+        return await self._run(prepare.chat, messages, params, **keywords)
 
     async def stream(
         self,
@@ -74,12 +71,10 @@ class AsyncLLM(BaseLLM):
                 yield output
 
     async def embed(self, prompts: Prompts, **keywords: Unpack[PoolingKeywords]) -> Array:
-        return await self._run(partial(prepare.pool, self._frontend, "embed", prompts, **keywords))
+        return await self._run(prepare.pool, "embed", prompts, **keywords)
 
     async def classify(self, prompts: Prompts, **keywords: Unpack[PoolingKeywords]) -> Array:
-        return await self._run(
-            partial(prepare.pool, self._frontend, "classify", prompts, **keywords)
-        )
+        return await self._run(prepare.pool, "classify", prompts, **keywords)
 
     async def score(
         self,
@@ -87,18 +82,17 @@ class AsyncLLM(BaseLLM):
         documents: str | Sequence[str],
         **keywords: Unpack[PoolingKeywords],
     ) -> Array:
-        return await self._run(
-            partial(prepare.score, self._frontend, queries, documents, **keywords)
-        )
+        return await self._run(prepare.score, queries, documents, **keywords)
 
     async def logits(self, prompt: TextOrIds) -> Array:
-        return await self._run(partial(prepare.logits, self._frontend, prompt))
+        return await self._run(prepare.logits, prompt)
 
     async def stats(self) -> Stats:
         return await asyncio.to_thread(self._stats)
 
-    async def _run(self, make_call: Callable[[], Call[Result]]) -> Result:
-        call, ended = await asyncio.to_thread(make_call), asyncio.Event()
+    async def _run(self, make: Callable[..., Call[Result]], /, *args: Any, **kwargs: Any) -> Result:
+        call = await asyncio.to_thread(make, self._frontend, *args, **kwargs)
+        ended = asyncio.Event()
         call.collector.ended.add_done_callback(_from_any_thread(lambda _: ended.set()))
         with self._frontend.thread.running(call.requests):
             await ended.wait()

@@ -32,7 +32,7 @@ class Frontend:
     def __init__(
         self, package: Package, options: EngineOptions, *, trust_grammars: bool = True
     ) -> None:
-        self._trusts_grammars = trust_grammars
+        self.options, self._trusts_grammars = options, trust_grammars
         package.check_members()
         self.manifest = package.manifest
         self.model = package.manifest["model"]

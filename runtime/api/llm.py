@@ -33,7 +33,7 @@ from aotpack.runtime.targets import Array
 
 
 class BaseLLM:
-    """What `LLM` and its async twin have in common."""
+    """What `LLM` and `AsyncLLM` have in common."""
 
     def __init__(
         self,

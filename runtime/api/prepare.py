@@ -14,7 +14,7 @@ from aotpack.runtime.engine.request import Listener, Prompt, Request
 from aotpack.runtime.errors import AotpackError, RequestError
 from aotpack.runtime.inputs.messages import Message
 from aotpack.runtime.inputs.pooling_prompts import Naming, numbered, pooling_prompts
-from aotpack.runtime.inputs.prompts import is_series
+from aotpack.runtime.inputs.prompts import is_list_like
 from aotpack.runtime.outputs.results import RequestOutput
 from aotpack.runtime.package.tasks import Task, require_task
 from aotpack.runtime.params.sampling import SamplingParams
@@ -44,11 +44,11 @@ class PoolingKeywords(SchedulingKeywords, total=False):
 
 
 class OutputCollector:
-    """A listener that wakes its caller only once: when all have reported, or one has failed."""
+    """A listener that wakes its caller once: when all requests have ended, or one has failed."""
 
     def __init__(self) -> None:
         self.ended: Future[None] = Future()
-        self.ended.set_running_or_notify_cancel()  # so that a caller cannot settle it
+        self.ended.set_running_or_notify_cancel()  # so that a caller cannot cancel it
         self.expected = 0
         self.events: list[Any] = []
 
@@ -63,7 +63,7 @@ class OutputCollector:
 
 @dataclass(frozen=True)
 class Call(Generic[Result]):
-    """Requests to submit, and the way to their result."""
+    """Requests to submit, and how to combine their outputs."""
 
     requests: Sequence[Request]
     collector: OutputCollector
@@ -76,26 +76,26 @@ class Call(Generic[Result]):
 
     def result(self) -> Result:
         self.collector.ended.result()  # it waits, or raises the first failure
-        # The events refer back to their listener, and the collector may be long in coming.
+        # Breaks a reference cycle, which would otherwise wait for the garbage collector.
         events, self.collector.events = self.collector.events, []
         return self.combine(events)
 
 
 def generate(
-    frontend: Frontend, prompts: Prompts, params: Params, **placement: Unpack[SchedulingKeywords]
+    frontend: Frontend, prompts: Prompts, params: Params, **scheduling: Unpack[SchedulingKeywords]
 ) -> Call[list[RequestOutput]]:
     require_task(frontend.model, "generate")
-    made = [frontend.prompts.from_text(prompt) for prompt in _several(prompts)]
-    return _complete(frontend, _placed(made, **placement), params)
+    made = [frontend.prompts.from_text(prompt) for prompt in _as_batch(prompts)]
+    return _complete(frontend, _with_scheduling(made, **scheduling), params)
 
 
 def chat(
     frontend: Frontend, messages: Conversations, params: Params, **keywords: Unpack[ChatKeywords]
 ) -> Call[list[RequestOutput]]:
     require_task(frontend.model, "generate")
-    is_several = isinstance(messages, list) and messages and isinstance(messages[0], list)
-    several = cast(Sequence[Sequence[Message]], messages if is_several else [messages])
-    return _complete(frontend, _prompts_of(frontend, several, **keywords), params)
+    is_batch = isinstance(messages, list) and messages and isinstance(messages[0], list)
+    batch = cast(Sequence[Sequence[Message]], messages if is_batch else [messages])
+    return _complete(frontend, _prompts_of(frontend, batch, **keywords), params)
 
 
 def stream(
@@ -120,7 +120,7 @@ def pool(
     frontend: Frontend, task: Task, prompts: Prompts, **keywords: Unpack[PoolingKeywords]
 ) -> Call[Array]:
     require_task(frontend.model, task)
-    return _pool(frontend, _several(prompts), numbered, lambda vectors: vectors, **keywords)
+    return _pool(frontend, _as_batch(prompts), numbered, lambda vectors: vectors, **keywords)
 
 
 def score(
@@ -137,7 +137,7 @@ def _complete(
     frontend: Frontend, prompts: list[Prompt], params: Params
 ) -> Call[list[RequestOutput]]:
     collector = OutputCollector()
-    each = _one_each(SamplingParams() if params is None else params, len(prompts), "params")
+    each = _per_prompt(SamplingParams() if params is None else params, len(prompts), "params")
     groups = [
         frontend.generations(prompt, own, collector, stream=False)
         for prompt, own in zip(prompts, each, strict=True)
@@ -157,15 +157,15 @@ def _pool(
     finish: Callable[[Array], Array],
     truncate_prompt_tokens: int | None = None,
     use_activation: bool = True,
-    **placement: Unpack[SchedulingKeywords],
+    **scheduling: Unpack[SchedulingKeywords],
 ) -> Call[Array]:
     if not isinstance(use_activation, bool):
         message = f"use_activation must be True or False, not {use_activation!r}"
         raise RequestError(message, "use_activation")
-    maker, limit, collector = frontend.prompts, frontend.engine.max_model_len, OutputCollector()
-    prompts = list(pooling_prompts(maker, inputs, limit, truncate_prompt_tokens, naming=naming))
+    processor, limit, collector = frontend.prompts, frontend.engine.max_model_len, OutputCollector()
+    prompts = list(pooling_prompts(processor, inputs, limit, truncate_prompt_tokens, naming=naming))
     requests = frontend.poolings(
-        _placed(prompts, **placement), collector, use_activation=use_activation
+        _with_scheduling(prompts, **scheduling), collector, use_activation=use_activation
     )
 
     def combine(events: list[Any]) -> Array:
@@ -181,7 +181,7 @@ def _prompts_of(
     plain_too: bool = False,
     chat_template_kwargs: Mapping[str, Any] | None = None,
     mm_processor_kwargs: Mapping[str, int] | None = None,
-    **placement: Unpack[SchedulingKeywords],
+    **scheduling: Unpack[SchedulingKeywords],
 ) -> list[Prompt]:
     prompts = [
         frontend.prompts.from_text(one)
@@ -189,31 +189,31 @@ def _prompts_of(
         else frontend.prompts.from_messages(one, chat_template_kwargs, mm_processor_kwargs)
         for one in given
     ]
-    return _placed(prompts, **placement)
+    return _with_scheduling(prompts, **scheduling)
 
 
-def _several(prompts: Any) -> Sequence[Any]:
-    if not is_series(prompts):
+def _as_batch(prompts: Any) -> Sequence[Any]:
+    if not is_list_like(prompts):
         return [prompts]  # text, or what is refused as one prompt
     prompts = list(prompts)
     return [prompts] if prompts and isinstance(prompts[0], Integral) else prompts
 
 
-def _one_each(value: Any, count: int, name: str) -> Sequence[Any]:
+def _per_prompt(value: Any, count: int, name: str) -> Sequence[Any]:
     values = value if isinstance(value, Sequence) else [value] * count
     if len(values) != count:
         raise RequestError(f"there are {count} prompts and {len(values)} values of {name}", name)
     return values
 
 
-def _placed(
+def _with_scheduling(
     prompts: list[Prompt], priority: int | Sequence[int] = 0, cache_salt: str = ""
 ) -> list[Prompt]:
     if not isinstance(cache_salt, str):
         raise RequestError(f"cache_salt must be a string, not {cache_salt!r}", "cache_salt")
     if isinstance(priority, int) and not priority and not cache_salt:
         return prompts
-    ranks = _one_each(priority, len(prompts), "priority")
+    ranks = _per_prompt(priority, len(prompts), "priority")
     if not all(isinstance(rank, Integral) for rank in ranks):
         raise RequestError(f"priority must be an integer, not {priority!r}", "priority")
     return [

@@ -8,7 +8,7 @@ import numpy as np
 from aotpack.runtime.engine.pooling import normalized
 from aotpack.runtime.errors import RequestError
 from aotpack.runtime.inputs.pooling_prompts import Pair
-from aotpack.runtime.inputs.prompts import is_series
+from aotpack.runtime.inputs.prompts import is_list_like
 from aotpack.runtime.package.manifest import ModelSpec
 from aotpack.runtime.package.tasks import require_task
 from aotpack.runtime.targets import Array
@@ -49,7 +49,7 @@ class Scoring:
 
 
 def _texts(given: Any, field: str) -> list[str]:
-    texts = list(given) if is_series(given) else [given]
+    texts = list(given) if is_list_like(given) else [given]
     if not all(isinstance(text, str) for text in texts):
         raise RequestError(f"{field} must be a text or a list of texts", field)
     return texts

@@ -1,6 +1,5 @@
 """The least work that a model's linear layers need, read from its graph."""
 
-import json
 import math
 from typing import Any, NamedTuple
 
@@ -17,7 +16,7 @@ class Cost(NamedTuple):
 
 
 def cost_of(package: Package) -> Cost:
-    graph = json.loads(bytes(package.view(f"graphs/{main_program(package.manifest)}.json")))
+    graph = package.json(f"graphs/{main_program(package.manifest)}.json")
     widths = {node["name"]: node["width"] for node in graph["nodes"]}
     step_bytes, operations = 0.0, {"tokens": 0.0, "outputs": 0.0}
     for node in graph["nodes"]:
@@ -29,7 +28,7 @@ def cost_of(package: Package) -> Cost:
 
 
 def _matrices(node: dict[str, Any], widths: dict[str, int]) -> list[tuple[Any, float]]:
-    """Each with the share of it that one token meets."""
+    """Each with the share of it that one token uses."""
     arguments = node["arguments"]
     if node["op"] == "fused_moe":
         share = arguments["top_k"] / widths[arguments["router_logits"]["value"]]

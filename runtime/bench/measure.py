@@ -1,4 +1,4 @@
-"""Times the workloads, and sets each against the machine's ceilings."""
+"""Times the workloads, and compares each with the machine's bandwidth and peak arithmetic."""
 
 import re
 import resource
@@ -32,7 +32,7 @@ class MeasuredExecutor(Protocol):
 
 @runtime_checkable
 class BandwidthExecutor(Protocol):
-    """What one may add that can measure no more than this."""
+    """The same, for an executor that can measure only its bandwidth."""
 
     def bandwidth(self) -> float | None:
         """The most bytes that its device's memory moves in a second."""

@@ -28,12 +28,10 @@ def allocate_cache(executor: Executor, manifest: Manifest, options: EngineOption
     model_limit = manifest["model"]["max_model_len"]
     if main_program(manifest) == "encoder":
         return CacheSize(0, resolve_max_model_len(options, model_limit), options.max_num_seqs)
-    if is_recurrent(manifest):
-        recurrent = cast(RecurrentExecutor, executor)
-        size = size_cache(options, executor, model_limit, recurrent.state_bytes)
+    recurrent = cast(RecurrentExecutor, executor) if is_recurrent(manifest) else None
+    size = size_cache(options, executor, model_limit, recurrent.state_bytes if recurrent else 0)
+    if recurrent:
         recurrent.allocate_state(size.slots)
-    else:
-        size = size_cache(options, executor, model_limit)
     executor.allocate_cache(size.blocks)
     return size
 

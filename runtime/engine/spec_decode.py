@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 
 from aotpack.runtime.engine.generation import Generation
 from aotpack.runtime.engine.scheduler import Chunk
-from aotpack.runtime.params.speculation import SpeculativeConfig, parse_speculative_config
+from aotpack.runtime.params.engine import SpeculativeConfig, parse_speculative_config
 
 _STEP_IN_ROWS = 12  # a step's fixed cost: this on a CPU, and more elsewhere
 _DECAY = 0.95  # of the hit rate's moving average, for each token

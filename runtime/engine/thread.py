@@ -21,7 +21,7 @@ class EngineThread:
     def __init__(self, make_engine: Callable[[], Engine]) -> None:
         """The engine is made there too, since a device may keep what it prepares for one thread."""
         self.failure: EngineError | None = None  # set for good once the thread stops
-        self._inbox: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self._inbox: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
         # Reentrant, because the garbage collector may abort a dropped stream during a post.
         self._posting = threading.RLock()
         made: Future[Engine] = Future()
@@ -62,7 +62,7 @@ class EngineThread:
             self.after_posts(reached.set)
             reached.wait()
 
-    def after_posts(self, callback: Callable[[], None]) -> None:
+    def after_posts(self, callback: Callable[[], object]) -> None:
         """Calls it on the engine's thread, or at once if that has stopped."""
         if self._post(callback):
             callback()
@@ -72,7 +72,7 @@ class EngineThread:
         if threading.current_thread() is not self._thread:
             self._thread.join()
 
-    def _post(self, command: Callable[[], None] | None) -> EngineError | None:
+    def _post(self, command: Callable[[], object] | None) -> EngineError | None:
         if os.getpid() != self._process:
             return EngineError("the engine's threads do not survive fork(); open the package anew")
         with self._posting:

@@ -1,4 +1,4 @@
-"""Renders a model's own chat template in a sandbox, in the dialect that transformers defines."""
+"""Renders a model's own chat template in a sandbox, with transformers' filters and globals."""
 
 import json
 import secrets

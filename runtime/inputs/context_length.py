@@ -1,4 +1,4 @@
-"""The one way to refuse what does not fit in the context."""
+"""Refuses a prompt that does not fit in the context."""
 
 from aotpack.runtime.errors import RequestError
 
@@ -12,7 +12,7 @@ def too_long(
     advice: str = "",
     index: int | None = None,
 ) -> RequestError:
-    """LiteLLM and other clients tell this error by its code, or by its second sentence."""
+    """LiteLLM and other clients recognize this error by its code, or by its second sentence."""
     message = (
         f"{name} is too long: {reason}. This model's maximum context length is {limit} tokens "
         f"(--max-model-len). {advice}"

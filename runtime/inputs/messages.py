@@ -42,17 +42,13 @@ def normalize(
 
 
 def text_of(part: Mapping[str, Any]) -> str:
-    """Of a part that has yet to be checked. An image has none."""
+    """The text of a content part that is not validated yet. An image has none."""
     return str(part.get(_TEXT_KEYS.get(str(part.get("type")), "text"), ""))
 
 
 def with_parts(message: Message) -> Message:
     is_plain = isinstance(content := message["content"], str)
     return {**message, "content": [{"type": "text", "text": content}]} if is_plain else message
-
-
-def with_developer_as_system(message: Message) -> Message:
-    return {**message, "role": "system"} if message["role"] == "developer" else message
 
 
 def with_one_system_message(messages: Sequence[Message]) -> Sequence[Message]:

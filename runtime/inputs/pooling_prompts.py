@@ -10,6 +10,7 @@ from aotpack.runtime.engine.request import Prompt
 from aotpack.runtime.errors import RequestError
 from aotpack.runtime.inputs.context_length import too_long
 from aotpack.runtime.inputs.prompts import InputProcessor
+from aotpack.runtime.params.sampling import is_within
 
 # Encodings take far more memory than their ids: some hundreds of bytes for each character.
 _TEXTS_AT_ONCE = 256
@@ -29,26 +30,28 @@ def numbered(index: int) -> tuple[str, str]:
 
 
 def pooling_prompts(
-    maker: InputProcessor,
+    processor: InputProcessor,
     inputs: Sequence[Any],
     max_model_len: int,
     truncate_to: int | None = None,
     add_special_tokens: bool = True,
     naming: Naming = numbered,
 ) -> Iterator[Prompt]:
-    """Each input is a text, a `Pair` or token ids."""
+    """Each input is a text, a `Pair`, token ids, or a `Prompt` of ids that were checked."""
     limit = _truncation_limit(truncate_to, max_model_len)
     for first, some in _batches(inputs):
         texts = [each for each in some if isinstance(each, str | Pair)]
-        encodings = iter(maker.encodings(texts, add_special_tokens=add_special_tokens))
+        encodings = iter(processor.encodings(texts, add_special_tokens=add_special_tokens))
         for index, each in enumerate(some, first):
             if isinstance(each, str | Pair):
                 ids, types = _truncated(next(encodings), limit)
-                if max(ids, default=0) >= maker.vocab_size:
-                    maker.checked_ids(ids, "prompt")
+                if max(ids, default=0) >= processor.vocab_size:
+                    processor.checked_ids(ids, "prompt")
                 prompt = Prompt(ids, token_types=types)
             else:
-                prompt = Prompt(maker.checked_ids(each, "prompt")[:limit])
+                is_checked = isinstance(each, Prompt)
+                ids = each.token_ids if is_checked else processor.checked_ids(each, "prompt")
+                prompt = Prompt(ids[:limit])
             _check_length(len(prompt.token_ids), max_model_len, index, naming)
             yield prompt
 
@@ -67,8 +70,7 @@ def _batches(inputs: Sequence[Any]) -> Iterator[tuple[int, Sequence[Any]]]:
 def _truncation_limit(asked: int | None, max_model_len: int) -> int | None:
     if asked is None:
         return None
-    is_integer = isinstance(asked, Integral) and not isinstance(asked, bool)
-    if not is_integer or not (asked == -1 or 1 <= asked <= max_model_len):
+    if not is_within(asked, Integral, -1, max_model_len) or asked == 0:
         raise RequestError(
             f"truncate_prompt_tokens must be from 1 to {max_model_len}, or -1 for {max_model_len}, "
             f"not {asked!r}",
@@ -78,7 +80,7 @@ def _truncation_limit(asked: int | None, max_model_len: int) -> int | None:
 
 
 def _truncated(encoding: Encoding, limit: int | None) -> tuple[list[int], list[int]]:
-    """Ids and type ids. As in transformers, special tokens stay, and the longer text gives way."""
+    """Ids and type ids, as transformers' `longest_first` cuts them. Special tokens stay."""
     ids, types = encoding.ids, encoding.type_ids
     if limit is None or len(ids) <= limit:
         return ids, types

@@ -14,7 +14,6 @@ from aotpack.runtime.inputs.messages import (
     ImageSource,
     Message,
     normalize,
-    with_developer_as_system,
     with_one_system_message,
     with_parts,
 )
@@ -33,10 +32,10 @@ _LONG_TEXT = 20_000  # bytes, which take about a step to tokenize
 _PROBE = "a plain string"
 
 
-def is_series(given: object) -> bool:
-    """Bytes would pass for token ids, a dict for its keys, and a set for any order."""
-    impostors = (str, bytes, bytearray, Mapping, Set)
-    return isinstance(given, Iterable) and not isinstance(given, impostors)
+def is_list_like(given: object) -> bool:
+    """Bytes would be taken for token ids and a dict for its keys, and a set has no order."""
+    excluded = (str, bytes, bytearray, Mapping, Set)
+    return isinstance(given, Iterable) and not isinstance(given, excluded)
 
 
 class InputProcessor:
@@ -44,8 +43,11 @@ class InputProcessor:
         self.tokenizer = Tokenizer.from_str(package.text(TOKENIZER))
         self.vocab_size = package.manifest["model"]["vocab_size"]
         self._chat = package.json(CHAT)
+        self.can_chat = "default" in self._chat["templates"]
+        self.chat_template: str = self._chat["templates"].get("default", "")
+        self.takes_images = "vision" in package.manifest["model"]
         self.images: ImageSettings | None = None
-        if "vision" in package.manifest["model"]:
+        if self.takes_images:
             from aotpack.runtime.inputs.images import prompts  # Pillow is slow to import
 
             self.images = prompts.ImageSettings(package.manifest["model"], options)
@@ -59,19 +61,6 @@ class InputProcessor:
             self._splitter = special_tokens.SpecialTokenSplitter(
                 self.tokenizer, self.chat_template, placeholders
             )
-
-    @property
-    def can_chat(self) -> bool:
-        return "default" in self._chat["templates"]
-
-    @property
-    def chat_template(self) -> str:
-        """Its source, or nothing."""
-        return str(self._chat["templates"].get("default", ""))
-
-    @property
-    def takes_images(self) -> bool:
-        return self.images is not None
 
     def from_text(self, prompt: str | Iterable[int]) -> Prompt:
         """Text gets the tokenizer's start token, if it has one. Token ids are taken as they are."""
@@ -91,20 +80,24 @@ class InputProcessor:
         self, messages: Sequence[Message], variables: Mapping[str, Any] | None = None
     ) -> str:
         if any(each["role"] == "developer" for each in messages) and not self._takes_developer:
-            messages = [with_developer_as_system(message) for message in messages]
+            messages = [
+                {**m, "role": "system"} if m["role"] == "developer" else m for m in messages
+            ]
         has_later_system = any(message["role"] == "system" for message in messages[1:])
         if has_later_system and not self._takes_later_system:
             messages = with_one_system_message(messages)
         if not self._splitter:
-            return self._template.render(self._in_its_form(messages), variables or {})
+            return self._template.render(self._with_content_format(messages), variables or {})
         escaped = self._splitter.escaped
-        return self._template.render(escaped(self._in_its_form(messages)), escaped(variables or {}))
+        return self._template.render(
+            escaped(self._with_content_format(messages)), escaped(variables or {})
+        )
 
     def from_rendered(
         self, text: str, sources: Sequence[ImageSource], image_options: Mapping[str, int] | None
     ) -> Prompt:
         begun = self.begin(text, sources, image_options)
-        return begun if isinstance(begun, Prompt) else begun.whole()
+        return begun if isinstance(begun, Prompt) else begun.build()
 
     def begin(
         self, text: str, sources: Sequence[ImageSource], image_options: Mapping[str, int] | None
@@ -115,7 +108,7 @@ class InputProcessor:
 
             return ImagePrompt(self.images, text, sources, image_options or {}, self._rendered_ids)
         if self.images:
-            self.images.pixels_for(image_options or {})  # wrong ones are refused all the same
+            self.images.pixels_for(image_options or {})  # checks them, even with no image
         elif image_options:
             raise RequestError("this model takes no images", "mm_processor_kwargs")
         return Prompt(self._rendered_ids(text))
@@ -141,11 +134,11 @@ class InputProcessor:
         if size < _LONG_TEXT or _PARALLELISM not in os.environ:
             return [tokenizer.encode(a, b, add_special_tokens=special) for a, b in pairs]
         # This form releases the GIL. But it starts a pool of threads that nothing can end, unless
-        # that variable forbids it, so the process's owner must have had a say.
+        # that variable forbids it, so it is used only if the app has set it.
         return list(tokenizer.encode_batch_fast(list(texts), add_special_tokens=special))
 
     def checked_ids(self, ids: Iterable[Any], field: str) -> list[int]:
-        if not is_series(ids):
+        if not is_list_like(ids):
             message = f"{field} must be text or a list of token ids, not {type(ids).__name__}"
             raise RequestError(message, field)
         ids = list(ids)
@@ -163,7 +156,7 @@ class InputProcessor:
     def _rendered_ids(self, text: str) -> list[int]:
         return self.checked_ids(self.encode_rendered(text), "messages")
 
-    def _in_its_form(self, messages: Sequence[Message]) -> Sequence[Message]:
+    def _with_content_format(self, messages: Sequence[Message]) -> Sequence[Message]:
         needs_parts = self.takes_images and self._needs_parts
         return [with_parts(message) for message in messages] if needs_parts else messages
 
@@ -173,7 +166,7 @@ class InputProcessor:
 
         if not self.can_chat:
             raise RequestError("this model has no chat template; give it plain text", "messages")
-        return ChatTemplate(self._chat["templates"]["default"], self._chat["special_tokens"])
+        return ChatTemplate(self.chat_template, self._chat["special_tokens"])
 
     @cached_property
     def _needs_parts(self) -> bool:
@@ -191,4 +184,4 @@ class InputProcessor:
 
     def _shows_probe(self, *turns: tuple[str, str]) -> bool:
         messages = [{"role": role, "content": text} for role, text in turns]
-        return self._template.shows(self._in_its_form(messages), _PROBE)
+        return self._template.shows(self._with_content_format(messages), _PROBE)

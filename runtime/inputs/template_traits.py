@@ -38,7 +38,7 @@ class TemplateTraits:
         return "open" if tail.endswith(THINK) else "possible"
 
     def thinking(self, state: ReasoningState, may_call: bool) -> Thinking | None:
-        """How a grammar can let the reasoning by, if it can."""
+        """The tokens with which a grammar can skip the reasoning, if there are such."""
         if state == "over" or not {THINK, END_THINK} <= self.tag_ids.keys():
             return None
         return Thinking(

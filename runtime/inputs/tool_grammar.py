@@ -23,7 +23,7 @@ def calls_or_answer(
 
 
 def text_then_calls(schemas: Schemas, traits: TemplateTraits, several: bool) -> list[Source]:
-    """Leaves the choice to the model, and holds it to the schemas once it opens a call."""
+    """Leaves the choice to the model, and enforces the schemas once it opens a call."""
     if CALL in traits.tag_ids:  # which no text matches
         start = "start: TEXT? calls?"
     else:

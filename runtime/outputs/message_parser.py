@@ -1,4 +1,4 @@
-"""Reads a whole assistant's message: its reasoning, its answer, and the tool calls in either."""
+"""Parses an assistant's message: its reasoning, its answer, and the tool calls in either."""
 
 import json
 from typing import NamedTuple
@@ -46,7 +46,7 @@ class MessageParser:
                 self._waiting.append(piece)
 
     def _all_calls(self) -> list[DeltaToolCall]:
-        """Where only one may be made, the answer's is the model's last word."""
+        """Where only one may be made, the answer's call wins."""
         answered = [(piece.name, arguments_of(piece.arguments)) for piece in self._waiting]
         drafts = self._reasoning.calls if self._allows_several or not answered else []
         if not self._reasoning.is_open:  # else they were the answer, and a repeat is meant

@@ -1,11 +1,11 @@
-"""Separates a model's reasoning from its answer, however the text is cut into pieces."""
+"""Separates a model's reasoning from its answer, however the streamed text is split."""
 
 from aotpack.runtime.outputs.tags import CALL, END_THINK, THINK, ReasoningState, split_at_tag
 from aotpack.runtime.outputs.tool_call_body import Call, Schemas, leading_call
 
 
 class ReasoningParser:
-    """Reasoning counts only at the very start, so an answer may speak of the tags."""
+    """Reasoning counts only at the very start, so an answer may mention the tags."""
 
     def __init__(
         self, state: ReasoningState, schemas: Schemas | None = None, call_opening: str = CALL

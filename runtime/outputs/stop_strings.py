@@ -1,10 +1,10 @@
-"""Finds stop strings in text that arrives in pieces."""
+"""Finds stop strings in streamed text."""
 
 from collections.abc import Sequence
 
 
 class StopStrings:
-    """Passes text on, but for a tail that may yet turn out to begin a stop string."""
+    """Passes text on, but holds back a tail that could be the start of a stop string."""
 
     def __init__(self, stops: Sequence[str], keep_stop: bool = False) -> None:
         self.found: str | None = None
@@ -18,7 +18,7 @@ class StopStrings:
         if self.found:
             return ""
         old, text = len(self._held), self._held + text
-        # A match that lies wholly in the old text was passed over while stopping was barred.
+        # A match that lies wholly in the old text was skipped because of `min_tokens`.
         matches = [
             (start + len(stop), start, stop)
             for stop in self._stops

@@ -1,4 +1,4 @@
-"""Reads the whole of what stands between a tool call's tags."""
+"""Parses a complete tool call, in JSON or in Qwen's XML form."""
 
 import re
 from collections.abc import Mapping
@@ -29,7 +29,7 @@ Schemas = Mapping[str, Mapping[str, Any]]  # each function's parameters, by its 
 def leading_call(text: str, schemas: Schemas, final: bool) -> tuple[Call | None, int] | None:
     """For the text after an opening tag: the call there and its length, if it is a whole one.
 
-    A model may also only speak of the tag. Until that can be told, it gives None.
+    A model may also just mention the tag. While that is undecided, it returns None.
     """
     start = text.lstrip()
     if not any(start.startswith(each) or each.startswith(start) for each in _BODY_STARTS):

@@ -1,4 +1,4 @@
-"""Reads tool calls from an answer, however the text is cut into pieces."""
+"""Parses tool calls from a streamed answer, however its text is split."""
 
 import json
 import re
@@ -31,7 +31,7 @@ class ToolCallParser:
         tagged: bool = True,
         only_at_start: bool = False,
     ) -> None:
-        """Without tags, the text is nothing but calls. `only_at_start` leaves an answer be."""
+        """Without tags, the text is nothing but calls. `only_at_start` ignores later tags."""
         self._calls = 0
         self._schemas = schemas
         self._tagged = tagged

@@ -1,4 +1,4 @@
-"""A package's bytes: shared with its file and watched for changes, or copied out of harm's way."""
+"""A package's bytes: shared with its file and watched for changes, or a private copy."""
 
 import mmap
 import os
@@ -9,6 +9,7 @@ import weakref
 from collections.abc import Callable
 from typing import IO
 
+from aotpack.runtime.errors import PackageError
 from aotpack.runtime.host import usable_memory
 
 # A file's times change when a write begins, and its bytes some time after.
@@ -38,10 +39,9 @@ class SharedMapping:
         return False
 
 
-class PrivateCopy:
+def private_copy(file: IO[bytes], name: str) -> memoryview:
     """In memory, unless it is so large that the system must be free to page it out."""
-
-    def __init__(self, file: IO[bytes]) -> None:
+    try:
         size = file.seek(0, os.SEEK_END)
         file.seek(0)
         if size <= usable_memory() // 2:
@@ -52,10 +52,12 @@ class PrivateCopy:
                 shutil.copyfileobj(file, unnamed)
                 unnamed.flush()
                 copy = mmap.mmap(unnamed.fileno(), 0, access=mmap.ACCESS_READ)
-        self.bytes = memoryview(copy).toreadonly()
-
-    def has_changed(self, is_whole: Callable[[], bool]) -> bool:
-        return False
+    except OSError as error:
+        raise PackageError(
+            f"cannot make a private copy of {name}: {error.strerror}. One that is over "
+            "half of the memory needs room in the temporary folder (TMPDIR)."
+        ) from None
+    return memoryview(copy).toreadonly()
 
 
 def _stamp(status: os.stat_result) -> tuple[int, int, int]:

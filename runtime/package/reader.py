@@ -4,8 +4,6 @@ import json
 import os
 import struct
 import zipfile
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any, Self, cast
 
@@ -13,12 +11,12 @@ import xxhash
 
 from aotpack.runtime.errors import PackageError
 from aotpack.runtime.package.manifest import FORMAT_VERSION, MANIFEST, Manifest
-from aotpack.runtime.package.mappings import PrivateCopy, SharedMapping
+from aotpack.runtime.package.mappings import SharedMapping, private_copy
 
 # A ZIP local header, of which only the lengths of the name and the extra field matter here.
 LOCAL_HEADER = struct.Struct("<26xHH")
-# What zipfile, struct and json raise on bytes that make no sense.
-_NONSENSE = (zipfile.BadZipFile, struct.error, ValueError, EOFError, RuntimeError, OSError)
+# What zipfile, struct and json raise on corrupt bytes.
+_PARSE_ERRORS = (zipfile.BadZipFile, struct.error, ValueError, EOFError, RuntimeError, OSError)
 
 
 class Package:
@@ -29,11 +27,18 @@ class Package:
     ) -> None:
         """`manifest` stands in for the one that the builder has yet to append."""
         self.name = name
-        with self._reading(file), zipfile.ZipFile(file) as archive:
-            self.manifest = manifest or self._read_manifest(archive)
-            self._mapping = self._copy(file) if private else SharedMapping(file)
-            self._bytes = self._mapping.bytes
-            self._spans = {entry.filename: self._locate(entry) for entry in archive.infolist()}
+        try:
+            with zipfile.ZipFile(file) as archive:
+                self.manifest = manifest or self._read_manifest(archive)
+                self._shared = None if private else SharedMapping(file)
+                self._bytes = self._shared.bytes if self._shared else private_copy(file, name)
+                self._spans = {entry.filename: self._locate(entry) for entry in archive.infolist()}
+        except _PARSE_ERRORS as error:
+            file.seek(0)
+            if file.read(2) != b"PK":
+                raise PackageError(f"{name} is not an aotpack package") from None
+            message = f"{name} is truncated or damaged ({error}). Copy or build it again."
+            raise PackageError(message) from None
 
     @classmethod
     def open(cls, path: str | os.PathLike[str], *, private: bool = False) -> Self:
@@ -71,7 +76,7 @@ class Package:
 
     def check_unchanged(self) -> None:
         """Quick, unless something has been done to the file."""
-        if self._mapping.has_changed(is_whole=lambda: not self._damaged_member()):
+        if self._shared and self._shared.has_changed(is_whole=lambda: not self._damaged_member()):
             raise PackageError(
                 f"{self.name} was overwritten while it was open. Open it again. To replace an "
                 "open package safely, rename the new file over it."
@@ -83,29 +88,8 @@ class Package:
                 return member
         return None
 
-    def _copy(self, file: IO[bytes]) -> PrivateCopy:
-        try:
-            return PrivateCopy(file)
-        except OSError as error:
-            raise PackageError(
-                f"cannot make a private copy of {self.name}: {error.strerror}. One that is over "
-                "half of the memory needs room in the temporary folder (TMPDIR)."
-            ) from None
-
     def _damaged(self, reason: str) -> PackageError:
         return PackageError(f"{self.name} is damaged: {reason}. Copy or build it again.")
-
-    @contextmanager
-    def _reading(self, file: IO[bytes]) -> Iterator[None]:
-        try:
-            yield
-        except _NONSENSE as error:
-            file.seek(0)
-            if file.read(2) != b"PK":
-                raise PackageError(f"{self.name} is not an aotpack package") from None
-            raise PackageError(
-                f"{self.name} is truncated or damaged ({error}). Copy or build it again."
-            ) from None
 
     def _read_manifest(self, archive: zipfile.ZipFile) -> Manifest:
         manifest = json.loads(archive.read(MANIFEST)) if MANIFEST in archive.namelist() else None

@@ -1,1 +1,1 @@
-"""What a caller may ask of the engine and of a request, checked."""
+"""The engine's options and a request's parameters, with their validation."""

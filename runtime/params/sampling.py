@@ -1,8 +1,8 @@
 """What a request may ask of generation. Fields have vLLM's names and meanings."""
 
-import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
+from math import inf
 from numbers import Integral, Real
 from typing import Any, Self
 
@@ -11,56 +11,46 @@ from aotpack.runtime.params.structured_outputs import StructuredOutputsParams
 
 # For a field that neither the request nor the model's generation config sets.
 NEUTRAL = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
+_COUNT = "an integer of 0 or more"
 
-# Field: its type, its lowest and highest values, and those in words.
-RANGES: dict[str, tuple[type, float, float, str]] = {
-    "n": (Integral, 1, math.inf, "an integer of 1 or more"),
-    "max_tokens": (Integral, 0, math.inf, "an integer of 0 or more"),
-    "min_tokens": (Integral, 0, math.inf, "an integer of 0 or more"),
-    "temperature": (Real, 0, 1e6, "a finite number of 0 or more"),
-    "top_k": (Integral, -1, math.inf, "an integer of 1 or more, or 0 or -1 for no limit"),
-    "top_p": (Real, 0, 1, "a number from 0 to 1"),
-    "min_p": (Real, 0, 1, "a number from 0 to 1"),
-    "presence_penalty": (Real, -2, 2, "a number from -2 to 2"),
-    "frequency_penalty": (Real, -2, 2, "a number from -2 to 2"),
-    "repetition_penalty": (Real, 1e-6, 1e6, "a finite number above 0"),
-    "seed": (Integral, -math.inf, math.inf, "an integer"),
-    "logprobs": (Integral, 0, math.inf, "an integer of 0 or more"),
-    "prompt_logprobs": (Integral, 0, math.inf, "an integer of 0 or more"),
-}
+
+def _ranged(default: float | None, low: float, high: float, words: str) -> Any:
+    """Declares a number's range, for the check below and for the server's OpenAPI document."""
+    return field(default=default, metadata={"range": (low, high, words)})
 
 
 @dataclass(frozen=True, kw_only=True)
 class SamplingParams:
     """The five fields of `NEUTRAL` take the model's own defaults when left as None."""
 
-    n: int = 1
-    max_tokens: int | None = None  # None runs to the end of the context
-    min_tokens: int = 0
-    temperature: float | None = None
-    top_k: int | None = None
-    top_p: float | None = None
-    min_p: float | None = None
-    repetition_penalty: float | None = None
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
+    n: int = _ranged(1, 1, inf, "an integer of 1 or more")
+    max_tokens: int | None = _ranged(None, 0, inf, _COUNT)  # None runs to the end of the context
+    min_tokens: int = _ranged(0, 0, inf, _COUNT)
+    temperature: float | None = _ranged(None, 0, 1e6, "a finite number of 0 or more")
+    top_k: int | None = _ranged(None, -1, inf, "an integer of 1 or more, or 0 or -1 for no limit")
+    top_p: float | None = _ranged(None, 0, 1, "a number from 0 to 1")
+    min_p: float | None = _ranged(None, 0, 1, "a number from 0 to 1")
+    repetition_penalty: float | None = _ranged(None, 1e-6, 1e6, "a finite number above 0")
+    presence_penalty: float = _ranged(0.0, -2, 2, "a number from -2 to 2")
+    frequency_penalty: float = _ranged(0.0, -2, 2, "a number from -2 to 2")
     logit_bias: Mapping[int, float] = field(default_factory=dict)
-    seed: int | None = None
+    seed: int | None = _ranged(None, -inf, inf, "an integer")
     stop: str | Sequence[str] = ()
     stop_token_ids: Sequence[int] = ()
     ignore_eos: bool = False
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
-    logprobs: int | None = None  # how many alternatives to report beside each token's own
-    prompt_logprobs: int | None = None
+    logprobs: int | None = _ranged(None, 0, inf, _COUNT)  # alternatives, beside each token's own
+    prompt_logprobs: int | None = _ranged(None, 0, inf, _COUNT)
     structured_outputs: StructuredOutputsParams | None = None
 
     def __post_init__(self) -> None:
-        for name, (kind, low, high, words) in RANGES.items():
-            value = getattr(self, name)
-            if value is None and self.__dataclass_fields__[name].default is None:
+        for name, (low, high, words) in RANGES.items():
+            value, declared = getattr(self, name), self.__dataclass_fields__[name]
+            if value is None and declared.default is None:
                 continue
-            if not _is_within(value, kind, low, high):
+            kind = Integral if declared.type in (int, int | None) else Real
+            if not is_within(value, kind, low, high):
                 raise RequestError(f"{name} must be {words}, not {value!r}", name)
             # numpy's numbers overflow where Python's do not.
             object.__setattr__(self, name, int(value) if kind is Integral else float(value))
@@ -87,15 +77,18 @@ class SamplingParams:
         object.__setattr__(self, "logit_bias", dict(self.logit_bias or {}))
         if not all(isinstance(text, str) and text for text in stop):
             raise RequestError("stop must hold strings that are not empty", "stop")
-        if not all(_is_within(bias, Real, -100, 100) for bias in self.logit_bias.values()):
+        if not all(is_within(bias, Real, -100, 100) for bias in self.logit_bias.values()):
             raise RequestError("logit_bias values must be from -100 to 100", "logit_bias")
 
     def _with_defaults(self, defaults: Mapping[str, float]) -> Self:
-        # Who asks for temperature 0 wants the model's likeliest token, with no penalty unasked.
+        # Temperature 0 means plain greedy, so the model's default penalty does not apply.
         chosen: dict[str, Any] = NEUTRAL if self.temperature == 0 else NEUTRAL | dict(defaults)
         return replace(self, **{key: chosen[key] for key in NEUTRAL if getattr(self, key) is None})
 
 
-def _is_within(value: Any, kind: type, low: float, high: float) -> bool:
+RANGES = {each.name: each.metadata["range"] for each in fields(SamplingParams) if each.metadata}
+
+
+def is_within(value: Any, kind: type, low: float, high: float) -> bool:
     is_number = isinstance(value, kind) and not isinstance(value, bool)
     return is_number and bool(low <= value <= high)

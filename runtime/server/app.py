@@ -1,6 +1,7 @@
 """The routes."""
 
 import time
+from collections.abc import Callable
 from importlib.metadata import version
 from typing import Any
 
@@ -13,29 +14,27 @@ from starlette.responses import Response
 
 from aotpack.runtime.server import openapi, page
 from aotpack.runtime.server.errors import HttpError, as_http_error
-from aotpack.runtime.server.middleware import (
-    AuthenticationMiddleware,
-    BodyBudgetMiddleware,
-    GuardedRoute,
-)
+from aotpack.runtime.server.middleware import AuthMiddleware, BodyBudget, GuardedRoute
+from aotpack.runtime.server.openai import protocol as openai
 from aotpack.runtime.server.openai.chat import ChatHandler
 from aotpack.runtime.server.openai.completions import CompletionHandler
-from aotpack.runtime.server.openai.protocol import (
-    ChatRequest,
-    CompletionRequest,
-    DetokenizeRequest,
-    TokenizeRequest,
-)
 from aotpack.runtime.server.options import ServerOptions
 from aotpack.runtime.server.service import Service
-from aotpack.runtime.server.vllm import pooling
-from aotpack.runtime.server.vllm import tokenization as tokenizing
-from aotpack.runtime.server.vllm.protocol import (
-    EmbeddingRequest,
-    InputRequest,
-    RerankRequest,
-    ScoreRequest,
-)
+from aotpack.runtime.server.vllm import pooling, tokenization
+from aotpack.runtime.server.vllm import protocol as vllm
+
+# Path: its operation's name, its body and its handler.
+_POST_ROUTES = {
+    "/v1/chat/completions": ("create_chat_completion", openai.ChatRequest, ChatHandler),
+    "/v1/completions": ("create_completion", openai.CompletionRequest, CompletionHandler),
+    "/v1/embeddings": ("create_embedding", vllm.EmbeddingRequest, pooling.EmbeddingHandler),
+    "/classify": ("classify", vllm.InputRequest, pooling.ClassifyHandler),
+    "/score": ("score", vllm.ScoreRequest, pooling.ScoreHandler),
+    "/v1/rerank": ("rerank", vllm.RerankRequest, pooling.RerankHandler),
+    "/tokenize": ("tokenize", vllm.TokenizeRequest, tokenization.TokenizeHandler),
+    "/detokenize": ("detokenize", vllm.DetokenizeRequest, tokenization.DetokenizeHandler),
+}
+_ALIASES = {"/v1/score": "/score", "/rerank": "/v1/rerank", "/v2/rerank": "/v1/rerank"}
 
 
 def create_app(service: Service, options: ServerOptions) -> FastAPI:
@@ -51,17 +50,17 @@ def create_app(service: Service, options: ServerOptions) -> FastAPI:
     app.state.service = service
     app.state.max_body_size = options.max_body_size
     app.router.route_class = GuardedRoute
-    _add_openai_routes(app.router, service)
-    _add_pooling_routes(app.router, service)
-    _add_tokenizer_routes(app.router, service)
+    for path in (*_POST_ROUTES, *_ALIASES):
+        name, body, handler = _POST_ROUTES[_ALIASES.get(path, path)]
+        add = app.router.post(path, name=name, include_in_schema=path not in _ALIASES)
+        add(_endpoint(service, body, handler))
+    _add_model_routes(app.router, service)
     _add_operations_routes(app.router, service)
     page.add_page_routes(app.router, service)
     openapi.add_limits(app.openapi(), service)
-    app.add_middleware(BodyBudgetMiddleware, options.max_body_size)
+    app.add_middleware(BodyBudget, options.max_body_size)
     if options.api_key:
-        app.add_middleware(
-            AuthenticationMiddleware, options.api_key, {"/health", "/metrics", *page.FILES}
-        )
+        app.add_middleware(AuthMiddleware, options.api_key, {"/health", "/metrics", *page.FILES})
     if options.allowed_origins:
         app.add_middleware(
             CORSMiddleware,
@@ -76,7 +75,14 @@ async def _refuse(request: Request, error: Exception) -> Response:
     return as_http_error(error).response()
 
 
-def _add_openai_routes(router: APIRouter, service: Service) -> None:
+def _endpoint(service: Service, body: Any, handler: Callable[..., Response]) -> Callable[..., Any]:
+    async def endpoint(request: body) -> Response:
+        return handler(service, request)
+
+    return endpoint
+
+
+def _add_model_routes(router: APIRouter, service: Service) -> None:
     started = int(time.time())
 
     def card(name: str) -> dict[str, Any]:
@@ -89,14 +95,6 @@ def _add_openai_routes(router: APIRouter, service: Service) -> None:
             "max_model_len": service.frontend.engine.max_model_len,
         }
 
-    @router.post("/v1/chat/completions")
-    async def create_chat_completion(request: ChatRequest) -> Response:
-        return ChatHandler(service, request)
-
-    @router.post("/v1/completions")
-    async def create_completion(request: CompletionRequest) -> Response:
-        return CompletionHandler(service, request)
-
     @router.get("/v1/models")
     @router.get("/v1/models/", include_in_schema=False)
     async def list_models() -> dict[str, Any]:
@@ -108,42 +106,11 @@ def _add_openai_routes(router: APIRouter, service: Service) -> None:
         return card(model)
 
 
-def _add_pooling_routes(router: APIRouter, service: Service) -> None:
-    @router.post("/v1/embeddings")
-    async def create_embedding(request: EmbeddingRequest) -> Response:
-        return pooling.EmbeddingHandler(service, request)
-
-    @router.post("/classify")
-    async def classify(request: InputRequest) -> Response:
-        return pooling.ClassifyHandler(service, request)
-
-    @router.post("/score")
-    @router.post("/v1/score", include_in_schema=False)
-    async def score(request: ScoreRequest) -> Response:
-        return pooling.ScoreHandler(service, request)
-
-    @router.post("/v1/rerank")
-    @router.post("/rerank", include_in_schema=False)
-    @router.post("/v2/rerank", include_in_schema=False)
-    async def rerank(request: RerankRequest) -> Response:
-        return pooling.RerankHandler(service, request)
-
-
-def _add_tokenizer_routes(router: APIRouter, service: Service) -> None:
-    @router.post("/tokenize")
-    async def tokenize(request: TokenizeRequest) -> Response:
-        return tokenizing.TokenizeHandler(service, request)
-
-    @router.post("/detokenize")
-    async def detokenize(request: DetokenizeRequest) -> Response:
-        return await service.run_in_thread(tokenizing.detokenize, service, request)
-
-
 def _add_operations_routes(router: APIRouter, service: Service) -> None:
     @router.get("/health")
     async def health() -> Response:
-        if health_error := service.client.health_error:
-            raise HttpError(503, health_error)
+        if reason := service.client.health_error:
+            raise HttpError(503, reason)
         return Response()
 
     @router.get("/metrics")

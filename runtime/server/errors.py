@@ -42,7 +42,7 @@ class HttpError(HTTPException):
         return Response(json.dumps(self.body()), self.status_code, self.headers, "application/json")
 
 
-def as_http_error(error: Exception) -> HttpError:
+def as_http_error(error: Exception, prompt_field: str = "prompt") -> HttpError:
     if isinstance(error, HttpError):
         return error
     if isinstance(error, HTTPException):
@@ -52,18 +52,19 @@ def as_http_error(error: Exception) -> HttpError:
     if isinstance(error, RequestValidationError):
         return _from_validation(error.errors(), error.body)
     if isinstance(error, RequestError):
-        return HttpError(400, str(error), error.field, error.code)
+        field = prompt_field if error.field == "prompt" else error.field
+        return HttpError(400, str(error), field, error.code)
     if isinstance(error, EngineError):
         return HttpError(500, str(error))
-    # The error's own words may quote a prompt, so the log gets only its type and place.
+    # The error's message may quote a prompt, so the log gets only its type and place.
     frames = "".join(traceback.format_tb(error.__traceback__))
     logger.error("A request failed with %s at\n%s", type(error).__name__, frames)
     return HttpError(500, f"the server failed with {type(error).__name__}; its log says where")
 
 
 def _from_validation(problems: Sequence[Mapping[str, Any]], body: Any) -> HttpError:
-    # Each member of a union has its own complaint. The one that got furthest is the one meant,
-    # and then one that had no quarrel with the value's type.
+    # Each member of a union reports an error. The client meant the one that got deepest, or
+    # else one that accepted the value's type.
     problem = max(problems, key=lambda p: (len(_path(p, body)), not p["type"].endswith("_type")))
     field = _path(problem, body)
     if not field:

@@ -58,7 +58,7 @@ class ImageMemory:
         self._grant()
 
     def _grant(self) -> None:
-        """A request may pass the first that must wait, but only by memory that it will not need."""
+        """A claim may overtake the oldest waiter, but only with memory that it will not need."""
         spare = None
         for index, claim in enumerate(self._claims):
             if not claim.awaited:

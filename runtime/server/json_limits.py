@@ -26,7 +26,7 @@ def parse_json(text: bytes, field: str | None = None) -> Any:
 
 
 def check_json_size(text: bytes, field: str | None) -> None:
-    """Before parsing, which holds the interpreter and so stops the engine."""
+    """Before parsing, which holds the GIL and so stops the engine."""
     what = field or "the request body"
     too_many = f"{what} holds more than {MAX_JSON_VALUES} JSON values"
     unescaped = text.replace(b"\\\\", b"").replace(b'\\"', b"") if b"\\" in text else text

@@ -13,6 +13,7 @@ from aotpack.runtime.outputs.results import Stats
 
 # vLLM's labels. Its `engine` numbers the data-parallel ranks, and here there is one.
 _LABELS = ("model_name", "engine")
+_ACCEPTED = "spec_decode_num_accepted_tokens"
 _SECONDS = [step * 10.0**power for power in range(-3, 3) for step in (1, 1.5, 2.5, 4, 5, 7.5)]
 _TOKENS = [step * 10.0**power for power in range(6) for step in (1, 2, 5)]
 
@@ -58,7 +59,7 @@ class Metrics(Collector):
     def collect(self) -> Iterator[Metric]:
         stats = self._stats()
         gauge, counter = GaugeMetricFamily, CounterMetricFamily
-        for kind, name, meaning, value in (
+        rows = [
             (gauge, "num_requests_running", "Requests in the batch.", stats.running),
             (gauge, "num_requests_waiting", "Requests in the queue.", stats.waiting),
             (gauge, "kv_cache_usage_perc", "Blocks in use, from 0 to 1.", _cache_use(stats)),
@@ -67,27 +68,26 @@ class Metrics(Collector):
             (counter, "generation_tokens", "Tokens generated.", stats.generation_tokens),
             (counter, "prefix_cache_queries", "Tokens looked up.", stats.prefix_cache_queries),
             (counter, "prefix_cache_hits", "Tokens found in the cache.", stats.prefix_cache_hits),
-        ):
+        ]
+        if stats.accepted_tokens_per_pos:
+            rows += [
+                (counter, "spec_decode_num_drafts", "Drafts checked.", stats.drafts),
+                (counter, "spec_decode_num_draft_tokens", "Tokens in them.", stats.draft_tokens),
+                (counter, _ACCEPTED, "Those that were right.", stats.accepted_tokens),
+            ]
+        for kind, name, meaning, value in rows:
             family = kind(f"vllm:{name}", meaning, labels=_LABELS)
             family.add_metric(self._labels, value)
             yield family
         if stats.accepted_tokens_per_pos:
-            yield from self._speculation(stats)
+            yield self._accepted_per_pos(stats)
 
-    def _speculation(self, stats: Stats) -> Iterator[Metric]:
-        for name, meaning, value in (
-            ("drafts", "Drafts checked.", stats.drafts),
-            ("draft_tokens", "Tokens in them.", stats.draft_tokens),
-            ("accepted_tokens", "Those that were right.", stats.accepted_tokens),
-        ):
-            family = CounterMetricFamily(f"vllm:spec_decode_num_{name}", meaning, labels=_LABELS)
-            family.add_metric(self._labels, value)
-            yield family
-        name, labels = "vllm:spec_decode_num_accepted_tokens_per_pos", (*_LABELS, "position")
+    def _accepted_per_pos(self, stats: Stats) -> Metric:
+        name, labels = f"vllm:{_ACCEPTED}_per_pos", (*_LABELS, "position")
         family = CounterMetricFamily(name, "The same, by place in the draft.", labels=labels)
         for position, value in enumerate(stats.accepted_tokens_per_pos):
             family.add_metric((*self._labels, str(position)), value)
-        yield family
+        return family
 
     async def log_throughput(self, interval: float) -> None:
         """Says nothing while the engine is idle."""

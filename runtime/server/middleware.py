@@ -1,4 +1,4 @@
-"""What a request must pass before any work is done for it."""
+"""Authentication and limits on the body, checked before any work is done for a request."""
 
 import asyncio
 import hmac
@@ -23,7 +23,7 @@ SMALL_BODY = 64 << 10  # which is never refused for the sake of others
 BODY_PROGRESS, BODY_PROGRESS_SECONDS = 16 << 10, 20
 
 
-class AuthenticationMiddleware:
+class AuthMiddleware:
     """Asks for a key on every path but those listed, so that a new route starts out closed."""
 
     def __init__(self, app: ASGIApp, keys: Collection[str], open_paths: Collection[str]) -> None:
@@ -44,7 +44,7 @@ class AuthenticationMiddleware:
         return scheme.lower() == "bearer" and any(hmac.compare_digest(given, k) for k in self._keys)
 
 
-class BodyBudgetMiddleware:
+class BodyBudget:
     """Bounds the memory in bodies, since each is kept until its request ends."""
 
     def __init__(self, app: ASGIApp, max_body_size: int) -> None:
@@ -116,21 +116,18 @@ class _BoundedRequest(Request):
         if media_type.strip().lower() != "application/json":
             raise HttpError(415, "send the body with `Content-Type: application/json`")
         self._check_size(int(self.headers.get("content-length", 0)))
+        pieces, size, at_last_progress, loop = [], 0, 0, asyncio.get_running_loop()
         try:
-            return await self._receive_steadily()
+            async with asyncio.timeout(BODY_PROGRESS_SECONDS) as timeout:
+                async for piece in self.stream():
+                    pieces.append(piece)
+                    self._check_size(size := size + len(piece))
+                    if size - at_last_progress >= BODY_PROGRESS:
+                        at_last_progress = size
+                        timeout.reschedule(loop.time() + BODY_PROGRESS_SECONDS)
         except TimeoutError:
             pace = f"{format_size(BODY_PROGRESS)} in {BODY_PROGRESS_SECONDS} seconds"
             raise HttpError(408, f"the request body stopped coming: under {pace}") from None
-
-    async def _receive_steadily(self) -> bytes:
-        pieces, size, at_last_progress = [], 0, 0
-        async with asyncio.timeout(BODY_PROGRESS_SECONDS) as timeout:
-            async for piece in self.stream():
-                pieces.append(piece)
-                self._check_size(size := size + len(piece))
-                if size - at_last_progress >= BODY_PROGRESS:
-                    at_last_progress = size
-                    timeout.reschedule(asyncio.get_running_loop().time() + BODY_PROGRESS_SECONDS)
         return b"".join(pieces)
 
     def _check_size(self, size: int) -> None:

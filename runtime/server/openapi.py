@@ -1,4 +1,4 @@
-"""What the OpenAPI document cannot learn from the request bodies alone."""
+"""Adds examples, the served names and the sampling ranges to the OpenAPI document."""
 
 import math
 from typing import Any
@@ -42,7 +42,7 @@ def add_limits(document: dict[str, Any], service: Service) -> None:
             if name == "model":
                 first_form["enum"] = list(service.names)
             elif name in RANGES and first_form["type"] != "boolean":
-                _, low, high, _ = RANGES[name]
+                low, high, _ = RANGES[name]
                 for key, bound in (("minimum", low), ("maximum", high)):
                     if math.isfinite(bound):
                         first_form.setdefault(key, bound)

@@ -1,4 +1,4 @@
-"""One HTTP request's sequences, as the event loop follows them through the engine."""
+"""Tracks one HTTP request's sequences through the engine, on the event loop."""
 
 import asyncio
 import time
@@ -6,15 +6,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, Self, TypeVar
 
 from aotpack.runtime.engine.generation import Generation
 from aotpack.runtime.engine.request import Request
 from aotpack.runtime.errors import AotpackError, EngineError
 from aotpack.runtime.outputs.results import CompletionOutput
-
-if TYPE_CHECKING:
-    from aotpack.runtime.server.engine_client import EngineClient
+from aotpack.runtime.server.engine_client import EngineClient
 
 _LONGEST_READ = 128  # outputs. A reader that has fallen behind takes turns with the others.
 _TEXTS_AT_ONCE = 256  # of one request to pool, in the engine
@@ -24,7 +22,7 @@ T = TypeVar("T")
 
 @dataclass
 class Choice:
-    """One completion of one prompt, as far as the event loop has heard."""
+    """One completion of one prompt, as the event loop has seen it so far."""
 
     index: int
     generation: Generation
@@ -34,28 +32,38 @@ class Choice:
 
 
 class RequestTracker(ABC):
-    def __init__(self, client: "EngineClient", size: int, room: int) -> None:
-        """The engine has at most `room` of them at a time."""
-        self.held = ExitStack()  # what its prompts take, until the engine is done with them
+    """A context manager. However its block is left, the engine drops the sequences."""
+
+    def __init__(self, client: EngineClient, size: int, room: int, field: str) -> None:
+        """The engine has at most `room` of the `size` sequences at a time."""
+        client.admit(size, room, field)
+        self.held = ExitStack()  # its prompts' memory, until the engine is done with them
         self._client = client
         self._requests: Sequence[Request] = ()
         self._submitted = 0
         self._arrived = self._queued = time.monotonic()
         self._unfinished, self._room = size, room
-        client.load += room
         self._preparing: asyncio.Task[Any] | None = None
         self._error: Exception | None = None
-        self._has_news = asyncio.Event()
+        self._updated = asyncio.Event()
 
-    @staticmethod
-    def room_for(size: int, capacity: int) -> int:
-        return size
+    def __enter__(self) -> Self:
+        self._client.failure_callbacks.add(self.fail)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._client.failure_callbacks.remove(self.fail)
+        self.close("abort")
+        if self._submitted:  # a step that is under way may still be reading the prompts
+            self._client.after_step(self.held.close)
+        else:
+            self.held.close()
 
     def listener(self, event: Any) -> None:
-        self._client.post(self, event)
+        self._client.post(self._receive, event)
 
     async def prepared(self, preparation: Awaitable[T]) -> T:
-        """The tracker's failure, as at shutdown, ends the preparation too."""
+        """A failure, as at shutdown, cancels the preparation too."""
         self._preparing = asyncio.current_task()
         try:
             return await preparation
@@ -72,7 +80,7 @@ class RequestTracker(ABC):
         self._requests, self._queued = requests, time.monotonic()
         self._submit(self._room)
 
-    def hear(self, event: Any, when: float) -> None:
+    def _receive(self, event: Any, when: float) -> None:
         if not self._unfinished:
             return
         if isinstance(event, EngineError):
@@ -81,27 +89,20 @@ class RequestTracker(ABC):
             self.fail(event)
         else:
             request, output = event
-            self._take(request, output, when)
+            self._on_output(request, output, when)
 
     def fail(self, error: Exception) -> None:
         if self._unfinished:
             self._error = error
             self.close("error")
-            self._has_news.set()
+            self._updated.set()
             if self._preparing:
                 self._preparing.cancel()
 
     def close(self, reason: str) -> None:
         self._client.thread.abort(self._requests)
         self._release(self._unfinished, reason)
-        self._requests = ()  # each refers back to this tracker, and the collector may be long in coming
-
-    def let_go(self) -> None:
-        """A step that is under way may still be reading the prompts."""
-        if self._submitted:
-            self._client.after_step(self.held.close)
-        else:
-            self.held.close()
+        self._requests = ()  # breaks a reference cycle, which would wait for the collector
 
     def _submit(self, count: int) -> None:
         if some := self._requests[self._submitted : self._submitted + count]:
@@ -109,7 +110,7 @@ class RequestTracker(ABC):
             self._client.thread.submit(some)
 
     @abstractmethod
-    def _take(self, request: Any, output: Any, when: float) -> None: ...
+    def _on_output(self, request: Any, output: Any, when: float) -> None: ...
 
     def _finish(self, request: Request, reason: str, first_at: float, last_at: float) -> None:
         """The times are those of its first output and of its last."""
@@ -124,7 +125,7 @@ class RequestTracker(ABC):
         if not self._unfinished:
             self._client.failures = 0
             self.held.close()  # a slow reader must not keep it from others
-            self._has_news.set()
+            self._updated.set()
 
     def _release(self, count: int, reason: str) -> None:
         self._unfinished -= count
@@ -138,16 +139,16 @@ class RequestTracker(ABC):
 class PoolingTracker(RequestTracker):
     """Its texts go in as others come out, so it may have more than the queue holds."""
 
-    @staticmethod
-    def room_for(size: int, capacity: int) -> int:
-        return min(size, capacity, max(_TEXTS_AT_ONCE, capacity // 4))
+    def __init__(self, client: EngineClient, size: int, field: str) -> None:
+        room = min(size, client.capacity, max(_TEXTS_AT_ONCE, client.capacity // 4))
+        super().__init__(client, size, room, field)
 
     async def wait(self) -> None:
-        await self._has_news.wait()
+        await self._updated.wait()
         if self._error:
             raise self._error
 
-    def _take(self, request: Request, output: Any, when: float) -> None:
+    def _on_output(self, request: Request, output: Any, when: float) -> None:
         self._finish(request, "stop", when, when)
         try:
             self._submit(1)
@@ -158,9 +159,9 @@ class PoolingTracker(RequestTracker):
 class GenerationTracker(RequestTracker):
     """Output waits here, so a slow reader stalls nobody."""
 
-    def __init__(self, client: "EngineClient", size: int, room: int) -> None:
-        super().__init__(client, size, room)
-        self.stream = False
+    def __init__(self, client: EngineClient, size: int, stream: bool) -> None:
+        super().__init__(client, size, size, "n")
+        self._stream = stream
         self.choices: dict[Generation, Choice] = {}
         self._unread: list[tuple[Choice, CompletionOutput]] = []
 
@@ -170,12 +171,12 @@ class GenerationTracker(RequestTracker):
 
     async def read(self) -> list[tuple[Choice, CompletionOutput]]:
         """What is new, or nothing at the end. Without streaming, it all comes at once."""
-        while self._unfinished and not (self.stream and self._unread):
-            self._has_news.clear()
-            await self._has_news.wait()
-        if self._error and not (self.stream and self._unread):
+        while self._unfinished and not (self._stream and self._unread):
+            self._updated.clear()
+            await self._updated.wait()
+        if self._error and not (self._stream and self._unread):
             raise self._error
-        count = _LONGEST_READ if self.stream else len(self._unread)
+        count = _LONGEST_READ if self._stream else len(self._unread)
         unread, self._unread = self._unread[:count], self._unread[count:]
         if self._unread:
             await asyncio.sleep(0)
@@ -185,7 +186,7 @@ class GenerationTracker(RequestTracker):
         super().close(reason)
         self.choices = {}
 
-    def _take(self, request: Generation, output: CompletionOutput, when: float) -> None:
+    def _on_output(self, request: Generation, output: CompletionOutput, when: float) -> None:
         choice = self.choices[request]
         self._measure(choice, output, when)
         self._unread.append((choice, output))
@@ -194,8 +195,8 @@ class GenerationTracker(RequestTracker):
         if not self._unfinished:
             longest = max(each.tokens for each in self.choices.values())
             self._client.metrics.longest_output.observe(longest)
-        if self.stream:
-            self._has_news.set()
+        if self._stream:
+            self._updated.set()
 
     def _measure(self, choice: Choice, output: CompletionOutput, when: float) -> None:
         metrics = self._client.metrics

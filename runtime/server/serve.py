@@ -40,20 +40,18 @@ def serve(path: str, engine_options: EngineOptions, options: ServerOptions) -> N
         if "vision" in package.manifest["model"]:
             share_one_heap()  # or the image threads together would overrun --image-memory
         with closing(Frontend(package, engine_options, trust_grammars=False)) as frontend:
-            asyncio.run(_serve(frontend, listener, options, engine_options.max_num_seqs))
+            asyncio.run(_serve(frontend, listener, options))
 
 
-async def _serve(
-    frontend: Frontend, listener: socket.socket, options: ServerOptions, max_num_seqs: int
-) -> None:
-    with closing(Service(frontend, options, max_num_seqs)) as service:
+async def _serve(frontend: Frontend, listener: socket.socket, options: ServerOptions) -> None:
+    with closing(Service(frontend, options)) as service:
         server = _Server(service, options)
         reporting = asyncio.create_task(service.metrics.log_throughput(options.log_stats_interval))
         try:
             await server.serve([listener])
         finally:
             reporting.cancel()
-            frontend.close()  # while the loop is still there to take the engine's last words
+            frontend.close()  # while the loop is still there to receive the engine's last events
 
 
 class _Server(uvicorn.Server):

@@ -1,7 +1,6 @@
-"""What every route shares."""
+"""The state that every route shares."""
 
 import asyncio
-import logging
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -12,12 +11,12 @@ from aotpack.runtime.engine.grammars.constraint import Grammar
 from aotpack.runtime.engine.grammars.sources import GrammarSpec
 from aotpack.runtime.errors import RequestError
 from aotpack.runtime.inputs.template_traits import TemplateTraits
+from aotpack.runtime.outputs.token_bytes import TokenNames
 from aotpack.runtime.package.tasks import require_task
 from aotpack.runtime.server.engine_client import EngineClient
 from aotpack.runtime.server.errors import HttpError
 from aotpack.runtime.server.image_memory import ImageMemory
 from aotpack.runtime.server.metrics import Metrics
-from aotpack.runtime.server.openai.logprobs import TokenNames
 from aotpack.runtime.server.options import ServerOptions
 from aotpack.runtime.server.text_limits import TextLimits
 
@@ -27,28 +26,25 @@ _THREADS: dict[Pool, int] = {"prompt": 8, "body": 1, "image": 4, "grammar": 2}
 
 T = TypeVar("T")
 
-logger = logging.getLogger("aotpack")
-
 
 class Service:
     """Made on the event loop that will serve it."""
 
-    def __init__(self, frontend: Frontend, options: ServerOptions, max_num_seqs: int) -> None:
+    def __init__(self, frontend: Frontend, options: ServerOptions) -> None:
         self.frontend = frontend
         self.names = options.served_model_name or (frontend.manifest["source"]["model"],)
         self.metrics = Metrics(self.names[0], frontend.engine.stats)
-        capacity = max_num_seqs + options.max_num_queued_reqs
+        capacity = frontend.options.max_num_seqs + options.max_num_queued_reqs
         self.client = EngineClient(frontend.thread, self.metrics, capacity)
         self.token_names = TokenNames(frontend.prompts.tokenizer)
         self.traits = TemplateTraits(frontend.prompts.chat_template, frontend.prompts.tokenizer)
         self.text_limits = TextLimits(frontend.prompts, frontend.engine.max_model_len)
-        # Loading it holds the interpreter, so it is done before there is a request to stall.
+        # Loading it holds the GIL, so it is done before there is a request to stall.
         with suppress(RequestError):
             require_task(frontend.model, "generate")
             frontend.grammar_compiler  # noqa: B018
         self.image_memory = ImageMemory(options.image_memory)
         self.metrics.image_memory.set_function(lambda: self.image_memory.used)
-        self._warnings: set[str] = set()
         self._pools = {
             pool: ThreadPoolExecutor(count, f"aotpack-{pool}") for pool, count in _THREADS.items()
         }
@@ -79,11 +75,6 @@ class Service:
         if name and name not in self.names:
             message = f"the model {name!r} does not exist; this server has {', '.join(self.names)}"
             raise HttpError(404, message, "model", "model_not_found")
-
-    def warn_once(self, message: str) -> None:
-        if message not in self._warnings:
-            self._warnings.add(message)
-            logger.warning(message)
 
     def close(self) -> None:
         for threads in self._pools.values():

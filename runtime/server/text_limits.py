@@ -8,7 +8,7 @@ from aotpack.runtime.inputs.prompts import InputProcessor
 
 MAX_CHARACTERS_PER_TOKEN = 32  # text averages about four
 CHARACTERS_ALWAYS_READ = 1 << 16
-_TOKENS_A_CUT = 64  # more than cutting a text in two can add
+_SLACK_PER_SLICE = 64  # more than cutting a text in two can add
 
 
 class TextLimits:
@@ -36,6 +36,6 @@ class TextLimits:
             return
         tokens = 0
         for start in range(0, len(text), CHARACTERS_ALWAYS_READ):
-            tokens += len(encode(text[start : start + CHARACTERS_ALWAYS_READ])) - _TOKENS_A_CUT
+            tokens += len(encode(text[start : start + CHARACTERS_ALWAYS_READ])) - _SLACK_PER_SLICE
             if tokens > self._max_tokens:
                 raise too_long(f"it has over {tokens} tokens", self._max_tokens, field, name=name)

@@ -1,1 +1,1 @@
-"""From what a user attaches to what a vision tower takes."""
+"""Loads, decodes and preprocesses images for a vision tower."""

@@ -1,4 +1,4 @@
-"""What the modules here raise, before anyone knows which field of a request to blame."""
+"""An error in an image, raised where the request's field is not known."""
 
 
 class ImageError(Exception):

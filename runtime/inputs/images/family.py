@@ -15,7 +15,7 @@ class PixelRange(NamedTuple):
 
 
 class Layout(NamedTuple):
-    """What becomes of an image of some size."""
+    """The size and the token count of an image after preprocessing."""
 
     size: tuple[int, int]  # its width and height, once resized
     pixels: int  # in all of its pieces
@@ -23,7 +23,7 @@ class Layout(NamedTuple):
 
 
 class Piece(NamedTuple):
-    """What the tower encodes at once."""
+    """A whole image or one tile of it, which the tower encodes at once."""
 
     pixels: Array  # uint8 [height, width, 3]
     grid: tuple[int, int]  # its tokens, down and across

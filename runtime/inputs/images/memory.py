@@ -15,7 +15,7 @@ _DEEP_GREY_BYTES = 16  # the image, its floats, and numpy's masks
 
 
 def decoding_memory(image: Image, data: bytes, codec_bytes: int) -> int:
-    """The most of its steps, each of which makes a new image from the last."""
+    """The peak over its steps, each of which makes a new image from the last."""
     stored = 1 if image.mode in _ONE_BYTE_MODES else _COLOUR_BYTES
     steps = [
         2 * stored if _may_be_turned(image, data) else 0,

@@ -17,7 +17,7 @@ from aotpack.runtime.inputs.images.sources import MediaPolicy
 from aotpack.runtime.inputs.messages import ImageSource
 from aotpack.runtime.targets import Array
 
-# Pillow's filter weights and row pointers, for each pixel along a side. A thin image is all side.
+# Pillow's filter weights and row pointers, for each pixel along a side. Large for a thin image.
 _SIDE_BYTES = 80
 # For each resized pixel: Pillow's copies at four bytes, and numpy's at three.
 _RESIZED_BYTES = 16
@@ -27,7 +27,7 @@ T = TypeVar("T")
 
 
 class Picture:
-    """Making it reads only the file and its header, so its cost is known before it is paid."""
+    """Its constructor reads only the file and its header, so its memory can be budgeted first."""
 
     def __init__(
         self,
@@ -40,14 +40,14 @@ class Picture:
         value, self.where = source
         self._name = value if isinstance(value, os.PathLike) else self.where
         self._family, self._pixels, self._pixel_limit = family, pixels, pixel_limit
-        self._data = value if isinstance(value, Image) else self._named(policy.read, value)
+        self._data = value if isinstance(value, Image) else self._naming_errors(policy.read, value)
         self.pieces: list[Piece] = []
         self.digests: list[bytes] = []  # of each piece's pixels and their shape
-        self.replacement = ""  # the text that takes the placeholder's place
+        self.replacement = ""  # the text that replaces the placeholder
 
-        size, decoding_bytes = self._named(read_header, self._data)
+        size, decoding_bytes = self._naming_errors(read_header, self._data)
         # A PNG may state its orientation after its pixels, so both are allowed for.
-        stored, turned = (self._named(self._layout, each) for each in (size, size[::-1]))
+        stored, turned = (self._naming_errors(self._layout, each) for each in (size, size[::-1]))
         resized = max(stored.pixels, turned.pixels, math.prod(stored.size))
         half_resized = max(size[0] * stored.size[1], stored.size[0] * size[1])
         resizing_bytes = 4 * (math.prod(size) + half_resized) + _RESIZED_BYTES * resized
@@ -55,20 +55,20 @@ class Picture:
         self.file_bytes = len(self._data) if isinstance(self._data, bytes) else 0
         self.piece_bytes = 3 * max(stored.pixels, turned.pixels)
         peak = int(max(decoding_bytes, resizing_bytes) * _ALLOCATOR_SLACK)
-        # While it is cut. A reader may copy the file, and so may we.
+        # During preprocessing. A reader may copy the file, and so may we.
         self.working_bytes = peak + _SIDE_BYTES * sum(size) + 2 * self.file_bytes
 
-    def cut(self, token: str) -> None:
-        self._named(self._cut, token)
+    def preprocess(self, token: str) -> None:
+        self._naming_errors(self._preprocess, token)
 
     def tower_inputs(self, index: int) -> dict[str, Array]:
         return self._family.tower_inputs(self.pieces[index])
 
     def close(self) -> None:
-        """Frees its memory now, whoever still refers to it."""
+        """Frees its memory now, even if it is still referenced."""
         self._data, self.pieces = b"", []
 
-    def _cut(self, token: str) -> None:
+    def _preprocess(self, token: str) -> None:
         image, self._data = decode(self._data), b""
         self.pieces, self.replacement = self._family.cut(image, self._layout(image.size), token)
         self.digests = [_digest(piece.pixels) for piece in self.pieces]
@@ -79,7 +79,7 @@ class Picture:
             return self._family.layout(layout.size, PixelRange(None, limit))
         return layout
 
-    def _named(self, work: Callable[..., T], argument: object) -> T:
+    def _naming_errors(self, work: Callable[..., T], argument: object) -> T:
         try:
             return work(argument)
         except ImageError as error:

@@ -30,7 +30,7 @@ logger = logging.getLogger("aotpack")
 
 
 class ImageSettings:
-    """What the package and the operator say of every image."""
+    """The package's and the engine options' settings for every image."""
 
     def __init__(self, model: ModelSpec, options: EngineOptions) -> None:
         self.vision = vision = model["vision"]
@@ -67,7 +67,7 @@ class ImageSettings:
 
 
 class ImagePrompt:
-    """A prompt in the making: `read` each source, `cut` each picture, and `finish`.
+    """Builds a prompt in stages: `read` each source, `preprocess` each picture, and `finish`.
 
     These run on the caller's thread, never on the engine's. A server budgets memory between them.
     """
@@ -85,25 +85,25 @@ class ImagePrompt:
         self._settings, self._encode = settings, encode
         self._pixels = settings.pixels_for(options)
         self._has_chosen_size = settings.has_chosen_size or options.get("max_pixels")
-        self._placeholder = settings.vision["placeholder"]
+        self.placeholder = settings.vision["placeholder"]
         if len(sources) > settings.max_images:
             raise RequestError(
                 f"the messages hold {len(sources)} images, and the limit is {settings.max_images} "
                 "(--limit-mm-per-prompt)",
                 "messages",
             )
-        self._texts = text.split(self._placeholder)
+        self._texts = text.split(self.placeholder)
         if len(self._texts) != len(sources) + 1:
             raise RequestError(
-                f"the prompt has {len(self._texts) - 1} of {self._placeholder} for {len(sources)} "
+                f"the prompt has {len(self._texts) - 1} of {self.placeholder} for {len(sources)} "
                 "images. Beside an image, no text may hold it. Some templates take images only "
                 "from the user.",
                 "messages",
             )
 
-    def whole(self) -> Prompt:
+    def build(self) -> Prompt:
         for picture in [self.read(source) for source in self.sources]:
-            self.cut(picture)
+            picture.preprocess(self.placeholder)
         return self.finish()
 
     def read(self, source: ImageSource) -> Picture:
@@ -117,9 +117,6 @@ class ImagePrompt:
             advice = "Lower max_pixels, or send fewer."
             raise too_long(reason, settings.max_tokens, "messages", advice=advice)
         return self.pictures[-1]
-
-    def cut(self, picture: Picture) -> None:
-        picture.cut(self._placeholder)
 
     def finish(self) -> Prompt:
         replacements = ["", *(picture.replacement for picture in self.pictures)]
@@ -136,7 +133,7 @@ class ImagePrompt:
         positions = None
         if self._settings.vision["position_axes"] > 1:
             pieces = [piece for picture in self.pictures for piece in picture.pieces]
-            positions = _spatial_positions(len(token_ids), placed, pieces)
+            positions = _mrope_positions(len(token_ids), placed, pieces)
         return Prompt(token_ids, images=tuple(placed), positions=positions)
 
     def close(self) -> None:
@@ -167,7 +164,7 @@ def overridden(pixels: PixelRange, min_pixels: Any = None, max_pixels: Any = Non
     return PixelRange(least, most)
 
 
-def _spatial_positions(length: int, placed: list[PlacedImage], pieces: Sequence[Piece]) -> Array:
+def _mrope_positions(length: int, placed: list[PlacedImage], pieces: Sequence[Piece]) -> Array:
     """Time, row and column. Text counts on all three, and resumes past an image's longer side."""
     positions = np.arange(length, dtype=np.int32)[:, None].repeat(3, axis=1)
     for image, piece in zip(placed, pieces, strict=True):

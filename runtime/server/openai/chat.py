@@ -13,8 +13,9 @@ from aotpack.runtime.outputs.results import CompletionOutput
 from aotpack.runtime.outputs.tags import ReasoningState
 from aotpack.runtime.outputs.tool_parser import DeltaToolCall
 from aotpack.runtime.params.sampling import SamplingParams
+from aotpack.runtime.server.handler import Json
 from aotpack.runtime.server.openai.chat_prompt import chat_prompt
-from aotpack.runtime.server.openai.generation import GenerationHandler, Json
+from aotpack.runtime.server.openai.generation import GenerationHandler
 from aotpack.runtime.server.openai.logprobs import chat_logprobs
 from aotpack.runtime.server.openai.protocol import ChatRequest
 from aotpack.runtime.server.openai.structured_outputs import ToolPlan
@@ -23,6 +24,7 @@ from aotpack.runtime.server.service import Service
 
 
 class ChatHandler(GenerationHandler[ChatRequest]):
+    prompt_field = "messages"
     id_prefix = "chatcmpl"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
@@ -38,7 +40,7 @@ class ChatHandler(GenerationHandler[ChatRequest]):
     async def prepare(self, tracker: GenerationTracker) -> list[Generation]:
         service = self.service
         params, self._plan = await service.run_in_thread(self._settings)
-        grammar = await service.grammar(self._plan.format)
+        grammar = await service.grammar(self._plan.grammar)
         prompt = await chat_prompt(service, self.request, self._plan.tools, tracker.held)
         return await service.run_in_thread(
             self._generations, prompt, params, grammar, tracker.listener
@@ -66,10 +68,8 @@ class ChatHandler(GenerationHandler[ChatRequest]):
 
     def _settings(self) -> tuple[SamplingParams, ToolPlan]:
         request, traits = self.request, self.service.traits
-        params = self.sampling_params(
-            logprobs=request.top_logprobs if request.logprobs else None,
-            skip_special_tokens=request.skip_special_tokens and not traits.has_special_tags,
-        )
+        logprobs = request.top_logprobs if request.logprobs else None
+        params = request.to_sampling_params(traits.has_special_tags, logprobs=logprobs)
         return params, ToolPlan(request, traits)
 
     def _generations(
@@ -80,15 +80,10 @@ class ChatHandler(GenerationHandler[ChatRequest]):
         if grammar:
             thinking = traits.thinking(self._reasoning, may_call=bool(self._plan.tools))
             grammar = replace(grammar, thinking=thinking)
-            if not thinking:  # it holds from the first token, so all is answer
+            if not thinking:  # the grammar applies from the first token, so there is no reasoning
                 self._reasoning = "over"
-        try:
-            return self.service.frontend.generations(
-                self.placed(prompt), params, listener, stream=True, grammar=grammar
-            )
-        except RequestError as error:
-            error.field = "messages" if error.field == "prompt" else error.field
-            raise
+        prompt = self.request.with_scheduling(prompt)
+        return self.frontend.generations(prompt, params, listener, stream=True, grammar=grammar)
 
     def _message(self, choice: Choice, output: CompletionOutput) -> Json:
         """The fields of the message to which `output` adds something."""

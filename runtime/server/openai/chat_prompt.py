@@ -32,7 +32,7 @@ async def chat_prompt(
 
 
 async def _with_images(service: Service, prompt: "ImagePrompt", held: ExitStack) -> Prompt:
-    """Each image is a task of its own, so requests take turns, and one that has gone stops."""
+    """Each image is a task of its own, so requests take turns and a disconnect stops the rest."""
     memory, pictures = service.image_memory, prompt.pictures
     claim = held.enter_context(memory.claim())
     held.callback(prompt.close)
@@ -42,16 +42,16 @@ async def _with_images(service: Service, prompt: "ImagePrompt", held: ExitStack)
     kept = sum(picture.piece_bytes for picture in pictures)
     await memory.wait_for(claim, kept + max(picture.working_bytes for picture in pictures))
     for picture in pictures:
-        await service.run_in_thread(_cut, prompt, picture, pool="image")
+        await service.run_in_thread(_preprocess, picture, prompt.placeholder, pool="image")
     memory.shrink(claim, kept)
     return await service.run_in_thread(prompt.finish)
 
 
-def _cut(prompt: "ImagePrompt", picture: "Picture") -> None:
+def _preprocess(picture: "Picture", placeholder: str) -> None:
     try:
-        prompt.cut(picture)
+        picture.preprocess(placeholder)
     finally:
-        return_freed_memory()  # as the budget is about to count it free
+        return_freed_memory()  # the budget is about to count it as free
 
 
 def _begin(

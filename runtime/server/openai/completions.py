@@ -1,7 +1,6 @@
 """/v1/completions."""
 
 from collections.abc import Iterator
-from typing import cast
 
 from aotpack.runtime.engine.generation import Generation
 from aotpack.runtime.engine.grammars.constraint import Grammar
@@ -9,10 +8,12 @@ from aotpack.runtime.engine.grammars.sources import GrammarSpec
 from aotpack.runtime.engine.request import Listener
 from aotpack.runtime.outputs.results import CompletionOutput
 from aotpack.runtime.params.sampling import SamplingParams
-from aotpack.runtime.server.openai.generation import GenerationHandler, Json
+from aotpack.runtime.server.handler import Json
+from aotpack.runtime.server.openai.generation import GenerationHandler
 from aotpack.runtime.server.openai.logprobs import CompletionLogprobs
 from aotpack.runtime.server.openai.protocol import CompletionRequest
 from aotpack.runtime.server.openai.structured_outputs import answer_grammar
+from aotpack.runtime.server.protocol import as_batch
 from aotpack.runtime.server.request_tracker import Choice, GenerationTracker
 from aotpack.runtime.server.service import Service
 
@@ -22,11 +23,9 @@ class CompletionHandler(GenerationHandler[CompletionRequest]):
     whole_object = chunk_object = "text_completion"
 
     def __init__(self, service: Service, request: CompletionRequest) -> None:
-        given = request.prompt
-        is_one = isinstance(given, str) or not given or isinstance(given[0], int)
-        self._prompts = cast(list[str | list[int]], [given] if is_one else given)
+        self._prompts: list[str | list[int]] = as_batch(request.prompt)
         super().__init__(service, request, len(self._prompts))
-        self._begun: dict[int, CompletionLogprobs] = {}
+        self._logprobs: dict[int, CompletionLogprobs] = {}
 
     async def prepare(self, tracker: GenerationTracker) -> list[Generation]:
         service = self.service
@@ -50,9 +49,9 @@ class CompletionHandler(GenerationHandler[CompletionRequest]):
         prompt_ids = generation.prompt.token_ids
         tokens, tops = output.token_ids, output.top_logprobs
         logprobs: list[float | None] = [*output.logprobs]
-        if choice.index not in self._begun:
+        if choice.index not in self._logprobs:
             names, as_ids = self.service.token_names, request.return_tokens_as_token_ids
-            self._begun[choice.index] = CompletionLogprobs(names, as_ids)
+            self._logprobs[choice.index] = CompletionLogprobs(names, as_ids)
             if request.return_token_ids:
                 entry["prompt_token_ids"] = prompt_ids
             if request.echo:
@@ -61,7 +60,7 @@ class CompletionHandler(GenerationHandler[CompletionRequest]):
                 logprobs = [None, *generation.prompt_logprobs, *logprobs]
                 tops = [{}, *generation.prompt_top_logprobs, *tops]
         if request.logprobs is not None:
-            entry["logprobs"] = self._begun[choice.index].of(tokens, logprobs, tops)
+            entry["logprobs"] = self._logprobs[choice.index].of(tokens, logprobs, tops)
         if request.return_token_ids:
             entry["token_ids"] = output.token_ids
         return entry
@@ -70,14 +69,14 @@ class CompletionHandler(GenerationHandler[CompletionRequest]):
         yield self.whole(choice, output)
 
     def is_slow_to_render(self, choice: Choice) -> bool:
-        return self.request.echo and choice.index not in self._begun
+        return self.request.echo and choice.index not in self._logprobs
 
     def _settings(self) -> tuple[SamplingParams, GrammarSpec | None]:
         request = self.request
         # The engine runs a prompt with no answer only to score it.
         scores_prompt = request.echo and (request.logprobs is not None or request.max_tokens == 0)
         prompt_logprobs = (request.logprobs or 0) if scores_prompt else None
-        return self.sampling_params(prompt_logprobs=prompt_logprobs), answer_grammar(request)
+        return request.to_sampling_params(prompt_logprobs=prompt_logprobs), answer_grammar(request)
 
     def _generations(
         self,
@@ -86,16 +85,15 @@ class CompletionHandler(GenerationHandler[CompletionRequest]):
         grammar: Grammar | None,
         listener: Listener,
     ) -> list[Generation]:
-        frontend = self.service.frontend
         if isinstance(given, str):
             self.service.text_limits.check_plain(given)
             special = self.request.add_special_tokens
-            given = frontend.prompts.encode(given, add_special_tokens=special)
-        prompt = self.placed(frontend.prompts.from_text(given))
-        return frontend.generations(prompt, params, listener, stream=True, grammar=grammar)
+            given = self.frontend.prompts.encode(given, add_special_tokens=special)
+        prompt = self.request.with_scheduling(self.frontend.prompts.from_text(given))
+        return self.frontend.generations(prompt, params, listener, stream=True, grammar=grammar)
 
     def _prompt_text(self, choice: Choice) -> str:
         given = self._prompts[choice.index // self.request.n]
         if isinstance(given, str):
             return given
-        return str(self.service.frontend.prompts.tokenizer.decode(given, skip_special_tokens=False))
+        return str(self.frontend.prompts.tokenizer.decode(given, skip_special_tokens=False))

@@ -1,28 +1,20 @@
-"""The life of a request for completions, from admission to the last byte."""
+"""What chat and completions share: a request from admission to the last byte."""
 
-import asyncio
-import json
-import secrets
-import time
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Iterable
-from dataclasses import fields, replace
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import ClassVar, TypeVar
 
 from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import Send
 
 from aotpack.runtime.engine.generation import Generation
-from aotpack.runtime.engine.request import Prompt
 from aotpack.runtime.outputs.results import CompletionOutput
-from aotpack.runtime.package.tasks import require_task
-from aotpack.runtime.params.sampling import SamplingParams
 from aotpack.runtime.server.errors import as_http_error
+from aotpack.runtime.server.handler import Handler, Json, encode_json, json_response
 from aotpack.runtime.server.openai.protocol import GenerationRequest
 from aotpack.runtime.server.request_tracker import Choice, GenerationTracker
 from aotpack.runtime.server.service import Service
 
-Json = dict[str, Any]
 RequestBody = TypeVar("RequestBody", bound=GenerationRequest)
 
 _STREAM_HEADERS = [
@@ -30,58 +22,19 @@ _STREAM_HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # or nginx holds the tokens back
 ]
-_SAMPLING_FIELDS = {field.name for field in fields(SamplingParams)} - {"structured_outputs"}
-# A function in a value stands for its result. So a large reply never exists whole as objects,
-# and other threads get their turn while it is encoded.
-_encode = json.JSONEncoder(
-    separators=(",", ":"), check_circular=False, default=lambda make: make()
-).encode
 
 
-class Handler(Response, ABC):
-    """A response that does its own work, so that a client's leaving ends it at any stage."""
-
-    @abstractmethod
-    async def work(self, send: Send) -> Response | None:
-        """What to send, unless it has been sent."""
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        answering = asyncio.create_task(self._answer(scope, receive, send))
-        leaving = asyncio.create_task(_until_disconnect(receive))
-        try:
-            await asyncio.wait((answering, leaving), return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            leaving.cancel()
-            answering.cancel()
-            await asyncio.wait([answering])  # the body counts against its budget until then
-
-    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
-        try:
-            response = await self.work(send)
-        except Exception as error:
-            response = as_http_error(error).response()
-        if response:
-            await response(scope, receive, send)
-
-
-class GenerationHandler(Handler, Generic[RequestBody]):
+class GenerationHandler(Handler[RequestBody]):
+    task = "generate"
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
     def __init__(self, service: Service, request: RequestBody, prompts: int = 1) -> None:
-        super().__init__()
-        service.check_model(request.model)
-        require_task(service.frontend.model, "generate")
-        self.service = service
-        self.request = request
+        super().__init__(service, request)
         self._size = prompts * request.n
-        self._head = {
-            "id": f"{self.id_prefix}-{secrets.token_hex(12)}",
-            "object": self.chunk_object if request.stream else self.whole_object,
-            "created": int(time.time()),
-            "model": request.model or service.names[0],
-        }
+        kind = self.chunk_object if request.stream else self.whole_object
+        self._head = self.envelope(self.id_prefix, kind)
         self._completion_tokens = 0
         self._has_begun = False
 
@@ -105,18 +58,8 @@ class GenerationHandler(Handler, Generic[RequestBody]):
         """Whether its next chunk is too large to be made on the event loop."""
         return False
 
-    def sampling_params(self, **changes: Any) -> SamplingParams:
-        given = {name: value for name, value in self.request if name in _SAMPLING_FIELDS}
-        given["max_tokens"] = self.request.max_completion_tokens or self.request.max_tokens
-        given["stop"] = self.request.stop or ()  # clients send "" for none
-        return SamplingParams(**(given | changes))
-
-    def placed(self, prompt: Prompt) -> Prompt:
-        return replace(prompt, priority=self.request.priority, cache_salt=self.request.cache_salt)
-
     async def work(self, send: Send) -> Response | None:
-        with self.service.client.tracker(GenerationTracker, self._size, "n") as tracker:
-            tracker.stream = self.request.stream
+        with GenerationTracker(self.service.client, self._size, self.request.stream) as tracker:
             tracker.start(await tracker.prepared(self.prepare(tracker)))
             choices = list(tracker.choices.values())
             if self.request.stream:
@@ -182,17 +125,8 @@ class GenerationHandler(Handler, Generic[RequestBody]):
         }
 
 
-def json_response(body: Json) -> Response:
-    return Response(_encode(body), media_type="application/json")
-
-
-async def _until_disconnect(receive: Receive) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass
-
-
 def _event(data: Json) -> str:
-    return f"data: {_encode(data)}\n\n"
+    return f"data: {encode_json(data)}\n\n"
 
 
 def _extend(whole: CompletionOutput, part: CompletionOutput) -> None:

@@ -1,38 +1,13 @@
 """Log-probabilities in the two forms of OpenAI's API. A token's row is made as it is encoded."""
 
 from collections.abc import Mapping, Sequence
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 
-from tokenizers import Tokenizer
-
 from aotpack.runtime.outputs.results import CompletionOutput
-from aotpack.runtime.outputs.token_bytes import INCOMPLETE, plain_anchor, spelled_bytes
+from aotpack.runtime.outputs.token_bytes import TokenNames
 
 _LOWEST = -9999.0  # JSON has no infinity
-
-
-class TokenNames:
-    """What each token adds to a text, which may be only part of a character."""
-
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
-        self._anchor = plain_anchor(tokenizer)
-        self._anchor_length = len(tokenizer.decode(self._anchor))
-        self.bytes_of = lru_cache(1 << 15)(self._bytes_of)
-
-    def name(self, token: int, as_id: bool = False) -> str:
-        if as_id:
-            return f"token_id:{token}"
-        try:
-            return self.bytes_of(token).decode()
-        except UnicodeDecodeError:
-            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in self.bytes_of(token))
-
-    def _bytes_of(self, token: int) -> bytes:
-        text: str = self._tokenizer.decode([*self._anchor, token], skip_special_tokens=False)
-        spelled = spelled_bytes(self._tokenizer, token) if INCOMPLETE in text else None
-        return spelled or text[self._anchor_length :].encode()
 
 
 def chat_logprobs(names: TokenNames, output: CompletionOutput, as_ids: bool) -> dict[str, Any]:

@@ -1,11 +1,14 @@
-"""The request bodies. Ranges that the Python API shares are checked by `SamplingParams`."""
+"""The request bodies of chat and completions."""
+# ruff: noqa: RUF012 - it cannot see that these are pydantic models, which copy their defaults
 
-from typing import Annotated, Any, ClassVar, Literal, TypeVar
+from dataclasses import fields
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Discriminator, Field, StrictInt, Tag, model_validator
+from pydantic import ConfigDict, Discriminator, Field, StrictInt, Tag, create_model
 
 from aotpack.runtime.inputs.messages import text_of
-from aotpack.runtime.server.errors import HttpError
+from aotpack.runtime.params.sampling import SamplingParams
+from aotpack.runtime.server.protocol import Body, EngineRequest, Items, Prompts
 
 MAX_N = 128
 MAX_LOGPROBS = 20
@@ -14,32 +17,20 @@ MAX_STOP_LENGTH = 256
 MAX_TOOLS = 128
 MAX_MESSAGES = 32_768
 
-T = TypeVar("T")
-# One complaint is enough, and a million are slow to make.
-Items = Annotated[list[T], Field(fail_fast=True)]
 Stop = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]
 Alternatives = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
 
 
-class Body(BaseModel):
-    """Null means the default, and a field that neither OpenAI nor vLLM knows is passed over."""
-
-    # Fields of theirs that aotpack lacks, each with the values that ask for nothing.
-    unsupported: ClassVar[dict[str, tuple[Any, ...]]] = {}
-
-    @model_validator(mode="before")
-    @classmethod
-    def _screen(cls, given: Any) -> Any:
-        if not isinstance(given, dict):
-            return given
-        given = {name: value for name, value in given.items() if value is not None}
-        for name, harmless in cls.unsupported.items():
-            if name in given and given[name] not in harmless:
-                hint = "; use structured_outputs" if name.startswith("guided_") else ""
-                raise HttpError(
-                    400, f"{name} is not supported{hint}", name, "unsupported_parameter"
-                )
-        return given
+# pydantic only parses these, with the types and defaults of `SamplingParams`, which validates them.
+_SHARED: dict[str, Any] = {
+    each.name: (each.type, each.default)
+    for each in fields(SamplingParams)
+    if each.name not in ("logprobs", "prompt_logprobs", "structured_outputs")
+}
+if TYPE_CHECKING:
+    _SamplingFields = EngineRequest
+else:
+    _SamplingFields = create_model("SamplingFields", __base__=EngineRequest, **_SHARED)
 
 
 class StreamOptions(Body):
@@ -68,11 +59,7 @@ class StructuredOutputs(Body):
     disable_any_whitespace: bool = False
 
 
-class ModelRequest(Body):
-    model: str | None = None
-
-
-class GenerationRequest(ModelRequest):
+class GenerationRequest(_SamplingFields):
     unsupported = {
         **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar"), ()),
         **dict.fromkeys(("allowed_token_ids", "prompt_logprobs", "truncate_prompt_tokens"), ()),
@@ -85,39 +72,32 @@ class GenerationRequest(ModelRequest):
         "spaces_between_special_tokens": (True,),
     }
 
+    # The server's own limits. `n` is checked here, since it reserves room in the queue.
     n: int = Field(1, ge=1, le=MAX_N)
-    max_tokens: int | None = None
-    max_completion_tokens: int | None = Field(None, ge=1)
-    min_tokens: int = 0
-    temperature: float | None = None
-    top_k: int | None = None
-    top_p: float | None = None
-    min_p: float | None = None
-    repetition_penalty: float | None = None
-    presence_penalty: float = 0
-    frequency_penalty: float = 0
     logit_bias: Annotated[dict[int, float], Field(fail_fast=True)] = {}
-    seed: int | None = None
     stop: Stop | Annotated[Items[Stop], Field(max_length=MAX_STOPS)] = []
     stop_token_ids: Items[StrictInt] = Field([], max_length=MAX_STOPS)
-    ignore_eos: bool = False
-    include_stop_str_in_output: bool = False
-    skip_special_tokens: bool = True
 
+    max_completion_tokens: int | None = Field(None, ge=1)
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
-    priority: int = 0
-    cache_salt: str = Field("", max_length=1024)
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
+
+    def to_sampling_params(self, keep_special_tokens: bool = False, **more: Any) -> SamplingParams:
+        given = {name: getattr(self, name) for name in _SHARED}
+        given["max_tokens"] = self.max_completion_tokens or given["max_tokens"]
+        given["stop"] = self.stop or ()  # clients send "" for none
+        given["skip_special_tokens"] &= not keep_special_tokens
+        return SamplingParams(**given, **more)
 
 
 class CompletionRequest(GenerationRequest):
     unsupported = GenerationRequest.unsupported | {"suffix": ("",), "prompt_embeds": ()}
 
-    prompt: str | Items[StrictInt] | Items[str] | Items[Items[StrictInt]]
+    prompt: Prompts
     max_tokens: int | None = 16
     echo: bool = False
     logprobs: Alternatives | None = None
@@ -233,30 +213,3 @@ class ChatRequest(GenerationRequest, Conversation):
     tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
     include_reasoning: bool = True
-
-
-class TokenizeText(ModelRequest):
-    prompt: str
-    add_special_tokens: bool = True
-    return_token_strs: bool = False
-
-
-class TokenizeChat(ModelRequest, Conversation):
-    return_token_strs: bool = False
-
-
-def _kind_to_tokenize(given: Any) -> str:
-    if not isinstance(given, dict):
-        return "chat" if isinstance(given, TokenizeChat) else "text"
-    return "chat" if given.get("messages") or given.get("prompt") is None else "text"
-
-
-# Told apart first, since a field that one form lacks may be the other's default.
-TokenizeRequest = Annotated[
-    Annotated[TokenizeText, Tag("text")] | Annotated[TokenizeChat, Tag("chat")],
-    Discriminator(_kind_to_tokenize),
-]
-
-
-class DetokenizeRequest(ModelRequest):
-    tokens: Items[StrictInt]

@@ -17,8 +17,6 @@ from aotpack.runtime.server.openai.protocol import (
     Tool,
 )
 
-_ANY_OBJECT = {"type": "object"}
-
 
 def answer_grammar(request: GenerationRequest) -> GrammarSpec | None:
     wanted = request.response_format
@@ -41,7 +39,7 @@ def answer_grammar(request: GenerationRequest) -> GrammarSpec | None:
 
 
 class ToolPlan:
-    """Which tools the model sees, what holds it to them, and how its calls are read."""
+    """Which tools the model sees, the grammar for its calls, and how they are parsed."""
 
     def __init__(self, request: ChatRequest, traits: TemplateTraits) -> None:
         choice = request.tool_choice
@@ -67,31 +65,28 @@ class ToolPlan:
                 'this model has none. Use "required", or name a tool.',
                 "tool_choice",
             )
-        self.format = self._format()
+        self.grammar = self._grammar()
 
-    def _format(self) -> GrammarSpec | None:
-        given = (self._schemas, self._traits, self._allows_several)
+    def _grammar(self) -> GrammarSpec | None:
+        schemas, rules = self._schemas, (self._traits, self._allows_several)
         if self._is_forced:
-            return GrammarSpec(tool_grammar.only_calls(*given), "tools")
+            return GrammarSpec(tool_grammar.only_calls(schemas, *rules), "tools")
         if self.tools and self._answer:
-            sources = tool_grammar.calls_or_answer(*given, *self._answer.sources)
+            sources = tool_grammar.calls_or_answer(schemas, *rules, *self._answer.sources)
             return GrammarSpec(sources, self._answer.field)
         if any(tool.function.strict for tool in self.tools):
-            return GrammarSpec(tool_grammar.text_then_calls(*given), "tools")
+            return GrammarSpec(tool_grammar.text_then_calls(schemas, *rules), "tools")
         if self.tools and self._is_subset:  # the history may tempt the model with other names
-            any_arguments = dict.fromkeys(self._schemas, _ANY_OBJECT)
-            sources = tool_grammar.text_then_calls(
-                any_arguments, self._traits, self._allows_several
-            )
-            return GrammarSpec(sources, "tools")
+            any_arguments = {name: {"type": "object"} for name in schemas}
+            return GrammarSpec(tool_grammar.text_then_calls(any_arguments, *rules), "tools")
         return self._answer
 
     def parser(self, state: ReasoningState) -> MessageParser:
         if not self.tools:
             return MessageParser(ReasoningParser(state), None, self._allows_several)
         tagged = self._traits.tags_calls
-        # A grammar takes hold of a call in the reasoning only if it begins in the grammar's way.
-        opening = f"{CALL}\n" if self.format else CALL
+        # A grammar constrains a call in the reasoning only if it opens as the grammar's do.
+        opening = f"{CALL}\n" if self.grammar else CALL
         return MessageParser(
             ReasoningParser(state, self._schemas if tagged else None, opening),
             ToolCallParser(self._schemas, tagged=tagged, only_at_start=self._answer is not None),

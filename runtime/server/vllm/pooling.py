@@ -1,13 +1,10 @@
 """/v1/embeddings, /classify, /score and /v1/rerank, in vLLM's forms."""
 
 import base64
-import secrets
-import time
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from itertools import islice
-from typing import Any, ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 from pydantic_core import to_json
@@ -18,11 +15,10 @@ from aotpack.runtime.api.scoring import Scoring
 from aotpack.runtime.engine.pooling import Pooling, normalized
 from aotpack.runtime.engine.request import Listener
 from aotpack.runtime.errors import RequestError
-from aotpack.runtime.inputs.pooling_prompts import Naming, Pair, numbered, pooling_prompts
-from aotpack.runtime.package.tasks import Task, require_task
-from aotpack.runtime.server.openai.generation import Handler, Json
+from aotpack.runtime.inputs.pooling_prompts import Pair, numbered, pooling_prompts
+from aotpack.runtime.server.handler import Handler, Json
+from aotpack.runtime.server.protocol import as_batch
 from aotpack.runtime.server.request_tracker import PoolingTracker
-from aotpack.runtime.server.service import Service
 from aotpack.runtime.server.vllm.protocol import (
     EmbeddingRequest,
     InputRequest,
@@ -30,26 +26,21 @@ from aotpack.runtime.server.vllm.protocol import (
     RerankRequest,
     ScoreRequest,
 )
-from aotpack.runtime.server.vllm.tokenizer_mismatch import check_whose_ids
+from aotpack.runtime.server.vllm.tokenizer_mismatch import checked_prompts
 from aotpack.runtime.targets import Array
 
 MAX_INPUTS = 2048  # as OpenAI's
-_INPUTS_A_TURN = 64
+_INPUTS_AT_ONCE = 64
 
 RequestBody = TypeVar("RequestBody", bound=PoolingRequest)
+ScoringBody = TypeVar("ScoringBody", bound=ScoreRequest | RerankRequest)
 
 
-class PoolingHandler(Handler, Generic[RequestBody]):
-    task: ClassVar[Task]
-    input_field: ClassVar[str] = "input"
+class PoolingHandler(Handler[RequestBody]):
+    prompt_field = "input"
 
-    def __init__(self, service: Service, request: RequestBody) -> None:
-        super().__init__()
-        service.check_model(request.model)
-        require_task(service.frontend.model, self.task)
-        self.service = service
-        self.request = request
-        self.naming: Naming = numbered
+    def naming(self, index: int) -> tuple[str, str]:
+        return numbered(index)
 
     @abstractmethod
     def inputs(self) -> Sequence[Any]:
@@ -62,7 +53,7 @@ class PoolingHandler(Handler, Generic[RequestBody]):
     async def work(self, send: Send) -> Response:
         service = self.service
         inputs = await service.run_in_thread(self.inputs)
-        with service.client.tracker(PoolingTracker, len(inputs), self.input_field) as tracker:
+        with PoolingTracker(service.client, len(inputs), self.prompt_field) as tracker:
             poolings = await tracker.prepared(self._poolings(inputs, tracker.listener))
             tracker.start(poolings)
             await tracker.wait()
@@ -71,22 +62,18 @@ class PoolingHandler(Handler, Generic[RequestBody]):
 
     def check_count(self, count: int) -> None:
         if count > (limit := max(MAX_INPUTS, self.service.client.capacity)):
-            field = self.input_field
+            field = self.prompt_field
             raise RequestError(f"{field} has {count} items, and the limit is {limit}", field)
 
     async def _poolings(self, inputs: Sequence[Any], listener: Listener) -> list[Pooling]:
         """A few at a time, so that it stops when the client has gone."""
         made, poolings = self._each_pooling(inputs, listener), list[Pooling]()
-        try:
-            while len(poolings) < len(inputs):
-                poolings += await self.service.run_in_thread(list, islice(made, _INPUTS_A_TURN))
-        except RequestError as error:
-            error.field = self.input_field if error.field == "prompt" else error.field
-            raise
+        while len(poolings) < len(inputs):
+            poolings += await self.service.run_in_thread(list, islice(made, _INPUTS_AT_ONCE))
         return poolings
 
     def _each_pooling(self, inputs: Sequence[Any], listener: Listener) -> Iterator[Pooling]:
-        request, frontend = self.request, self.service.frontend
+        request, frontend = self.request, self.frontend
         for prompt in pooling_prompts(
             frontend.prompts,
             [self._bounded(each, index) for index, each in enumerate(inputs)],
@@ -95,8 +82,8 @@ class PoolingHandler(Handler, Generic[RequestBody]):
             request.add_special_tokens,
             self.naming,
         ):
-            placed = replace(prompt, priority=request.priority, cache_salt=request.cache_salt)
-            yield from frontend.poolings([placed], listener, use_activation=request.use_activation)
+            prompts = [request.with_scheduling(prompt)]
+            yield from frontend.poolings(prompts, listener, use_activation=request.use_activation)
 
     def _bounded(self, given: Any, index: int) -> Any:
         """A text that is far too long is never tokenized whole."""
@@ -110,13 +97,8 @@ class PoolingHandler(Handler, Generic[RequestBody]):
 
     def _render(self, poolings: list[Pooling]) -> bytes:
         tokens = sum(len(pooling.token_ids) for pooling in poolings)
-        head = {
-            "id": f"{self.task}-{secrets.token_hex(12)}",
-            "object": "list",
-            "created": int(time.time()),
-            "model": self.request.model or self.service.names[0],
-            "usage": {"prompt_tokens": tokens, "completion_tokens": 0, "total_tokens": tokens},
-        }
+        usage = {"prompt_tokens": tokens, "completion_tokens": 0, "total_tokens": tokens}
+        head = self.envelope(str(self.task), "list") | {"usage": usage}
         results = self.results(np.array([pooling.vector for pooling in poolings]))
         # Other threads get their turn in each call of this function.
         return to_json(head | results, fallback=lambda row: row.tolist())
@@ -126,17 +108,17 @@ class EmbeddingHandler(PoolingHandler[EmbeddingRequest]):
     task = "embed"
 
     def inputs(self) -> Sequence[Any]:
-        width = self.service.frontend.model["pooling"]["width"]
+        width = self.frontend.model["pooling"]["width"]
         if self.request.dimensions not in (None, width):
             message = f"dimensions is not supported: this model's embeddings have {width}"
             raise RequestError(message, "dimensions")
-        self.check_count(len(inputs := self.request.inputs))
+        self.check_count(len(inputs := as_batch(self.request.input)))
         if self.request.add_special_tokens and not isinstance(inputs[0], str):
-            check_whose_ids(self.service, inputs)
+            return checked_prompts(self.frontend.prompts, inputs)
         return inputs
 
     def results(self, vectors: Array) -> Json:
-        activation = self.service.frontend.model["pooling"]["activation"]
+        activation = self.frontend.model["pooling"]["activation"]
         is_normalized = activation == "normalize" and self.request.use_activation
         if self.request.normalize and not is_normalized:
             vectors = normalized(vectors)
@@ -156,11 +138,11 @@ class ClassifyHandler(PoolingHandler[InputRequest]):
     task = "classify"
 
     def inputs(self) -> Sequence[Any]:
-        self.check_count(len(self.request.inputs))
-        return self.request.inputs
+        self.check_count(len(inputs := as_batch(self.request.input)))
+        return inputs
 
     def results(self, vectors: Array) -> Json:
-        labels = self.service.frontend.model["pooling"]["labels"]
+        labels = self.frontend.model["pooling"]["labels"]
         return {
             "data": [
                 {
@@ -174,22 +156,25 @@ class ClassifyHandler(PoolingHandler[InputRequest]):
         }
 
 
-class ScoringHandler(PoolingHandler[RequestBody]):
+class ScoringHandler(PoolingHandler[ScoringBody]):
     task = "score"
-    input_field = "documents"
+    prompt_field = "documents"
+    query_field: ClassVar[str]
 
-    def _inputs_of(self, queries: Any, documents: Any, query_field: str) -> Sequence[Any]:
-        self._scoring = Scoring(self.service.frontend.model, queries, documents, query_field)
+    def naming(self, index: int) -> tuple[str, str]:
+        return self._scoring.naming(index)
+
+    def inputs(self) -> Sequence[Any]:
+        queries, documents = getattr(self.request, self.query_field), self.request.documents
+        self._scoring = Scoring(self.frontend.model, queries, documents, self.query_field)
         if not self._scoring.documents:
             raise RequestError("documents is empty", "documents")
         self.check_count(len(self._scoring.documents))
-        self.naming = self._scoring.naming
         return self._scoring.inputs
 
 
 class ScoreHandler(ScoringHandler[ScoreRequest]):
-    def inputs(self) -> Sequence[Any]:
-        return self._inputs_of(self.request.queries, self.request.documents, "queries")
+    query_field = "queries"
 
     def results(self, vectors: Array) -> Json:
         scores = enumerate(self._scoring.scores(vectors).tolist())
@@ -197,19 +182,14 @@ class ScoreHandler(ScoringHandler[ScoreRequest]):
 
 
 class RerankHandler(ScoringHandler[RerankRequest]):
-    def inputs(self) -> Sequence[Any]:
-        return self._inputs_of(self.request.query, self.request.documents, "query")
+    query_field = "query"
 
     def results(self, vectors: Array) -> Json:
         scores, documents = self._scoring.scores(vectors).tolist(), self._scoring.documents
         best = sorted(range(len(scores)), key=lambda i: -scores[i])[: self.request.top_n or None]
         return {
             "results": [
-                {
-                    "index": i,
-                    "document": {"text": documents[i]},
-                    "relevance_score": scores[i],
-                }
+                {"index": i, "document": {"text": documents[i]}, "relevance_score": scores[i]}
                 for i in best
             ]
         }

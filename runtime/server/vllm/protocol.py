@@ -1,17 +1,18 @@
-"""The request bodies of the pooling routes."""
+"""The request bodies of the pooling and tokenization routes."""
+# ruff: noqa: RUF012 - it cannot see that these are pydantic models, which copy their defaults
 
-from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import AliasChoices, Field, StrictInt
+from pydantic import AliasChoices, Discriminator, Field, StrictInt, Tag
 
-from aotpack.runtime.server.openai.protocol import Items, ModelRequest
+from aotpack.runtime.server.openai.protocol import Conversation
+from aotpack.runtime.server.protocol import EngineRequest, Items, ModelRequest, Prompts
 
 Texts = str | Items[str]
 
 
-class PoolingRequest(ModelRequest):
-    unsupported = ModelRequest.unsupported | {
+class PoolingRequest(EngineRequest):
+    unsupported = {
         **dict.fromkeys(("messages", "chat_template", "instruction"), ()),
         **dict.fromkeys(("max_tokens_per_query", "max_tokens_per_doc"), (0,)),
         **dict.fromkeys(("chat_template_kwargs", "mm_processor_kwargs"), ({},)),
@@ -24,18 +25,10 @@ class PoolingRequest(ModelRequest):
         True, validation_alias=AliasChoices("use_activation", "normalize", "activation", "softmax")
     )
     add_special_tokens: bool = True
-    priority: int = 0
-    cache_salt: str = Field("", max_length=1024)
 
 
 class InputRequest(PoolingRequest):
-    input: str | Items[StrictInt] | Items[str] | Items[Items[StrictInt]]
-
-    @property
-    def inputs(self) -> Sequence[Any]:
-        given = self.input
-        is_one = isinstance(given, str) or not given or isinstance(given[0], int)
-        return [given] if is_one else given
+    input: Prompts
 
 
 class EmbeddingRequest(InputRequest):
@@ -60,3 +53,30 @@ class RerankRequest(PoolingRequest):
     query: str
     documents: Texts
     top_n: int = Field(0, ge=0)
+
+
+class TokenizeText(ModelRequest):
+    prompt: str
+    add_special_tokens: bool = True
+    return_token_strs: bool = False
+
+
+class TokenizeChat(ModelRequest, Conversation):
+    return_token_strs: bool = False
+
+
+def _kind_to_tokenize(given: Any) -> str:
+    if not isinstance(given, dict):
+        return "chat" if isinstance(given, TokenizeChat) else "text"
+    return "chat" if given.get("messages") or given.get("prompt") is None else "text"
+
+
+# Told apart first, since a field that one form lacks may be the other's default.
+TokenizeRequest = Annotated[
+    Annotated[TokenizeText, Tag("text")] | Annotated[TokenizeChat, Tag("chat")],
+    Discriminator(_kind_to_tokenize),
+]
+
+
+class DetokenizeRequest(ModelRequest):
+    tokens: Items[StrictInt]

@@ -9,7 +9,7 @@ import pytest
 from aotpack.runtime import LLM, OptionError, SamplingParams, StructuredOutputsParams
 from aotpack.runtime.engine.spec_decode import NgramProposer
 from aotpack.runtime.package import Package
-from aotpack.runtime.params.speculation import SpeculativeConfig, parse_speculative_config
+from aotpack.runtime.params.engine import SpeculativeConfig, parse_speculative_config
 from support.server import serving
 
 NGRAM = {"method": "ngram", "prompt_lookup_min": 1}
