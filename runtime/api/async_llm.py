@@ -3,9 +3,10 @@
 import asyncio
 from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import suppress
-from typing import Any, Self, Unpack
+from typing import Any, Concatenate, ParamSpec, Self, Unpack
 
 from aotpack.runtime.api import prepare
+from aotpack.runtime.api.frontend import Frontend
 from aotpack.runtime.api.llm import BaseLLM
 from aotpack.runtime.api.prepare import (
     Call,
@@ -23,6 +24,8 @@ from aotpack.runtime.inputs.messages import Message
 from aotpack.runtime.outputs.results import CompletionOutput, RequestOutput, Stats
 from aotpack.runtime.params.sampling import SamplingParams
 from aotpack.runtime.targets import Array
+
+P = ParamSpec("P")
 
 
 class AsyncLLM(BaseLLM):
@@ -90,7 +93,12 @@ class AsyncLLM(BaseLLM):
     async def stats(self) -> Stats:
         return await asyncio.to_thread(self._stats)
 
-    async def _run(self, make: Callable[..., Call[Result]], /, *args: Any, **kwargs: Any) -> Result:
+    async def _run(
+        self,
+        make: Callable[Concatenate[Frontend, P], Call[Result]],
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> Result:
         call = await asyncio.to_thread(make, self._frontend, *args, **kwargs)
         ended = asyncio.Event()
         call.collector.ended.add_done_callback(_from_any_thread(lambda _: ended.set()))

@@ -53,7 +53,7 @@ class Frontend:
         params: SamplingParams,
         listener: Listener,
         *,
-        stream: bool,
+        stream: bool = True,
         grammar: Grammar | None = None,
     ) -> list[Generation]:
         """One request for each of the `n` completions, ready to submit.

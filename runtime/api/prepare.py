@@ -107,7 +107,7 @@ def stream(
 ) -> Sequence[Request]:
     require_task(frontend.model, "generate")
     (made,) = _prompts_of(frontend, [prompt], plain_too=True, **keywords)
-    return frontend.generations(made, params or SamplingParams(), listener, stream=True)
+    return frontend.generations(made, params or SamplingParams(), listener)
 
 
 def logits(frontend: Frontend, prompt: TextOrIds) -> Call[Array]:

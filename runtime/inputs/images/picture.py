@@ -12,7 +12,7 @@ from PIL.Image import Image
 from aotpack.runtime.errors import EngineError, RequestError
 from aotpack.runtime.inputs.images.decode import decode, read_header
 from aotpack.runtime.inputs.images.errors import ImageError
-from aotpack.runtime.inputs.images.family import Family, Layout, Piece, PixelRange
+from aotpack.runtime.inputs.images.family import Family, Layout, Piece
 from aotpack.runtime.inputs.images.sources import MediaPolicy
 from aotpack.runtime.inputs.messages import ImageSource
 from aotpack.runtime.targets import Array
@@ -24,22 +24,18 @@ _RESIZED_BYTES = 16
 _ALLOCATOR_SLACK = 1.05
 
 T = TypeVar("T")
+LayoutOfSize = Callable[[tuple[int, int]], Layout]
 
 
 class Picture:
     """Its constructor reads only the file and its header, so its memory can be budgeted first."""
 
     def __init__(
-        self,
-        source: ImageSource,
-        policy: MediaPolicy,
-        family: Family,
-        pixels: PixelRange,
-        pixel_limit: int | None,
+        self, source: ImageSource, policy: MediaPolicy, family: Family, layout: LayoutOfSize
     ) -> None:
         value, self.where = source
         self._name = value if isinstance(value, os.PathLike) else self.where
-        self._family, self._pixels, self._pixel_limit = family, pixels, pixel_limit
+        self._family, self._layout = family, layout
         self._data = value if isinstance(value, Image) else self._naming_errors(policy.read, value)
         self.pieces: list[Piece] = []
         self.digests: list[bytes] = []  # of each piece's pixels and their shape
@@ -72,12 +68,6 @@ class Picture:
         image, self._data = decode(self._data), b""
         self.pieces, self.replacement = self._family.cut(image, self._layout(image.size), token)
         self.digests = [_digest(piece.pixels) for piece in self.pieces]
-
-    def _layout(self, size: tuple[int, int]) -> Layout:
-        layout, limit = self._family.layout(size, self._pixels), self._pixel_limit
-        if limit and math.prod(layout.size) > limit:  # enlarging rounds up, and may pass it
-            return self._family.layout(layout.size, PixelRange(None, limit))
-        return layout
 
     def _naming_errors(self, work: Callable[..., T], argument: object) -> T:
         try:

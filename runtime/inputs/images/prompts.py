@@ -1,6 +1,7 @@
 """Places a request's images among its tokens."""
 
 import logging
+import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -10,7 +11,7 @@ import numpy as np
 from aotpack.runtime.engine.request import PlacedImage, Prompt
 from aotpack.runtime.errors import OptionError, PackageError, RequestError
 from aotpack.runtime.inputs.context_length import too_long
-from aotpack.runtime.inputs.images.family import Family, Piece, PixelRange
+from aotpack.runtime.inputs.images.family import Family, Layout, Piece, PixelRange
 from aotpack.runtime.inputs.images.idefics3 import Idefics3
 from aotpack.runtime.inputs.images.picture import Picture
 from aotpack.runtime.inputs.images.qwen_vl import QwenVL
@@ -55,6 +56,12 @@ class ImageSettings:
         except OptionError as error:
             raise RequestError(f"mm_processor_kwargs: {error}", "mm_processor_kwargs") from None
 
+    def layout(self, pixels: PixelRange, size: tuple[int, int]) -> Layout:
+        layout, limit = self.family.layout(size, pixels), self.pixel_limit
+        if limit and math.prod(layout.size) > limit:  # enlarging rounds up, and may pass it
+            return self.family.layout(layout.size, PixelRange(None, limit))
+        return layout
+
     def _limited(
         self, pixels: PixelRange, min_pixels: Any = None, max_pixels: Any = None
     ) -> PixelRange:
@@ -83,7 +90,7 @@ class ImagePrompt:
         self.sources = sources
         self.pictures: list[Picture] = []
         self._settings, self._encode = settings, encode
-        self._pixels = settings.pixels_for(options)
+        self._layout = partial(settings.layout, settings.pixels_for(options))
         self._has_chosen_size = settings.has_chosen_size or options.get("max_pixels")
         self.placeholder = settings.vision["placeholder"]
         if len(sources) > settings.max_images:
@@ -108,9 +115,7 @@ class ImagePrompt:
 
     def read(self, source: ImageSource) -> Picture:
         settings = self._settings
-        self.pictures.append(
-            Picture(source, settings.policy, settings.family, self._pixels, settings.pixel_limit)
-        )
+        self.pictures.append(Picture(source, settings.policy, settings.family, self._layout))
         tokens = sum(picture.least_tokens for picture in self.pictures)
         if tokens >= settings.max_tokens:
             reason = f"its images alone take {tokens} tokens"

@@ -5,8 +5,6 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from aotpack.runtime.engine.generation import Generation
-from aotpack.runtime.engine.grammars.constraint import Grammar
-from aotpack.runtime.engine.request import Listener, Prompt
 from aotpack.runtime.errors import RequestError
 from aotpack.runtime.outputs.message_parser import MessageParser
 from aotpack.runtime.outputs.results import CompletionOutput
@@ -38,13 +36,22 @@ class ChatHandler(GenerationHandler[ChatRequest]):
         self._parsers: dict[int, MessageParser] = {}
 
     async def prepare(self, tracker: GenerationTracker) -> list[Generation]:
-        service = self.service
+        service, request, traits = self.service, self.request, self.service.traits
         params, self._plan = await service.run_in_thread(self._settings)
-        grammar = await service.grammar(self._plan.grammar)
-        prompt = await chat_prompt(service, self.request, self._plan.tools, tracker.held)
-        return await service.run_in_thread(
-            self._generations, prompt, params, grammar, tracker.listener
-        )
+        compiled = await service.grammar(self._plan.grammar)
+        prompt = await chat_prompt(service, request, self._plan.tools, tracker.held)
+
+        def make() -> list[Generation]:
+            self._reasoning = traits.reasoning_after(prompt.token_ids, request.continued_text)
+            if grammar := compiled:
+                thinking = traits.thinking(self._reasoning, may_call=bool(self._plan.tools))
+                grammar = replace(grammar, thinking=thinking)
+                if not thinking:  # the grammar applies from the first token, so all is answer
+                    self._reasoning = "over"
+            scheduled, listener = request.with_scheduling(prompt), tracker.listener
+            return self.frontend.generations(scheduled, params, listener, grammar=grammar)
+
+        return await service.run_in_thread(make)
 
     def whole(self, choice: Choice, output: CompletionOutput) -> Json:
         message: Json = {"role": "assistant", "content": None} | self._message(choice, output)
@@ -71,19 +78,6 @@ class ChatHandler(GenerationHandler[ChatRequest]):
         logprobs = request.top_logprobs if request.logprobs else None
         params = request.to_sampling_params(traits.has_special_tags, logprobs=logprobs)
         return params, ToolPlan(request, traits)
-
-    def _generations(
-        self, prompt: Prompt, params: SamplingParams, grammar: Grammar | None, listener: Listener
-    ) -> list[Generation]:
-        traits = self.service.traits
-        self._reasoning = traits.reasoning_after(prompt.token_ids, self.request.continued_text)
-        if grammar:
-            thinking = traits.thinking(self._reasoning, may_call=bool(self._plan.tools))
-            grammar = replace(grammar, thinking=thinking)
-            if not thinking:  # the grammar applies from the first token, so there is no reasoning
-                self._reasoning = "over"
-        prompt = self.request.with_scheduling(prompt)
-        return self.frontend.generations(prompt, params, listener, stream=True, grammar=grammar)
 
     def _message(self, choice: Choice, output: CompletionOutput) -> Json:
         """The fields of the message to which `output` adds something."""

@@ -3,9 +3,7 @@
 from collections.abc import Iterator
 
 from aotpack.runtime.engine.generation import Generation
-from aotpack.runtime.engine.grammars.constraint import Grammar
 from aotpack.runtime.engine.grammars.sources import GrammarSpec
-from aotpack.runtime.engine.request import Listener
 from aotpack.runtime.outputs.results import CompletionOutput
 from aotpack.runtime.params.sampling import SamplingParams
 from aotpack.runtime.server.handler import Json
@@ -28,14 +26,20 @@ class CompletionHandler(GenerationHandler[CompletionRequest]):
         self._logprobs: dict[int, CompletionLogprobs] = {}
 
     async def prepare(self, tracker: GenerationTracker) -> list[Generation]:
-        service = self.service
-        params, wanted = await service.run_in_thread(self._settings)
-        grammar, generations = await service.grammar(wanted), []
-        for given in self._prompts:  # one at a time, so that it stops when the client has gone
-            generations += await service.run_in_thread(
-                self._generations, given, params, grammar, tracker.listener
-            )
-        return generations
+        service, request, processor = self.service, self.request, self.frontend.prompts
+        params, spec = await service.run_in_thread(self._settings)
+        grammar = await service.grammar(spec)
+
+        def make(given: str | list[int]) -> list[Generation]:
+            if isinstance(given, str):
+                service.text_limits.check_plain(given)
+                given = processor.encode(given, add_special_tokens=request.add_special_tokens)
+            prompt = request.with_scheduling(processor.from_text(given))
+            return self.frontend.generations(prompt, params, tracker.listener, grammar=grammar)
+
+        # One prompt at a time, so that a disconnect stops the rest.
+        groups = [await service.run_in_thread(make, given) for given in self._prompts]
+        return [generation for group in groups for generation in group]
 
     def whole(self, choice: Choice, output: CompletionOutput) -> Json:
         request, generation = self.request, choice.generation
@@ -76,21 +80,10 @@ class CompletionHandler(GenerationHandler[CompletionRequest]):
         # The engine runs a prompt with no answer only to score it.
         scores_prompt = request.echo and (request.logprobs is not None or request.max_tokens == 0)
         prompt_logprobs = (request.logprobs or 0) if scores_prompt else None
-        return request.to_sampling_params(prompt_logprobs=prompt_logprobs), answer_grammar(request)
-
-    def _generations(
-        self,
-        given: str | list[int],
-        params: SamplingParams,
-        grammar: Grammar | None,
-        listener: Listener,
-    ) -> list[Generation]:
-        if isinstance(given, str):
-            self.service.text_limits.check_plain(given)
-            special = self.request.add_special_tokens
-            given = self.frontend.prompts.encode(given, add_special_tokens=special)
-        prompt = self.request.with_scheduling(self.frontend.prompts.from_text(given))
-        return self.frontend.generations(prompt, params, listener, stream=True, grammar=grammar)
+        params = request.to_sampling_params(
+            logprobs=request.logprobs, prompt_logprobs=prompt_logprobs
+        )
+        return params, answer_grammar(request)
 
     def _prompt_text(self, choice: Choice) -> str:
         given = self._prompts[choice.index // self.request.n]

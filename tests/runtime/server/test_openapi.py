@@ -1,10 +1,11 @@
-"""Schemathesis, driven by the server's own OpenAPI document."""
+"""The server's OpenAPI document, and Schemathesis driven by it."""
 
 import subprocess
 import sys
 
 import pytest
 
+from aotpack.runtime import RequestError, SamplingParams
 from support import puppet
 from support.server import serving
 
@@ -24,6 +25,23 @@ def fuzz(server, folder, examples, paths, pooling=False):
     assert "ERROR" not in server.log  # as from a stream that had begun with 200
     for path in paths:
         assert f'{path} HTTP/1.1" 200' in server.log
+
+
+@pytest.mark.parametrize(
+    ("name", "low", "high"), [("top_p", 0, 1), ("presence_penalty", -2, 2), ("top_k", -1, None)]
+)
+def test_the_document_the_server_and_python_agree_on_a_range(server, name, low, high):
+    schemas = server.http.get("/openapi.json").json()["components"]["schemas"]
+    for body in ("ChatRequest", "CompletionRequest"):
+        field = schemas[body]["properties"][name]
+        number = field.get("anyOf", [field])[0]
+        assert (number["minimum"], number.get("maximum")) == (low, high)
+    with pytest.raises(RequestError) as raised:
+        SamplingParams(**{name: low - 1})
+    reply = server.http.post("/v1/completions", json={"prompt": "a", name: low - 1})
+    error = reply.json()["error"]
+    assert (reply.status_code, error["message"]) == (400, str(raised.value))
+    assert error["param"] == raised.value.field == name
 
 
 @pytest.mark.parametrize("examples", [10, pytest.param(100, marks=pytest.mark.slow)])
