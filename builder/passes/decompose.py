@@ -50,6 +50,7 @@ class _Recorder(TorchFunctionMode):
         result = func(*args, **given[1])
         if not isinstance(result, Tensor):
             return result
+        result = result.to("meta")  # a constant that it makes has data, unlike its operands
         if getattr(func, "namespace", None) == NAMESPACE:
             arguments = tree_map_only(Tensor, self.sources.__getitem__, by_keyword(func, *given))
             self.sources[result] = self._graph.add_op(func._opname, result.shape[1], **arguments)

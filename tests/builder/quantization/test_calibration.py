@@ -116,7 +116,7 @@ def test_drift_pulls_a_matrix_towards_the_wanted_outputs():
 )
 def test_the_interpreter_equals_transformers_whole_and_by_token(name, checkpoint):
     source = Checkpoint(checkpoint(name))
-    model = Interpreter(capture_programs(source)["decoder"], Offloader(False), name == "phi3")
+    model = Interpreter(capture_programs(source)["decoder"], Offloader(False))
     expected, cache = logits_of(source, ids=IDS), model.new_cache(*IDS.shape)
     steps = [model.run(model.inputs(IDS[:, [at]], at), cache) for at in range(IDS.shape[1])]
     for logits in (model.run(model.inputs(IDS)), torch.stack(steps, dim=1).flatten(0, 1)):
@@ -129,7 +129,7 @@ def test_the_text_is_drawn_from_the_model_after_its_openings(checkpoint):
     settings = read_text_settings(source)
     starts = text.prompts(settings, 16, 475, 64)
     assert starts[1][:-1] == [source.tokenizer.bos_token_id] and len(starts[0]) > 2
-    model = Interpreter(capture_programs(source)["decoder"], Offloader(False), False)
+    model = Interpreter(capture_programs(source)["decoder"], Offloader(False))
     ids = text.generate(model, starts, 64, Progress())
     assert [row[: len(start)] for row, start in zip(ids.tolist(), starts, strict=True)] == starts
     logprobs = logits_of(source, ids=ids).view(16, 64, -1).log_softmax(dim=-1)[:, 20:-1]

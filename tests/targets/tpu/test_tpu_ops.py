@@ -7,6 +7,7 @@ import torch
 from aotpack.builder import ops
 from aotpack.builder.conformance.op_cases import CASES
 from aotpack.builder.conformance.recurrent_cases import RECURRENT_CASES
+from aotpack.builder.passes.decompose import decomposable
 from aotpack.targets.tpu.build.attention import encoder_attention
 from aotpack.targets.tpu.build.lowerings import LOWERINGS
 from aotpack.targets.tpu.run.pjrt import PjrtExecutor
@@ -15,8 +16,9 @@ from aotpack.targets.tpu.run.pjrt import PjrtExecutor
 MOST_CASES = [name for name in CASES if name != "wide_attention"]
 
 
-def test_every_op_has_a_lowering():
-    assert LOWERINGS.keys() == ops.ROWS_FROM.keys()
+def test_every_op_has_a_lowering_or_decomposes():
+    public = {name for name, op in ops.OPS.items() if not op.is_internal}
+    assert LOWERINGS.keys() | decomposable(LOWERINGS) == public
 
 
 def test_recurrent_ops_equal_their_references(check_cases, check_route_only):

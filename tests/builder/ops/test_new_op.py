@@ -1,0 +1,45 @@
+"""An op that is declared here, and nowhere else, is captured, moved, decomposed and verified."""
+
+import pytest
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from aotpack.builder import UnsupportedModelError, build
+from aotpack.builder.ops import OPS, activation, add, custom_op, decomposes, mul
+from aotpack.runtime.package import Package
+from support.checkpoints import write_text_model
+
+
+@custom_op(row_wise=True, span=1, captures=torch.ops.aten.leaky_relu.default)
+def leaky_relu(x: Tensor) -> Tensor:
+    return functional.leaky_relu(x)
+
+
+@decomposes(leaky_relu)
+def _(x):
+    slope = torch.full(x.shape[1:], 0.01)
+    return add(mul(x, slope), mul(activation(x, "relu"), 1 - slope))
+
+
+DECLARED = OPS.pop("leaky_relu")  # so that no other test meets it
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return write_text_model("llama", tmp_path_factory.mktemp("leaky_relu"), hidden_act="leaky_relu")
+
+
+def test_without_the_declaration_the_model_is_refused(model, tmp_path):
+    with pytest.raises(UnsupportedModelError, match="aten.leaky_relu"):
+        build(model, output=tmp_path / "model.pkg")
+
+
+@pytest.mark.parametrize(("target", "weights"), [("cpu", "f32"), ("xpu", "f32"), ("cuda", "f16")])
+def test_with_it_the_model_builds_and_is_verified(target, weights, model, tmp_path, monkeypatch):
+    monkeypatch.setitem(OPS, "leaky_relu", DECLARED)
+    package = Package.open(build(model, target=target, weights=weights, output=tmp_path / "m.pkg"))
+    assert package.manifest["ops"]["leaky_relu"] == "decomposed"
+    assert package.manifest["verification"]["verified"]
+    relus = [n for n in package.json("graphs/decoder.json")["nodes"] if n["op"] == "activation"]
+    assert [node["rows"] for node in relus] == ["tokens", "outputs"]
