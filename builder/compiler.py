@@ -31,7 +31,7 @@ class Compiler(Protocol):
     """One whose activations are float16 also sets `float16_activations = True`. The builder then
     scales a vision tower's residual streams into range, and verifies it on a large picture.
 
-    One that sets `centered_int4 = True` gets its linear layers' int4 as `quantize.CenteredInt4`.
+    One that sets `centered_int4 = True` gets its linear layers' int4 as `formats.CenteredInt4`.
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-// The kernels that generated code calls. builder/ops.py specifies what each computes.
+// The kernels that generated code calls. builder/ops/ specifies what each computes.
 #pragma once
 
 #include <stdbool.h>

@@ -6,7 +6,7 @@
 //   KvType values[BLOCK / PACK][padded head_dim][PACK]
 //
 // Integers with a scale for each token multiply twice as fast as floats. With outlier columns
-// scaled down (build/balance.py), they are about as exact as float16.
+// scaled down (build/smoothing.py), they are about as exact as float16.
 #pragma once
 
 #include "attention.h"
