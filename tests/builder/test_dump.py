@@ -34,6 +34,6 @@ def test_each_stage_is_written_in_order_and_then_the_code(
 
 def test_a_folder_that_cannot_be_made_is_named(checkpoint, tmp_path):
     (taken := tmp_path / "taken").touch()
-    with pytest.raises(BuildError, match="cannot dump into .*taken"):
+    with pytest.raises(BuildError, match=r"cannot dump into .*taken"):
         build(checkpoint("llama"), output=tmp_path / "m.pkg", dump=taken)
     assert list(tmp_path.iterdir()) == [taken]

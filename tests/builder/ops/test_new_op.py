@@ -31,7 +31,7 @@ def model(tmp_path_factory):
 
 
 def test_without_the_declaration_the_model_is_refused(model, tmp_path):
-    with pytest.raises(UnsupportedModelError, match="aten.leaky_relu"):
+    with pytest.raises(UnsupportedModelError, match=r"aten\.leaky_relu"):
         build(model, output=tmp_path / "model.pkg")
 
 
