@@ -27,6 +27,16 @@ class Variant:
     runs_on: str | None = None  # what `device` is, in words that follow "measured on"
 
 
+def accelerator_variant(
+    name: str, arithmetic: Arithmetic, device: str | None, hardware: str
+) -> Variant:
+    """Runs on `device`, which is `hardware`. With None, it runs by its check route."""
+    where = hardware if device else "the host's CPU (check route)"
+    return Variant(
+        name=name, arithmetic=arithmetic, device=device or "cpu", by_proxy=not device, runs_on=where
+    )
+
+
 class Compiler(Protocol):
     """One whose activations are float16 also sets `float16_activations = True`. The builder then
     scales a vision tower's residual streams into range, and verifies it on a large picture.

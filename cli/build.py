@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -75,38 +75,17 @@ def _as_the_target_takes_it(
 @click.option("--verify/--no-verify", default=True, help="Hold the package to transformers.")
 @click.option("--dump", metavar="DIR", help="Write the graphs after each stage, and the code.")
 @pixel_options
-def build(
-    model: str,
-    target: str,
-    weights: str,
-    output: str | None,
-    revision: str | None,
-    convert: Literal["embed"] | None,
-    verify: bool,
-    dump: str | None,
-    min_pixels: int | None,
-    max_pixels: int | None,
-    **options: str | int | None,
-) -> None:
+@click.pass_context
+def build(context: click.Context, /, **flags: Any) -> None:
     """Compile MODEL, a hub id or a folder, into one package. Prints the package's path."""
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))  # so as to clean up
     with _builder() as progress:
         from aotpack.builder import build as build_package
 
-        path = build_package(
-            model,
-            target=target,
-            weights=weights,
-            output=output,
-            revision=revision,
-            convert=convert,
-            target_options={name: value for name, value in options.items() if value is not None},
-            min_pixels=min_pixels,
-            max_pixels=max_pixels,
-            verify=verify,
-            progress=progress,
-            dump=dump,
-        )
+        # The declared flags are `build`'s parameters, and the rest are the targets'.
+        own = {name: flags.pop(name) for name in (str(x.name) for x in context.command.params)}
+        target_options = {name: value for name, value in flags.items() if value is not None}
+        path = build_package(**own, target_options=target_options, progress=progress)
     package = Package.open(path)
     print_rows(
         [*verification_rows(package.manifest["verification"]), ("Size", format_size(package.size))]

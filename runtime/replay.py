@@ -26,10 +26,15 @@ def has_experts(package: Package) -> bool:
     return "fused_moe" in package.manifest["ops"]
 
 
+def recorded_limit(package: Package, device: str) -> float:
+    variants = package.manifest["verification"]["variants"]
+    limits = {variant["name"]: variant["limit"] for variant in variants}
+    return limits.get(device, max(limits.values()))
+
+
 def replay(package: Package, device: str | None) -> str:
     """Says what was found, or raises."""
-    record = package.manifest["verification"]
-    sample = record.get("sample")
+    sample = package.manifest["verification"].get("sample")
     ids = sample["token_ids"] if sample else [0]
     with LLM(package, device=device, max_model_len=len(ids)) as llm:
         logits, device = llm.logits(ids), llm.device
@@ -42,9 +47,7 @@ def replay(package: Package, device: str | None) -> str:
         return f"{device} runs; the build recorded no reference to hold it to (--no-verify)"
     expected = np.array(sample["logits"])
     error = relative_error(logits[:, sample["columns"]], expected, has_experts(package))
-    limits = {variant["name"]: variant["limit"] for variant in record["variants"]}
-    limit = limits.get(device, max(limits.values()))
-    if error > limit:
+    if error > (limit := recorded_limit(package, device)):
         raise EngineError(
             f"{package.name} is {error:.3g} from transformers' recorded {kind} on {device}, and "
             f"the limit is {limit}"

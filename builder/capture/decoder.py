@@ -41,22 +41,17 @@ def capture_decoder(checkpoint: Checkpoint, feature_width: int | None = None) ->
     return graph
 
 
+def _text_arguments(inputs: Mapping[str, Tensor]) -> dict[str, Any]:
+    ids, positions = (inputs[name][None, :, 0] for name in ("token_ids", "positions"))
+    return {"input_ids": ids, "position_ids": positions, "use_cache": False}
+
+
 def _step(model: Any, inputs: Mapping[str, Tensor]) -> list[Tensor]:
-    output = model(
-        input_ids=inputs["token_ids"][None, :, 0],
-        position_ids=inputs["positions"][None, :, 0],
-        logits_to_keep=inputs["output_rows"][:, 0],
-        use_cache=False,
-    )
-    return [output.logits[0]]
+    return [model(**_text_arguments(inputs), logits_to_keep=inputs["output_rows"][:, 0]).logits[0]]
 
 
 def _hidden_step(model: Any, inputs: Mapping[str, Tensor]) -> list[Tensor]:
-    hidden = model.base_model(
-        input_ids=inputs["token_ids"][None, :, 0],
-        position_ids=inputs["positions"][None, :, 0],
-        use_cache=False,
-    ).last_hidden_state
+    hidden = model.base_model(**_text_arguments(inputs)).last_hidden_state
     return [ops.select_rows(hidden[0], inputs["output_rows"])]
 
 

@@ -21,7 +21,7 @@ from aotpack.runtime.engine.scheduler import Chunk
 from aotpack.runtime.package import Package
 from aotpack.runtime.package.tasks import is_recurrent
 from aotpack.runtime.params.engine import EngineOptions
-from aotpack.runtime.replay import has_experts, over_tokens
+from aotpack.runtime.replay import has_experts, over_tokens, recorded_limit
 from aotpack.runtime.targets import open_executor
 
 NEW_TOKENS = 20
@@ -50,10 +50,8 @@ def check_model(path: Path, model: str | Path, *, device: str | None = None) -> 
 
 
 def limit_on(path: Path, device: str | None) -> float:
-    variants = Package.open(path).manifest["verification"]["variants"]
-    limits = {variant["name"]: variant["limit"] for variant in variants}
     with LLM(path, device=device, max_model_len=1) as llm:
-        return limits.get(llm.device, max(limits.values()))
+        return recorded_limit(Package.open(path), llm.device)
 
 
 def rounded_reference(package: Package, checkpoint: Checkpoint) -> Reference:

@@ -1,7 +1,9 @@
 """What an op's case is made with."""
 
 import zlib
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from itertools import accumulate
 
 import torch
 from torch import Tensor
@@ -27,6 +29,17 @@ class OpCase:
 
     def draw(self, rows: int) -> Inputs:
         return {name: make(rows) for name, make in self._makers.items()}
+
+    def draw_steps(self, steps: Sequence[Mapping[int, int]], **tables: Tensor) -> list[Inputs]:
+        """A step maps a request to its number of new tokens. A table has a row for each request."""
+        lengths, calls = Counter[int](), []
+        for step in steps:
+            lengths.update(step)
+            inputs = {name: table[list(step)] for name, table in tables.items()}
+            inputs["query_starts"] = column([0, *accumulate(step.values())])
+            inputs["context_lengths"] = column([lengths[request] for request in step])
+            calls.append(self.draw(sum(step.values())) | inputs)
+        return calls
 
     def normal(self, *shape: int) -> Tensor:
         return torch.randn(shape, generator=self._random)

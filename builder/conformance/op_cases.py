@@ -13,6 +13,7 @@ from aotpack.builder.ops import ACTIVATIONS
 from aotpack.builder.weights import Weight
 
 CACHE_TOKENS = 4096
+_STEPS = ({0: 1}, {0: 70, 1: 5}, {2: 131, 0: 1, 1: 28}, {0: 1, 1: 1, 2: 1}, {2: 140}, {2: 1})
 
 
 def _products(case: OpCase) -> list[Node]:
@@ -146,26 +147,13 @@ def _paged_attention(heads: int, kv_heads: int, head_dim: int) -> Callable[[OpCa
 
 
 def _paged_steps(case: OpCase, block_size: int) -> list[Inputs]:
-    """Three requests on scattered blocks. A step maps a request to its number of new tokens."""
+    """Three requests on scattered blocks."""
     per_request = CACHE_TOKENS // block_size // 3
     tables = torch.arange(3 * per_request, dtype=torch.int32).flip(0).view(-1, 3).T
-    lengths, steps = [0, 0, 0], []
-    for step in (
-        {0: 1},
-        {0: 70, 1: 5},
-        {2: 131, 0: 1, 1: 28},
-        {0: 1, 1: 1, 2: 1},
-        {2: 140},
-        {2: 1},
-    ):
-        for request, count in step.items():
-            lengths[request] += count
-        paging = {
-            "query_starts": column([0, *accumulate(step.values())]),
-            "context_lengths": column([lengths[request] for request in step]),
-            "block_table": tables[list(step), : -(-max(lengths) // block_size)],
-        }
-        steps.append(case.draw(sum(step.values())) | paging)
+    steps = case.draw_steps(_STEPS, block_table=tables)
+    for step in steps:  # as narrow as the engine's
+        used = -(-int(step["context_lengths"].max()) // block_size)
+        step["block_table"] = step["block_table"][:, :used]
     return steps
 
 

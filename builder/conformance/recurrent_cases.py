@@ -1,38 +1,23 @@
 """The cases of the recurrent ops, for a target that lowers them."""
 
 from collections.abc import Callable
-from itertools import accumulate
 
 from torch.fx import Node
 
-from aotpack.builder.conformance.op_case import Inputs, OpCase, column
+from aotpack.builder.conformance.op_case import OpCase, column
 from aotpack.builder.graph import PAGING, STATE
 from aotpack.builder.weights import Weight
 
 STATE_SLOTS = 4
-# A step maps a request to its number of new tokens. The last request takes the slot of the first.
+# The last request takes the slot of the first.
 _SLOT_OF = (2, 0, 3, 2)
 _STEPS = ({0: 1}, {0: 2, 1: 5}, {2: 71, 0: 1, 1: 28}, {0: 1, 1: 1, 2: 1}, {3: 2, 2: 33}, {3: 40})
 
 
 def _state_inputs(case: OpCase) -> dict[str, Node]:
     inputs = {name: PAGING[name] for name in ("query_starts", "context_lengths")} | STATE
-    case.steps = lambda _: _steps(case)
+    case.steps = lambda _: case.draw_steps(_STEPS, state_slots=column(_SLOT_OF))
     return {name: case.graph.add_input(name, value) for name, value in inputs.items()}
-
-
-def _steps(case: OpCase) -> list[Inputs]:
-    lengths, steps = [0] * len(_SLOT_OF), []
-    for step in _STEPS:
-        for request, count in step.items():
-            lengths[request] += count
-        whose = {
-            "query_starts": column([0, *accumulate(step.values())]),
-            "context_lengths": column([lengths[request] for request in step]),
-            "state_slots": column([_SLOT_OF[request] for request in step]),
-        }
-        steps.append(case.draw(sum(step.values())) | whose)
-    return steps
 
 
 def _convolution(case: OpCase) -> list[Node]:

@@ -15,8 +15,8 @@ from aotpack.builder.errors import VerificationError
 from aotpack.builder.progress import Progress
 from aotpack.builder.source.checkpoint import Checkpoint
 from aotpack.builder.verify.cases import make_cases, run_package
+from aotpack.builder.verify.check import checked
 from aotpack.builder.verify.loss import record_loss, warn_of_loss
-from aotpack.builder.verify.records import checked
 from aotpack.builder.verify.reference import load_reference
 from aotpack.runtime.engine.request import Prompt
 from aotpack.runtime.package import Package

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from importlib.resources import files
-from queue import SimpleQueue
 from typing import Any
 
 import numpy as np
@@ -18,8 +17,8 @@ from aotpack.builder.verify.pooled import PooledCase, pooled_case
 from aotpack.builder.verify.reference import Reference
 from aotpack.builder.verify.tower import TowerCase
 from aotpack.runtime.api.frontend import Frontend
+from aotpack.runtime.api.prepare import Call, OutputCollector
 from aotpack.runtime.engine.request import Prompt
-from aotpack.runtime.errors import AotpackError
 from aotpack.runtime.inputs.messages import ImageSource
 from aotpack.runtime.inputs.prompts import InputProcessor
 from aotpack.runtime.package import Package
@@ -40,9 +39,8 @@ class RowsCase:
     is_hidden: bool = False
 
     def expected(self, reference: Reference) -> Tensor:
-        return (reference.hidden_rows if self.is_hidden else reference.logits)(
-            self.reference_inputs
-        )
+        run = reference.hidden_rows if self.is_hidden else reference.logits
+        return run(self.reference_inputs)
 
     def error(self, result: Tensor, expected: Tensor, with_experts: bool) -> float:
         """The result may be for the start of the prompt only."""
@@ -79,23 +77,15 @@ def make_cases(package: Package, checkpoint: Checkpoint) -> tuple[RowsCase, list
         cases.append(pooled_case(checkpoint, prompts.tokenizer, text, length))
     if vision := checkpoint.vision:
         picture = draw_picture()
-        message = {
-            "role": "user",
-            "content": [{"type": "image"}, {"type": "text", "text": CAPTION}],
-        }
-        text = (
-            prompts.render([message])
-            if prompts.can_chat
-            else model["vision"]["placeholder"] + CAPTION
-        )
+        text = model["vision"]["placeholder"] + CAPTION
+        if prompts.can_chat:
+            content = [{"type": "image"}, {"type": "text", "text": CAPTION}]
+            text = prompts.render([{"role": "user", "content": content}])
         pixels: Any = vision.sample_pixels._asdict()
         prompt = prompts.from_rendered(text, [ImageSource(picture, "the sample")], pixels)
         input_ids = torch.tensor([prompt.token_ids])
-        cases.append(
-            RowsCase(
-                prompt, {"input_ids": input_ids, **vision.reference_inputs(picture, input_ids)}
-            )
-        )
+        inputs = {"input_ids": input_ids, **vision.reference_inputs(picture, input_ids)}
+        cases.append(RowsCase(prompt, inputs))
     return prose, cases
 
 
@@ -121,19 +111,13 @@ def run_package(package: Package, device: str | None, cases: Sequence[Case]) -> 
 
 
 def _run(frontend: Frontend, case: Case) -> Tensor:
-    reports = SimpleQueue[Any]()
-
-    def next_report() -> Any:
-        if isinstance(report := reports.get(), AotpackError):
-            raise report
-        return report
-
     if isinstance(case, TowerCase):  # the engine is idle, so its executor is free
         return torch.from_numpy(np.hstack(frontend.engine.executor.run("vision", case.inputs)))
+    outputs = OutputCollector()
     if isinstance(case, RowsCase):
-        frontend.thread.submit([frontend.evaluation(case.prompt, reports.put)])
-        return torch.from_numpy(next_report())
-    requests = frontend.poolings(case.prompts, reports.put, use_activation=False)
-    frontend.thread.submit(requests)
-    vectors = dict(next_report() for _ in requests)
-    return torch.stack([torch.from_numpy(vectors[request]) for request in requests])
+        call = Call([frontend.evaluation(case.prompt, outputs)], outputs, lambda rows: rows[0])
+    else:
+        texts = frontend.poolings(case.prompts, outputs, use_activation=False)
+        call = Call(texts, outputs, lambda _: np.array([text.vector for text in texts]))
+    frontend.thread.submit(call.requests)
+    return torch.from_numpy(call.result())

@@ -20,7 +20,6 @@ from aotpack.builder.source.checkpoint import Checkpoint
 from aotpack.builder.verify.cases import make_cases, prompts_of, run_package
 from aotpack.builder.verify.loss import record_loss, significant, warn_of_loss
 from aotpack.builder.verify.overflow import refuse_tower_overflow, refusing_overflow
-from aotpack.builder.verify.records import checked
 from aotpack.builder.verify.reference import Reference, Rounding, load_reference
 from aotpack.builder.verify.tolerance import Tolerance, usual_limit
 from aotpack.builder.verify.tower import TOWER_LIMIT, TowerCase, tower_case
@@ -94,6 +93,21 @@ def verify_package(
             record_loss(record, cases, original, results)
             warn_of_loss(record, package.manifest["weights"], progress)
         progress.advance()
+    return record
+
+
+def checked(
+    variant: Variant, error: float, limit: float, tower: dict[str, float] | None = None
+) -> VariantRecord:
+    record = VariantRecord(
+        name=variant.name,
+        status="by proxy" if variant.by_proxy else "executed",
+        limit=limit,
+        compilation_error=significant(error),
+        ran_on=variant.runs_on or f"--device {variant.device}",
+    )
+    if tower:
+        record["tower"] = tower
     return record
 
 

@@ -6,14 +6,7 @@ from dataclasses import dataclass
 from torch import fx
 
 from aotpack.builder.compiler import Lowering
-from aotpack.builder.graph import (
-    Graph,
-    Rows,
-    matrix_of,
-    op_name,
-    value_of,
-    width_of,
-)
+from aotpack.builder.graph import Graph, Rows, matrix_of, op_name, value_of, width_of
 from aotpack.builder.passes.dump import dump_text
 from aotpack.targets.cpu.build.emitter import Emitter
 from aotpack.targets.cpu.build.lowerings import RULES

@@ -17,6 +17,7 @@ from aotpack.targets.cpu.run import native
 from aotpack.targets.cpu.run.ceilings import measure_ceilings
 from aotpack.targets.cpu.run.libraries import choose_library
 from aotpack.targets.cpu.run.memory import address, allocate
+from aotpack.targets.executor_errors import allocating_cache
 from aotpack.targets.program_inputs import rows_of, sizes_of
 
 WEIGHTS = "cpu/weights.bin"
@@ -146,8 +147,5 @@ class CpuExecutor:
 
 
 def _allocate_rows(rows: int, width: int) -> Array:
-    try:
+    with allocating_cache(rows * width, "cpu", OSError, OverflowError):
         return allocate(rows * width or 1)[: rows * width].reshape(rows, width)
-    except (OSError, OverflowError):
-        size = format_size(rows * width)
-        raise OptionError(f"no memory for a cache of {size}; lower --kv-cache-memory") from None

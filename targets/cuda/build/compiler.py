@@ -7,7 +7,7 @@ from typing import Any
 import onnx
 import torch
 
-from aotpack.builder.compiler import Arithmetic, Lowering, Variant
+from aotpack.builder.compiler import Arithmetic, Lowering, Variant, accelerator_variant
 from aotpack.builder.graph import Graph
 from aotpack.builder.package_writer import PackageWriter
 from aotpack.builder.passes.dump import dump_text
@@ -55,15 +55,7 @@ class CudaCompiler:
 
     def variants(self, package: Package) -> list[Variant]:
         device = CudaExecutor.find_device()
-        return [
-            Variant(
-                name="cuda",
-                arithmetic=self._arithmetic,
-                device=device or "cpu",
-                by_proxy=not device,
-                runs_on="an NVIDIA GPU" if device else "the host's CPU (check route)",
-            )
-        ]
+        return [accelerator_variant("cuda", self._arithmetic, device, "an NVIDIA GPU")]
 
     def _lower(self, graphs: Mapping[str, Graph]) -> dict[str, Emitter]:
         dtype = getattr(torch, self._arithmetic)

@@ -2,22 +2,21 @@
 
 import logging
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from importlib.util import find_spec
 from typing import Protocol
 
 import onnxruntime as ort
 
-from aotpack.runtime.errors import EngineError, OptionError, PackageError, PluginError
+from aotpack.runtime.errors import EngineError, PackageError, PluginError
 from aotpack.runtime.package import Package
-from aotpack.runtime.sizes import format_size
 from aotpack.runtime.targets import Array, ExecutorOptions, how_to_install
 from aotpack.targets.cuda.run.driver import count_gpus
 from aotpack.targets.cuda.run.gpu import Gpu, has_provider, open_gpu
 from aotpack.targets.cuda.run.gpu_program import GpuProgram
 from aotpack.targets.cuda.run.steps import EXTRA_STATE_ROWS, Layer, Pages, State, Step, make_step
 from aotpack.targets.cuda.run.warm_up import usual_steps
+from aotpack.targets.executor_errors import allocating_cache, require_layout
 
 LAYOUT_VERSION = 2
 _AMPERE = (8, 0)
@@ -43,11 +42,7 @@ class CudaExecutor:
     def __init__(self, package: Package, options: ExecutorOptions) -> None:
         ort.disable_telemetry_events()  # in case it was imported before its switch was set
         self._settings = settings = package.manifest["target_settings"]
-        if settings["layout_version"] > LAYOUT_VERSION:
-            raise PackageError(
-                f"{package.name} has cuda layout {settings['layout_version']}, and this runtime "
-                f"reads up to {LAYOUT_VERSION}. Upgrade aotpack."
-            )
+        require_layout(package, settings["layout_version"], LAYOUT_VERSION)
         self._gpu = gpu = None if options.device == "cpu" else open_gpu(options.device)
         self.device = gpu.name if gpu else "cpu"
         if gpu:
@@ -96,7 +91,7 @@ class CudaExecutor:
 
     def allocate_cache(self, blocks: int) -> None:
         self._pages = Pages(self.block_size, spare_block=blocks)
-        with self._allocating(blocks * self.block_bytes):
+        with allocating_cache(blocks * self.block_bytes, self.device, Exception):
             for name, program in self._programs.items():
                 for part, shape in self._cache_shapes(name, blocks + 1).items():
                     program.allocate(part, shape, self._settings["activations"])
@@ -106,7 +101,7 @@ class CudaExecutor:
                 self._run_step("decoder", step)
 
     def allocate_state(self, slots: int) -> None:
-        with self._allocating(slots * self.state_bytes):
+        with allocating_cache(slots * self.state_bytes, self.device, Exception):
             for name, program in self._programs.items():
                 for state in self._states[name]:
                     shape = [slots + EXTRA_STATE_ROWS, *state["shape"]]
@@ -124,16 +119,6 @@ class CudaExecutor:
             return self._programs[program].run(step)
         except Exception as error:
             raise EngineError(f"the {program} program failed on {self.device}: {error}") from error
-
-    @contextmanager
-    def _allocating(self, size: int) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            raise OptionError(
-                f"no memory on {self.device} for a cache of {format_size(size)} ({error}); "
-                "lower --kv-cache-memory"
-            ) from None
 
     def _cache_shapes(self, program: str, blocks: int) -> dict[str, tuple[int, ...]]:
         layers: list[Layer] = self._settings["layers"][program]

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from aotpack.builder.compiler import Lowering, Variant
+from aotpack.builder.compiler import Lowering, Variant, accelerator_variant
 from aotpack.builder.graph import Graph, op_name, value_of, weight_of
 from aotpack.builder.package_writer import PackageWriter
 from aotpack.builder.progress import Progress
@@ -92,15 +92,8 @@ class TpuCompiler(StableHloCompiler):
 
     def variants(self, package: Package) -> list[Variant]:
         here = chips.attached_chips().count(self._topology.generation) >= self.shards
-        return [
-            Variant(
-                name=self._topology.name,
-                arithmetic=self.arithmetic,
-                device="tpu" if here else "cpu",
-                by_proxy=not here,
-                runs_on=f"a {self._topology.chip.kind}" if here else "the host's CPU (check route)",
-            )
-        ]
+        name, hardware = self._topology.name, f"a {self._topology.chip.kind}"
+        return [accelerator_variant(name, self.arithmetic, "tpu" if here else None, hardware)]
 
     def _warn_of_waste(self, model: LoweredModel, progress: Progress) -> None:
         if idle := self._topology.chips - self.shards:

@@ -48,15 +48,8 @@ def compile_modules(
         paths = [folder / f"{number}.mlirbc" for number in range(len(modules))]
         for path, (_, bytecode) in zip(paths, modules, strict=True):
             path.write_bytes(bytecode)
-        command = [
-            sys.executable,
-            "-P",
-            "-m",
-            _WORKER,
-            topology.name,
-            str(shards),
-            *map(str, paths),
-        ]
+        command = [sys.executable, "-P", "-m", _WORKER, topology.name, str(shards)]
+        command += map(str, paths)
         environment = os.environ | ENVIRONMENT | {"TPU_LOG_DIR": name}
         with (
             (folder / "stderr").open("wb") as log,

@@ -2,9 +2,6 @@
 
 from typing import NotRequired, TypedDict
 
-from aotpack.runtime.errors import PackageError
-from aotpack.runtime.package import Package
-
 INDEX_VERSION = 1
 INDEX = "stablehlo/index.json"
 WEIGHTS = "stablehlo/weights.bin"
@@ -63,13 +60,3 @@ class Index(TypedDict):
 def is_stepped(program: Program) -> bool:
     """Whether it keeps something from one call to the next."""
     return bool(program["cache"] or program["state"])
-
-
-def read_index(package: Package) -> Index:
-    index: Index = package.json(INDEX)
-    if index["version"] > INDEX_VERSION:
-        raise PackageError(
-            f"{package.name} has StableHLO index version {index['version']}, and this runtime "
-            f"reads up to version {INDEX_VERSION}. Upgrade aotpack."
-        )
-    return index

@@ -13,20 +13,14 @@ from aotpack.runtime.package import Package
 from aotpack.runtime.package.manifest import TensorSpec
 from aotpack.runtime.sizes import format_size
 from aotpack.runtime.targets import Array, ExecutorOptions
+from aotpack.targets.executor_errors import allocating_cache, require_layout
 from aotpack.targets.program_inputs import given_inputs, rows_of, sizes_of
-from aotpack.targets.tpu.run import modules, padding
+from aotpack.targets.tpu.run import index, modules, padding
 from aotpack.targets.tpu.run.chips import restrain_libtpu
-from aotpack.targets.tpu.run.index import (
-    AXIS,
-    WEIGHTS,
-    Bucket,
-    CacheLayer,
-    StoredArray,
-    is_stepped,
-    read_index,
-)
+from aotpack.targets.tpu.run.index import AXIS, WEIGHTS, Bucket, CacheLayer, StoredArray, is_stepped
 
 restrain_libtpu()
+_NO_MEMORY = (MemoryError, jax.errors.JaxRuntimeError)
 
 
 def cpu_devices(count: int) -> list[Any]:
@@ -49,7 +43,8 @@ class PjrtExecutor:
 
     def __init__(self, package: Package, options: ExecutorOptions) -> None:
         self.package = package
-        self.index = read_index(package)
+        self.index: index.Index = package.json(index.INDEX)
+        require_layout(package, self.index["version"], index.INDEX_VERSION)
         self.block_size = self.index["block_size"]
         self.block_bytes = self.index["block_bytes"]
         self.state_bytes = self.index["state_bytes"]
@@ -84,12 +79,9 @@ class PjrtExecutor:
             return _zeros(shape, self.cache_dtype(layer), self._by_slots)
 
         self._blocks, self._caches, self._executables = blocks, {}, {}
-        try:
+        with allocating_cache(blocks * self.block_bytes, self.device, *_NO_MEMORY):
             for name, program in self.index["programs"].items():
                 self._caches[name] = [zeros(layer) for layer in program["cache"]]
-        except (MemoryError, jax.errors.JaxRuntimeError):
-            size = format_size(blocks * self.block_bytes)
-            raise OptionError(f"no memory for a cache of {size}; lower --kv-cache-memory") from None
 
     def allocate_state(self, slots: int) -> None:
         """The modules take all the slots that they were built for."""
@@ -98,7 +90,7 @@ class PjrtExecutor:
         try:
             for name, program in self.index["programs"].items():
                 self._states[name] = [_zeros(s, "float32", self._whole) for s in program["state"]]
-        except (MemoryError, jax.errors.JaxRuntimeError):
+        except _NO_MEMORY:
             size = format_size(self.index["slots"] * self.state_bytes)
             raise PackageError(f"no memory on {self.device} for {size} of state") from None
 

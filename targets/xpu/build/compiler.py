@@ -1,12 +1,13 @@
 """The xpu target's `Compiler`."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from itertools import chain
 from typing import Any
 
 import openvino as ov
 
-from aotpack.builder.compiler import Lowering, Variant
+from aotpack.builder.compiler import Lowering, Variant, accelerator_variant
 from aotpack.builder.graph import Graph
 from aotpack.builder.package_writer import PackageWriter
 from aotpack.builder.passes.dump import dump_text
@@ -66,14 +67,7 @@ class XpuCompiler:
         device = XpuExecutor.find_device()
         if device and gpu_refusal(ov.Core(), device, package):
             device = None
-        is_narrow = self.float16_activations
-        return [
-            Variant(
-                name="gpu",
-                arithmetic="float16" if is_narrow else "float32",
-                device=device or "cpu",
-                by_proxy=not device,
-                runs_on="an Intel GPU" if device else "the host's CPU (check route)",
-                largest_activation=_LARGEST_FLOAT16 if is_narrow and not device else None,
-            )
-        ]
+        if not self.float16_activations:
+            return [accelerator_variant("gpu", "float32", device, "an Intel GPU")]
+        variant = accelerator_variant("gpu", "float16", device, "an Intel GPU")
+        return [variant if device else replace(variant, largest_activation=_LARGEST_FLOAT16)]

@@ -8,8 +8,8 @@ import openvino as ov
 
 from aotpack.runtime.errors import EngineError, OptionError, PackageError
 from aotpack.runtime.package import Package
-from aotpack.runtime.sizes import format_size
 from aotpack.runtime.targets import Array, ExecutorOptions
+from aotpack.targets.executor_errors import allocating_cache, require_layout
 from aotpack.targets.xpu.run.ir import read_model
 from aotpack.targets.xpu.run.program import Program, total_bytes
 
@@ -25,11 +25,7 @@ class XpuExecutor:
 
     def __init__(self, package: Package, options: ExecutorOptions) -> None:
         settings = package.manifest["target_settings"]
-        if settings["layout_version"] > LAYOUT_VERSION:
-            raise PackageError(
-                f"{package.name} has xpu layout {settings['layout_version']}, and this runtime "
-                f"reads up to {LAYOUT_VERSION}. Upgrade aotpack."
-            )
+        require_layout(package, settings["layout_version"], LAYOUT_VERSION)
         self._package = package  # its mapping holds the weights
         self._core = ov.Core()
         self.device = _choose_device(self._core, options.device)
@@ -59,20 +55,16 @@ class XpuExecutor:
         return next(iter(_gpus(ov.Core())), None)
 
     def allocate_cache(self, blocks: int) -> None:
-        try:
+        with allocating_cache(blocks * self.block_bytes, self.device, RuntimeError, MemoryError):
             for program in self._programs.values():
                 shapes = program.cache_shapes(blocks, self.block_size)
                 program.keep({name: self._allocate(*form) for name, form in shapes.items()})
-        except (RuntimeError, MemoryError):
-            raise self._no_memory(blocks * self.block_bytes) from None
 
     def allocate_state(self, slots: int) -> None:
-        try:
+        with allocating_cache(slots * self.state_bytes, self.device, RuntimeError, MemoryError):
             for program in self._programs.values():
                 shapes = program.state_shapes(slots + 1)
                 program.keep({name: self._zeros(*form) for name, form in shapes.items()})
-        except (RuntimeError, MemoryError):
-            raise self._no_memory(slots * self.state_bytes) from None
 
     def run(self, program: str, inputs: Mapping[str, Array]) -> list[Array]:
         try:
@@ -94,10 +86,6 @@ class XpuExecutor:
         zeros.data[:] = 0
         tensor.copy_from(zeros)
         return tensor
-
-    def _no_memory(self, size: int) -> OptionError:
-        where = f"on {self.device} for a cache of {format_size(size)}"
-        return OptionError(f"no memory {where}; lower --kv-cache-memory")
 
 
 def _gpus(core: Any) -> list[str]:

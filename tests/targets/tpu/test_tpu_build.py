@@ -19,11 +19,11 @@ from aotpack.runtime.package import Package
 from aotpack.targets.tpu.build import libtpu, topology
 from aotpack.targets.tpu.build.stablehlo import LoweredModel
 from aotpack.targets.tpu.run import modules
-from aotpack.targets.tpu.run.index import read_index
+from aotpack.targets.tpu.run.index import INDEX
 
 
 def buckets_of(package):
-    return read_index(package)["programs"]["decoder"]["buckets"]
+    return package.json(INDEX)["programs"]["decoder"]["buckets"]
 
 
 def text_of(package, member):
@@ -70,7 +70,7 @@ def test_shards_exchange_only_sums_and_logits(sharded_v6e_package):
 
 
 def test_int8_stays_int8_and_tied_weights_are_stored_once(sharded_v6e_package):
-    arrays = read_index(Package.open(sharded_v6e_package))["weights"]
+    arrays = Package.open(sharded_v6e_package).json(INDEX)["weights"]
     levels = [array for array in arrays if array["dtype"] == "int8"]
     assert len(levels) == 1 + 2 * 4 and all(array["split"] for array in levels)
 
