@@ -22,7 +22,6 @@ def allocating_cache(size: int, device: str, *errors: type[Exception]) -> Iterat
     try:
         yield
     except errors as error:
-        raise OptionError(
-            f"no memory on {device} for a cache of {format_size(size)} ({error}); "
-            "lower --kv-cache-memory"
-        ) from None
+        wanted, cause = f"a cache of {format_size(size)}", " ".join(str(error).split())
+        message = f"no memory on {device} for {wanted} ({cause}); lower --kv-cache-memory"
+        raise OptionError(message) from None

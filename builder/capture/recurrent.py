@@ -36,18 +36,15 @@ def convolve(
         raise UnsupportedModelError("its convolution mixes channels, or skips tokens")
     taps, kind = conv.weight[:, 0].transpose(0, 1), _CONV_ACTIVATIONS[activation]
     rows = x[0].transpose(0, 1)
-    result: Tensor = ops.causal_conv1d(rows, taps, conv.bias, *_next_state(), kind)
-    return result.transpose(0, 1)[None]
+    return ops.causal_conv1d(rows, taps, conv.bias, *_next_state(), kind).transpose(0, 1)[None]
 
 
 def scan(mixer: Any, x: Tensor, b: Tensor, c: Tensor, dt: Tensor, cache: None, **_: Any) -> Tensor:
     """Takes and gives [1, tokens, width]."""
     steps, rates = functional.softplus(dt[0] + mixer.dt_bias), -mixer.A_log.exp()
     limits = (min(float(limit), _LARGEST_FLOAT) for limit in mixer.time_step_limit)
-    result: Tensor = ops.ssd_scan(
-        x[0], steps, b[0], c[0], rates, mixer.D, *_next_state(), mixer.ssm_state_size, *limits
-    )
-    return result[None]
+    operands = (x[0], steps, b[0], c[0], rates, mixer.D)
+    return ops.ssd_scan(*operands, *_next_state(), mixer.ssm_state_size, *limits)[None]
 
 
 def delta_rule(
@@ -72,8 +69,8 @@ def recognize_gated_norm(module: nn.Module) -> Callable[[Tensor, Tensor], Tensor
 
     def normalize(x: Tensor, weight: Tensor) -> Tensor:
         if span == width:
-            return ops.rms_norm(x, weight, epsilon)  # type: ignore[no-any-return]
-        return ops.rms_norm(x, torch.ones(span), epsilon) * weight  # type: ignore[no-any-return]
+            return ops.rms_norm(x, weight, epsilon)
+        return ops.rms_norm(x, torch.ones(span), epsilon) * weight
 
     def gate_first(x: Tensor, gate: Tensor, weight: Tensor) -> Tensor:
         return normalize(x * functional.silu(gate), weight)

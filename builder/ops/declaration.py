@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._library.custom_ops import CustomOpDef
 
 NAMESPACE = "aotpack"
 
@@ -35,13 +34,13 @@ OPS: dict[str, Op] = {}
 
 def custom_op(
     mutates: tuple[str, ...] = (), fake: Body | None = None, **traits: Any
-) -> Callable[[Body], CustomOpDef]:
+) -> Callable[[Body], Callable[..., Tensor]]:
     """Declares an op that any target may meet. `traits` are fields of `Op`.
 
     `fake` gives the result's shape, where the body cannot run on tensors with no data.
     """
 
-    def declare(body: Body) -> CustomOpDef:
+    def declare(body: Body) -> Callable[..., Tensor]:
         op = torch.library.custom_op(f"{NAMESPACE}::{body.__name__}", body, mutates_args=mutates)
         op.register_fake(fake or body)
         OPS[body.__name__] = Op(body, **traits)
@@ -61,9 +60,9 @@ def internal_op(**traits: Any) -> Callable[[Body], Body]:
     return declare
 
 
-def decomposes(op: CustomOpDef) -> Callable[[Body], None]:
-    """The function calls other ops, and any torch function on weights. It takes the op's place on a
-    target that has no lowering for the op."""
+def decomposes(op: Any) -> Callable[[Body], None]:
+    """The function takes the op's place on a target that has no lowering for it. It calls other ops
+    itself, by their bare names, and torch's functions only on weights and constants."""
     return lambda decomposition: setattr(OPS[op._name], "decomposition", decomposition)
 
 

@@ -1,4 +1,4 @@
-"""The ops that targets' own rules make. Capture makes none of them, and no plugin meets one."""
+"""The ops that targets' own rules make. No plugin lowers one, but one may be an operand."""
 
 from typing import Any
 
@@ -66,8 +66,8 @@ def mm_encoder_attention_with_rotary(
 
 
 @internal_op()
-def resize_heads(x: Tensor, head_dim: int, wanted: int) -> Tensor:
-    """Pads each head with zeros, or cuts it short."""
+def resize_heads(x: Tensor, head_dim: int, wanted: int, zeros: bool) -> Tensor:
+    """Pads each head, or cuts it short. Without `zeros`, any finite values may pad it."""
     return functional.pad(x.reshape(len(x), -1, head_dim), (0, wanted - head_dim)).flatten(1)
 
 

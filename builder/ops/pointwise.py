@@ -26,12 +26,12 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 @custom_op(row_wise=True, commutative=True)
 def add(x: Tensor, other: Tensor) -> Tensor:
     """`other` has the shape of x, or is a constant vector as long as a row."""
-    return x + other
+    return x + other.reshape(-1, x.shape[1])
 
 
 @custom_op(row_wise=True, commutative=True)
 def mul(x: Tensor, other: Tensor) -> Tensor:
-    return x * other
+    return x * other.reshape(-1, x.shape[1])
 
 
 @custom_op(row_wise=True, span=1, fake=like_first)

@@ -11,7 +11,6 @@ from torch.utils._pytree import tree_map_only
 from aotpack.builder.graph import Graph, example_of, op_name, op_of, weight_of
 from aotpack.builder.ops import NAMESPACE, OPS, by_keyword
 from aotpack.builder.passes.constant_folding import fold
-from aotpack.builder.weights import Weight
 
 
 def decomposable(lowered: Container[str]) -> set[str]:
@@ -59,6 +58,9 @@ class _Recorder(TorchFunctionMode):
             self.sources[result] = fold(func, args, kwargs, func.__name__, result)
         return result
 
-    def _weight(self, example: Tensor) -> Weight:
-        source = self.sources[example]
-        return weight_of(source) if isinstance(source, fx.Node) else source  # type: ignore[no-any-return]
+    def _weight(self, example: Tensor) -> Any:
+        if not isinstance(source := self.sources[example], fx.Node):
+            return source
+        if source.op != "get_attr":
+            raise TypeError("a decomposition may apply torch's functions only to weights")
+        return weight_of(source)

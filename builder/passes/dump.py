@@ -19,6 +19,8 @@ _destination: ContextVar[tuple[Path, Iterator[int]] | None] = ContextVar("dump",
 @contextmanager
 def dumping(folder: str | os.PathLike[str] | None) -> Iterator[None]:
     """Within the block, files go into `folder`, numbered in order. With None they go nowhere."""
+    if folder is not None and Path(folder).is_dir() and any(Path(folder).iterdir()):
+        raise BuildError(f"cannot dump into {Path(folder)}: it is not empty")
     token = _destination.set(None if folder is None else (Path(folder), count(1)))
     try:
         yield
@@ -31,7 +33,7 @@ def dump_text(name: str, text: Callable[[], str]) -> None:
         folder, numbers = destination
         try:
             folder.mkdir(parents=True, exist_ok=True)
-            (folder / f"{next(numbers):02}-{name}").write_text(text(), encoding="utf-8")
+            (folder / f"{next(numbers):03}-{name}").write_text(text(), encoding="utf-8")
         except OSError as error:
             raise BuildError(f"cannot dump into {folder}: {error}") from None
 

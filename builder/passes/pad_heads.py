@@ -1,4 +1,4 @@
-"""Pads attention's heads to a width that a kernel takes. Zeros change no score."""
+"""Pads attention's heads to a width that a kernel takes. Zeros in q change no score."""
 
 from torch import fx
 
@@ -13,14 +13,15 @@ def pad_heads(attention: Call, multiple: int) -> Rule:
         padded = head_dim + -head_dim % multiple
         if padded == head_dim:
             return None
-        arguments |= {name: _resize(graph, arguments[name], head_dim, padded) for name in "qkv"}
+        for name in "qkv":
+            arguments[name] = _resize(graph, arguments[name], head_dim, padded, zeros=name == "q")
         arguments["head_dim"] = padded
         attended = graph.add_op(str(op_name(node)), width_of(arguments["q"]), **arguments)
-        return _resize(graph, attended, padded, head_dim)
+        return _resize(graph, attended, padded, head_dim, zeros=False)
 
     return Rule(attention, replace)
 
 
-def _resize(graph: Graph, x: fx.Node, head_dim: int, wanted: int) -> fx.Node:
+def _resize(graph: Graph, x: fx.Node, head_dim: int, wanted: int, zeros: bool) -> fx.Node:
     width = width_of(x) // head_dim * wanted
-    return graph.add_op("resize_heads", width, x=x, head_dim=head_dim, wanted=wanted)
+    return graph.add_op("resize_heads", width, x=x, head_dim=head_dim, wanted=wanted, zeros=zeros)

@@ -50,7 +50,7 @@ class Tolerance:
         self._rounding_errors: dict[Arithmetic, float] = {}
 
     def error(self, results: Sequence[Tensor]) -> float:
-        """That of the worst case."""
+        """The largest among the cases."""
         if [x.shape[1] for x in results] != [x.shape[1] for x in self._expected]:
             raise VerificationError("the package and the checkpoint give rows of different widths")
         errors = [

@@ -43,5 +43,5 @@ def tower_case(package: Package, checkpoint: Checkpoint) -> TowerCase:
     picture, pixels = draw_large_picture(), adapter.large_sample_pixels(spec["max_pixels"])
     family = FAMILIES[spec["family"]](spec["settings"])
     layout = family.layout(picture.size, pixels)
-    (piece,), _ = family.cut(picture, layout, spec["placeholder"])
+    (piece,), _ = family.preprocess(picture, layout, spec["placeholder"])
     return TowerCase(layout.pixels, family.tower_inputs(piece), adapter.processed(picture, pixels))

@@ -46,7 +46,7 @@ class SamplingParams:
 
     def __post_init__(self) -> None:
         for name, (low, high, words) in RANGES.items():
-            value, declared = getattr(self, name), self.__dataclass_fields__[name]
+            value, declared = getattr(self, name), SamplingParams.__dataclass_fields__[name]
             if value is None and declared.default is None:
                 continue
             kind = Integral if declared.type in (int, int | None) else Real

@@ -6,7 +6,8 @@ import pytest
 from torch.nn import functional
 
 from aotpack.builder import ops
-from aotpack.builder.graph import matrix_of, set_matrix
+from aotpack.builder.conformance.op_case import OpCase, column
+from aotpack.builder.graph import Rows, Value, matrix_of, set_matrix
 from aotpack.targets.cpu.build import lowerings as cpu
 from aotpack.targets.cuda.build import lowerings as cuda
 from support.graphs import assert_same_results, flattened, normal, op_names
@@ -86,3 +87,36 @@ def test_an_op_that_a_plugin_overrides_is_not_fused():
 )
 def test_cuda_fuses_a_sum_of_two_values_with_a_norm_of_whole_rows(function, expected):
     assert kernels(fused(cuda, function)) == expected
+
+
+def rotary_attention():
+    """Heads of 12, each normalized and then rotated."""
+    case = OpCase("attention", "f32")
+    op, table = case.graph.add_op, case.floats("table", 12)
+    q, k, v = (case.floats(name, 24) for name in "qkv")
+    normed = (op("rms_norm", 24, x=x, weight=case.weight(12), epsilon=1e-5) for x in (q, k))
+    q, k = (op("apply_rotary_emb", 24, x=x, table=table, head_dim=12) for x in list(normed))
+    bounds = case.graph.add_input("cu_seqlens", Value(Rows("bounds"), 1, "int32"))
+    options = {"cu_seqlens": bounds, "head_dim": 12, "scale": 0.3}
+    case.graph.output([op("mm_encoder_attention", 24, q=q, k=k, v=v, **options)])
+    return case.graph, case.draw(7) | {"cu_seqlens": column([0, 3, 7])}
+
+
+PADDED = [*["resize_heads"] * 3, "mm_encoder_attention", "resize_heads"]
+
+
+@pytest.mark.parametrize(
+    ("target", "overridden", "expected"),
+    [
+        (cpu, None, ["rms_norm", "rms_norm", "mm_encoder_attention_with_rotary"]),
+        (cuda, None, [*["rms_norm_with_rotary"] * 2, *PADDED]),
+        # An override may call the built-in lowering, whose kernel takes only padded heads.
+        (cuda, "mm_encoder_attention", [*["rms_norm_with_rotary"] * 2, *PADDED]),
+    ],
+)
+def test_rotary_joins_a_neighbour_and_heads_are_padded(target, overridden, expected):
+    graph, inputs = rotary_attention()
+    overrides = {overridden: lambda *_, **__: None} if overridden else {}
+    result, _ = target.RULES.apply("vision", graph, target.LOWERINGS | overrides)
+    assert op_names(result) == expected
+    assert_same_results(result, graph, inputs)

@@ -94,11 +94,9 @@ def test_images_cut_across_steps_give_transformers_answer(target, name, checkpoi
 def test_a_corrupt_lowering_fails_verification(
     target, op, argument, wrong, checkpoint, monkeypatch, tmp_path
 ):
-    module = pkgutil.resolve_name(find_target(target).lowerings.partition(":")[0])
-    right = module.LOWERINGS[op]
-    monkeypatch.setitem(module.LOWERINGS, op, lambda *a, **k: right(*a, **k | {argument: wrong}))
-    # Or it would pass for a plugin's, which the target's rules leave alone.
-    monkeypatch.setitem(module.RULES._built_in, op, module.LOWERINGS[op])
+    lowerings = pkgutil.resolve_name(find_target(target).lowerings)
+    right = lowerings[op]
+    monkeypatch.setitem(lowerings, op, lambda *a, **k: right(*a, **k | {argument: wrong}))
     with pytest.raises(VerificationError, match="verification failed"):
         build(checkpoint("qwen2"), target=target, output=tmp_path / "wrong.pkg")
     assert not list(tmp_path.iterdir())

@@ -9,6 +9,7 @@ import torch
 from torch import fx
 
 from aotpack.builder.capture.decoder import max_model_len
+from aotpack.builder.capture.rotary import long_context_after
 from aotpack.builder.graph import Graph, matrix_of, set_matrix, weight_of, width_of
 from aotpack.builder.progress import Progress
 from aotpack.builder.quantization.calibration import text
@@ -45,7 +46,7 @@ def calibrate(graph: Graph, checkpoint: Checkpoint, progress: Progress) -> None:
     size = sum(prod(matrix.shape) for matrix in uses) * _BYTES_PER_WEIGHT
     config = checkpoint.config.get_text_config()
     store = Offloader(spill=size > usable_memory() * _SHARE_OF_MEMORY)
-    model = Interpreter(graph, store)
+    model = Interpreter(graph, store, long_context_after(config) is not None)
 
     length = min(_PASSAGE, max_model_len(config) // 2)
     wanted = _TOKENS_PER_INPUT * max(matrix_of(node).shape[1] for node in linears)

@@ -30,13 +30,13 @@ Cache = Mapping[fx.Node, Tensor]
 
 
 class Interpreter:
-    def __init__(self, graph: Graph, store: Offloader) -> None:
+    def __init__(self, graph: Graph, store: Offloader, has_long_rope: bool = False) -> None:
         self.graph = graph
         self.store = store
         self.calls = graph.calls()
         self._inputs = {node.name: node for node in graph.inputs}
         self._axes = torch.ones(width_of(self._inputs["positions"]), dtype=torch.int64)
-        self._axes[-1] = len(self._axes) != 2  # LongRoPE's second axis is 0 in short texts
+        self._axes[-1] = not has_long_rope  # LongRoPE's second axis is 0 in short texts
         self._weights: dict[Weight | Matrix, Tensor] = {}
         last_users = {operand: node for node in self.calls for operand in node.all_input_nodes}
         self._spent = {

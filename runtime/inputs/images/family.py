@@ -34,7 +34,7 @@ class Family(Protocol):
 
     def layout(self, size: tuple[int, int], pixels: PixelRange) -> Layout: ...
 
-    def cut(self, image: Image, layout: Layout, token: str) -> tuple[list[Piece], str]:
+    def preprocess(self, image: Image, layout: Layout, token: str) -> tuple[list[Piece], str]:
         """The image's pieces, and the text that stands for it: `token` for each of their tokens."""
 
     def tower_inputs(self, piece: Piece) -> dict[str, Array]: ...

@@ -28,7 +28,7 @@ class Idefics3:
         pieces = tiles + 1 if tiles > 1 else 1
         return Layout(fitted, pieces * self._tile**2, pieces * self._tokens_across**2)
 
-    def cut(self, image: Image, layout: Layout, token: str) -> tuple[list[Piece], str]:
+    def preprocess(self, image: Image, layout: Layout, token: str) -> tuple[list[Piece], str]:
         tile, resample, side = self._tile, self._settings["resample"], self._tokens_across
         across, down = self._tiles(layout.size)
         image = image.resize(layout.size, resample).resize((across * tile, down * tile), resample)

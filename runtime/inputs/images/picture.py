@@ -66,7 +66,8 @@ class Picture:
 
     def _preprocess(self, token: str) -> None:
         image, self._data = decode(self._data), b""
-        self.pieces, self.replacement = self._family.cut(image, self._layout(image.size), token)
+        layout = self._layout(image.size)
+        self.pieces, self.replacement = self._family.preprocess(image, layout, token)
         self.digests = [_digest(piece.pixels) for piece in self.pieces]
 
     def _naming_errors(self, work: Callable[..., T], argument: object) -> T:

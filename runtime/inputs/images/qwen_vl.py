@@ -31,7 +31,7 @@ class QwenVL:
         down, across = _grid(height, width, cell, pixels)
         return Layout((across * cell, down * cell), down * across * cell**2, down * across)
 
-    def cut(self, image: Image, layout: Layout, token: str) -> tuple[list[Piece], str]:
+    def preprocess(self, image: Image, layout: Layout, token: str) -> tuple[list[Piece], str]:
         across, down = (side // self._cell for side in layout.size)
         resized = image.resize(layout.size, self._settings["resample"])
         return [Piece(np.asarray(resized), (down, across))], token * layout.tokens

@@ -7,6 +7,7 @@ from torch.fx import Node
 
 from aotpack.builder.errors import UnsupportedModelError
 from aotpack.builder.graph import PAGING, width_of
+from aotpack.builder.lowering.weight_file import round_up
 from aotpack.targets.cpu.build.emitter import Emitter
 from aotpack.targets.cpu.build.smoothing import smoothing_factors
 
@@ -20,7 +21,8 @@ def paged_attention(c: Emitter, node: Node, window: int, softcap: float, **op: A
     q, k, head_dim = op["q"], op["k"], op["head_dim"]
     tensors = ", ".join(c.tensor(op[name]) for name in PAGING)
     c.require_no_fault(f"check_paging((Paging){{{tensors}}}, {c.rows(node)})")
-    partials = _PARTS_A_ROW * width_of(q) // head_dim * (_padded(head_dim) + 2 * _LANES) * 4
+    part_bytes = 4 * (round_up(head_dim, _LANES) + 2 * _LANES)
+    partials = _PARTS_A_ROW * width_of(q) // head_dim * part_bytes
     c.call(
         "paged_attention",
         "PagedAttention",
@@ -60,14 +62,11 @@ def _shared_fields(c: Emitter, node: Node, op: Mapping[str, Any]) -> dict[str, o
         "out": c.result(node),
         **{name: op.get(name) for name in ("head_dim", "q", "k", "v", "scale", "rotary_table")},
         "rotary_pairs": table and width_of(table) // 2,
-        "balance": factors and c.constant(c.weights.floats(factors)),
+        "smoothing": factors and c.constant(c.weights.floats(factors)),
     }
-
-
-def _padded(head_dim: int) -> int:
-    return head_dim + -head_dim % _LANES
 
 
 def _cached_row_bytes(c: Emitter, k: Node, head_dim: int) -> int:
     scale_bytes = 0 if c.cache_bits == 32 else 4
-    return width_of(k) // head_dim * 2 * (_padded(head_dim) * c.cache_bits // 8 + scale_bytes)
+    head_bytes = round_up(head_dim, _LANES) * c.cache_bits // 8 + scale_bytes
+    return 2 * width_of(k) // head_dim * head_bytes

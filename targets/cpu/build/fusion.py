@@ -12,38 +12,38 @@ from aotpack.targets.cpu.build.packing import scratch_row_bytes
 _LINEAR = "linear_with_epilogue"
 
 
-def _private_linear(**arguments: Any) -> Call:
+def _single_use(**arguments: Any) -> Call:
     return Call(_LINEAR, name="linear", single_use=True, **arguments)
 
 
-def _changed(graph: Graph, node: Node, linear: Node, **changes: Any) -> Node:
+def _updated(graph: Graph, node: Node, linear: Node, **changes: Any) -> Node:
     return graph.add_op(_LINEAR, width_of(node), **arguments_of(linear) | changes)
 
 
 @rule(Call("linear"))
 def _empty_epilogue(graph: Graph, node: Node) -> Node:
     epilogue = {"activation": None, "gated": False, "residual": None, "quantize_for": None}
-    return _changed(graph, node, node, **epilogue, quantized_input=False)
+    return _updated(graph, node, node, **epilogue, quantized_input=False)
 
 
-@rule(Call("activation", "gated_activation", x=_private_linear(activation=None), kind=Var("kind")))
+@rule(Call("activation", "gated_activation", x=_single_use(activation=None), kind=Var("kind")))
 def _activation(graph: Graph, node: Node, linear: Node, kind: str) -> Node:
-    return _changed(graph, node, linear, activation=kind, gated=op_name(node) != "activation")
+    return _updated(graph, node, linear, activation=kind, gated=op_name(node) != "activation")
 
 
-@rule(Call("add", x=Var("residual"), other=_private_linear(residual=None)))
+@rule(Call("add", x=Var("residual"), other=_single_use(residual=None)))
 def _residual(graph: Graph, node: Node, linear: Node, residual: Node) -> Node | None:
-    return None if residual is linear else _changed(graph, node, linear, residual=residual)
+    return None if residual is linear else _updated(graph, node, linear, residual=residual)
 
 
-@rule(Call(_LINEAR, x=_private_linear(), weight=Var("weight")))
+@rule(Call(_LINEAR, x=_single_use(), weight=Var("weight")))
 def _quantize_between(graph: Graph, node: Node, linear: Node, weight: Node) -> Node | None:
     """A layer whose only reader multiplies integers writes them, and no floats."""
     matrix = weight_of(weight)
     if node.kwargs["residual"] is linear or not scratch_row_bytes(matrix.format, width_of(linear)):
         return None
     linear.update_kwarg("quantize_for", matrix.format)
-    return _changed(graph, node, node, quantized_input=True)
+    return _updated(graph, node, node, quantized_input=True)
 
 
 @rule(Call(_LINEAR, x=Call(*NORMS, name="norm")))

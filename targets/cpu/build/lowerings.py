@@ -45,7 +45,7 @@ def _linear(
     matrix, (norm_call, source) = weight_of(weight), norm or (None, c.view(x))
     if quantize_for:
         quantized = c.private_result(node, scratch_row_bytes(quantize_for, width_of(node)))
-        out = {"rounded_out": f"{{&{FORMATS[quantize_for].symbol}, {quantized}}}"}
+        out = {"quantized_out": f"{{&{FORMATS[quantize_for].symbol}, {quantized}}}"}
     else:
         out = {"out": str(c.result(node, gaps=True))}
     row_bytes = scratch_row_bytes(matrix.format, width_of(x))
@@ -66,7 +66,7 @@ def _linear(
 
 
 def _linear_with_norm(c: Emitter, node: Node, x: Node, norm: Any, **linear: Any) -> None:
-    """Its results' nodes get their places here. That of the norm is gone if nothing reads it."""
+    """Allocates both results. The normalized input is scratch if nothing else reads it."""
     product, *normed = node.users
     width = width_of(x)
     out = c.result(normed[0]) if normed else Place(str(c.scratch(node, 4 * width)), width)
@@ -127,12 +127,11 @@ def _apply_rotary_emb(c: Emitter, node: Node, **arguments: Any) -> None:
 def _fused_moe(c: Emitter, node: Node, gate_up: Node, down: Node, kind: str, **rest: Any) -> None:
     experts, top_k = width_of(rest["router_logits"]), rest["top_k"]
     matrices = weight_of(gate_up), weight_of(down)
-    c.call(
+    c.launch(
+        node,
         "fused_moe",
         "Experts",
-        rows=c.rows(node),
         experts=experts,
-        out=c.result(node),
         **rest,
         gate_up=c.matrix(matrices[0], gated=True, stacked=experts),
         down=c.matrix(matrices[1], stacked=experts),
@@ -166,8 +165,8 @@ LOWERINGS: dict[str, Callable[..., None]] = {
     **recurrent.LOWERINGS,
 }
 RULES = TargetRules(
-    FUSIONS,
-    {
+    fusions=FUSIONS,
+    built_in={
         **LOWERINGS,
         "linear_with_epilogue": _linear,
         "linear_with_norm": _linear_with_norm,

@@ -56,7 +56,7 @@ def _scan(c: Emitter, node: Node, queries: Node, keys: Node, values: Node) -> st
 
 
 def _ssd_scan(c: Emitter, node: Node, x: Node, keys: Node, queries: Node, **op: Any) -> None:
-    """The kernel clamps and skips as it goes, which the op's decomposition would do in passes."""
+    """The kernel fuses the clamp of dt and the skip connection, so the op is not decomposed."""
     fields = {name: op[name] for name in ("steps", "rates", "skip", "min_step", "max_step")}
     _call(c, "ssd_scan", "SsdScan", scan=_scan(c, node, queries, keys, x), **fields)
 

@@ -35,7 +35,7 @@ def smoothing_factors(q: Node, k: Node, head_dim: int, rotary_table: Node | None
         exponents = (ratios.log2() / 2).round().clamp(-_LARGEST_EXPONENT, _LARGEST_EXPONENT)
         return torch.stack([2**exponents, 2**-exponents])
 
-    return Weight(f"balance({q.name}, {k.name})", (2, kv_heads * head_dim), read)
+    return Weight(f"smoothing({q.name}, {k.name})", (2, kv_heads * head_dim), read)
 
 
 def _magnitudes(node: Node) -> Magnitudes | None:

@@ -33,19 +33,19 @@ typedef struct {
 typedef struct {
   const WeightFormat *format;
   void *data;
-} Rounded;
+} Quantized;
 
 // out = activation(x @ weight.T + bias) + residual
 typedef struct {
   size_t rows;
   View out, x, residual;    // the residual is optional
   const struct Norm *norm;  // optional: a fused norm, which writes each row of x
-  Rounded rounded_out;      // replaces `out` when its only reader is a linear layer
+  Quantized quantized_out;  // replaces `out` when its only reader is a linear layer
   Matrix weight;
   const float *bias;  // optional; padded and ordered like the panels' columns
   Activation activation;
   bool gated;     // a GLU: the activated half of each panel multiplies its other half
-  void *scratch;  // x, quantized. With no x, it is an earlier layer's `rounded_out`.
+  void *scratch;  // x, quantized. With no x, it is an earlier layer's `quantized_out`.
 } Linear;
 void linear(Pool *pool, const Linear *op);
 
@@ -137,8 +137,8 @@ typedef struct {
   float scale, softcap;
   View rotary_table;  // optional: RoPE, applied to q and k as they are read
   size_t rotary_pairs;
-  const float *balance;  // optional [2][kv_heads][head_dim]: factors for q's columns, then k's
-  void *partials;        // optional scratch for split-KV, which shares keys among threads
+  const float *smoothing;  // optional [2][kv_heads][head_dim]: factors for q's columns, then k's
+  void *partials;          // optional scratch for split-KV, which shares keys among threads
   size_t partials_bytes;
 } Attention;
 

@@ -11,7 +11,7 @@ INLINE size_t panel_width(const Linear *op) { return op->gated ? LANES : PANEL; 
 
 // Quantizing the output needs a whole group's absmax.
 INLINE size_t task_width(const Linear *op) {
-  return op->rounded_out.data ? GROUP : panel_width(op);
+  return op->quantized_out.data ? GROUP : panel_width(op);
 }
 
 INLINE void activate_all(Activation kind, bool gated, size_t rows,
@@ -64,8 +64,8 @@ static void gemm_task(const void *job, size_t index) {
   const size_t columns = min_size(width - first_column, task_width(op));
 
   Floats staging[BLOCK_ROWS][GROUP / LANES];
-  const View out = op->rounded_out.data ? (View){(float *)staging, GROUP}
-                                        : subview(op->out, first_row, first_column);
+  const View out = op->quantized_out.data ? (View){(float *)staging, GROUP}
+                                          : subview(op->out, first_row, first_column);
   Block block;
   block.first_row = first_row, block.rows = rows;
   for (size_t i = 0; i < columns; i += panel_width(op)) {
@@ -75,9 +75,9 @@ static void gemm_task(const void *job, size_t index) {
     op->weight.format->gemm(op, &block);
     epilogue(op, first_column + i, &block);
   }
-  if (op->rounded_out.data)
-    op->rounded_out.format->quantize_inputs(
-        op->rounded_out.data, &(Region){op->rows, width, first_row, rows, first_column, columns},
+  if (op->quantized_out.data)
+    op->quantized_out.format->quantize_inputs(
+        op->quantized_out.data, &(Region){op->rows, width, first_row, rows, first_column, columns},
         out);
 }
 

@@ -72,17 +72,17 @@ INLINE uint8_t *page_of(const Pages *pages, size_t index, size_t kv_head) {
   return pages->base + block * pages->block_stride + kv_head * pages->head_stride;
 }
 
-// A head of q or k. If the op has RoPE or balance factors, they are applied in `buffer`.
+// A head of q or k. If the op has RoPE or smoothing factors, they are applied in `buffer`.
 INLINE const float *prepared_head(const Attention *op, View x, size_t row, size_t head,
-                                  size_t balance_row, float *buffer) {
+                                  size_t smoothing_row, float *buffer) {
   const size_t dim = op->head_dim;
   const float *from = row_of(x, row) + head * dim;
   if (op->rotary_table.data) {
     rotate_head(buffer, from, row_of(op->rotary_table, row), dim, op->rotary_pairs);
     from = buffer;
   }
-  if (!op->balance) return from;
-  const float *factors = op->balance + balance_row * dim;
+  if (!op->smoothing) return from;
+  const float *factors = op->smoothing + smoothing_row * dim;
   for (size_t i = 0; i < dim; i += LANES)
     store_up_to(buffer + i, load_up_to(from + i, dim - i) * load_up_to(factors + i, dim - i),
                 dim - i);

@@ -55,9 +55,9 @@ def mm_encoder_attention(g: Emitter, node: Node, q: Node, k: Node, v: Node, **op
     )
 
 
-def resize_heads(g: Emitter, node: Node, x: Node, head_dim: int, wanted: int) -> Value:
+def resize_heads(g: Emitter, node: Node, x: Node, head_dim: int, wanted: int, zeros: bool) -> Value:
     heads = width_of(x) // head_dim
     resized = g.resized(g.value(x), head_dim, wanted, heads)
-    if wanted < head_dim:
+    if not zeros:
         return resized
     return g.op("Mul", resized, g.constant(np.tile(np.arange(wanted) < head_dim, heads), g.dtype))

@@ -166,8 +166,9 @@ LOWERINGS: dict[str, Callable[..., Value]] = {
     "gated_delta": recurrent.gated_delta,
 }
 RULES = TargetRules(
-    (*FUSIONS, pad_heads(Call(*ATTENTIONS), multiple=8)),
-    {
+    fusions=FUSIONS,
+    legalizations=[pad_heads(Call(*ATTENTIONS), multiple=8)],
+    built_in={
         **LOWERINGS,
         "add_with_norm": _add_with_norm,
         "rms_norm_with_rotary": _rms_norm_with_rotary,

@@ -87,7 +87,7 @@ class Plan:
         elif x in self.shares:
             self.needs[node, "x"] = self.shares[x]
             self.partial.add(node)
-        elif op_name(x) in ("activation", "gated_activation"):
+        elif op_name(x) == "gated_activation" or (op_name(x) and span_of(x) == 1):
             self._need(node, "x", split_evenly(width_of(x), self.shards, GROUP))
             self.partial.add(node)
         elif not is_router(node):

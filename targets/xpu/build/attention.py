@@ -9,7 +9,7 @@ from openvino.op import _PagedAttentionExtension
 from torch.fx import Node
 
 from aotpack.builder.graph import width_of
-from aotpack.targets.xpu.build.emitter import Emitter, Output, floats, resized
+from aotpack.targets.xpu.build.emitter import Emitter, Output, as_rows, floats, resized
 from aotpack.targets.xpu.run.ir import ELEMENT_TYPES, UNUSED_INPUTS, Layer
 
 
@@ -35,11 +35,13 @@ def paged_attention(g: Emitter, node: Node, q: Node, k: Node, v: Node, **op: Any
     ]
     attended = _PagedAttentionExtension([x.output(0) for x in inputs])
     attended.set_friendly_name(f"attention.{layer}")
-    return ops.reshape(attended.output(0), [0, width_of(q)], True)
+    return as_rows(attended.output(0), node)
 
 
-def resize_heads(g: Emitter, node: Node, x: Node, head_dim: int, wanted: int) -> Output:
-    return ops.reshape(resized(g.runs(x, head_dim), wanted), [0, width_of(node)], True)
+def resize_heads(
+    g: Emitter, node: Node, x: Node, head_dim: int, wanted: int, zeros: bool
+) -> Output:
+    return as_rows(resized(g.runs(x, head_dim), wanted), node)
 
 
 def _capped_attention(

@@ -162,6 +162,10 @@ def floats(value: Any) -> Output:
     return ops.constant(np.asarray(value, np.float32))
 
 
+def as_rows(x: Output, node: Node) -> Output:
+    return ops.reshape(x, [0, width_of(node)], True)
+
+
 def flat(column: Output) -> Output:
     return ops.reshape(column, [-1], False)
 

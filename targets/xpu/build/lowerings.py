@@ -15,7 +15,16 @@ from aotpack.builder.passes.patterns import Call
 from aotpack.targets.xpu.build import recurrent
 from aotpack.targets.xpu.build.activations import ACTIVATIONS
 from aotpack.targets.xpu.build.attention import mm_encoder_attention, paged_attention, resize_heads
-from aotpack.targets.xpu.build.emitter import Emitter, Output, flat, floats, precise, resized, span
+from aotpack.targets.xpu.build.emitter import (
+    Emitter,
+    Output,
+    as_rows,
+    flat,
+    floats,
+    precise,
+    resized,
+    span,
+)
 
 
 def _embedding_bag(g: Emitter, node: Node, ids: Node, shares: Node, table: Node) -> Output:
@@ -57,7 +66,7 @@ def _rms_norm(g: Emitter, node: Node, x: Node, weight: Node, epsilon: float) -> 
     runs = g.runs(x, *weight_of(weight).shape)
     mean_square = ops.reduce_mean(ops.power(runs, floats(2)), [-1], True)
     inverse = ops.power(ops.sqrt(ops.add(mean_square, floats(epsilon))), floats(-1))
-    return _rows(ops.multiply(ops.multiply(runs, inverse), g.value(weight)), node)
+    return as_rows(ops.multiply(ops.multiply(runs, inverse), g.value(weight)), node)
 
 
 def _layer_norm(
@@ -65,11 +74,7 @@ def _layer_norm(
 ) -> Output:
     normal = ops.mvn(g.runs(x, *weight_of(weight).shape), [2], True, epsilon, "inside_sqrt")
     scaled = ops.multiply(normal, g.value(weight))
-    return _rows(ops.add(scaled, g.value(bias)) if bias else scaled, node)
-
-
-def _rows(x: Output, node: Node) -> Output:
-    return ops.reshape(x, [0, width_of(node)], True)
+    return as_rows(ops.add(scaled, g.value(bias)) if bias else scaled, node)
 
 
 def _gated(x: Output, kind: str) -> Output:
@@ -113,7 +118,7 @@ def _apply_rotary_emb(g: Emitter, node: Node, x: Node, table: Node, head_dim: in
     rotated = ops.add(ops.multiply(part, cos), ops.multiply(swapped, sin))
     if 2 * pairs < head_dim:
         rotated = ops.concat([rotated, span(heads, 2 * pairs, head_dim)], -1)
-    return _rows(rotated, node)
+    return as_rows(rotated, node)
 
 
 LOWERINGS: dict[str, Callable[..., Output]] = {
@@ -143,6 +148,6 @@ LOWERINGS: dict[str, Callable[..., Output]] = {
 }
 # PagedAttention's GPU kernels work in subgroups of 16. Capped attention is made of plain ops.
 RULES = TargetRules(
-    [pad_heads(Call("paged_attention", softcap=0), multiple=16)],
-    {**LOWERINGS, "resize_heads": resize_heads},
+    legalizations=[pad_heads(Call("paged_attention", softcap=0), multiple=16)],
+    built_in={**LOWERINGS, "resize_heads": resize_heads},
 )

@@ -4,14 +4,13 @@ from typing import Any
 
 import numpy as np
 import openvino as ov
-import openvino.opset13 as ops
 from torch.fx import Node
 
-from aotpack.builder.graph import op_name, state_shape_of, weight_of, width_of
+from aotpack.builder.graph import op_name, state_shape_of, weight_of
 from aotpack.builder.ops import NORM_EPSILON
 from aotpack.builder.weights import Weight
 from aotpack.targets.xpu.build.activations import ACTIVATIONS
-from aotpack.targets.xpu.build.emitter import Emitter, Output, floats
+from aotpack.targets.xpu.build.emitter import Emitter, Output, as_rows, floats
 from aotpack.targets.xpu.build.private_ops import private_op
 
 
@@ -46,7 +45,7 @@ def ssd_recurrence(
         _table(g, node),
         *_paging(g),
     )
-    return ops.reshape(scanned, [0, width_of(x)], True)
+    return as_rows(scanned, node)
 
 
 def gated_delta(
@@ -66,7 +65,7 @@ def gated_delta(
         q_l2_norm_eps=str(NORM_EPSILON),
         k_l2_norm_eps=str(NORM_EPSILON),
     )
-    return ops.reshape(scanned, [0, width_of(v)], True)
+    return as_rows(scanned, node)
 
 
 def _table(g: Emitter, node: Node) -> Output:

@@ -1,5 +1,7 @@
 """An op that is declared here, and nowhere else, is captured, moved, decomposed and verified."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from torch import Tensor
@@ -7,8 +9,10 @@ from torch.nn import functional
 
 from aotpack.builder import UnsupportedModelError, build
 from aotpack.builder.ops import OPS, activation, add, custom_op, decomposes, mul
+from aotpack.builder.passes.decompose import decompose
 from aotpack.runtime.package import Package
 from support.checkpoints import write_text_model
+from support.graphs import flattened
 
 
 @custom_op(row_wise=True, span=1, captures=torch.ops.aten.leaky_relu.default)
@@ -43,3 +47,16 @@ def test_with_it_the_model_builds_and_is_verified(target, weights, model, tmp_pa
     assert package.manifest["verification"]["verified"]
     relus = [n for n in package.json("graphs/decoder.json")["nodes"] if n["op"] == "activation"]
     assert [node["rows"] for node in relus] == ["tokens", "outputs"]
+
+
+@pytest.mark.parametrize(
+    ("decomposition", "reason"),
+    [
+        (lambda x: x * activation(x, "relu"), "functions only to weights"),
+        (lambda x: mul(x, torch.tensor(0.5)), "invalid for input of size 1"),
+    ],
+)
+def test_a_decomposition_that_no_graph_expresses_fails(decomposition, reason, monkeypatch):
+    monkeypatch.setitem(OPS, "leaky_relu", replace(DECLARED, decomposition=decomposition))
+    with pytest.raises((TypeError, RuntimeError), match=reason):
+        decompose(flattened(functional.leaky_relu, x=4), {"leaky_relu"})

@@ -36,12 +36,13 @@ def test_the_document_the_server_and_python_agree_on_a_range(server, name, low, 
         field = schemas[body]["properties"][name]
         number = field.get("anyOf", [field])[0]
         assert (number["minimum"], number.get("maximum")) == (low, high)
-    with pytest.raises(RequestError) as raised:
-        SamplingParams(**{name: low - 1})
-    reply = server.http.post("/v1/completions", json={"prompt": "a", name: low - 1})
-    error = reply.json()["error"]
-    assert (reply.status_code, error["message"]) == (400, str(raised.value))
-    assert error["param"] == raised.value.field == name
+    for outside in [low - 1] if high is None else [low - 1, high + 1]:
+        with pytest.raises(RequestError) as raised:
+            SamplingParams(**{name: outside})
+        reply = server.http.post("/v1/completions", json={"prompt": "a", name: outside})
+        error = reply.json()["error"]
+        assert (reply.status_code, error["message"]) == (400, str(raised.value))
+        assert error["param"] == raised.value.field == name
 
 
 @pytest.mark.parametrize("examples", [10, pytest.param(100, marks=pytest.mark.slow)])

@@ -38,7 +38,7 @@ INLINE void prefetch_outputs(const Block *block, size_t first, size_t rows) {
 struct WeightFormat {
   size_t (*panel_bytes)(size_t inputs);
   // Integer formats only: quantizes the part of a Linear's input that `x` holds.
-  void (*quantize_inputs)(void *rounded, const Region *region, View x);
+  void (*quantize_inputs)(void *quantized, const Region *region, View x);
   void (*gemm)(const Linear *op, Block *block);
   // One column of a panel, which is one row of the original matrix.
   void (*dequantize_row)(const uint8_t *panel, size_t inputs, size_t column, float *out);

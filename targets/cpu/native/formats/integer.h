@@ -47,13 +47,13 @@ INLINE void quantize_subgroup(const float *x, size_t count, InputGroup *group, i
   group->offsets[sub] = zero_point_term(__builtin_reduce_add(total));
 }
 
-static void quantize_inputs(void *rounded, const Region *region, View x) {
+static void quantize_inputs(void *quantized, const Region *region, View x) {
   const size_t groups = ceil_div(region->all_columns, GROUP), columns = region->columns;
   for (size_t r = 0; r < region->rows; r++) {
     size_t row = region->first_row + r, tile = row / TILE_ROWS * TILE_ROWS;
     size_t height = min_size(region->all_rows - tile, TILE_ROWS);
-    InputGroup *group =
-        (InputGroup *)rounded + tile * groups + region->first_column / GROUP * height + row - tile;
+    InputGroup *group = (InputGroup *)quantized + tile * groups +
+                        region->first_column / GROUP * height + row - tile;
     const float *values = row_of(x, r);
     size_t i = 0;
     for (; i + GROUP <= columns; i += GROUP, group += height)
