@@ -62,5 +62,6 @@ class _Recorder(TorchFunctionMode):
         if not isinstance(source := self.sources[example], fx.Node):
             return source
         if source.op != "get_attr":
-            raise TypeError("a decomposition may apply torch's functions only to weights")
+            # Not TypeError: torch's operators turn that into NotImplemented and lose the message.
+            raise RuntimeError("a decomposition may apply torch's functions only to weights")
         return weight_of(source)

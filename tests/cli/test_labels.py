@@ -8,7 +8,7 @@ from click.testing import CliRunner
 
 from aotpack.builder import Progress
 from aotpack.builder.lowering.backend import Backend
-from aotpack.builder.verify.records import checked
+from aotpack.builder.verify.check import checked
 from aotpack.cli.main import main
 from aotpack.cli.report import verification_rows
 from aotpack.runtime.package import Package

@@ -58,5 +58,5 @@ def test_with_it_the_model_builds_and_is_verified(target, weights, model, tmp_pa
 )
 def test_a_decomposition_that_no_graph_expresses_fails(decomposition, reason, monkeypatch):
     monkeypatch.setitem(OPS, "leaky_relu", replace(DECLARED, decomposition=decomposition))
-    with pytest.raises((TypeError, RuntimeError), match=reason):
+    with pytest.raises(RuntimeError, match=reason):
         decompose(flattened(functional.leaky_relu, x=4), {"leaky_relu"})

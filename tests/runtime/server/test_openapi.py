@@ -28,7 +28,8 @@ def fuzz(server, folder, examples, paths, pooling=False):
 
 
 @pytest.mark.parametrize(
-    ("name", "low", "high"), [("top_p", 0.0, 1), ("presence_penalty", -2.0, 2), ("top_k", -1, None)]
+    ("name", "low", "high"),
+    [("top_p", 0.0, 1.0), ("presence_penalty", -2.0, 2.0), ("top_k", -1, None)],
 )
 def test_the_document_the_server_and_python_agree_on_a_range(server, name, low, high):
     schemas = server.http.get("/openapi.json").json()["components"]["schemas"]
