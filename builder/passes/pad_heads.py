@@ -13,7 +13,7 @@ def pad_heads(attention: Call, multiple: int) -> Rule:
         padded = head_dim + -head_dim % multiple
         if padded == head_dim:
             return None
-        for name in "qkv":
+        for name in "kvq":  # with q first, ONNX Runtime's arena can fragment and grow
             arguments[name] = _resize(graph, arguments[name], head_dim, padded, zeros=name == "q")
         arguments["head_dim"] = padded
         attended = graph.add_op(str(op_name(node)), width_of(arguments["q"]), **arguments)
