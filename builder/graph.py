@@ -67,7 +67,9 @@ class Graph(fx.Graph):
         op = OPS[name]
         target = op.body if op.is_internal else getattr(getattr(torch.ops, NAMESPACE), name).default
         node = self.create_node("call_function", target, kwargs=arguments, name=name)
-        node.meta["value"] = Value(value_of(arguments[op.rows_from]).rows, width)
+        operands = (arguments[op.rows_from], *node.all_input_nodes)
+        rows = next(value_of(x).rows for x in operands if x.op != "get_attr")
+        node.meta["value"] = Value(rows, width)
         return node
 
     def add_results(self, call: fx.Node, *widths: int) -> list[fx.Node]:

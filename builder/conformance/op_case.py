@@ -13,6 +13,7 @@ from aotpack.builder.graph import Graph, Rows, Value
 from aotpack.builder.weights import Matrix, Weight
 
 Inputs = dict[str, Tensor]
+CACHE_TOKENS = 4096
 ROW_COUNTS = (1, 2, 5, 13, 103)
 
 

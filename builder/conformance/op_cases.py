@@ -1,19 +1,16 @@
 """A small graph for each op, with odd sizes, and the inputs to run it on."""
 
 from collections.abc import Callable
-from itertools import accumulate
 
 import torch
 from torch.fx import Node
 
-from aotpack.builder.conformance.op_case import Inputs, OpCase, column
+from aotpack.builder.conformance.attention_cases import ATTENTION_CASES, BIASED_ATTENTION_CASES
+from aotpack.builder.conformance.op_case import OpCase
+from aotpack.builder.conformance.primitive_cases import PRIMITIVE_CASES
 from aotpack.builder.conformance.recurrent_cases import RECURRENT_CASES
-from aotpack.builder.graph import PAGING, Rows, Value
 from aotpack.builder.ops import ACTIVATIONS
 from aotpack.builder.weights import Weight
-
-CACHE_TOKENS = 4096
-_STEPS = ({0: 1}, {0: 70, 1: 5}, {2: 131, 0: 1, 1: 28}, {0: 1, 1: 1, 2: 1}, {2: 140}, {2: 1})
 
 
 def _products(case: OpCase) -> list[Node]:
@@ -108,55 +105,6 @@ def _experts(case: OpCase) -> list[Node]:
     ]
 
 
-def _encoder_attention(case: OpCase) -> list[Node]:
-    q, k, v = (case.floats(name, 72) for name in "qkv")
-    bounds = case.graph.add_input("cu_seqlens", Value(Rows("bounds"), 1, "int32"))
-    case.steps = lambda _: [
-        case.draw(sum(lengths)) | {"cu_seqlens": column([0, *accumulate(lengths)])}
-        for lengths in ([1], [4, 1, 17], [150, 64, 3])
-    ]
-    return [
-        case.graph.add_op(
-            "mm_encoder_attention", 72, q=q, k=k, v=v, cu_seqlens=bounds, head_dim=dim, scale=0.3
-        )
-        for dim in (24, 72)
-    ]
-
-
-def _paged_attention(heads: int, kv_heads: int, head_dim: int) -> Callable[[OpCase], list[Node]]:
-    def make(case: OpCase) -> list[Node]:
-        widths = {"q": heads * head_dim, "k": kv_heads * head_dim, "v": kv_heads * head_dim}
-        inputs = {name: case.floats(name, width) for name, width in widths.items()}
-        inputs |= {name: case.graph.add_input(name, value) for name, value in PAGING.items()}
-        case.steps = lambda block_size: _paged_steps(case, block_size)
-        return [
-            case.graph.add_op(
-                "paged_attention",
-                widths["q"],
-                **inputs,
-                layer=layer,
-                head_dim=head_dim,
-                scale=1.3 * head_dim**-0.5,
-                window=window,
-                softcap=softcap,
-            )
-            for layer, (window, softcap) in enumerate([(0, 0.0), (37, 0.0), (0, 1.5)])
-        ]
-
-    return make
-
-
-def _paged_steps(case: OpCase, block_size: int) -> list[Inputs]:
-    """Three requests on scattered blocks."""
-    per_request = CACHE_TOKENS // block_size // 3
-    tables = torch.arange(3 * per_request, dtype=torch.int32).flip(0).view(-1, 3).T
-    steps = case.draw_steps(_STEPS, block_table=tables)
-    for step in steps:  # as narrow as the engine's
-        used = -(-int(step["context_lengths"].max()) // block_size)
-        step["block_table"] = step["block_table"][:, :used]
-    return steps
-
-
 CASES: dict[str, Callable[[OpCase], list[Node]]] = {
     "products": _products,
     "lookups": _lookups,
@@ -165,13 +113,13 @@ CASES: dict[str, Callable[[OpCase], list[Node]]] = {
     "rows": _rows,
     "rotary": _rotary,
     "experts": _experts,
-    "encoder_attention": _encoder_attention,
-    "grouped_attention": _paged_attention(heads=6, kv_heads=2, head_dim=24),
-    "wide_attention": _paged_attention(heads=1, kv_heads=1, head_dim=80),
+    **ATTENTION_CASES,
 }
+# A target may lack the ops of these, and then refuses only the models that use them.
+OPTIONAL_CASES = PRIMITIVE_CASES | BIASED_ATTENTION_CASES | RECURRENT_CASES
 
 
 def make_case(name: str, weights: str) -> OpCase:
     case = OpCase(name, weights)
-    case.graph.output((CASES | RECURRENT_CASES)[name](case))
+    case.graph.output((CASES | OPTIONAL_CASES)[name](case))
     return case

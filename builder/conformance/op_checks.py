@@ -9,13 +9,14 @@ import numpy as np
 import torch
 
 from aotpack.builder.compiler import Arithmetic, Variant
-from aotpack.builder.conformance.op_case import OpCase
-from aotpack.builder.conformance.op_cases import CACHE_TOKENS, CASES, make_case
+from aotpack.builder.conformance.op_case import CACHE_TOKENS, OpCase
+from aotpack.builder.conformance.op_cases import CASES, OPTIONAL_CASES, make_case
 from aotpack.builder.conformance.recurrent_cases import RECURRENT_CASES, STATE_SLOTS
+from aotpack.builder.errors import UnsupportedModelError
 from aotpack.builder.graph import op_name, width_of
 from aotpack.builder.lowering.backend import Backend
+from aotpack.builder.ops import PAGED_ATTENTIONS
 from aotpack.builder.package_writer import writing
-from aotpack.builder.passes.decompose import decomposable
 from aotpack.builder.progress import Progress
 from aotpack.builder.quantization.quantize import center_int4_linears
 from aotpack.runtime.package import Package
@@ -36,17 +37,18 @@ def check_ops(
     *, target: str, weights: str, target_options: Mapping[str, str | int] | None = None
 ) -> None:
     """Raises AssertionError, naming the op, unless each op equals its reference on every variant
-    that runs here. Recurrent ops that the target does not lower are left out."""
-    lowerings = Backend(target, weights, target_options or {}, Progress()).lowerings
-    supported = lowerings.keys() | decomposable(lowerings)
+    that runs here. An optional case is left out if the target refuses it."""
     with TemporaryDirectory(prefix="aotpack-") as folder:
-        for name in CASES | RECURRENT_CASES:
-            if not supported >= set(map(op_name, make_case(name, weights).graph.stateful_calls())):
-                continue
+        for name in CASES | OPTIONAL_CASES:
             path = Path(folder, f"{name}.pkg")
-            compiled = CompiledCases(
-                [name], path, target=target, weights=weights, target_options=target_options
-            )
+            try:
+                compiled = CompiledCases(
+                    [name], path, target=target, weights=weights, target_options=target_options
+                )
+            except UnsupportedModelError:
+                if name in OPTIONAL_CASES:
+                    continue
+                raise
             assert compiled.variants, f"no variant of the {target} target runs on this host"
             for variant in compiled.variants:
                 compiled.check(name, variant)
@@ -116,7 +118,7 @@ class CompiledCases:
 def reference_steps(
     case: OpCase, block_size: int
 ) -> Iterator[tuple[dict[str, Array], list[Array]]]:
-    layers = case.graph.calls("paged_attention")
+    layers = case.graph.calls(*PAGED_ATTENTIONS)
     width = max((width_of(cast(Any, node.kwargs["k"])) for node in layers), default=0)
     cache = torch.zeros(len(layers), 2, CACHE_TOKENS // block_size, block_size, width)
     state = case.graph.reference_state(STATE_SLOTS)

@@ -3,9 +3,11 @@
 import torch
 from torch import Tensor
 
-from aotpack.builder.ops.declaration import custom_op, like_first
+from aotpack.builder.ops.declaration import OPS, custom_op, like_first
 
-ATTENTIONS = ("paged_attention", "mm_encoder_attention")
+PAGED_ATTENTIONS = ("paged_attention", "biased_paged_attention")
+ENCODER_ATTENTIONS = ("mm_encoder_attention", "biased_encoder_attention")
+ATTENTIONS = PAGED_ATTENTIONS + ENCODER_ATTENTIONS
 
 
 @custom_op(rows_from="positions")
@@ -51,6 +53,36 @@ def paged_attention(
     it if `window` is 0. A target lays out its cache as it likes; here it is
     [layers, 2, blocks, block size, width of k].
     """
+    paging = (cache, query_starts, context_lengths, block_table, layer)
+    attend = OPS["biased_paged_attention"].body
+    result: Tensor = attend(q, k, v, *paging, head_dim, scale, window, softcap, 0, None, None)
+    return result
+
+
+@custom_op(rows_from="q", mutates=("cache",), any_float=True, fake=like_first)
+def biased_paged_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cache: Tensor,
+    query_starts: Tensor,
+    context_lengths: Tensor,
+    block_table: Tensor,
+    layer: int,
+    head_dim: int,
+    scale: float,
+    window: int,
+    softcap: float,
+    chunk: int,
+    slopes: Tensor | None,
+    sinks: Tensor | None,
+) -> Tensor:
+    """`paged_attention`, with any of three more things. A vector has a number for each head.
+
+    With `chunk`, a token sees only those whose position // chunk is its own. `slopes` is ALiBi: a
+    score, once scaled and capped, loses slope * distance. A sink is the score of one more key,
+    whose value is zero.
+    """
     block_size = cache.shape[3]
     keys, values = cache[layer].flatten(1, 2)[..., : k.shape[1]]
     starts = query_starts[:, 0].tolist()
@@ -61,11 +93,9 @@ def paged_attention(
         new = seen[length - (rows.stop - rows.start) :]
         slots = block_table[index, seen // block_size] * block_size + seen % block_size
         keys[slots[new]], values[slots[new]] = k[rows].to(cache.dtype), v[rows].to(cache.dtype)
-        distance = new[:, None] - seen
-        visible = (distance >= 0) & (distance < (window or length))
-        results.append(
-            _attend(q[rows], keys[slots], values[slots], head_dim, scale, visible, softcap)
-        )
+        bias = causal_bias(new, length, window, chunk, slopes)
+        context = keys[slots], values[slots]
+        results.append(_attend(q[rows], *context, head_dim, scale, bias, softcap, sinks))
     return torch.cat(results)
 
 
@@ -74,20 +104,71 @@ def mm_encoder_attention(
     q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor, head_dim: int, scale: float
 ) -> Tensor:
     """Rows cu_seqlens[i] to cu_seqlens[i + 1] all see each other. Nothing is cached."""
+    attend = OPS["biased_encoder_attention"].body
+    result: Tensor = attend(q, k, v, cu_seqlens, head_dim, scale, 0, None)
+    return result
+
+
+@custom_op(rows_from="q", fake=like_first)
+def biased_encoder_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens: Tensor,
+    head_dim: int,
+    scale: float,
+    window: int,
+    bias: Tensor | None,
+) -> Tensor:
+    """`mm_encoder_attention`, in which a row sees only the `window` - 1 on each side of it, unless
+    `window` is 0.
+
+    `bias` is [heads, 2 * reach + 1]. A scaled score gains column reach + key's row - query's row,
+    or the nearest that there is.
+    """
+    results = []
     parts = (x.split(cu_seqlens[:, 0].diff().tolist()) for x in (q, k, v))
-    everything = torch.tensor(True)
-    return torch.cat(
-        [_attend(q, k, v, head_dim, scale, everything, 0) for q, k, v in zip(*parts, strict=True)]
-    )
+    for queries, keys, values in zip(*parts, strict=True):
+        added, rows = torch.tensor(0.0), torch.arange(len(keys))
+        if bias is not None:
+            reach = bias.shape[1] // 2
+            added = bias[:, (rows - rows[:, None]).clamp(-reach, reach) + reach]
+        if window:
+            added = added.where((rows - rows[:, None]).abs() < window, -torch.inf)
+        results.append(_attend(queries, keys, values, head_dim, scale, added, 0, None))
+    return torch.cat(results)
+
+
+def causal_bias(
+    positions: Tensor, length: int, window: int, chunk: int, slopes: Tensor | None
+) -> Tensor:
+    """What the scores of queries at `positions` gain: [queries, length], or that for each head."""
+    seen = torch.arange(length)
+    distance = positions[:, None] - seen
+    visible = (distance >= 0) & (distance < (window or length))
+    if chunk:
+        visible &= positions[:, None] // chunk == seen // chunk
+    bias = torch.tensor(0.0) if slopes is None else -slopes[:, None, None] * distance
+    return bias.where(visible, -torch.inf)
 
 
 def _attend(
-    q: Tensor, k: Tensor, v: Tensor, head_dim: int, scale: float, visible: Tensor, softcap: float
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    head_dim: int,
+    scale: float,
+    bias: Tensor,
+    softcap: float,
+    sinks: Tensor | None,
 ) -> Tensor:
     q, k, v = (x.float().unflatten(1, (-1, head_dim)).transpose(0, 1) for x in (q, k, v))
     k, v = (x.repeat_interleave(len(q) // len(x), dim=0) for x in (k, v))
     scores = q @ k.mT * scale
     if softcap:
         scores = torch.tanh(scores / softcap) * softcap
-    weights = scores.masked_fill(~visible, -torch.inf).softmax(dim=-1)
+    scores = scores + bias
+    if sinks is not None:
+        scores = torch.cat([scores, sinks[:, None, None].expand(-1, q.shape[1], 1)], dim=-1)
+    weights = scores.softmax(dim=-1)[..., : k.shape[1]]
     return (weights @ v).transpose(0, 1).flatten(1)

@@ -15,7 +15,7 @@ Body = Callable[..., Any]
 @dataclass
 class Op:
     body: Body  # a plain function, which autograd can follow
-    rows_from: str = "x"  # the argument that has as many rows as the result
+    rows_from: str = "x"  # the argument, unless a constant, with as many rows as the result
     row_wise: bool = False  # each row depends only on the same row of its float operands
     # The op treats each run of this many columns of x apart from the others, and alike, so shards
     # may divide x between runs. It is a number, or the argument whose value or length gives it.
@@ -67,8 +67,10 @@ def decomposes(op: Any) -> Callable[[Body], None]:
 
 
 def by_keyword(op: Any, args: Any, kwargs: Any) -> dict[str, Any]:
-    """The arguments of a call of one of torch's ops, or of ours."""
-    return dict(zip((x.name for x in op._schema.arguments), args, strict=False), **kwargs)
+    """All the arguments of a call of one of torch's ops, or of ours."""
+    schema = op._schema.arguments
+    given = dict(zip((x.name for x in schema), args, strict=False), **kwargs)
+    return {x.name: given.get(x.name, x.default_value) for x in schema}
 
 
 def like_first(x: Tensor, *_: Any, **__: Any) -> Tensor:

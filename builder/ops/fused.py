@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor
 from torch.nn import functional
 
-from aotpack.builder.ops import attention, pointwise
+from aotpack.builder.ops import activations, attention, norms
 from aotpack.builder.ops.declaration import internal_op
 
 
@@ -30,7 +30,7 @@ def linear_with_epilogue(
     multiplies, and its one reader has `quantized_input`. That reader would round it the same."""
     y = functional.linear(x, weight, bias)
     if activation:
-        y = (pointwise.gated_activation if gated else pointwise.activation)(y, activation)
+        y = (activations.gated_activation if gated else activations.activation)(y, activation)
     return y if residual is None else y + residual
 
 
@@ -48,7 +48,7 @@ def add_with_norm(x: Tensor, other: Tensor, norm: dict[str, Any]) -> list[Tensor
 
 @internal_op()
 def rms_norm_with_rotary(x: Tensor, weight: Tensor, epsilon: float, table: Tensor) -> Any:
-    return attention.apply_rotary_emb(pointwise.rms_norm(x, weight, epsilon), table, len(weight))
+    return attention.apply_rotary_emb(norms.rms_norm(x, weight, epsilon), table, len(weight))
 
 
 @internal_op(rows_from="q")
@@ -73,4 +73,4 @@ def resize_heads(x: Tensor, head_dim: int, wanted: int, zeros: bool) -> Tensor:
 
 def _normalize(x: Tensor, norm: dict[str, Any]) -> Any:
     """Of the two, only a layer norm has the argument `bias`."""
-    return (pointwise.layer_norm if "bias" in norm else pointwise.rms_norm)(x, **norm)
+    return (norms.layer_norm if "bias" in norm else norms.rms_norm)(x, **norm)

@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from aotpack.builder.ops.activations import ACTIVATIONS, add, clamp, mul
 from aotpack.builder.ops.declaration import OPS, custom_op, decomposes, like_first
-from aotpack.builder.ops.pointwise import ACTIVATIONS, add, clamp, mul
 
 NORM_EPSILON = 1e-6  # of gated_delta's queries and keys
 

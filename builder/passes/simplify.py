@@ -40,7 +40,21 @@ def merge_sibling_linears(graph: Graph) -> None:
 
 
 def is_router(node: fx.Node) -> bool:
-    return any(user.kwargs.get("router_logits") is node for user in node.users)
+    """Whether the result chooses experts, with no other matrix on the way."""
+    seen, waiting = {node}, [node]
+    while waiting:
+        source = waiting.pop()
+        for user in source.users:
+            if op_name(user) == "top_k" or user.kwargs.get("router_logits") is source:
+                return True
+            if user not in seen and op_name(user) and _is_light(user):
+                seen.add(user)
+                waiting.append(user)
+    return False
+
+
+def _is_light(node: fx.Node) -> bool:
+    return op_of(node).row_wise and not op_of(node).matrices
 
 
 def _stacked_bias(linears: list[fx.Node]) -> Weight | None:

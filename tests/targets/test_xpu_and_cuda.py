@@ -12,7 +12,8 @@ import pytest
 
 from aotpack.builder import build
 from aotpack.builder.conformance import check_pooling_model
-from aotpack.builder.conformance.op_cases import CACHE_TOKENS, make_case
+from aotpack.builder.conformance.op_case import CACHE_TOKENS
+from aotpack.builder.conformance.op_cases import make_case
 from aotpack.builder.conformance.op_checks import TOLERANCES, CompiledCases, reference_steps
 from aotpack.builder.errors import VerificationError
 from aotpack.builder.verify.tolerance import ERROR_LIMITS

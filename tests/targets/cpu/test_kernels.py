@@ -7,7 +7,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from aotpack.builder.conformance.op_cases import CACHE_TOKENS, CASES, make_case
+from aotpack.builder.conformance.op_case import CACHE_TOKENS
+from aotpack.builder.conformance.op_cases import CASES, make_case
 from aotpack.builder.conformance.op_checks import CompiledCases, reference_steps
 from aotpack.builder.conformance.recurrent_cases import RECURRENT_CASES
 from aotpack.runtime.params.engine import EngineOptions

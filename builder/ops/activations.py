@@ -1,4 +1,4 @@
-"""Activations, arithmetic and norms."""
+"""Activations, and the sums and products around them."""
 
 from collections.abc import Callable
 from functools import partial
@@ -11,7 +11,6 @@ from torch.nn import functional
 from aotpack.builder.ops.declaration import custom_op, decomposes, like_first
 from aotpack.builder.ops.indexing import columns
 
-NORMS = ("rms_norm", "layer_norm")
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
     "gelu": functional.gelu,
@@ -59,16 +58,3 @@ def gated_activation(x: Tensor, kind: str) -> Tensor:
 def _(x: Tensor, kind: str) -> Any:
     half = x.shape[1] // 2
     return mul(activation(columns(x, 0, half), kind), columns(x, half, 2 * half))
-
-
-@custom_op(row_wise=True, span="weight", fake=like_first)
-def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-    """Normalizes each run of as many columns as there are weights, such as a head's."""
-    runs = x.unflatten(-1, (-1, len(weight)))
-    return functional.rms_norm(runs, weight.shape, weight, epsilon).flatten(-2)
-
-
-@custom_op(row_wise=True, span="weight", fake=like_first)
-def layer_norm(x: Tensor, weight: Tensor, bias: Tensor | None, epsilon: float) -> Tensor:
-    runs = x.unflatten(-1, (-1, len(weight)))
-    return functional.layer_norm(runs, weight.shape, weight, bias, epsilon).flatten(-2)
