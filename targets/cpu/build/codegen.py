@@ -6,9 +6,11 @@ from dataclasses import dataclass
 from torch import fx
 
 from aotpack.builder.compiler import Lowering
-from aotpack.builder.graph import Graph, Rows, matrix_of, op_name, value_of, width_of
+from aotpack.builder.graph import Graph, Rows, matrix_of, op_name, value_of
 from aotpack.builder.passes.dump import dump_text
+from aotpack.targets.cpu.build.columns import copy
 from aotpack.targets.cpu.build.emitter import Emitter
+from aotpack.targets.cpu.build.loop_fusion import fuse_loops
 from aotpack.targets.cpu.build.lowerings import RULES
 from aotpack.targets.cpu.build.packing import PackedWeights
 
@@ -57,6 +59,8 @@ def generate(
 def _lower(
     graph: Graph, lowerings: Mapping[str, Lowering], weights: PackedWeights, cache_bits: int
 ) -> Emitter:
+    overridden = {name for name in lowerings if lowerings[name] is not RULES.built_in.get(name)}
+    fuse_loops(graph, keep=overridden)
     c = Emitter(graph, weights, cache_bits)
     done: set[fx.Node] = set()
     for node in graph.calls():
@@ -66,14 +70,15 @@ def _lower(
         c.release(done)
     for index, node in enumerate(c.outputs):
         if c.view(node) != c.output(index):
-            size = {"rows": c.rows(node), "width": width_of(node)}
-            c.call("pointwise", "Pointwise", **size, out=c.output(index), left=c.view(node))
+            copy(c, node, c.output(index), c.rows(node))
             c.labels.append("copy")
     return c
 
 
 def _label(node: fx.Node) -> str:
     name = str(op_name(node)).partition("_with_")[0]  # a fused op goes by its main part
+    if name == "pointwise_loop":
+        return str(node.meta["label"])
     if name != "linear":
         return name
     matrix = matrix_of(node)

@@ -1,5 +1,7 @@
 """Writes one graph as C. Only numbers and our own identifiers reach the code: no model's text."""
 
+import math
+from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -32,6 +34,25 @@ class Place:
         return f"{{{start}, {self.stride}}}"
 
 
+@dataclass(frozen=True)
+class CachedLayer:
+    """What a layer must know to read the keys and values that another has stored."""
+
+    block_offset: int
+    smoothing: str | None  # the factors that its keys were stored with
+
+
+def row_length(node: fx.Node) -> int:
+    """Of a value, or of a constant that stands for every row."""
+    return math.prod(weight_of(node).shape) if node.op == "get_attr" else width_of(node)
+
+
+def float_literal(x: float) -> str:
+    if math.isfinite(x):
+        return f"{float(x)!r}f"
+    return '__builtin_nanf("")' if math.isnan(x) else f"{'-' if x < 0 else ''}__builtin_inff()"
+
+
 class Emitter:
     """What a lowering writes its kernel call with."""
 
@@ -39,11 +60,12 @@ class Emitter:
         self.weights = weights
         self.cache_bits = cache_bits
         self.workspace = Workspace()
-        self.definitions: list[str] = []  # C that goes before the programs: a plugin's kernels
+        self.definitions: list[str] = []  # C before the programs: loops, a plugin's kernels
         self.statements: list[str] = []
         self.labels: list[str] = []  # one for each statement, for a profile
         self.checks: dict[str, None] = {}
         self.block_bytes = self.state_bytes = 0
+        self.cached_layers: dict[Hashable, CachedLayer] = {}  # by what they hold
         self.sizes_in_workspace: dict[str, None] = {}
         self.inputs, self.outputs = graph.inputs, graph.outputs
         self._places: dict[fx.Node, Place] = {}
@@ -168,7 +190,7 @@ class Emitter:
         if isinstance(x, bool):
             return str(x).lower()
         if not isinstance(x, fx.Node):
-            return f"{float(x)!r}f" if isinstance(x, float) else x
+            return float_literal(x) if isinstance(x, float) else x
         if x.op == "get_attr":
             return self.floats(x)
         return f"{self.tensor(x)}.data" if value_of(x).dtype == "int32" else self.view(x)

@@ -2,19 +2,17 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from torch.fx import Node
 
 from aotpack.builder.graph import weight_of, width_of
 from aotpack.builder.lowering.target_rules import TargetRules
-from aotpack.targets.cpu.build import attention, recurrent
+from aotpack.builder.weights import Matrix
+from aotpack.targets.cpu.build import attention, columns, loops, recurrent
 from aotpack.targets.cpu.build.emitter import Emitter, Place
 from aotpack.targets.cpu.build.fusion import FUSIONS
 from aotpack.targets.cpu.build.packing import FORMATS, scratch_row_bytes
-
-_CHOICE_BYTES = 12
 
 
 def _embedding(c: Emitter, node: Node, ids: Node, weight: Node) -> None:
@@ -83,26 +81,12 @@ def _norm_fields(x: Node, **norm: Any) -> dict[str, object]:
     return {"width": width_of(x), "span": span, "x": x, **norm, "centered": "bias" in norm}
 
 
-def _pointwise(c: Emitter, node: Node, **fields: object) -> None:
-    c.launch(node, "pointwise", "Pointwise", width=width_of(node), **fields)
-
-
-def _gated_activation(c: Emitter, node: Node, x: Node, kind: str) -> None:
-    up = c.view(x).shifted(width_of(node))
-    _pointwise(c, node, left=x, right=up, activation=kind.upper(), combination="TIMES")
-
-
-def _binary(c: Emitter, node: Node, x: Node, other: Node, combination: str) -> None:
-    _pointwise(c, node, left=c.view(x), right=c.view(other), combination=combination)
-
-
 def _regroup(c: Emitter, node: Node, x: Node, width: int) -> None:
     place = c.view(x)
     if place.stride == width_of(x):
         c.alias(node, replace(place, stride=width))
     else:
-        out = replace(c.result(node), stride=width_of(x))
-        c.call("pointwise", "Pointwise", rows=c.rows(x), width=width_of(x), out=out, left=place)
+        columns.copy(c, x, replace(c.result(node), stride=width_of(x)), c.rows(x))
 
 
 def _select_rows(c: Emitter, node: Node, x: Node, indices: Node, **more: Node) -> None:
@@ -124,22 +108,30 @@ def _apply_rotary_emb(c: Emitter, node: Node, **arguments: Any) -> None:
     c.launch(node, "apply_rotary_emb", "Rotary", **sizes, **arguments)
 
 
-def _fused_moe(c: Emitter, node: Node, gate_up: Node, down: Node, kind: str, **rest: Any) -> None:
-    experts, top_k = width_of(rest["router_logits"]), rest["top_k"]
-    matrices = weight_of(gate_up), weight_of(down)
+def _routed_experts(c: Emitter, node: Node, experts: int, form: str, **op: Any) -> None:
+    up, down, top_k = weight_of(op["up"]), weight_of(op["down"]), width_of(op["ids"])
+    scratch = c.scratch(node, max(scratch_row_bytes(m.format, m.shape[1]) for m in (up, down)))
+
+    def layer(matrix: Matrix, bias: Node | None, gated: bool, **epilogue: Any) -> str:
+        weight = c.matrix(matrix, gated, stacked=experts)
+        biases = bias and c.constant(c.weights.bias(weight_of(bias), gated, stacked=experts))
+        return c.struct(weight=weight, bias=biases, gated=gated, **epilogue, scratch=scratch)
+
+    gated = form == "gated"
+    between = {"limit": op["limit"], "offset": op["offset"]} if gated else {}
+    between |= {"activation": op["kind"].upper(), "squared": form == "squared"}
     c.launch(
         node,
-        "fused_moe",
+        "routed_experts",
         "Experts",
         experts=experts,
-        **rest,
-        gate_up=c.matrix(matrices[0], gated=True, stacked=experts),
-        down=c.matrix(matrices[1], stacked=experts),
-        activation=kind.upper(),
-        choices=c.scratch(node, top_k * _CHOICE_BYTES),
+        top_k=top_k,
+        **{name: op[name] for name in ("x", "ids", "shares")},
+        up=layer(up, op["up_bias"], gated, **between),
+        down=layer(down, op["down_bias"], gated=False),
+        slots=c.scratch(node, top_k * 4),
         wide=c.scratch(node, top_k * width_of(node) * 4),
-        inner=c.scratch(node, top_k * matrices[1].shape[1] * 4),
-        scratch=c.scratch(node, max(scratch_row_bytes(m.format, m.shape[1]) for m in matrices)),
+        inner=c.scratch(node, top_k * down.shape[1] * 4),
     )
 
 
@@ -147,21 +139,17 @@ LOWERINGS: dict[str, Callable[..., None]] = {
     "embedding": _embedding,
     "embedding_bag": _embedding_bag,
     "linear": _linear,
-    "fused_moe": _fused_moe,
+    "routed_experts": _routed_experts,
     "rms_norm": _norm,
     "layer_norm": _norm,
-    "activation": lambda c, node, x, kind: _pointwise(c, node, left=x, activation=kind.upper()),
-    "gated_activation": _gated_activation,
-    "add": partial(_binary, combination="PLUS"),
-    "mul": partial(_binary, combination="TIMES"),
-    "columns": lambda c, node, x, start, end: c.alias(node, c.view(x).shifted(start)),
     "select_rows": _select_rows,
     "replace_rows": _replace_rows,
     "regroup": _regroup,
     "rotary_table": _rotary_table,
     "apply_rotary_emb": _apply_rotary_emb,
-    "paged_attention": attention.paged_attention,
-    "mm_encoder_attention": attention.mm_encoder_attention,
+    **attention.LOWERINGS,
+    **loops.LOWERINGS,
+    **columns.LOWERINGS,
     **recurrent.LOWERINGS,
 }
 RULES = TargetRules(
@@ -170,8 +158,8 @@ RULES = TargetRules(
         **LOWERINGS,
         "linear_with_epilogue": _linear,
         "linear_with_norm": _linear_with_norm,
+        "pointwise_loop": loops.pointwise_loop,
         "result": lambda *_, **__: None,
-        "paged_attention_with_rotary": attention.paged_attention,
-        "mm_encoder_attention_with_rotary": attention.mm_encoder_attention,
+        **{f"{name}_with_rotary": lower for name, lower in attention.LOWERINGS.items()},
     },
 )

@@ -1,7 +1,7 @@
 """Lays weights out in the order that the kernels read them. native/formats holds the readers."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -105,13 +105,27 @@ class PackedWeights(WeightFile):
     def __init__(self) -> None:
         super().__init__(alignment=ALIGNMENT)
         self.layouts: dict[int, dict[str, Any]] = {}  # by offset
+        self._indices: dict[tuple[int, ...], Weight] = {}
 
     def floats(self, weight: Weight) -> int:
-        return self._add(weight, "floats", math.prod(weight.shape) * 4, lambda: [weight.values()])
+        return self._add(
+            weight, "floats", math.prod(weight.shape) * 4, lambda: [weight.values().flatten()]
+        )
 
-    def bias(self, weight: Weight, gated: bool) -> int:
-        order, layout = panel_order(weight.shape[0], gated), "gated bias" if gated else "bias"
-        return self._add(weight, layout, len(order) * 4, lambda: [_take(weight.values(), order)])
+    def indices(self, numbers: Sequence[int]) -> int:
+        key = tuple(numbers)  # so that equal lists are stored once
+        if key not in self._indices:
+            self._indices[key] = Weight.of("indices", torch.tensor(key, dtype=torch.int32))
+        weight = self._indices[key]
+        return self._add(weight, "int32", len(key) * 4, lambda: [weight.read()])
+
+    def bias(self, weight: Weight, gated: bool, stacked: int = 1) -> int:
+        order = panel_order(math.prod(weight.shape), gated, stacked)
+
+        def read() -> list[Tensor]:
+            return [_take(weight.values().flatten(), order)]
+
+        return self._add(weight, "gated bias" if gated else "bias", len(order) * 4, read)
 
     def panels(self, matrix: Matrix, gated: bool, stacked: int) -> int:
         outputs, inputs = matrix.shape

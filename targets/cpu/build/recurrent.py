@@ -27,10 +27,6 @@ def _slots(c: Emitter, node: Node, shape: Sequence[int]) -> str:
     return c.struct(**tensors, offset=c.reserve_state(4 * math.prod(shape)))
 
 
-def _softplus(c: Emitter, node: Node, x: Node) -> None:
-    _call(c, "softplus", "Softplus", rows=c.rows(x), width=width_of(x), out=c.result(node), x=x)
-
-
 def _causal_conv1d(
     c: Emitter, node: Node, x: Node, taps: Node, bias: Node | None, kind: str | None, **_: Any
 ) -> None:
@@ -67,7 +63,6 @@ def _gated_delta(c: Emitter, node: Node, v: Node, q: Node, k: Node, **op: Any) -
 
 
 LOWERINGS: dict[str, Callable[..., None]] = {
-    "softplus": _softplus,
     "causal_conv1d": _causal_conv1d,
     "ssd_scan": _ssd_scan,
     "gated_delta": _gated_delta,

@@ -59,6 +59,18 @@ INLINE Cursor after(Cursor at, size_t group) {
   return at.member + 1 < group ? (Cursor){at.token, at.member + 1} : (Cursor){at.token + 1, 0};
 }
 
+// The keys that a query sees. Neither bound falls as the position rises.
+
+INLINE size_t first_key_of(const Sequence *sequence, size_t position) {
+  size_t earlier = sequence->chunk ? position % sequence->chunk : position;
+  return position - (sequence->window ? min_size(earlier, sequence->window - 1) : earlier);
+}
+
+INLINE size_t end_key_of(const Sequence *sequence, size_t position) {
+  if (sequence->causal) return position + 1;
+  return sequence->window ? min_size(position + sequence->window, sequence->rows) : sequence->rows;
+}
+
 static void read_queries(const Attention *op, Batch batch, Query *queries, Quant *quants) {
   const Sequence *sequence = batch.sequence;
   const size_t group = n_rep(op), dim = op->head_dim;
@@ -71,13 +83,18 @@ static void read_queries(const Attention *op, Batch batch, Query *queries, Quant
     }
   Cursor at = first_of(op, batch);
   for (size_t r = 0; r < batch.count; r++, at = after(at, group), quants += padded_dim(op)) {
-    size_t end = sequence->causal ? sequence->first_position + at.token + 1 : sequence->rows;
-    size_t visible = sequence->window ? min_size(sequence->window, end) : end;
+    size_t position = sequence->first_position + at.token;
+    size_t head = batch.kv_head * group + at.member;
     _Alignas(CACHE_LINE) float buffer[MAX_HEAD_DIM];
-    const float *q = prepared_head(op, op->q, sequence->first_row + at.token,
-                                   batch.kv_head * group + at.member, batch.kv_head, buffer);
+    const float *q =
+        prepared_head(op, op->q, sequence->first_row + at.token, head, batch.kv_head, buffer);
     float scale = QUANTIZED ? l2_norm(q, dim) * (1.0f / QNORM) : 1;
-    queries[r] = (Query){scale * op->scale * LOG2_E, end - visible, end, quants};
+    queries[r] = (Query){.scale = scale * op->scale * LOG2_E,
+                         .first_key = first_key_of(sequence, position),
+                         .end_key = end_key_of(sequence, position),
+                         .position = position,
+                         .head = head,
+                         .quants = quants};
     for (size_t i = 0; i < dim; i += LANES) {
       Quants vector = CONVERT(Quants, rounded(load_up_to(q + i, dim - i) * (1 / scale)));
       memcpy(quants + i, &vector, sizeof vector);
@@ -90,9 +107,12 @@ static void write_results(const Attention *op, Batch batch, SoftmaxState *states
   Cursor at = first_of(op, batch);
   for (size_t r = 0; r < batch.count; r++, at = after(at, group)) {
     const SoftmaxState *state = state_at(op, states, r);
-    float *out = row_of(op->out, batch.sequence->first_row + at.token) +
-                 (batch.kv_head * group + at.member) * dim;
-    float inverse = 1 / sum_lanes(state->sum);
+    size_t head = batch.kv_head * group + at.member;
+    float *out = row_of(op->out, batch.sequence->first_row + at.token) + head * dim;
+    float sum = sum_lanes(state->sum);
+    // A sink has no value. It joins the sum here, once, however the keys were split.
+    if (op->sinks) sum += exponential(op->sinks[head] - state->max / LOG2_E).x;
+    float inverse = 1 / sum;
     for (size_t i = 0; i < dim; i += LANES)
       store_up_to(out + i, state->values[i / LANES] * inverse, dim - i);
   }
@@ -165,7 +185,7 @@ void attention(Pool *pool, const Attention *op, const Sequence *sequences, size_
   bool split_kv = splits > 1 && batches < TASKS_PER_THREAD * pool_threads(pool) &&
                   rows * op->heads * splits * softmax_state_bytes(op) <= op->partials_bytes;
   Job job = {op, sequences, split_kv ? splits : 1};
-  pool_run_rows(pool, store_row, &job, rows, 4 * op->kv_heads * op->head_dim);
+  if (!op->is_cached) pool_run_rows(pool, store_row, &job, rows, 4 * op->kv_heads * op->head_dim);
   pool_run(pool, split_kv ? attend_split : attend_batch, &job, batches * job.splits);
   if (split_kv) pool_run_rows(pool, merge_splits, &job, batches, splits * n_rep(op) * op->head_dim);
 }

@@ -19,9 +19,11 @@ typedef struct {
 typedef struct {
   size_t first_row, rows, first_position;
   Pages pages;
-  bool causal;    // otherwise each row sees the keys of all of the rows
-  size_t window;  // 0 for none
+  bool causal;    // otherwise a row sees the keys of later rows too
+  size_t window;  // a row sees no key this far away or further; 0 for none
+  size_t chunk;   // a row sees only its own run of this many positions; 0 for none
 } Sequence;
 
-// Writes each row's key and value to the cache, then attends. The sequences' rows are contiguous.
+// Writes each row's key and value to the cache, unless they are there, and then attends. The
+// sequences' rows are contiguous.
 void attention(Pool *pool, const Attention *op, const Sequence *sequences, size_t count);

@@ -16,6 +16,11 @@ typedef struct {
 
 static inline float *row_of(View view, size_t row) { return view.data + row * view.stride; }
 
+// An index that was computed as a float may be anything, even NaN. This is always below `count`.
+static inline size_t nearest_index(float index, size_t count) {
+  return index >= count ? count - 1 : index > 0 ? (size_t)index : 0;
+}
+
 typedef enum { IDENTITY, SILU, GELU, GELU_TANH, QUICK_GELU, RELU, SIGMOID, TANH } Activation;
 
 // linear.c
@@ -44,7 +49,10 @@ typedef struct {
   Matrix weight;
   const float *bias;  // optional; padded and ordered like the panels' columns
   Activation activation;
-  bool gated;     // a GLU: the activated half of each panel multiplies its other half
+  bool gated;  // a GLU: the activated half of each panel multiplies its other half
+  // Of a GLU: a limit, unless 0, clamps both halves, and then the other half gains the offset.
+  float limit, offset;
+  bool squared;   // the activation's result is squared
   void *scratch;  // x, quantized. With no x, it is an earlier layer's `quantized_out`.
 } Linear;
 void linear(Pool *pool, const Linear *op);
@@ -69,17 +77,6 @@ typedef struct Norm {
 } Norm;
 void norm(Pool *pool, const Norm *op);
 Task normalize_row;
-
-typedef enum { LEFT_ONLY, PLUS, TIMES } Combination;
-
-// out = activation(left), combined with right
-typedef struct {
-  size_t rows, width;
-  View out, left, right;
-  Activation activation;
-  Combination combination;
-} Pointwise;
-void pointwise(Pool *pool, const Pointwise *op);
 
 typedef struct {
   size_t rows, width;
@@ -113,21 +110,55 @@ typedef struct {
 void apply_rotary_emb(Pool *pool, const Rotary *op);
 void rotate_head(float *out, const float *x, const float *table_row, size_t head_dim, size_t pairs);
 
+// columns.c
+
+typedef struct {
+  size_t rows, width;
+  View out, x;
+} CopyColumns;
+void copy_columns(Pool *pool, const CopyColumns *op);
+
+typedef struct {
+  size_t rows, width;
+  View out, x;
+  const int32_t *sources;
+} TakeColumns;
+void take_columns(Pool *pool, const TakeColumns *op);
+
+// In these three, a row of x is `runs` runs of `run` columns each.
+
+typedef struct {
+  size_t rows, runs, run;
+  View out, x;
+  enum { REDUCE_SUM, REDUCE_MAX } kind;
+} ReduceRuns;
+void reduce_runs(Pool *pool, const ReduceRuns *op);
+
+typedef struct {
+  size_t rows, runs, run, count;
+  View out, x;
+} TopK;
+void top_k(Pool *pool, const TopK *op);
+
+typedef struct {
+  size_t rows, runs, run, count;
+  View out, x, indices;  // `count` indices in each row
+} GatherRuns;
+void gather_runs(Pool *pool, const GatherRuns *op);
+
 // experts.c
 
-// Each matrix is one expert's, and the next expert's panels follow it.
 typedef struct {
   size_t rows, experts, top_k;
-  View out, x, router_logits;
-  Matrix gate_up, down;
-  Activation activation;
-  bool normalize;
-  // Scratch. The first three hold top_k entries for each row.
-  struct Choice *choices;
+  View out, x, ids, shares;
+  // The first expert's two layers, with no rows or places yet. Each next expert's panels and
+  // biases follow those of the one before.
+  Linear up, down;
+  // Scratch, with top_k entries for each row.
+  uint32_t *slots;  // for each choice of an expert, its row of `wide` and of `inner`
   float *wide, *inner;
-  void *scratch;
 } Experts;
-void fused_moe(Pool *pool, const Experts *op);
+void routed_experts(Pool *pool, const Experts *op);
 
 // sequences.c
 
@@ -138,7 +169,12 @@ typedef struct {
   View rotary_table;  // optional: RoPE, applied to q and k as they are read
   size_t rotary_pairs;
   const float *smoothing;  // optional [2][kv_heads][head_dim]: factors for q's columns, then k's
-  void *partials;          // optional scratch for split-KV, which shares keys among threads
+  // Optional, with a number for each head: ALiBi's slopes, and the scores of sinks.
+  const float *slopes, *sinks;
+  const float *position_bias;  // optional [heads][2 * reach + 1], by key's position - query's
+  size_t reach;
+  bool is_cached;  // an earlier layer has stored these keys and values, so k and v are not read
+  void *partials;  // optional scratch for split-KV, which shares keys among threads
   size_t partials_bytes;
 } Attention;
 
@@ -151,8 +187,8 @@ const char *check_paging(Paging paging, int64_t rows);
 typedef struct {
   Attention attention;
   Paging paging;
-  size_t block_offset;  // of this layer's pages in a block
-  size_t window;        // 0 for none
+  size_t block_offset;   // of this layer's pages in a block
+  size_t window, chunk;  // 0 for none
 } PagedAttention;
 void paged_attention(Pool *pool, const PagedAttention *op);
 
@@ -162,6 +198,7 @@ const char *check_queries(aot_tensor query_starts, aot_tensor context_lengths, i
 typedef struct {
   Attention attention;
   aot_tensor bounds;
+  size_t window;     // 0 for none
   uint8_t *scratch;  // pages for twice the rows, in whole blocks
 } EncoderAttention;
 void mm_encoder_attention(Pool *pool, const EncoderAttention *op);

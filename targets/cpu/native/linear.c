@@ -23,6 +23,16 @@ INLINE void activate_all(Activation kind, bool gated, size_t rows,
   }
 }
 
+// The gate has no lower limit. These comparisons let a NaN through.
+static void limit_and_offset(const Linear *op, size_t rows, Floats products[][PANEL_VECTORS]) {
+  const float limit = op->limit ? op->limit : __builtin_inff();
+  for (size_t r = 0; r < rows; r++) {
+    Floats gate = products[r][0], up = products[r][1];
+    products[r][0] = gate > limit ? limit : gate;
+    products[r][1] = (up > limit ? limit : up < -limit ? -limit : up) + op->offset;
+  }
+}
+
 static void epilogue(const Linear *op, size_t column, Block *block) {
   const size_t rows = block->rows;
   Floats(*products)[PANEL_VECTORS] = block->products;
@@ -31,6 +41,7 @@ static void epilogue(const Linear *op, size_t column, Block *block) {
     for (size_t r = 0; r < rows; r++)
       UNROLLED for (size_t v = 0; v < PANEL_VECTORS; v++) products[r][v] += load(bias + v * LANES);
   }
+  if (op->limit || op->offset) limit_and_offset(op, rows, products);
   // The common activations get their own loops, with no branch inside.
   if (op->activation == SILU && op->gated)
     activate_all(SILU, true, rows, products);
@@ -38,6 +49,8 @@ static void epilogue(const Linear *op, size_t column, Block *block) {
     activate_all(GELU, false, rows, products);
   else if (op->activation != IDENTITY || op->gated)
     activate_all(op->activation, op->gated, rows, products);
+  for (size_t r = 0; op->squared && r < rows; r++)
+    UNROLLED for (size_t v = 0; v < PANEL_VECTORS; v++) products[r][v] *= products[r][v];
 
   const size_t columns = min_size(width_of(op) - column, panel_width(op));
   const View out = block->out, residual = block->residual;

@@ -42,18 +42,6 @@ const char *check_slots(Slots slots, int64_t rows) {
   return NULL;
 }
 
-// Scalar: a row has only one column for each head, too few for a vector logarithm to pay.
-static void softplus_row(const void *job, size_t row) {
-  const Softplus *op = job;
-  const float *x = row_of(op->x, row);
-  for (size_t i = 0; i < op->width; i++)
-    row_of(op->out, row)[i] = x[i] > 20 ? x[i] : log1pf(expf(x[i]));
-}
-
-void softplus(Pool *pool, const Softplus *op) {
-  pool_run_rows(pool, softplus_row, op, op->rows, op->width * LANES);
-}
-
 // Indexes the convolution's input: the taps - 1 rows in the state, then this step's rows.
 INLINE float *input_row(const CausalConv *op, Request request, size_t index) {
   size_t kept = op->taps - 1;

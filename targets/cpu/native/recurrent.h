@@ -10,12 +10,6 @@ typedef struct {
 } Slots;
 const char *check_slots(Slots slots, int64_t rows);
 
-typedef struct {
-  size_t rows, width;
-  View out, x;
-} Softplus;
-void softplus(Pool *pool, const Softplus *op);
-
 // Its state is the last taps - 1 rows of x.
 typedef struct {
   size_t width, taps;

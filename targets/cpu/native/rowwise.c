@@ -39,23 +39,6 @@ void norm(Pool *pool, const Norm *op) {
   pool_run_rows(pool, normalize_row, op, op->rows, op->width);
 }
 
-static void pointwise_row(const void *job, size_t row) {
-  const Pointwise *op = job;
-  for (size_t i = 0; i < op->width; i += LANES) {
-    size_t count = op->width - i;
-    Floats y = activate(op->activation, load_up_to(row_of(op->left, row) + i, count));
-    if (op->combination != LEFT_ONLY) {
-      Floats right = load_up_to(row_of(op->right, row) + i, count);
-      y = op->combination == PLUS ? y + right : y * right;
-    }
-    store_up_to(row_of(op->out, row) + i, y, count);
-  }
-}
-
-void pointwise(Pool *pool, const Pointwise *op) {
-  pool_run_rows(pool, pointwise_row, op, op->rows, op->width);
-}
-
 static void select_row(const void *job, size_t row) {
   const SelectRows *op = job;
   size_t index = op->indices[row];

@@ -45,7 +45,7 @@ static Sequence request_at(const PagedAttention *op, size_t index) {
   size_t rows = starts[index + 1] - starts[index];
   Pages pages = {(uint8_t *)paging->cache.data + op->block_offset, paging->cache.columns,
                  page_bytes(&op->attention), table + index * paging->block_table.columns};
-  return (Sequence){starts[index], rows, lengths[index] - rows, pages, true, op->window};
+  return (Sequence){starts[index], rows, lengths[index] - rows, pages, true, op->window, op->chunk};
 }
 
 void paged_attention(Pool *pool, const PagedAttention *op) {
@@ -70,7 +70,7 @@ void mm_encoder_attention(Pool *pool, const EncoderAttention *op) {
       size_t rows = starts[next + 1] - starts[next], blocks = ceil_div(rows, BLOCK);
       if (used + blocks > 2 * ceil_div(op->attention.rows, BLOCK)) break;
       Pages pages = {op->scratch + used * op->attention.kv_heads * page, page, blocks * page, NULL};
-      sequences[count++] = (Sequence){starts[next], rows, 0, pages, false, 0};
+      sequences[count++] = (Sequence){starts[next], rows, 0, pages, false, op->window, 0};
       used += blocks;
     }
     attention(pool, &op->attention, sequences, count);

@@ -17,39 +17,12 @@
 //                           are below 16, with those of x
 #pragma once
 
-#include <stdbool.h>
-#include <stddef.h>
-#include <stdint.h>
-#include <string.h>
-
-#define INLINE static inline __attribute__((always_inline))
-#define UNROLLED _Pragma("clang loop unroll(full)")
-#define ROLLED _Pragma("clang loop unroll(disable)")
-
-enum { LANES = 16 };
-
-typedef float Floats __attribute__((ext_vector_type(LANES)));
-typedef int32_t Ints __attribute__((ext_vector_type(LANES)));
-typedef uint32_t Bits __attribute__((ext_vector_type(LANES)));
-typedef int16_t Words __attribute__((ext_vector_type(2 * LANES)));
-typedef uint16_t Halves __attribute__((ext_vector_type(LANES)));
-
-#define BITS_AS(type, value) __builtin_bit_cast(type, value)
-#define CONVERT(type, value) __builtin_convertvector(value, type)
-#define LOAD(type, address)                  \
-  ({                                         \
-    type loaded;                             \
-    memcpy(&loaded, address, sizeof loaded); \
-    loaded;                                  \
-  })
-
+#include "vectors.h"
+// The instruction set's header needs those types.
 #include AOT_ISA
 
 INLINE size_t min_size(size_t a, size_t b) { return a < b ? a : b; }
 INLINE size_t ceil_div(size_t a, size_t b) { return (a + b - 1) / b; }
-
-INLINE Floats load(const float *from) { return LOAD(Floats, from); }
-INLINE void store(float *to, Floats x) { memcpy(to, &x, sizeof x); }
 
 static const Ints LANE_NUMBERS = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
 typedef bool Mask __attribute__((ext_vector_type(LANES)));

@@ -68,6 +68,33 @@ INLINE Ints mask_of(const Query *query, const KvTile *kv, int block) {
   return (key >= query->first_key) & (key < query->end_key);
 }
 
+// The table's entries from `column` on. Past either end, its nearest entry repeats.
+INLINE Floats load_clamped(const float *table, int64_t columns, int64_t column) {
+  if (column >= 0 && column + LANES <= columns) return load(table + column);
+  if (column + LANES <= 0) return table[0];
+  if (column >= columns) return table[columns - 1];
+  Floats entries;
+  for (int64_t i = 0, at = column; i < LANES; i++, at++)
+    entries[i] = table[at < 0 ? 0 : at < columns ? at : columns - 1];
+  return entries;
+}
+
+// Adds what depends on how far each key is from the query. It is not inlined, so that plain
+// attention's loop stays small.
+__attribute__((noinline)) static void add_biases(const Attention *op, const Query *query,
+                                                 const KvTile *kv, Floats *scores) {
+  const int64_t columns = 2 * op->reach + 1;
+  for (int b = kv->first / BLOCK; b * BLOCK < kv->end; b++) {
+    int32_t offset = kv->start + b * BLOCK - query->position;
+    if (op->slopes)
+      scores[b] += CONVERT(Floats, LANE_NUMBERS + offset) * (op->slopes[query->head] * LOG2_E);
+    if (op->position_bias) {
+      const float *table = op->position_bias + query->head * columns;
+      scores[b] += load_clamped(table, columns, (int64_t)op->reach + offset) * LOG2_E;
+    }
+  }
+}
+
 // Turns scores into probabilities. Each stage takes all rows, to hide the latency of its chain.
 static void softmax_step(const Attention *op, size_t rows, const Query *queries, const KvTile *kv,
                          SoftmaxState *states, ScoreTile *tile) {
@@ -75,11 +102,13 @@ static void softmax_step(const Attention *op, size_t rows, const Query *queries,
   const bool unmasked = queries[rows - 1].first_key <= kv->start + first * BLOCK &&
                         queries[0].end_key >= kv->start + end * BLOCK;
   const float cap = op->softcap * LOG2_E;
+  const bool biased = op->slopes || op->position_bias;
   _Alignas(Floats) float max_deltas[LANES] = {}, squares[LANES] = {};
   for (size_t r = 0; r < rows; r++) {
     Floats *scores = tile->scores[r];
     SoftmaxState *state = state_at(op, states, r);
     for (int b = first; cap && b < end; b++) scores[b] = hyperbolic_tangent(scores[b] / cap) * cap;
+    if (biased) add_biases(op, queries + r, kv, scores);
     for (int b = first; !unmasked && b < end; b++)
       scores[b] = mask_of(queries + r, kv, b) ? scores[b] : -__builtin_inff();
     Floats largest = state->max;

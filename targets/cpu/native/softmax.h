@@ -7,6 +7,7 @@
 typedef struct {
   float scale;  // dequantizes q @ k into a score, in base 2
   int32_t first_key, end_key;
+  int32_t position, head;
   const Quant *quants;
 } Query;
 
