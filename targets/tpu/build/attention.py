@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,21 +15,33 @@ _PAGED_QUERIES = 32
 _PAGED_KEYS = 128
 _MASKED = -1e30
 
-# A tile's number gives its keys and values, [keys, KV heads, width], and which query sees which.
-Fetch = Callable[[Array], tuple[Array, Array, Array]]
+
+class KeyTile(NamedTuple):
+    keys: Array  # [keys, KV heads, width]
+    values: Array
+    visible: Array  # [queries, keys]
+    bias: Array | None  # [heads, queries, keys]
 
 
 def _attend(
-    q: Array, fetch: Fetch, first: Array, end: Array, scale: float, softcap: float
+    q: Array,
+    fetch: Callable[[Array], KeyTile],
+    first: Array,
+    end: Array,
+    scale: float,
+    softcap: float = 0,
+    sinks: Array | None = None,
 ) -> Array:
     """An online softmax over tiles of keys. `q` is [rows, KV heads, heads for each, width]."""
 
     def add_tile(number: Array, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         row_max, total, output = state
-        k, v, visible = fetch(number)
+        k, v, visible, bias = fetch(number)
         scores = contract("hgtd,shd->hgts", queries, k) * scale
         if softcap:
             scores = jnp.tanh(scores / softcap) * softcap
+        if bias is not None:
+            scores += bias.reshape(scores.shape)
         scores = jnp.where(visible, scores, _MASKED)
         new_max = jnp.maximum(row_max, scores.max(axis=-1, keepdims=True))
         weights, rescale = jnp.exp(scores - new_max), jnp.exp(row_max - new_max)
@@ -43,14 +55,25 @@ def _attend(
 
     queries = q.transpose(1, 2, 0, 3)
     zeros = jnp.zeros((*queries.shape[:-1], 1), jnp.float32)
-    start = (zeros + _MASKED, zeros, jnp.zeros(queries.shape, jnp.float32))
+    row_max, total = zeros + _MASKED, zeros
+    if sinks is not None:  # as if that key had come first
+        row_max, total = zeros + sinks.reshape(*queries.shape[:2], 1, 1), zeros + 1
+    start = (row_max, total, jnp.zeros(queries.shape, jnp.float32))
     _, total, output = lax.fori_loop(first, end, add_tile, start)
     return (output / total).transpose(2, 0, 1, 3)  # type: ignore[no-any-return]
 
 
-@partial(jax.jit, static_argnames=("head_dim", "scale", "dtype"))
+@partial(jax.jit, static_argnames=("head_dim", "scale", "dtype", "window"))
 def encoder_attention(
-    q: Array, k: Array, v: Array, bounds: Array, head_dim: int, scale: float, dtype: Any
+    q: Array,
+    k: Array,
+    v: Array,
+    bounds: Array,
+    head_dim: int,
+    scale: float,
+    dtype: Any,
+    window: int = 0,
+    bias: Array | None = None,
 ) -> Array:
     """`bounds` may end in zeros. The rows past the last bound are padding."""
     rows, tile = len(q), min(len(q), _ENCODER_TILE)
@@ -67,12 +90,23 @@ def encoder_attention(
     segments = lax.cummax(marks).reshape(-1, tile)
 
     def add_queries(number: Array, result: Array) -> Array:
-        def fetch(other: Array) -> tuple[Array, Array, Array]:
-            return k[other], v[other], segments[number][:, None] == segments[other]
+        def fetch(other: Array) -> KeyTile:
+            visible = segments[number][:, None] == segments[other]
+            ahead = (other - number) * tile + jnp.arange(tile) - jnp.arange(tile)[:, None]
+            if window:
+                visible &= jnp.abs(ahead) < window
+            if bias is None:
+                return KeyTile(k[other], v[other], visible, None)
+            added = jnp.take(bias, ahead + bias.shape[1] // 2, axis=1, mode="clip")
+            return KeyTile(k[other], v[other], visible, added)
 
         end = jnp.where(bounds >= (number + 1) * tile, bounds, used).min()
-        first = segments[number, 0] // tile
-        return result.at[number].set(_attend(q[number], fetch, first, -(-end // tile), scale, 0))
+        first = segments[number, 0]
+        if window:
+            first = jnp.maximum(first, number * tile - (window - 1))
+            end = jnp.minimum(end, (number + 1) * tile + (window - 1))
+        attended = _attend(q[number], fetch, first // tile, -(-end // tile), scale)
+        return result.at[number].set(attended)
 
     result = lax.fori_loop(0, -(-used // tile), add_queries, jnp.zeros(q.shape, jnp.float32))
     return result.reshape(len(q) * tile, -1)[:rows]  # type: ignore[no-any-return]
@@ -89,8 +123,12 @@ def plain_paged_attention(
     sm_scale: float,
     sliding_window: int | None,
     soft_cap: float | None,
+    chunk: int,
+    slopes: Array | None,
+    sinks: Array | None,
 ) -> Array:
-    """Takes what the Pallas kernel takes, except that `pages` may hold the bits of q's type."""
+    """Takes what the Pallas kernel takes, and three things that it lacks. `pages` may hold the
+    bits of q's type."""
     rows, heads, width = q.shape
     _, block_size, slots, _ = pages.shape
     tile, blocks = min(rows, _PAGED_QUERIES), max(1, _PAGED_KEYS // block_size)
@@ -105,18 +143,22 @@ def plain_paged_attention(
             row = first_row + number * tile
             # Rows past the request's last get a result too, which the next request overwrites.
             at = jnp.minimum(row + jnp.arange(tile) + length - end_row, length - 1)
+            earliest = jnp.maximum(at + 1 - (sliding_window or length), 0)
+            if chunk:
+                earliest = jnp.maximum(earliest, at // chunk * chunk)
 
-            def fetch(other: Array) -> tuple[Array, Array, Array]:
+            def fetch(other: Array) -> KeyTile:
                 numbers = jnp.take(table[request], other * blocks + jnp.arange(blocks), mode="clip")
                 found = pages.at[numbers].get(mode="promise_in_bounds")
                 pairs = lax.bitcast_convert_type(found, q.dtype).reshape(keys, -1, 2, width)
-                distance = at[:, None] - (other * keys + jnp.arange(keys))
-                visible = (distance >= 0) & (distance < (sliding_window or length))
-                return pairs[:, :, 0], pairs[:, :, 1], visible
+                seen = other * keys + jnp.arange(keys)
+                visible = (earliest[:, None] <= seen) & (seen <= at[:, None])
+                bias = None if slopes is None else slopes[:, None, None] * (seen - at[:, None])
+                return KeyTile(pairs[:, :, 0], pairs[:, :, 1], visible, bias)
 
-            first = jnp.maximum(at[0] + 1 - (sliding_window or length), 0) // keys
+            first, end = earliest[0] // keys, at[-1] // keys + 1
             queries = lax.dynamic_slice_in_dim(q, row, tile)
-            output = _attend(queries, fetch, first, at[-1] // keys + 1, sm_scale, soft_cap or 0)
+            output = _attend(queries, fetch, first, end, sm_scale, soft_cap or 0, sinks)
             return lax.dynamic_update_slice_in_dim(result, output, row, axis=0)
 
         tiles = -(-(end_row - first_row) // tile)

@@ -1,10 +1,13 @@
 """The tpu target's `Compiler`."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
+from torch.fx import Node
+
 from aotpack.builder.compiler import Lowering, Variant, accelerator_variant
-from aotpack.builder.graph import Graph, op_name, value_of, weight_of
+from aotpack.builder.graph import Graph, arguments_of, op_name, value_of, weight_of
+from aotpack.builder.ops import PAGED_ATTENTIONS
 from aotpack.builder.package_writer import PackageWriter
 from aotpack.builder.progress import Progress
 from aotpack.builder.quantization.formats import FORMAT_BITS
@@ -49,11 +52,15 @@ class TpuCompiler(StableHloCompiler):
         footprint = Footprint(bits // 8 // self.shards, (self._cache_bytes or 0) // self.shards)
         footprint.require_fit(self._topology, self.shards)
 
+    def plain_ops(self, graphs: Mapping[str, Graph]) -> Collection[str]:
+        layers = (node for graph in graphs.values() for node in graph.calls(*PAGED_ATTENTIONS))
+        return {str(op_name(node)) for node in layers if not _has_kernel(node)}
+
     def compile(
         self, graphs: Mapping[str, Graph], package: PackageWriter, progress: Progress
     ) -> dict[str, Any]:
         topology, model = self._topology, LoweredModel(graphs, self)
-        self._warn_of_waste(model, progress)
+        self._warn_of_waste(graphs, progress)
         state = model.index["slots"] * model.index["state_bytes"]
         footprint = Footprint(model.weights.bytes_per_shard(self.shards), state=state)
         blocks = self._cache_blocks(model, graphs, footprint, progress)
@@ -95,17 +102,16 @@ class TpuCompiler(StableHloCompiler):
         name, hardware = self._topology.name, f"a {self._topology.chip.kind}"
         return [accelerator_variant(name, self.arithmetic, "tpu" if here else None, hardware)]
 
-    def _warn_of_waste(self, model: LoweredModel, progress: Progress) -> None:
+    def _warn_of_waste(self, graphs: Mapping[str, Graph], progress: Progress) -> None:
         if idle := self._topology.chips - self.shards:
             progress.warn(
                 f"--tensor-parallel-size {self.shards} leaves {idle} of the "
                 f"{self._topology.chips} chips of {self._topology.name} idle."
             )
-        layers = (layer for entry in model.index["programs"].values() for layer in entry["cache"])
-        if not all(kernel_takes(layer["width"]) for layer in layers):
+        if self.plain_ops(graphs):
             progress.warn(
-                "The Pallas kernel takes heads up to 128 wide. This model's are wider, so its "
-                "executables use plain attention."
+                "The Pallas kernel takes heads up to 128 wide, with no sinks, ALiBi or chunks. "
+                "This model's executables use plain attention in the layers that it does not take."
             )
 
     def _cache_blocks(
@@ -131,6 +137,11 @@ class TpuCompiler(StableHloCompiler):
                 "which is less than the model's context."
             )
         return int(min(blocks, model.table_width * self.buckets.requests))
+
+
+def _has_kernel(attention: Node) -> bool:
+    op = arguments_of(attention)
+    return kernel_takes(op["head_dim"], op.get("chunk", 0), op.get("slopes"), op.get("sinks"))
 
 
 def _largest_value_bytes(graph: Graph, sizes: Mapping[str, int]) -> int:

@@ -9,21 +9,14 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from aotpack.targets.tpu.build import recurrent
+from aotpack.targets.tpu.build.activations import ACTIVATIONS
 from aotpack.targets.tpu.build.attention import encoder_attention
 from aotpack.targets.tpu.build.context import Cache, Context
-from aotpack.targets.tpu.build.matrices import fused_moe, matmul, rows_of
+from aotpack.targets.tpu.build.experts import routed_experts
+from aotpack.targets.tpu.build.matrices import matmul, rows_of
 from aotpack.targets.tpu.build.packing import Packed
 from aotpack.targets.tpu.build.paging import attend_paged
-
-ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
-    "silu": jax.nn.silu,
-    "gelu": partial(jax.nn.gelu, approximate=False),
-    "gelu_tanh": partial(jax.nn.gelu, approximate=True),
-    "quick_gelu": lambda x: x * jax.nn.sigmoid(1.702 * x),
-    "relu": lambda x: jnp.maximum(x, 0),
-    "sigmoid": jax.nn.sigmoid,
-    "tanh": jnp.tanh,
-}
+from aotpack.targets.tpu.build.primitives import PRIMITIVES
 
 
 def _take(x: Array, indices: Array) -> Array:
@@ -38,11 +31,6 @@ def _embedding_bag(c: Context, ids: Array, shares: Array, table: Array) -> Array
 def _linear(c: Context, x: Array, weight: Packed, bias: Array | None) -> Array:
     product: Array = matmul(x, weight)
     return product if bias is None else product + bias
-
-
-def _fused_moe(c: Context, kind: str, **arguments: Any) -> Array:
-    result: Array = fused_moe(**arguments, activate=ACTIVATIONS[kind])
-    return result
 
 
 def _norm(
@@ -87,10 +75,8 @@ def _paged_attention(
     return result
 
 
-def _mm_encoder_attention(
-    c: Context, q: Array, k: Array, v: Array, cu_seqlens: Array, head_dim: int, scale: float
-) -> Array:
-    result: Array = encoder_attention(q, k, v, cu_seqlens[:, 0], head_dim, scale, c.dtype)
+def _encoder_attention(c: Context, cu_seqlens: Array, **arguments: Any) -> Array:
+    result: Array = encoder_attention(bounds=cu_seqlens[:, 0], dtype=c.dtype, **arguments)
     return result
 
 
@@ -101,11 +87,12 @@ def _causal_conv1d(c: Context, bias: Array | None, kind: str | None, **arguments
 
 
 LOWERINGS: dict[str, Callable[..., Array]] = {
+    **PRIMITIVES,
     "embedding": lambda c, ids, weight: rows_of(weight, ids[:, 0]),
     "embedding_bag": _embedding_bag,
     "linear": _linear,
     "patch_conv": _linear,
-    "fused_moe": _fused_moe,
+    "routed_experts": lambda c, **arguments: routed_experts(**arguments),
     "rms_norm": partial(_norm, centered=False),
     "layer_norm": partial(_norm, centered=True),
     "activation": lambda c, x, kind: ACTIVATIONS[kind](x),
@@ -119,7 +106,9 @@ LOWERINGS: dict[str, Callable[..., Array]] = {
     "rotary_table": _rotary_table,
     "apply_rotary_emb": _apply_rotary_emb,
     "paged_attention": _paged_attention,
-    "mm_encoder_attention": _mm_encoder_attention,
+    "biased_paged_attention": _paged_attention,
+    "mm_encoder_attention": _encoder_attention,
+    "biased_encoder_attention": _encoder_attention,
     "softplus": lambda c, x: jax.nn.softplus(x),
     "clamp": lambda c, x, low, high: x.clip(low, high),
     "causal_conv1d": _causal_conv1d,

@@ -35,7 +35,8 @@ class ShardedWeights(WeightFile):
 
     def floats(self, weight: Weight, share: Share | None = None) -> int:
         order = None if share is None else share.ravel()
-        slot = Slot(weight.name, torch.float32, weight.shape if order is None else order.shape)
+        shape = weight.shape if order is None else (len(order), *weight.shape[1:])
+        slot = Slot(weight.name, torch.float32, shape)
         key, split = (weight, _key(share)), share is not None
         return self._add(key, [slot], lambda: [_take(weight.values(), 0, order)], split)[0]
 

@@ -1,5 +1,6 @@
 """The paged cache: its shape, the write to it, and the call of an attention kernel on it."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -25,12 +26,12 @@ def padded_heads(kv_heads: int, head_dim: int) -> tuple[int, int]:
     return heads, head_dim + -head_dim % _LANES
 
 
-def kernel_takes(width: int) -> bool:
+def kernel_takes(head_dim: int, chunk: int = 0, slopes: Any = None, sinks: Any = None) -> bool:
     """Mosaic cannot compile the kernel for wider heads, and padding cannot narrow them."""
-    return width == _LANES
+    return head_dim <= _LANES and not chunk and slopes is None and sinks is None
 
 
-@partial(jax.jit, static_argnames=("context", "head_dim", "scale", "window", "softcap"))
+@partial(jax.jit, static_argnames=("context", "head_dim", "scale", "window", "softcap", "chunk"))
 def attend_paged(
     q: Array,
     k: Array,
@@ -45,6 +46,9 @@ def attend_paged(
     scale: float,
     window: int,
     softcap: float,
+    chunk: int = 0,
+    slopes: Array | None = None,
+    sinks: Array | None = None,
 ) -> tuple[Array, Array]:
     """Returns the result and the updated pages. `starts` and `lengths` may end in zeros."""
     rows, heads, ratio = len(q), q.shape[1] // head_dim, q.shape[1] // k.shape[1]
@@ -54,12 +58,18 @@ def attend_paged(
         x = x.astype(context.dtype).reshape(rows, -1, head_dim)
         return jnp.pad(x, ((0, 0), (0, count - x.shape[1]), (0, width - head_dim)))
 
+    def for_each_head(x: Array | None) -> Array | None:
+        return None if x is None else jnp.pad(x, (0, kv_heads * ratio - heads))
+
     requests, used = (lengths > 0).sum(dtype=jnp.int32)[None], starts.max()
     starts = jnp.where(jnp.arange(len(starts)) <= requests, starts, used)
     pairs = jnp.stack([padded(k, kv_heads), padded(v, kv_heads)], axis=2).reshape(rows, -1, width)
     pages = _write(pages, lax.bitcast_convert_type(pairs, pages.dtype), starts, lengths, table)
 
-    kernel = _pallas_attention if context.pallas and kernel_takes(width) else plain_paged_attention
+    kernel: Callable[..., Array] = _pallas_attention
+    if not (context.pallas and kernel_takes(head_dim, chunk, slopes, sinks)):
+        slopes, sinks = for_each_head(slopes), for_each_head(sinks)
+        kernel = partial(plain_paged_attention, chunk=chunk, slopes=slopes, sinks=sinks)
     result = kernel(
         padded(q, kv_heads * ratio),
         pages,

@@ -20,14 +20,20 @@ from aotpack.builder.graph import (
     weight_of,
     width_of,
 )
-from aotpack.builder.ops import LINEARS
+from aotpack.builder.ops import ATTENTIONS, EXPERTS, LINEARS, PAGED_ATTENTIONS
 from aotpack.builder.quantization.formats import GROUP
 from aotpack.builder.weights import Matrix
 from aotpack.targets.tpu.build.collectives import redistribute
 from aotpack.targets.tpu.build.context import Context
 from aotpack.targets.tpu.build.packing import Packed, ShardedWeights
 from aotpack.targets.tpu.build.paging import padded_heads
-from aotpack.targets.tpu.build.sharding import PADDING, Plan, split_evenly, with_gates
+from aotpack.targets.tpu.build.sharding import (
+    Plan,
+    on_first_shard,
+    shifted,
+    split_evenly,
+    with_gates,
+)
 from aotpack.targets.tpu.run.index import AXIS, CacheLayer
 
 
@@ -49,7 +55,7 @@ class ShardedProgram:
         self.weights: list[int] = sorted(set(jax.tree.leaves(list(self._stored.values()))))
         self.cache = {
             arguments_of(node)["layer"]: self._cache_layer(node, cache_dtype)
-            for node in graph.calls("paged_attention")
+            for node in graph.calls(*PAGED_ATTENTIONS)
         }
         self.state = {arguments_of(n)["layer"]: state_shape_of(n) for n in graph.stateful_calls()}
 
@@ -111,15 +117,11 @@ class ShardedProgram:
     def _store(self, file: ShardedWeights, node: Node, name: str) -> int | Packed:
         plan, op, arguments = self.plan, op_name(node), arguments_of(node)
         weight, is_partial = weight_of(arguments[name]), node in plan.partial
-        if op == "fused_moe":
-            experts = width_of(arguments["router_logits"])
-            inner = weight_of(arguments["down"]).shape[1]
-            if not is_partial:
-                return file.matrix(weight, experts=experts)
-            share = split_evenly(inner, plan.shards, GROUP)
-            if name == "down":
-                return file.matrix(weight, inputs=share, experts=experts)
-            return file.matrix(weight, outputs=with_gates(share, inner), experts=experts)
+        if op in EXPERTS:
+            return self._store_experts(file, node, name)
+        if op in ATTENTIONS and node in plan.shares:  # its weights have a row for each head
+            head_dim = arguments["head_dim"]
+            return file.floats(weight, plan.shares[node][:, ::head_dim] // head_dim)
         if op == "embedding":
             return file.matrix(
                 weight, split_evenly(weight.shape[0], plan.shards) if is_partial else None
@@ -128,11 +130,29 @@ class ShardedProgram:
             return file.matrix(weight, plan.shares.get(node), plan.needs.get((node, "x")))
         if op not in LINEARS:
             return file.floats(weight)
-        if is_partial:  # the sum must get the bias once
-            on_first = np.full((plan.shards, width_of(node)), PADDING)
-            on_first[0] = np.arange(width_of(node))
-            return file.floats(weight, on_first)
+        if is_partial:
+            return file.floats(weight, on_first_shard(width_of(node), plan.shards))
         return file.floats(weight, plan.shares.get(node))
+
+    def _store_experts(self, file: ShardedWeights, node: Node, name: str) -> int | Packed:
+        """Each shard has some of every expert's inner columns."""
+        arguments, shards = arguments_of(node), self.plan.shards
+        weight, (down_rows, inner) = weight_of(arguments[name]), weight_of(arguments["down"]).shape
+        experts = down_rows // width_of(node)
+        if node not in self.plan.partial:
+            is_matrix = isinstance(weight, Matrix)
+            return file.matrix(weight, experts=experts) if is_matrix else file.floats(weight)
+        share = split_evenly(inner, shards, GROUP)
+        if name == "down":
+            return file.matrix(weight, inputs=share, experts=experts)
+        if name == "down_bias":
+            return file.floats(weight, on_first_shard(down_rows, shards))
+        height = weight.shape[0] // experts
+        outputs = share if height == inner else with_gates(share, inner)
+        if name == "up_bias":
+            stacked = [shifted(outputs, expert * height) for expert in range(experts)]
+            return file.floats(weight, np.hstack(stacked))
+        return file.matrix(weight, outputs=outputs, experts=experts)
 
     def _cache_layer(self, node: Node, dtype: str) -> CacheLayer:
         arguments, share = arguments_of(node), self.plan.needs.get((node, "k"))

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from torch.fx import Node
 
 from aotpack.builder.graph import Graph, arguments_of, op_name, span_of, width_of
-from aotpack.builder.ops import ATTENTIONS, LINEARS
+from aotpack.builder.ops import ATTENTIONS, EXPERTS, LINEARS
 from aotpack.builder.passes.simplify import is_router
 from aotpack.builder.quantization.formats import GROUP
 
@@ -33,6 +33,13 @@ def shifted(share: Share, offset: int) -> Share:
 def with_gates(share: Share, width: int) -> Share:
     """What a gated activation of `width` columns reads, to yield `share`."""
     return np.hstack([share, shifted(share, width)])
+
+
+def on_first_shard(width: int, shards: int) -> Share:
+    """For a bias, which a sum over the shards must get once."""
+    share = np.full((shards, width), PADDING)
+    share[0] = np.arange(width)
+    return share
 
 
 def split_heads(heads: int, kv_heads: int, head_dim: int, shards: int) -> tuple[Share, Share]:
@@ -64,7 +71,7 @@ class Plan:
         # From the end, so that a product learns what its readers want before it decides.
         for node in reversed(graph.calls(*LINEARS)):
             self._divide_product(node)
-        self.partial.update(graph.calls("embedding", "fused_moe"))
+        self.partial.update(graph.calls("embedding", *EXPERTS))
 
     def _divide_attention(self, node: Node) -> None:
         arguments = arguments_of(node)

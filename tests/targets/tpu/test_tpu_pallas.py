@@ -1,5 +1,6 @@
 """The function that the executables are compiled from, with its Pallas kernel interpreted."""
 
+from functools import partial
 from types import SimpleNamespace
 
 import jax
@@ -11,7 +12,7 @@ from jax._src.state.types import BitcastTransform, ReshapeTransform
 from jax.experimental.pallas import tpu as pltpu
 
 from aotpack.builder import build
-from aotpack.builder.conformance import op_cases
+from aotpack.builder.conformance import attention_cases, op_cases
 from aotpack.runtime import LLM
 from aotpack.targets.tpu.build import paging
 from aotpack.targets.tpu.build.stablehlo import LoweredModel
@@ -98,7 +99,8 @@ def test_the_kernel_equals_the_reference(interpreted, check_cases):
 def test_the_kernel_equals_the_reference_with_padded_heads(
     interpreted, check_cases, monkeypatch, weights, heads, kv_heads, head_dim
 ):
-    monkeypatch.setitem(op_cases.CASES, "x", op_cases._paged_attention(heads, kv_heads, head_dim))
+    case = partial(attention_cases._paged_attention, sizes=(heads, kv_heads, head_dim))
+    monkeypatch.setitem(op_cases.CASES, "x", case)
     check_cases(["x"], weights, token_buckets="160")
 
 
