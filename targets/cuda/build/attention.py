@@ -4,21 +4,34 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 from torch.fx import Node
 
 from aotpack.builder.errors import UnsupportedModelError
-from aotpack.builder.graph import width_of
+from aotpack.builder.graph import weight_of, width_of
+from aotpack.builder.lowering.weight_file import Slot
+from aotpack.builder.weights import Weight
 from aotpack.targets.cuda.build.emitter import FUSED, Emitter, Value
 from aotpack.targets.cuda.run.steps import BOUNDS, Layer
 
-_MAX_HEAD_DIM = 256  # FlashAttention's
+_MAX_HEAD_DIM = 512
+_MAX_FLASH_HEAD_DIM = 256  # the kernel for wider heads has no sinks
+_OUTSIDE_WINDOW = -3e4  # finite, since a tile of nothing but -inf could give NaN
 
 
 def paged_attention(g: Emitter, node: Node, q: Node, k: Node, v: Node, **op: Any) -> Value:
     layer, head_dim = op["layer"], op["head_dim"]
     heads, kv_heads = width_of(q) // head_dim, width_of(k) // head_dim
-    if head_dim > _MAX_HEAD_DIM:
-        raise UnsupportedModelError(f"the cuda target takes heads up to {_MAX_HEAD_DIM} wide")
+    sinks = op.get("sinks")
+    lacking = {
+        f"heads wider than {_MAX_HEAD_DIM}": head_dim > _MAX_HEAD_DIM,
+        f"sinks in heads wider than {_MAX_FLASH_HEAD_DIM}": sinks
+        and head_dim > _MAX_FLASH_HEAD_DIM,
+        "ALiBi": op.get("slopes"),
+        "chunked form, in which a token sees only its own chunk": op.get("chunk"),
+    }
+    if forms := [form for form, is_wanted in lacking.items() if is_wanted]:
+        raise UnsupportedModelError(f"the cuda target's attention has no {' and no '.join(forms)}")
     g.layers.append(Layer(layer=layer, heads=kv_heads, head_dim=head_dim))
     pages: list[int | str] = ["blocks", "block_size", kv_heads, head_dim]
     return g.op(
@@ -28,7 +41,9 @@ def paged_attention(g: Emitter, node: Node, q: Node, k: Node, v: Node, **op: Any
         g.input("paging.query_starts", ["bounds"], torch.int32),
         g.input("paging.past_lengths", ["requests"], torch.int32),
         g.value(op["block_table"]),
-        *[None] * 8,  # rotation, slots, sinks, norms and the cache's scales
+        *[None] * 3,  # rotation and slots
+        g.value(sinks) if sinks else None,
+        *[None] * 4,  # norms and the cache's scales
         g.input(BOUNDS, [3], torch.int32),
         domain=FUSED,
         dtype=g.dtype,
@@ -40,19 +55,49 @@ def paged_attention(g: Emitter, node: Node, q: Node, k: Node, v: Node, **op: Any
     )
 
 
-def mm_encoder_attention(g: Emitter, node: Node, q: Node, k: Node, v: Node, **op: Any) -> Value:
+def encoder_attention(g: Emitter, node: Node, q: Node, k: Node, v: Node, **op: Any) -> Value:
     name = op["cu_seqlens"].name
+    offsets = g.input(f"{name}.offsets", [f"{name}_sequences", f"{name}_longest"], torch.int32)
+    window, bias = op.get("window", 0), weight_of(op["bias"]) if op.get("bias") else None
+    added = None
+    if window or bias:
+        added = g.shared((name, window, bias), lambda: _score_bias(g, offsets, window, bias))
     return g.op(
         "PackedMultiHeadAttention",
         *(g.value(x, torch.float16) for x in (q, k, v)),  # it takes no bfloat16
         None,
-        g.input(f"{name}.offsets", [f"{name}_sequences", f"{name}_longest"], torch.int32),
+        offsets,
         g.input(f"{name}.starts", [f"{name}_bounds"], torch.int32),
+        added,
         domain=FUSED,
         dtype=torch.float16,
         num_heads=width_of(q) // op["head_dim"],
         scale=float(op["scale"]),
     )
+
+
+def _score_bias(g: Emitter, offsets: Value, window: int, bias: Weight | None) -> Value:
+    """[1, heads or 1, longest, longest], from a table by how far ahead of its query a key is."""
+    heads, columns = bias.shape if bias else (1, 1)
+    reach = window or columns // 2
+
+    def table() -> list[Tensor]:
+        ahead = torch.arange(-reach, reach + 1)
+        values = bias.values() if bias else torch.zeros(1, 1)
+        values = values[:, (ahead + columns // 2).clamp(0, columns - 1)]
+        return [values.where(ahead.abs() < window, _OUTSIDE_WINDOW) if window else values]
+
+    def number(value: int) -> Value:
+        return g.constant(value, torch.float32)
+
+    slot = Slot(bias.name if bias else "window", torch.float16, (1, heads, 2 * reach + 1))
+    (stored,) = g.stored((bias, window), [slot], table)
+    # A row of `offsets` is as long as the longest sequence, so counting along it needs no shape.
+    row = g.cast(g.op("Gather", offsets, g.constant(0)), torch.float32)
+    places = g.op("CumSum", g.op("Clip", row, number(1), number(1)), g.constant(0))
+    shifted = g.op("Sub", g.op("Add", places, number(reach)), g.reshape(places, -1, 1))
+    nearest = g.op("Clip", shifted, number(0), number(2 * reach))
+    return g.op("Gather", stored, g.cast(nearest, torch.int32), axis=2)
 
 
 def resize_heads(g: Emitter, node: Node, x: Node, head_dim: int, wanted: int, zeros: bool) -> Value:

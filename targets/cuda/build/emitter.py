@@ -13,6 +13,7 @@ from torch.fx import Node
 from aotpack.builder.compiler import Lowering
 from aotpack.builder.graph import Graph, op_name, value_of, weight_of, width_of
 from aotpack.builder.lowering.weight_file import Slot, WeightFile
+from aotpack.targets.cuda.build.float32_values import float32_values
 from aotpack.targets.cuda.run.steps import UPDATED, Layer, State
 
 FUSED = "com.microsoft"  # the domain of ONNX Runtime's own ops
@@ -46,6 +47,7 @@ class Emitter:
         self.states: list[State] = []
         self.results: dict[Node, Any] = {}  # a `Value`, or a list for an op with several
         self._name = name
+        self._in_float32 = float32_values(graph)
         self._nodes: list[onnx.NodeProto] = []
         self._inputs: dict[str, onnx.ValueInfoProto] = {}
         self._updates: list[onnx.ValueInfoProto] = []
@@ -102,6 +104,11 @@ class Emitter:
         else:
             value = self.results[node]
         return self.cast(value, dtype) if value.dtype.is_floating_point else value
+
+    def operands(self, node: Node, *operands: Node) -> list[Value]:
+        """For an op that takes any float: as activations, unless `node` must stay float32."""
+        dtype = torch.float32 if node in self._in_float32 else self.dtype
+        return [self.value(x, dtype) for x in operands]
 
     def input(self, name: str, shape: Sequence[int | str], dtype: torch.dtype) -> Value:
         """An input of the program, or one that run/steps.py derives from them."""

@@ -4,12 +4,15 @@ from torch.fx import Node
 
 from aotpack.builder.graph import Graph, arguments_of, span_of, width_of
 from aotpack.builder.ops import NORMS
-from aotpack.builder.passes.patterns import Call, rule
+from aotpack.builder.passes.patterns import Call, Var, rule
+from aotpack.targets.cuda.build.float32_values import float32_values
 
 
 @rule(Call(*NORMS, x=Call("add", name="add")))
 def _add_and_norm(graph: Graph, node: Node, add: Node) -> Node | None:
     if span_of(node) != width_of(node) or arguments_of(add)["other"].op == "get_attr":
+        return None
+    if float32_values(graph).issuperset(add.all_input_nodes):  # the kernel would narrow their sum
         return None
     norm = {name: value for name, value in node.kwargs.items() if name != "x"}
     # It takes the sum's place, as others may read the sum before the norm does.
@@ -31,4 +34,11 @@ def _norm_and_rotary(graph: Graph, node: Node, norm: Node) -> Node | None:
     return graph.add_op("rms_norm_with_rotary", width_of(node), **norm.kwargs, table=table)
 
 
-FUSIONS = (_add_and_norm, _norm_and_rotary)
+@rule(Call("mul", x=Var("x"), other=Call("take_columns", x=Var("column"))))
+def _broadcast_product(graph: Graph, node: Node, x: Node, column: Node) -> Node | None:
+    if width_of(column) > 1:
+        return None
+    return graph.add_op("pointwise", width_of(node), function="mul", x=x, y=column, z=None)
+
+
+FUSIONS = (_add_and_norm, _norm_and_rotary, _broadcast_product)

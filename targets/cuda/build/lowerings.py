@@ -12,10 +12,12 @@ from aotpack.builder.ops import ATTENTIONS
 from aotpack.builder.passes.pad_heads import pad_heads
 from aotpack.builder.passes.patterns import Call
 from aotpack.targets.cuda.build import recurrent
-from aotpack.targets.cuda.build.attention import mm_encoder_attention, paged_attention, resize_heads
+from aotpack.targets.cuda.build.attention import encoder_attention, paged_attention, resize_heads
 from aotpack.targets.cuda.build.emitter import FUSED, Emitter, Value
+from aotpack.targets.cuda.build.experts import fused_moe, routed_experts
 from aotpack.targets.cuda.build.fusion import FUSIONS
-from aotpack.targets.cuda.build.matrices import embedding, fused_moe, linear
+from aotpack.targets.cuda.build.matrices import embedding, linear
+from aotpack.targets.cuda.build.primitives import PRIMITIVES
 
 _ACTIVATIONS: dict[str, tuple[str, dict[str, Any]]] = {
     "silu": ("QuickGelu", {"domain": FUSED, "alpha": 1.0}),
@@ -88,7 +90,7 @@ def _clamp(g: Emitter, node: Node, x: Node, low: float, high: float) -> Value:
 
 def _activation(g: Emitter, node: Node, x: Node, kind: str) -> Value:
     op_type, attributes = _ACTIVATIONS[kind]
-    return g.op(op_type, g.value(x), **attributes)
+    return g.op(op_type, *g.operands(node, x), **attributes)
 
 
 def _gated_activation(g: Emitter, node: Node, x: Node, kind: str) -> Value:
@@ -141,25 +143,29 @@ def _cosines_and_sines(g: Emitter, table: Node, dtype: torch.dtype) -> list[Valu
 
 
 LOWERINGS: dict[str, Callable[..., Value]] = {
+    **PRIMITIVES,
     "embedding": embedding,
     "embedding_bag": _embedding_bag,
     "linear": linear,
+    "routed_experts": routed_experts,
     "fused_moe": fused_moe,
     "rms_norm": _norm,
     "layer_norm": _norm,
     "activation": _activation,
     "gated_activation": _gated_activation,
-    "add": lambda g, node, x, other: g.op("Add", g.value(x), g.value(other)),
-    "mul": lambda g, node, x, other: g.op("Mul", g.value(x), g.value(other)),
+    "add": lambda g, node, x, other: g.op("Add", *g.operands(node, x, other)),
+    "mul": lambda g, node, x, other: g.op("Mul", *g.operands(node, x, other)),
     "clamp": _clamp,
-    "columns": lambda g, node, x, start, end: g.columns(g.value(x), start, end),
-    "select_rows": lambda g, node, x, indices: g.rows(g.value(x), indices),
+    "columns": lambda g, node, x, start, end: g.columns(*g.operands(node, x), start, end),
+    "select_rows": lambda g, node, x, indices: g.rows(*g.operands(node, x), indices),
     "replace_rows": _replace_rows,
-    "regroup": lambda g, node, x, width: g.reshape(g.value(x), -1, width),
+    "regroup": lambda g, node, x, width: g.reshape(*g.operands(node, x), -1, width),
     "rotary_table": _rotary_table,
     "apply_rotary_emb": _apply_rotary_emb,
     "paged_attention": paged_attention,
-    "mm_encoder_attention": mm_encoder_attention,
+    "biased_paged_attention": paged_attention,
+    "mm_encoder_attention": encoder_attention,
+    "biased_encoder_attention": encoder_attention,
     "softplus": lambda g, node, x: g.op("Softplus", g.value(x, torch.float32)),
     "causal_conv1d": recurrent.causal_conv1d,
     "ssd_recurrence": recurrent.ssd_recurrence,

@@ -1,14 +1,12 @@
-"""The lowerings of the ops that read a weight matrix."""
+"""The lowerings of linear layers and embeddings, and how a matrix's levels are stored."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx import Node
 from torch.nn import functional
 
-from aotpack.builder.errors import UnsupportedModelError
 from aotpack.builder.graph import weight_of, width_of
 from aotpack.builder.lowering.weight_file import Slot, in_whole_groups, nibbles, round_up
 from aotpack.builder.quantization.formats import (
@@ -26,8 +24,6 @@ _ZERO_LEVEL = 128  # ONNX Runtime's levels are unsigned
 # ONNX Runtime's tensor-core kernels want a scale for each 32 inputs, no zero points, and whole
 # tiles of outputs.
 _BLOCK, _TILE = 32, 64
-_GATINGS = {"silu": "swiglu", "gelu_tanh": "geglu"}
-_UNCHOSEN = -1e4  # a logit whose softmax is zero
 
 
 def linear(g: Emitter, node: Node, x: Node, weight: Node, bias: Node | None) -> Value:
@@ -88,7 +84,7 @@ def _parts(g: Emitter, matrix: Matrix) -> list[Value]:
         Slot(f"{matrix.name}.scales", g.dtype, blocks),
     ]
     if _has_zero_points(matrix):
-        slots.append(_level_slots(g, matrix, (rows,), blocks[1])[2])
+        slots.append(level_slots(g, matrix, (rows,), blocks[1])[2])
 
     def read() -> Sequence[Tensor]:
         parts = _in_blocks(matrix)
@@ -108,9 +104,9 @@ def _block_size(matrix: Matrix) -> int:
 def _in_blocks(matrix: Matrix) -> list[Tensor]:
     encoded = matrix.encoded()
     if _has_zero_points(matrix):
-        return _as_bytes(*in_whole_groups(encoded))
+        return as_bytes(*in_whole_groups(encoded))
     if not matrix.centered:
-        levels, scales = _as_bytes(*in_whole_groups(encoded))
+        levels, scales = as_bytes(*in_whole_groups(encoded))
         return [levels, scales.repeat_interleave(GROUP // _BLOCK, dim=1)]
     assert encoded.scales is not None and encoded.zero_points is not None
     levels, inputs = encoded.values, matrix.shape[1]
@@ -122,7 +118,7 @@ def _in_blocks(matrix: Matrix) -> list[Tensor]:
     return [nibbles(levels), functional.pad(scales, (0, missing))]
 
 
-def _level_slots(g: Emitter, matrix: Matrix, leading: tuple[int, ...], groups: int) -> list[Slot]:
+def level_slots(g: Emitter, matrix: Matrix, leading: tuple[int, ...], groups: int) -> list[Slot]:
     row_bytes = groups * GROUP * FORMAT_BITS[matrix.format] // 8
     slots = [
         Slot(matrix.name, torch.uint8, (*leading, row_bytes)),
@@ -133,83 +129,7 @@ def _level_slots(g: Emitter, matrix: Matrix, leading: tuple[int, ...], groups: i
     return slots
 
 
-def _as_bytes(levels: Tensor, scales: Tensor, zero_points: Tensor | None = None) -> list[Tensor]:
+def as_bytes(levels: Tensor, scales: Tensor, zero_points: Tensor | None = None) -> list[Tensor]:
     if zero_points is None:
         return [levels.contiguous().view(torch.uint8) ^ _ZERO_LEVEL, scales]
     return [nibbles(levels), scales, nibbles(zero_points)]
-
-
-def fused_moe(g: Emitter, node: Node, x: Node, gate_up: Node, down: Node, **op: Any) -> Value:
-    router_logits, top_k, kind = op["router_logits"], op["top_k"], op["kind"]
-    if kind not in _GATINGS:
-        raise UnsupportedModelError(
-            f"the cuda target takes experts gated by {' or '.join(_GATINGS)}, not by {kind}"
-        )
-    experts, width = width_of(router_logits), width_of(node)
-    inner = weight_of(down).shape[1]
-    formats = {weight_of(gate_up).format, weight_of(down).format}
-    is_quantized = formats in ({"int8"}, {"int4"})
-    first = _experts(g, weight_of(gate_up), (experts, 2, inner, width), is_quantized)
-    second = _experts(g, weight_of(down), (experts, 1, width, inner), is_quantized)
-    logits = g.value(router_logits, torch.float32)
-    bits = FORMAT_BITS[weight_of(down).format]
-    quantization = {"expert_weight_bits": bits, "block_size": GROUP, "weights_prepacked": 0}
-    mixed = g.op(
-        "QMoE" if is_quantized else "MoE",
-        g.resized(g.value(x), width, round_up(width, GROUP)),
-        g.cast(_only_chosen(g, logits, top_k), g.dtype),
-        *(*first[:2], None, *second[:2]),
-        *[None] * 4,  # the second bias, and a third matrix
-        *(*first[2:], *second[2:]),
-        domain=FUSED,
-        dtype=g.dtype,
-        k=top_k,
-        normalize_routing_weights=1,
-        activation_type=_GATINGS[kind],
-        activation_alpha=1.0,
-        activation_beta=0.0,
-        swiglu_fusion=1,
-        **(quantization if is_quantized else {}),
-    )
-    mixed = g.resized(mixed, round_up(width, GROUP), width)
-    if op["normalize"]:
-        return mixed
-    total = g.op("ReduceSum", _largest(g, g.op("Softmax", logits), top_k), g.constant([1]))
-    return g.op("Mul", mixed, g.cast(total, g.dtype))
-
-
-def _only_chosen(g: Emitter, logits: Value, top_k: int) -> Value:
-    """Chooses in float32. The kernel takes 16-bit logits, whose ties would pick other experts."""
-    largest = _largest(g, logits, top_k)
-    unchosen = g.op("Less", logits, g.columns(largest, top_k - 1, top_k), dtype=torch.bool)
-    shifted = g.op("Sub", logits, g.columns(largest, 0, 1))
-    return g.op("Where", unchosen, g.constant(_UNCHOSEN, logits.dtype), shifted, dtype=logits.dtype)
-
-
-def _largest(g: Emitter, x: Value, count: int) -> Value:
-    return g.op_with_outputs("TopK", [x, g.constant([count])], [x.dtype, torch.int64])[0]
-
-
-def _experts(
-    g: Emitter, matrix: Matrix, shape: tuple[int, int, int, int], is_quantized: bool
-) -> list[Value]:
-    """Pads both sizes to whole groups, and puts each gate's row beside its up's."""
-    experts, halves, outputs, inputs = shape
-    rows, columns = round_up(outputs, GROUP), round_up(inputs, GROUP)
-
-    def arranged(x: Tensor) -> Tensor:
-        stacked = x.reshape(experts, halves, outputs, -1)
-        return functional.pad(stacked, (0, 0, 0, rows - outputs)).transpose(1, 2)
-
-    def read() -> Sequence[Tensor]:
-        encoded = matrix.encoded()
-        if is_quantized:
-            return _as_bytes(*map(arranged, in_whole_groups(encoded)))
-        values = encoded.values if encoded.scales is None else encoded.decode()
-        return [arranged(functional.pad(values, (0, columns - inputs)))]
-
-    leading = (experts, rows * halves)
-    slots = [Slot(matrix.name, g.dtype, (*leading, columns))]
-    if is_quantized:
-        slots = _level_slots(g, matrix, leading, columns // GROUP)
-    return g.stored((matrix, shape), slots, read)

@@ -18,7 +18,7 @@ from aotpack.targets.cuda.run.steps import EXTRA_STATE_ROWS, Layer, Pages, State
 from aotpack.targets.cuda.run.warm_up import usual_steps
 from aotpack.targets.executor_errors import allocating_cache, require_layout
 
-LAYOUT_VERSION = 2
+LAYOUT_VERSION = 3
 _AMPERE = (8, 0)
 _ELEMENT_BYTES = {"float16": 2, "bfloat16": 2, "float32": 4}
 
@@ -131,8 +131,10 @@ class CudaExecutor:
 
 def _require_capability(package: Package, gpu: Gpu) -> None:
     """ONNX Runtime would load such a package, and fail at its first request."""
+    ops = package.manifest["ops"]
     needs = {
-        "its experts": "fused_moe" in package.manifest["ops"],
+        "its experts": "routed_experts" in ops or "fused_moe" in ops,
+        "its attention sinks": "biased_paged_attention" in ops,
         "its bfloat16": package.manifest["target_settings"]["activations"] == "bfloat16",
     }
     capability = gpu.driver.capability()

@@ -30,9 +30,12 @@ def paged_attention(
     softcap: float,
 ) -> Array:
     *unused, (most_new, at_most, at_least) = optional
+    sinks = unused.pop(3)
     _, block_size, kv_heads, head_dim = key_cache.shape
     lengths = past_lengths + np.diff(starts)
-    _require(len(unused) == 8 and all(x is None for x in unused), "it has unknown inputs")
+    _require(len(unused) == 7 and all(x is None for x in unused), "it has unknown inputs")
+    if sinks is not None:
+        _require((sinks.dtype, sinks.shape) == (query.dtype, (num_heads,)), "its sinks are wrong")
     _require(kv_heads == kv_num_heads and head_dim % 8 == 0, "its cache has the wrong heads")
     _require(
         np.diff(starts).max() <= most_new and at_least <= lengths.max() <= at_most,
@@ -52,7 +55,7 @@ def paged_attention(
             distance >= (local_window_size if local_window_size > 0 else length)
         )
         queries = query[start:end].reshape(-1, num_heads, head_dim)
-        result[start:end] = _attend(queries, context[0], context[1], scale, softcap, hidden)
+        result[start:end] = _attend(queries, context[0], context[1], scale, softcap, hidden, sinks)
     return result
 
 
@@ -63,23 +66,37 @@ def packed_attention(
     bias: None,
     token_offset: Array,
     starts: Array,
+    attention_bias: Array | None = None,
     *,
     num_heads: int,
     scale: float,
 ) -> Array:
     _require(query.dtype == np.float16 and bias is None, "it takes float16, and no bias")
     _require(query.shape[1] // num_heads % 8 == 0, "its heads are not a multiple of 8 wide")
+    if attention_bias is not None:
+        square = (token_offset.shape[1],) * 2
+        shapes = [(1, heads, *square) for heads in (1, num_heads)]
+        _require(attention_bias.shape in shapes, "its bias is not as long as the longest sequence")
+        _require(attention_bias.dtype == query.dtype, "its bias has another type")
     result = np.empty(query.shape, np.float32)
     for index, (start, end) in enumerate(pairwise(starts)):
         places = index * token_offset.shape[1] + np.arange(end - start)
         _require(np.array_equal(token_offset.ravel()[start:end], places), "its offsets are wrong")
         q, k, v = (x[start:end].reshape(end - start, num_heads, -1) for x in (query, key, value))
-        result[start:end] = _attend(q, k, v, scale)
+        added = None if attention_bias is None else attention_bias[0, :, : len(q), : len(q)]
+        result[start:end] = _attend(q, k, v, scale, bias=added)
     return result
 
 
 def _attend(
-    q: Array, k: Array, v: Array, scale: float, softcap: float = 0, hidden: Array | None = None
+    q: Array,
+    k: Array,
+    v: Array,
+    scale: float,
+    softcap: float = 0,
+    hidden: Array | None = None,
+    sinks: Array | None = None,
+    bias: Array | None = None,
 ) -> Array:
     """Each is [tokens, heads, head_dim]. One head at a time, which bounds the scores' memory."""
     q, k, v = (x.astype(np.float32) for x in (q, k, v))
@@ -90,13 +107,17 @@ def _attend(
             scores = np.tanh(scores / softcap) * softcap
         if hidden is not None:
             scores[hidden] = -np.inf
-        result[:, head] = _softmax(scores) @ v[:, head // group]
+        if bias is not None:
+            scores += bias[head % len(bias)].astype(np.float32)
+        if sinks is not None:
+            scores = np.pad(scores, ((0, 0), (0, 1)), constant_values=float(sinks[head]))
+        result[:, head] = _softmax(scores)[:, : len(k)] @ v[:, head // group]
     return result.reshape(len(q), -1)
 
 
 def swiglu(x: Array) -> Array:
     gate, up = np.split(x.astype(np.float32), 2, axis=-1)
-    return np.asarray(gate / (1 + np.exp(-gate)) * up)
+    return _swish(gate) * up
 
 
 def normed_rotary(
@@ -128,24 +149,37 @@ def experts(
     k: int,
     normalize_routing_weights: int,
     activation_type: bytes,
-    activation_alpha: float,
-    activation_beta: float,
-    swiglu_fusion: int,
+    activation_alpha: float = 1,
+    activation_beta: float = 0,
+    swiglu_limit: float = math.inf,
+    swiglu_fusion: int = 0,
     expert_weight_bits: int = 8,
     block_size: int = 0,
     weights_prepacked: int = 0,
 ) -> Array:
-    """MoE and QMoE. On a CPU, QMoE rounds activations to 8 bits, and neither has GEGLU."""
-    _require((swiglu_fusion, weights_prepacked) == (1, 0), "its layout is new")
-    if block_size:  # levels and scales, and for 4 bits the zero points
-        first, second = (*weights[0:2], *weights[9:10]), (*weights[3:5], *weights[10:11])
-        _require(expert_weight_bits == (8 if len(first) == 2 else 4), "its zero points are new")
-    else:
-        first, second = weights[0:1], weights[2:3]
+    """MoE and QMoE. On a CPU, QMoE rounds activations to 8 bits, and neither has GEGLU or relu2."""
+    is_gated = activation_type in (b"swiglu", b"geglu")
+    _require((swiglu_fusion, weights_prepacked) == (is_gated, 0), "its layout is new")
+    given: dict[int, Array] = {i: weight for i, weight in enumerate(weights) if weight is not None}
+    # Where each matrix, its scales, its zero points and its bias are among the weights.
+    first, second = (
+        ((0, 1, 9, 2), (3, 4, 10, 5)) if block_size else ((0, -1, -1, 1), (2, -1, -1, 3))
+    )
+    _require(given.keys() <= {*first, *second}, "it has unknown inputs")
+    _require(expert_weight_bits == (4 if first[2] in given else 8), "its zero points are new")
 
-    def product(rows: Array, parts: tuple[Array, ...], expert: int) -> Array:
-        matrix = _expanded(block_size, *(part[expert] for part in parts))
-        return np.asarray(rows.astype(x.dtype).astype(np.float32) @ matrix.T)
+    def product(rows: Array, places: tuple[int, ...], expert: int) -> Array:
+        scales, zero_points, bias = (given[i][expert] if i in given else None for i in places[1:])
+        matrix = _expanded(block_size, given[places[0]][expert], scales, zero_points)
+        result = np.asarray(rows.astype(x.dtype).astype(np.float32) @ matrix.T)
+        return result if bias is None else result + bias.astype(np.float32)
+
+    def activate(inner: Array) -> Array:
+        gate, up = inner[:, 0::2], inner[:, 1::2]
+        if activation_type == b"swiglu":
+            gate, up = np.minimum(gate, swiglu_limit), up.clip(-swiglu_limit, swiglu_limit)
+            return _swish(gate, activation_alpha) * (up + activation_beta)
+        return _gelu(gate) * up if is_gated else _UNGATED[activation_type](inner)
 
     shares = _softmax(logits.astype(np.float32))
     chosen = np.argsort(-shares, axis=1, kind="stable")[:, :k]
@@ -154,16 +188,25 @@ def experts(
     result = np.zeros(x.shape, np.float32)
     for expert in np.unique(chosen):
         (rows,) = np.nonzero((chosen == expert).any(axis=1))
-        both = product(x[rows], first, expert)
-        gate, up = both[:, 0::2], both[:, 1::2]
-        if activation_type == b"geglu":
-            inner = (
-                gate * (1 + np.tanh(math.sqrt(2 / math.pi) * (gate + 0.044715 * gate**3))) / 2 * up
-            )
-        else:
-            inner = gate / (1 + np.exp(-activation_alpha * gate)) * (up + activation_beta)
+        inner = activate(product(x[rows], first, expert))
         result[rows] += product(inner, second, expert) * shares[rows, expert, None]
     return result
+
+
+def _swish(x: Array, alpha: float = 1) -> Array:
+    return np.asarray(x / (1 + np.exp(-alpha * x)))
+
+
+def _gelu(x: Array) -> Array:
+    return np.asarray(x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2)
+
+
+_UNGATED: dict[bytes, Callable[[Array], Array]] = {
+    b"silu": _swish,
+    b"gelu": _gelu,
+    b"relu": lambda x: np.maximum(x, 0),
+    b"relu2": lambda x: np.square(np.maximum(x, 0)),
+}
 
 
 def _expanded(

@@ -15,3 +15,12 @@ ACTIVATIONS: dict[str, Callable[[Output], Output]] = {
     "sigmoid": ops.sigmoid,
     "tanh": ops.tanh,
 }
+
+
+def gated(x: Output, kind: str, limit: float = 0, offset: float = 0) -> Output:
+    """The first half of each row gates the second. Only experts have a `limit` or an `offset`."""
+    half = x.get_output_partial_shape(0)[1].get_length() // 2
+    gate, up = ops.variadic_split(x, -1, [half, half]).outputs()
+    if limit:
+        gate, up = ops.minimum(gate, floats(limit)), ops.clamp(up, -limit, limit)
+    return ops.multiply(ACTIVATIONS[kind](gate), ops.add(up, floats(offset)) if offset else up)

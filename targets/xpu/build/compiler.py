@@ -1,6 +1,6 @@
 """The xpu target's `Compiler`."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from itertools import chain
 from typing import Any
@@ -8,11 +8,13 @@ from typing import Any
 import openvino as ov
 
 from aotpack.builder.compiler import Lowering, Variant, accelerator_variant
-from aotpack.builder.graph import Graph
+from aotpack.builder.graph import Graph, op_name
+from aotpack.builder.ops import EXPERTS, PAGED_ATTENTIONS
 from aotpack.builder.package_writer import PackageWriter
 from aotpack.builder.passes.dump import dump_text
 from aotpack.builder.progress import Progress
 from aotpack.runtime.package import Package
+from aotpack.targets.xpu.build.attention import kernel_takes
 from aotpack.targets.xpu.build.emitter import Emitter
 from aotpack.targets.xpu.build.lowerings import RULES
 from aotpack.targets.xpu.build.serialize import serialize
@@ -24,6 +26,7 @@ from aotpack.targets.xpu.run.executor import (
 )
 
 _LARGEST_FLOAT16 = 65504.0  # the check route computes in float32
+_LAYOUT_WITHOUT_SINKS = 1  # whose runtimes would drop PagedAttention's sinks, and run the rest
 
 
 class XpuCompiler:
@@ -38,10 +41,14 @@ class XpuCompiler:
     def check(self, graphs: Mapping[str, Graph]) -> None:
         """Every size is padded to what OpenVINO takes, so there is nothing to refuse."""
 
+    def plain_ops(self, graphs: Mapping[str, Graph]) -> Collection[str]:
+        layers = (node for graph in graphs.values() for node in graph.calls(*PAGED_ATTENTIONS))
+        return {str(op_name(node)) for node in layers if not kernel_takes(node.kwargs)}
+
     def compile(
         self, graphs: Mapping[str, Graph], package: PackageWriter, progress: Progress
     ) -> dict[str, Any]:
-        if self._precision == "f32" and any(graph.calls("fused_moe") for graph in graphs.values()):
+        if self._precision == "f32" and any(graph.calls(*EXPERTS) for graph in graphs.values()):
             progress.warn(f"{NO_F32_EXPERTS}, so only --device cpu will run this package.")
         progress.stage("Lowering to OpenVINO")
         emitters = {
@@ -56,8 +63,9 @@ class XpuCompiler:
             package.add(f"xpu/{name}.xml", xml)
             package.add(f"xpu/{name}.bin", chain(emitter.weights.chunks(progress), [constants]))
             package.add_json(f"xpu/{name}.weights.json", emitter.weights.index())
+        has_sinks = any("sinks" in layer for each in emitters.values() for layer in each.layers)
         return {
-            "layout_version": LAYOUT_VERSION,
+            "layout_version": LAYOUT_VERSION if has_sinks else _LAYOUT_WITHOUT_SINKS,
             "openvino": ov.get_version(),
             "precision": self._precision,
             "layers": {name: emitter.layers for name, emitter in emitters.items()},

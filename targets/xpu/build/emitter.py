@@ -21,6 +21,7 @@ from aotpack.builder.lowering.weight_file import (
 )
 from aotpack.builder.quantization.formats import FLOAT_FORMATS, GROUP
 from aotpack.builder.weights import Matrix, Weight
+from aotpack.targets.cuda.build.float32_values import float32_values
 from aotpack.targets.xpu.run.ir import ZERO_BYTES, Layer
 
 Output = Any  # an OpenVINO node, or one of its outputs
@@ -47,8 +48,11 @@ class Emitter:
         self._values: dict[Node, Output] = {}
         self._shared: dict[Any, Any] = {}
         self._extra_outputs: dict[str, Output] = {}
+        in_float32 = float32_values(graph)
         for node in graph.calls():
             self._values[node] = lowerings[str(op_name(node))](self, node, **node.kwargs)
+            if node in in_float32:
+                self._keep_in_float32(node)
         outputs = {f"output_{i}": self.value(node) for i, node in enumerate(graph.outputs)}
         results = []
         for name, output in (outputs | self._extra_outputs).items():
@@ -120,6 +124,16 @@ class Emitter:
         groups = ops.multiply(*(ops.convert(ops.gather(x, indices, 0), "f32") for x in parts))
         return resized(ops.reshape(groups, [0, round_up(inputs, GROUP)], True), inputs)
 
+    def _keep_in_float32(self, node: Node) -> None:
+        """Marks all that its lowering made, back to the operands, and its constants."""
+        operands = (self.value(x) for x in node.all_input_nodes if x.op != "get_attr")
+        seen = {_node_of(x).get_instance_id() for x in operands}
+        waiting = [_node_of(self.value(node))]
+        while waiting:
+            if (made := waiting.pop()).get_instance_id() not in seen:
+                seen.add(precise(made).get_instance_id())
+                waiting += map(_node_of, made.input_values())
+
     def _matrix_parts(self, matrix: Matrix, leading: tuple[int, ...]) -> list[Output]:
         """Floats, or else levels, scales and any zero points."""
         key, inputs = (matrix, leading), matrix.shape[1]
@@ -150,6 +164,10 @@ class Emitter:
         """`shape` is for a slot whose bytes hold two numbers each."""
         self.stored[slot.name] = slot
         return self.input(slot.name, list(shape or slot.shape), TYPES[slot.dtype])
+
+
+def _node_of(x: Output) -> Output:
+    return x.get_node() if isinstance(x, ov.Output) else x
 
 
 def _widened(weight: Output) -> Output:

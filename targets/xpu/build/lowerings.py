@@ -1,20 +1,19 @@
 """Each op in OpenVINO's ops. Norms and rotations take the shapes that its plugins fuse."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import openvino.opset13 as ops
-from openvino.opset17 import grouped_matmul
 from torch.fx import Node
 
 from aotpack.builder.graph import weight_of, width_of
 from aotpack.builder.lowering.target_rules import TargetRules
+from aotpack.builder.ops import PAGED_ATTENTIONS
 from aotpack.builder.passes.pad_heads import pad_heads
 from aotpack.builder.passes.patterns import Call
 from aotpack.targets.xpu.build import recurrent
-from aotpack.targets.xpu.build.activations import ACTIVATIONS
-from aotpack.targets.xpu.build.attention import mm_encoder_attention, paged_attention, resize_heads
+from aotpack.targets.xpu.build.activations import ACTIVATIONS, gated
+from aotpack.targets.xpu.build.attention import encoder_attention, paged_attention, resize_heads
 from aotpack.targets.xpu.build.emitter import (
     Emitter,
     Output,
@@ -25,6 +24,8 @@ from aotpack.targets.xpu.build.emitter import (
     resized,
     span,
 )
+from aotpack.targets.xpu.build.experts import routed_experts
+from aotpack.targets.xpu.build.primitives import PRIMITIVES
 
 
 def _embedding_bag(g: Emitter, node: Node, ids: Node, shares: Node, table: Node) -> Output:
@@ -36,30 +37,6 @@ def _linear(g: Emitter, node: Node, x: Node, weight: Node, bias: Node | None) ->
     matrix, inputs = g.matrix(weight)
     product = ops.matmul(resized(g.value(x), inputs), matrix, False, True)
     return ops.add(product, g.value(bias)) if bias else product
-
-
-def _fused_moe(g: Emitter, node: Node, x: Node, gate_up: Node, down: Node, **op: Any) -> Output:
-    """Sorts the pairs of row and expert by expert, so that each expert has one run of rows."""
-    router_logits, top_k = op["router_logits"], op["top_k"]
-    experts = width_of(router_logits)
-    likeliest = ops.topk(ops.softmax(g.value(router_logits), 1), top_k, 1, "max", "value")
-    shares, chosen = likeliest.output(0), flat(likeliest.output(1))
-    if op["normalize"]:
-        shares = ops.divide(shares, ops.reduce_sum(shares, [1], True))
-    pairs = ops.gather(ops.shape_of(chosen, "i32"), 0, 0)
-    order = ops.topk(chosen, pairs, 0, "min", "value").output(1)
-    places = ops.scatter_update(order, order, ops.range(np.int32(0), pairs, np.int32(1), "i32"), 0)
-    up_to = ops.less_equal(chosen, np.arange(experts, dtype=np.int32)[:, None])
-    ends = ops.reduce_sum(ops.convert(up_to, "i32"), [1])
-
-    def product(rows: Output, weight: Node) -> Output:
-        matrices, inputs = g.matrix(weight, experts)
-        return grouped_matmul(resized(rows, inputs), matrices, ends)
-
-    rows = ops.gather(g.value(x), ops.divide(order, np.int32(top_k)), 0)
-    results = product(_gated(product(rows, gate_up), op["kind"]), down)
-    by_row = ops.reshape(ops.gather(results, places, 0), [-1, top_k, width_of(node)], False)
-    return ops.reduce_sum(ops.multiply(by_row, ops.unsqueeze(shares, [2])), [1])
 
 
 def _rms_norm(g: Emitter, node: Node, x: Node, weight: Node, epsilon: float) -> Output:
@@ -75,12 +52,6 @@ def _layer_norm(
     normal = ops.mvn(g.runs(x, *weight_of(weight).shape), [2], True, epsilon, "inside_sqrt")
     scaled = ops.multiply(normal, g.value(weight))
     return as_rows(ops.add(scaled, g.value(bias)) if bias else scaled, node)
-
-
-def _gated(x: Output, kind: str) -> Output:
-    half = x.get_output_partial_shape(0)[1].get_length() // 2
-    gate, up = ops.variadic_split(x, -1, [half, half]).outputs()
-    return ops.multiply(ACTIVATIONS[kind](gate), up)
 
 
 def _select_rows(g: Emitter, node: Node, x: Node, indices: Node) -> Output:
@@ -122,14 +93,15 @@ def _apply_rotary_emb(g: Emitter, node: Node, x: Node, table: Node, head_dim: in
 
 
 LOWERINGS: dict[str, Callable[..., Output]] = {
+    **PRIMITIVES,
     "embedding": lambda g, node, ids, weight: g.matrix_rows(weight, flat(g.value(ids))),
     "embedding_bag": _embedding_bag,
     "linear": _linear,
-    "fused_moe": _fused_moe,
+    "routed_experts": routed_experts,
     "rms_norm": _rms_norm,
     "layer_norm": _layer_norm,
     "activation": lambda g, node, x, kind: ACTIVATIONS[kind](g.value(x)),
-    "gated_activation": lambda g, node, x, kind: _gated(g.value(x), kind),
+    "gated_activation": lambda g, node, x, kind: gated(g.value(x), kind),
     "add": lambda g, node, x, other: ops.add(g.value(x), g.value(other)),
     "mul": lambda g, node, x, other: ops.multiply(g.value(x), g.value(other)),
     "columns": lambda g, node, x, start, end: span(g.value(x), start, end),
@@ -139,15 +111,17 @@ LOWERINGS: dict[str, Callable[..., Output]] = {
     "rotary_table": _rotary_table,
     "apply_rotary_emb": _apply_rotary_emb,
     "paged_attention": paged_attention,
-    "mm_encoder_attention": mm_encoder_attention,
+    "biased_paged_attention": paged_attention,
+    "mm_encoder_attention": encoder_attention,
+    "biased_encoder_attention": encoder_attention,
     "softplus": lambda g, node, x: ops.softplus(g.value(x)),
     "clamp": lambda g, node, x, low, high: ops.clamp(g.value(x), low, high),
     "causal_conv1d": recurrent.causal_conv1d,
     "ssd_recurrence": recurrent.ssd_recurrence,
     "gated_delta": recurrent.gated_delta,
 }
-# PagedAttention's GPU kernels work in subgroups of 16. Capped attention is made of plain ops.
+# PagedAttention's GPU kernels work in subgroups of 16. It takes no layer with a soft cap.
 RULES = TargetRules(
-    legalizations=[pad_heads(Call("paged_attention", softcap=0), multiple=16)],
+    legalizations=[pad_heads(Call(*PAGED_ATTENTIONS, softcap=0), multiple=16)],
     built_in={**LOWERINGS, "resize_heads": resize_heads},
 )

@@ -13,7 +13,7 @@ from aotpack.targets.executor_errors import allocating_cache, require_layout
 from aotpack.targets.xpu.run.ir import read_model
 from aotpack.targets.xpu.run.program import Program, total_bytes
 
-LAYOUT_VERSION = 1
+LAYOUT_VERSION = 2
 NO_F32_EXPERTS = "OpenVINO runs no float32 experts on a GPU"
 _PLAIN_BLOCK_SIZE = 16  # where no PagedAttention sets one
 
@@ -113,7 +113,7 @@ def _choose_device(core: Any, wanted: str | None) -> str:
 
 def gpu_refusal(core: Any, device: str, package: Package) -> str | None:
     """Why this GPU cannot run the package. Its one kernel of GroupedMatMul is oneDNN's."""
-    if "fused_moe" not in package.manifest["ops"]:
+    if not package.manifest["ops"].keys() & {"routed_experts", "fused_moe"}:
         return None
     if package.manifest["target_settings"]["precision"] == "f32":
         return f"{NO_F32_EXPERTS}. Build it with other --weights"

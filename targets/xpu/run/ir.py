@@ -1,8 +1,9 @@
 """Reads a program's IR, with the weights left where they are in the package."""
 
 import ctypes
+from collections.abc import Container
 from itertools import count
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 from xml.etree import ElementTree
 from xml.etree.ElementTree import Element, SubElement
 
@@ -17,8 +18,9 @@ ELEMENT_TYPES = {"i32": np.int32, "f32": np.float32, "u8": np.uint8}
 _PORT_TYPES = {"i32": "I32", "f32": "FP32", "u8": "U8"}
 
 # PagedAttention is private to OpenVINO, and gains inputs from one release to the next. A package
-# means only the first ones. The rest, with these types and shapes, turn features off.
+# means only the first ones, and any sinks. The rest, of these types and shapes, turn features off.
 USED_INPUTS = 13
+SINKS_INPUT = 20
 _NO_INTEGERS, _NO_FLOATS, _ZERO = ("i32", (0,)), ("f32", (0,)), ("i32", ())
 UNUSED_INPUTS: tuple[tuple[str, tuple[int, ...]], ...] = (
     _NO_INTEGERS,  # score aggregation
@@ -38,13 +40,16 @@ class Layer(TypedDict):
     heads: int
     head_dim: int
     paged: bool
+    sinks: NotRequired[bool]  # its PagedAttention has them
 
 
 def read_model(core: Any, package: Package, program: str) -> Any:
     """The model borrows the package's mapping, which must outlive it."""
     core.get_versions("CPU")  # only a loaded plugin tells the reader of PagedAttention
     root = ElementTree.fromstring(package.text(f"xpu/{program}.xml"))
-    _fit_attention(root)
+    layers: list[Layer] = package.manifest["target_settings"]["layers"][program]
+    by_name = {f"attention.{layer['layer']}": layer for layer in layers}
+    _fit_attention(root, {name for name, layer in by_name.items() if layer.get("sinks")})
     # OpenVINO takes only arrays that claim to be writable, though it never writes to weights.
     mapped = np.frombuffer(package.view(f"xpu/{program}.bin"), np.uint8)
     weights = np.ctypeslib.as_array((ctypes.c_uint8 * mapped.size).from_address(mapped.ctypes.data))
@@ -52,8 +57,6 @@ def read_model(core: Any, package: Package, program: str) -> Any:
     model = core.read_model(xml, ov.Tensor(weights, shared_memory=True))
 
     # The plugins need these, and IR does not keep them.
-    layers: list[Layer] = package.manifest["target_settings"]["layers"][program]
-    by_name = {f"attention.{layer['layer']}": layer for layer in layers}
     for node in model.get_ops():
         if node.get_type_name() == ATTENTION:
             layer, facts = by_name[node.get_friendly_name()], node.get_rt_info()
@@ -62,17 +65,21 @@ def read_model(core: Any, package: Package, program: str) -> Any:
     return model
 
 
-def _fit_attention(root: Element) -> None:
+def _fit_attention(root: Element, with_sinks: Container[str] = ()) -> None:
     """Gives each PagedAttention the inputs of this OpenVINO, whichever one wrote the IR."""
     layers, edges = root.findall("layers")[0], root.findall("edges")[0]
     new_ids = map(str, count(1 + max(int(layer.attrib["id"]) for layer in layers)))
     first_output = USED_INPUTS + len(UNUSED_INPUTS)
     attentions = {layer.get("id"): layer for layer in layers if layer.get("type") == ATTENTION}
     shifts = {id_: first_output - len(x.findall("input/port")) for id_, x in attentions.items()}
+
+    def is_used(id_: str | None, port: int) -> bool:
+        if id_ not in attentions or port < USED_INPUTS:
+            return True
+        return port == SINKS_INPUT and attentions[id_].attrib["name"] in with_sinks
+
     edges[:] = [
-        edge
-        for edge in edges
-        if edge.get("to-layer") not in attentions or int(edge.attrib["to-port"]) < USED_INPUTS
+        edge for edge in edges if is_used(edge.get("to-layer"), int(edge.attrib["to-port"]))
     ]
     for edge in edges:
         if shift := shifts.get(edge.get("from-layer")):
@@ -84,6 +91,8 @@ def _fit_attention(root: Element) -> None:
         del ports[USED_INPUTS:]
         for number, (dtype, shape) in enumerate(UNUSED_INPUTS, USED_INPUTS):
             SubElement(ports, "port", id=str(number))
+            if is_used(id_, number):
+                continue
             source = next(new_ids)
             layers.append(_zeros(source, dtype, shape))
             ends = {"from-layer": source, "from-port": "0", "to-layer": str(id_)}
