@@ -9,24 +9,28 @@ from contextlib import closing
 
 import numpy as np
 import pytest
+import torch
 
 from aotpack.builder import build
 from aotpack.builder.conformance import check_pooling_model
 from aotpack.builder.conformance.op_case import CACHE_TOKENS
-from aotpack.builder.conformance.op_cases import make_case
+from aotpack.builder.conformance.op_cases import CASES, make_case
 from aotpack.builder.conformance.op_checks import TOLERANCES, CompiledCases, reference_steps
 from aotpack.builder.errors import VerificationError
 from aotpack.builder.verify.tolerance import ERROR_LIMITS
+from aotpack.builder.weights import Weight
 from aotpack.runtime import LLM, SamplingParams
 from aotpack.runtime.errors import PackageError
 from aotpack.runtime.package import Package
 from aotpack.runtime.params.engine import EngineOptions
 from aotpack.runtime.targets import find_target, open_executor
+from aotpack.targets.xpu.run import ir
 from support import reference
 from support.pictures import noise, user
 from support.vision_checkpoints import VISION_MODELS
 
 WIDEST = {"xpu": "f32", "cuda": "f16"}
+NEWEST_LAYOUTS = {"xpu": 2, "cuda": 3}
 LOGPROB_TOLERANCES = {"xpu": 2e-4, "cuda": ERROR_LIMITS["float16"]}
 LIBRARIES = {
     "xpu": ("openvino", "OPENVINO_TELEMETRY_OPTOUT"),
@@ -125,6 +129,45 @@ def test_what_earlier_requests_left_in_the_cache_does_not_leak(target, weights, 
             np.testing.assert_allclose(results, expected, rtol=tolerance, atol=tolerance)
 
 
+def wide_values(case):
+    """Each passes float16's end, or its last whole number, on the way."""
+    op, x = case.graph.add_op, case.floats("x", 24, spread=400)
+    positions = op("to_float", 2, x=case.integers("positions", 2, 100_000))
+    shifted = op("add", 2, x=positions, other=Weight.of("shift", torch.tensor([1.0, 3.0])))
+    doubled = op("mul", 2, x=shifted, other=Weight.of("two", torch.tensor([2.0, 2.0])))
+    squares = op("reduce_runs", 1, x=op("mul", 24, x=x, other=x), run=24, kind="sum")
+    root = op("pointwise", 1, function="pow", x=squares, y=scalar(-0.5), z=None)
+    return [
+        op("pointwise", 1, function="sin", x=case.graph.add_columns(doubled, 1, 2), y=None, z=None),
+        op("mul", 24, x=x, other=op("take_columns", 24, x=root, sources=[0] * 24)),
+    ]
+
+
+def scalar(value):
+    return Weight.of(repr(value), torch.tensor([float(value)]))
+
+
+def test_cuda_keeps_what_leads_from_a_primitive_or_to_one_in_float32(tmp_path, monkeypatch):
+    monkeypatch.setitem(CASES, "wide", wide_values)
+    cases = CompiledCases(["wide"], tmp_path / "case.pkg", target="cuda", weights="f16")
+    cases.check("wide", *cases.variants)
+
+
+def test_xpu_marks_what_leads_from_a_primitive_or_to_one_as_float32(tmp_path, monkeypatch):
+    """Its check route is all float32, so only the marks tell what a GPU would do."""
+
+    def with_an_activation(case):
+        y = case.floats("y", 24)
+        return [*wide_values(case), case.graph.add_op("activation", 24, x=y, kind="tanh")]
+
+    monkeypatch.setitem(CASES, "wide", with_an_activation)
+    cases = CompiledCases(["wide"], tmp_path / "case.pkg", target="xpu", weights="f16")
+    cases.check("wide", *cases.variants)
+    nodes = ir.read_model(ir.ov.Core(), cases.package, "wide").get_ops()
+    unmarked = [x for x in nodes if not any("DisablePrecision" in key for key in x.rt_info)]
+    assert {x.get_type_name() for x in unmarked} == {"Parameter", "Result", "Tanh"}
+
+
 def test_a_second_build_has_the_same_members(target, path, checkpoint, tmp_path):
     again = build(checkpoint("qwen3"), target=target, output=tmp_path / "again.pkg", verify=False)
     assert Package.open(again).manifest["members"] == Package.open(path).manifest["members"]
@@ -146,11 +189,27 @@ def test_the_check_route_says_what_it_is(path, caplog):
     assert "check route" in caplog.text
 
 
-def test_a_newer_layout_asks_for_an_upgrade(path):
+def test_a_newer_layout_asks_for_an_upgrade(target, path):
     package = Package.open(path)
-    package.manifest["target_settings"]["layout_version"] += 1
+    package.manifest["target_settings"]["layout_version"] = NEWEST_LAYOUTS[target] + 1
     with pytest.raises(PackageError, match="Upgrade aotpack"):
         LLM(package, device="cpu")
+
+
+@pytest.mark.parametrize(
+    ("target", "name", "layout"),
+    [
+        ("xpu", "gated_experts", 1),
+        ("xpu", "sinks", 2),
+        ("cuda", "runs", 2),
+        ("cuda", "ungated_experts", 3),
+    ],
+)
+def test_the_layout_rises_only_where_an_earlier_runtime_would_go_wrong(
+    target, name, layout, tmp_path
+):
+    cases = CompiledCases([name], tmp_path / "case.pkg", target=target, weights="f16")
+    assert cases.package.manifest["target_settings"]["layout_version"] == layout
 
 
 def test_running_loads_only_its_own_library_and_switches_its_telemetry_off(target, path):

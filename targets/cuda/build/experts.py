@@ -18,7 +18,7 @@ from aotpack.builder.lowering.weight_file import Slot, in_whole_groups, round_up
 from aotpack.builder.quantization.formats import FORMAT_BITS, GROUP
 from aotpack.targets.cuda.build.emitter import FUSED, Emitter, Value
 from aotpack.targets.cuda.build.matrices import as_bytes, level_slots
-from aotpack.targets.cuda.build.primitives import nearest_places
+from aotpack.targets.cuda.build.primitives import largest, nearest_places
 
 # For each form, the kernel's name for each kind of activation.
 _ACTIVATIONS = {
@@ -63,20 +63,16 @@ def fused_moe(g: Emitter, node: Node, x: Node, gate_up: Node, down: Node, **op: 
     mixed = _mixture(g, layer, g.value(x), chosen, top_k, width_of(node))
     if op["normalize"]:
         return mixed
-    total = g.op("ReduceSum", _largest(g, g.op("Softmax", logits), top_k), g.constant([1]))
-    return g.op("Mul", mixed, g.cast(total, g.dtype))
+    shares, _ = largest(g, g.op("Softmax", logits), top_k)
+    return g.op("Mul", mixed, g.cast(g.op("ReduceSum", shares, g.constant([1])), g.dtype))
 
 
 def _only_chosen(g: Emitter, logits: Value, top_k: int) -> Value:
     """Chooses in float32. The kernel takes 16-bit logits, whose ties would pick other experts."""
-    largest = _largest(g, logits, top_k)
-    unchosen = g.op("Less", logits, g.columns(largest, top_k - 1, top_k), dtype=torch.bool)
-    shifted = g.op("Sub", logits, g.columns(largest, 0, 1))
+    chosen, _ = largest(g, logits, top_k)
+    unchosen = g.op("Less", logits, g.columns(chosen, top_k - 1, top_k), dtype=torch.bool)
+    shifted = g.op("Sub", logits, g.columns(chosen, 0, 1))
     return g.op("Where", unchosen, g.constant(_UNCHOSEN, logits.dtype), shifted, dtype=logits.dtype)
-
-
-def _largest(g: Emitter, x: Value, count: int) -> Value:
-    return g.op_with_outputs("TopK", [x, g.constant([count])], [x.dtype, torch.int64])[0]
 
 
 def _mixture(g: Emitter, layer: _Experts, x: Value, logits: Value, top_k: int, width: int) -> Value:

@@ -36,6 +36,7 @@ def _norm_and_rotary(graph: Graph, node: Node, norm: Node) -> Node | None:
 
 @rule(Call("mul", x=Var("x"), other=Call("take_columns", x=Var("column"))))
 def _broadcast_product(graph: Graph, node: Node, x: Node, column: Node) -> Node | None:
+    """Mul broadcasts a column by itself."""
     if width_of(column) > 1:
         return None
     return graph.add_op("pointwise", width_of(node), function="mul", x=x, y=column, z=None)

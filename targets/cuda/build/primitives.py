@@ -28,7 +28,6 @@ _FUNCTIONS = {
     "minimum": "Min",
 }
 _COMPARISONS = {"less": "Less", "less_equal": "LessOrEqual", "equal": "Equal"}
-_REDUCTIONS = {"sum": "ReduceSum", "max": "ReduceMax"}
 
 
 def nearest_places(g: Emitter, indices: Node, count: int) -> Value:
@@ -37,6 +36,11 @@ def nearest_places(g: Emitter, indices: Node, count: int) -> Value:
     if op_name(indices) != "top_k" or arguments_of(indices)["run"] > count:
         places = g.op("Min", _at_least(g, places, 0), g.constant(count - 1, torch.float32))
     return g.cast(places, torch.int32)
+
+
+def largest(g: Emitter, x: Value, count: int) -> list[Value]:
+    """Each row's largest values in order, and where they are."""
+    return g.op_with_outputs("TopK", [x, g.constant([count])], [x.dtype, torch.int64])
 
 
 def _at_least(g: Emitter, x: Value, lowest: float) -> Value:
@@ -56,8 +60,10 @@ def _pointwise(g: Emitter, node: Node, function: str, **operands: Node | None) -
 
 
 def _reduce_runs(g: Emitter, node: Node, x: Node, run: int, kind: str) -> Value:
-    runs = g.reshape(g.value(x, torch.float32), 0, -1, run)
-    return g.op(_REDUCTIONS[kind], runs, g.constant([2]), keepdims=0)
+    runs = g.reshape(g.value(x, torch.float32), -1, run)
+    # ReduceMax would need cuDNN.
+    reduced = largest(g, runs, 1)[0] if kind == "max" else g.op("ReduceSum", runs, g.constant([1]))
+    return g.reshape(reduced, -1, width_of(node))
 
 
 def _take_columns(g: Emitter, node: Node, x: Node, sources: Sequence[int]) -> Value:
@@ -67,8 +73,7 @@ def _take_columns(g: Emitter, node: Node, x: Node, sources: Sequence[int]) -> Va
 def _top_k(g: Emitter, node: Node, x: Node, run: int, count: int) -> Value:
     # The kernel pads a run with the lowest finite number, and would rank that above -inf.
     ordered = _at_least(g, g.value(x, torch.float32), torch.finfo(torch.float32).min)
-    inputs = [g.reshape(ordered, -1, run), g.constant([count])]
-    _, places = g.op_with_outputs("TopK", inputs, [torch.float32, torch.int64])
+    _, places = largest(g, g.reshape(ordered, -1, run), count)
     return g.reshape(g.cast(places, torch.float32), -1, width_of(node))
 
 

@@ -8,6 +8,14 @@ from jax import Array, lax
 
 from aotpack.targets.tpu.build.context import Context
 
+
+def _divide(x: Array, y: Array) -> Array:
+    """XLA may multiply by a reciprocal, and then 47 / 47 would floor to 0."""
+    quotient = x / y
+    whole = jnp.round(quotient)
+    return jnp.where(whole * y == x, whole, quotient)
+
+
 _FUNCTIONS: dict[str, Callable[..., Array]] = {
     "neg": jnp.negative,
     "abs": jnp.abs,
@@ -22,7 +30,7 @@ _FUNCTIONS: dict[str, Callable[..., Array]] = {
     "add": jnp.add,
     "sub": jnp.subtract,
     "mul": jnp.multiply,
-    "div": jnp.divide,
+    "div": _divide,
     "pow": jnp.power,
     "maximum": jnp.maximum,
     "minimum": jnp.minimum,

@@ -9,6 +9,14 @@ from torch.fx import Node
 from aotpack.builder.graph import weight_of, width_of
 from aotpack.targets.xpu.build.emitter import Emitter, Output, as_rows, floats, precise
 
+
+def _divide(x: Output, y: Output) -> Output:
+    """OpenVINO may multiply by a reciprocal, and then 47 / 47 would floor to 0."""
+    quotient = ops.divide(x, y)
+    whole = ops.round(quotient, "half_to_even")
+    return ops.select(ops.equal(ops.multiply(whole, y), x), whole, quotient)
+
+
 _FUNCTIONS: dict[str, Callable[..., Output]] = {
     "neg": ops.negative,
     "abs": ops.abs,
@@ -23,7 +31,7 @@ _FUNCTIONS: dict[str, Callable[..., Output]] = {
     "add": ops.add,
     "sub": ops.subtract,
     "mul": ops.multiply,
-    "div": ops.divide,
+    "div": _divide,
     "pow": ops.power,
     "maximum": ops.maximum,
     "minimum": ops.minimum,

@@ -4,11 +4,17 @@
 """
 
 import functools
+import pickle
 import shutil
 
 import pytest
 
 from aotpack.builder import build
+from aotpack.builder.conformance.attention_cases import _paged_attention
+from aotpack.builder.conformance.op_case import CACHE_TOKENS
+from aotpack.builder.conformance.op_cases import CASES, OPTIONAL_CASES, make_case
+from aotpack.builder.conformance.op_checks import CompiledCases
+from aotpack.builder.conformance.primitive_cases import PRIMITIVE_CASES
 from aotpack.runtime.package import Package
 from support.checkpoints import write_text_model
 from support.vision_checkpoints import VISION_MODELS
@@ -60,6 +66,22 @@ def long_package(tmp_path_factory):
     return folder / "long.pkg"
 
 
+@pytest.fixture
+def run_case(run, tmp_path, monkeypatch):
+    """Runs the steps of a case that is made of `parts`, and gives what the GPU did."""
+
+    def get(weights, sm, *parts):
+        monkeypatch.setitem(CASES, "case", lambda case: [x for part in parts for x in part(case)])
+        path, steps_path = tmp_path / "case.pkg", tmp_path / "steps.pickle"
+        package = CompiledCases(["case"], path, target="cuda", weights=weights).package
+        block_size = package.manifest["target_settings"]["block_size"]
+        steps = make_case("case", weights).steps(block_size)
+        steps_path.write_bytes(pickle.dumps([{k: x.numpy() for k, x in s.items()} for s in steps]))
+        return run("run_case", path, steps_path, CACHE_TOKENS // block_size, sm=sm)
+
+    return get
+
+
 def expanding(activity):
     """The kernels that write a whole matrix as float16, for cuBLAS to read."""
     return [kernel for kernel in activity.kernels if "dequant" in kernel.lower()]
@@ -98,6 +120,34 @@ def test_no_capture_launch_or_copy_breaks_a_rule(name, weights, sm, served):
     assert any(activity.captures for activity in activities)
     assert bool(record.mixed.images) == (name in VISION_MODELS)
     assert not {fault for activity in activities for fault in activity.faults}
+
+
+@pytest.mark.parametrize(("weights", "sm"), [("f16", 90), ("bf16", 120), ("int4", 80)])
+@pytest.mark.parametrize("name", PRIMITIVE_CASES)
+def test_primitives_and_experts_stay_on_the_gpu_and_can_be_captured(name, weights, sm, run_case):
+    """With attention beside them, a step of one token for each request is a decode step."""
+    activity = run_case(weights, sm, PRIMITIVE_CASES[name], CASES["wide_attention"])
+    assert activity.captures and activity.replays
+    assert not activity.faults
+
+
+@on_each_gpu
+def test_sinks_reach_a_kernel(sm, run_case):
+    activity = run_case("f16", sm, OPTIONAL_CASES["sinks"])
+    assert any("Sink" in kernel for kernel in activity.kernels)
+    assert activity.replays and not activity.faults
+
+
+@on_each_gpu
+def test_heads_that_are_too_wide_for_flash_attention_can_be_captured(sm, run_case):
+    activity = run_case("f16", sm, functools.partial(_paged_attention, sizes=(4, 2, 512)))
+    assert activity.replays and not activity.faults
+
+
+def test_an_encoders_window_and_bias_are_made_on_the_gpu(run_case):
+    activity = run_case("bf16", 90, OPTIONAL_CASES["biased_encoder_attention"])
+    assert any("CumSum" in kernel for kernel in activity.kernels)
+    assert not activity.faults
 
 
 def test_the_mock_sees_each_rule_broken(run):

@@ -6,8 +6,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from aotpack.builder.conformance.attention_cases import _paged_layers
 from aotpack.builder.conformance.op_cases import CASES
 from aotpack.builder.conformance.op_checks import CompiledCases
+from aotpack.builder.conformance.primitive_cases import PRIMITIVE_CASES, _experts
 from aotpack.builder.conformance.recurrent_cases import RECURRENT_CASES
 from aotpack.builder.errors import UnsupportedModelError
 from aotpack.runtime.params.engine import EngineOptions
@@ -44,6 +46,64 @@ def test_onnx_runtimes_own_kernel_reads_the_experts_as_we_do(
 def test_recurrent_op_equals_its_reference(name, weights, tmp_path):
     cases = CompiledCases([name], tmp_path / "case.pkg", target="cuda", weights=weights)
     cases.check(name, *cases.variants)
+
+
+@pytest.mark.parametrize(
+    "weights", ["f16", *(pytest.param(w, marks=pytest.mark.slow) for w in ("bf16", "int8", "int4"))]
+)
+@pytest.mark.parametrize("name", [*PRIMITIVE_CASES, "sinks", "biased_encoder_attention"])
+def test_optional_op_equals_its_reference(name, weights, tmp_path):
+    cases = CompiledCases([name], tmp_path / "case.pkg", target="cuda", weights=weights)
+    cases.check(name, *cases.variants)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("op", "weights", "arithmetic"), [("MoE", "f16", "float16"), ("QMoE", "int8", "int8")]
+)
+def test_onnx_runtimes_own_kernel_reads_biases_and_limits_as_we_do(
+    op, weights, arithmetic, tmp_path, monkeypatch
+):
+    clamped = {"inner": 20, "kind": "quick_gelu", "limit": 1.5, "offset": 1.0, "has_bias": True}
+    monkeypatch.setitem(CASES, "x", lambda case: _experts(case, clamped))
+    monkeypatch.delitem(REFERENCE_KERNELS, op)
+    cases = CompiledCases(["x"], tmp_path / "case.pkg", target="cuda", weights=weights)
+    cases.check("x", replace(cases.variants[0], device="cpu", arithmetic=arithmetic))
+
+
+@pytest.mark.parametrize(
+    ("layer", "reason"),
+    [
+        ({"kind": "tanh", "form": "plain"}, "activated by silu or .*, not by tanh"),
+        ({"kind": "silu", "form": "squared"}, "then squared, by relu, not by silu"),
+        ({"kind": "gelu_tanh", "limit": 2.0}, "cannot clamp or offset .* gated by gelu_tanh"),
+    ],
+)
+def test_experts_that_the_kernel_lacks_are_refused_by_name(layer, reason, tmp_path, monkeypatch):
+    monkeypatch.setitem(CASES, "x", lambda case: _experts(case, {"inner": 20} | layer))
+    with pytest.raises(UnsupportedModelError, match=reason):
+        CompiledCases(["x"], tmp_path / "case.pkg", target="cuda", weights="f16")
+
+
+@pytest.mark.parametrize(
+    ("head_dim", "argument", "reason"),
+    [
+        (24, "slopes", "ALiBi"),
+        (24, "chunk", "chunked form"),
+        (264, "sinks", "sinks in heads wider than 256"),
+        (520, "window", "heads wider than 512"),
+    ],
+)
+def test_attention_that_the_kernel_lacks_is_refused_by_name(
+    head_dim, argument, reason, tmp_path, monkeypatch
+):
+    def make(case):
+        layer = {argument: case.weight(2) if argument in ("slopes", "sinks") else 50}
+        return _paged_layers(case, "biased_paged_attention", 2, 1, head_dim, layer)
+
+    monkeypatch.setitem(CASES, "x", make)
+    with pytest.raises(UnsupportedModelError, match=f"the cuda target's attention has no {reason}"):
+        CompiledCases(["x"], tmp_path / "case.pkg", target="cuda", weights="f16")
 
 
 def experts_gated_by(kind):

@@ -5,15 +5,20 @@ import pytest
 import torch
 
 from aotpack.builder import ops
-from aotpack.builder.conformance.op_cases import CASES
+from aotpack.builder.conformance.attention_cases import BIASED_ATTENTION_CASES, _paged_layers
+from aotpack.builder.conformance.op_cases import CASES, make_case
+from aotpack.builder.conformance.primitive_cases import PRIMITIVE_CASES, _apply, _whole_numbers
 from aotpack.builder.conformance.recurrent_cases import RECURRENT_CASES
 from aotpack.builder.passes.decompose import decomposable
+from aotpack.targets.tpu import TARGET
 from aotpack.targets.tpu.build.attention import encoder_attention
+from aotpack.targets.tpu.build.compiler import TpuCompiler
 from aotpack.targets.tpu.build.lowerings import LOWERINGS
 from aotpack.targets.tpu.run.pjrt import PjrtExecutor
 
 # A package has at most one program with a cache.
 MOST_CASES = [name for name in CASES if name != "wide_attention"]
+GENERAL_CASES = [*PRIMITIVE_CASES, "chunks_and_slopes", "biased_encoder_attention"]
 
 
 def test_every_op_has_a_lowering_or_decomposes():
@@ -35,6 +40,41 @@ def test_ops_equal_their_references(check_cases, check_route_only):
     check_cases(MOST_CASES, "f32")
 
 
+def test_primitives_equal_their_references(check_cases, check_route_only):
+    check_cases(["functions", "runs"], "f32")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("weights", "shards"), [("f32", 1), ("f32", 3), ("int8", 4)])
+@pytest.mark.parametrize("name", ["gated_experts", "ungated_experts", *BIASED_ATTENTION_CASES])
+def test_experts_and_biased_attention_equal_their_references(
+    check_cases, check_route_only, name, weights, shards
+):
+    check_cases([name], weights, tensor_parallel_size=shards)
+
+
+@pytest.mark.slow
+def test_heads_may_be_512_wide(check_cases, check_route_only, monkeypatch):
+    layers = {}, {"head_dim": 64, "window": 37}
+    monkeypatch.setitem(
+        CASES, "x", lambda case: _paged_layers(case, "paged_attention", 2, 1, 512, *layers)
+    )
+    check_cases(["x"], "f32")
+
+
+@pytest.mark.parametrize(
+    ("name", "plain"),
+    [
+        ("grouped_attention", set()),
+        ("sinks", {"biased_paged_attention"}),
+        ("chunks_and_slopes", {"biased_paged_attention"}),
+    ],
+)
+def test_the_compiler_says_which_attention_is_plain_ops(name, plain):
+    compiler = TpuCompiler("f32", {x.name: x.default for x in TARGET.options}, LOWERINGS)
+    assert compiler.plain_ops({name: make_case(name, "f32").graph}) == plain
+
+
 @pytest.mark.slow
 def test_quantized_ops_equal_their_references_on_four_shards(check_cases, check_route_only):
     names = ["products", "lookups", "experts", "encoder_attention"]
@@ -42,7 +82,9 @@ def test_quantized_ops_equal_their_references_on_four_shards(check_cases, check_
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("names", [MOST_CASES, ["wide_attention"]], ids=["most", "wide"])
+@pytest.mark.parametrize(
+    "names", [MOST_CASES, ["wide_attention"], GENERAL_CASES], ids=["most", "wide", "general"]
+)
 @pytest.mark.parametrize(
     ("weights", "topology", "shards"),
     [
@@ -56,6 +98,16 @@ def test_quantized_ops_equal_their_references_on_four_shards(check_cases, check_
 @pytest.mark.libtpu
 def test_libtpu_compiles_every_op(check_cases, names, weights, topology, shards):
     check_cases(names, weights, topology=topology, tensor_parallel_size=shards)
+
+
+@pytest.mark.slow
+def test_a_whole_quotient_is_exact(check_cases, check_route_only, monkeypatch):
+    def make(case):
+        positions = _whole_numbers(case, "positions", 64, 3000)
+        return [_apply(case, "floor", _apply(case, "div", positions, n)) for n in (41, 47, 61)]
+
+    monkeypatch.setitem(CASES, "x", make)
+    check_cases(["x"], "f32")
 
 
 def test_stale_cache_contents_do_not_leak(check_cases, check_route_only, monkeypatch):
@@ -80,6 +132,18 @@ def test_encoder_attention_spans_tiles(lengths):
     result = encoder_attention(q.numpy(), k.numpy(), v.numpy(), padded, 8, 0.4, np.float32)
     np.testing.assert_allclose(result[:used], expected, atol=2e-5)
     assert np.isfinite(result).all()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("window", [0, 70, 600])
+def test_an_encoders_window_and_bias_span_tiles(window):
+    random = torch.Generator().manual_seed(0)
+    q, k, v = torch.randn(3, 1700, 16, generator=random)
+    bias, bounds = torch.randn(2, 1201, generator=random), torch.tensor([0, 30, 1700]).int()
+    expected = ops.biased_encoder_attention(q, k, v, bounds[:, None], 8, 0.4, window, bias)
+    arrays = (x.numpy() for x in (q, k, v, bounds))
+    result = encoder_attention(*arrays, 8, 0.4, np.float32, window, bias.numpy())
+    np.testing.assert_allclose(result, expected, atol=2e-5)
 
 
 def test_encoder_attention_needs_memory_in_proportion_to_its_rows():

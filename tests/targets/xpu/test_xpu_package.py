@@ -126,15 +126,18 @@ def test_a_missing_device_is_named_and_nothing_falls_back(path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("weights", "capability", "reason"),
-    [("f32", "GPU_HW_MATMUL", "no float32 experts"), ("int8", "FP16", "only on a GPU with XMX")],
+    ("name", "weights", "capability", "reason"),
+    [
+        ("experts", "f32", "GPU_HW_MATMUL", "no float32 experts"),
+        ("ungated_experts", "int8", "FP16", "only on a GPU with XMX"),
+    ],
 )
 def test_a_gpu_that_has_no_kernel_for_experts_says_so_and_a_build_goes_by_proxy(
-    weights, capability, reason, tmp_path, monkeypatch
+    name, weights, capability, reason, tmp_path, monkeypatch
 ):
     monkeypatch.setattr(executor, "_gpus", lambda _: ["gpu"])
     monkeypatch.setattr(ov.Core, "get_property", lambda *_: [capability])
-    cases = CompiledCases(["experts"], tmp_path / "case.pkg", target="xpu", weights=weights)
+    cases = CompiledCases([name], tmp_path / "case.pkg", target="xpu", weights=weights)
     assert [(variant.device, variant.by_proxy) for variant in cases.variants] == [("cpu", True)]
     with pytest.raises(PackageError, match=f"cannot run on gpu: .*{reason}"):
         executor.XpuExecutor(cases.package, EngineOptions().for_executor())

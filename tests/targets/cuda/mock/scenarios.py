@@ -1,10 +1,12 @@
 """What the tests do on the mock GPU: `scenarios.py NAME ARGUMENTS` prints a result as JSON."""
 
 import json
+import pickle
 import sys
-from contextlib import redirect_stdout
+from contextlib import closing, redirect_stdout
 from ctypes import byref, c_size_t, c_void_p, create_string_buffer
 from dataclasses import asdict
+from pathlib import Path
 
 import numpy as np
 from journal import driver, runtime, take_activity
@@ -13,6 +15,9 @@ from aotpack.runtime import LLM, SamplingParams
 from aotpack.runtime.bench.measure import measure
 from aotpack.runtime.errors import AotpackError
 from aotpack.runtime.package import Package
+from aotpack.runtime.params.engine import EngineOptions
+from aotpack.runtime.targets import open_executor
+from aotpack.targets.cuda.run import gpu
 from aotpack.targets.cuda.run.driver import Driver
 from support.pictures import noise, user
 
@@ -49,6 +54,18 @@ def _prefill(llm, rows):
     """`logits` sends every row through the head too."""
     llm.logits([5] * rows)
     return {"rows": rows} | take_activity()
+
+
+def run_case(path, steps_path, blocks):
+    """A package of one program, which fails to load if any of its nodes would run on the host."""
+    gpu._SESSION_CONFIG["session.disable_cpu_ep_fallback"] = "1"
+    package, options = Package.open(path), EngineOptions(device="cuda").for_executor()
+    (program,) = package.manifest["programs"]
+    with closing(open_executor(package, options)) as executor:
+        executor.allocate_cache(blocks)
+        for inputs in pickle.loads(Path(steps_path).read_bytes()):
+            executor.run(program, inputs)
+    return take_activity()
 
 
 def rising_prompts(path, lengths, prompt_logprobs):
