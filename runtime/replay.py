@@ -23,7 +23,7 @@ def over_tokens(squared_errors: Array, with_experts: bool) -> float:
 
 
 def has_experts(package: Package) -> bool:
-    return "fused_moe" in package.manifest["ops"]
+    return any(op in package.manifest["ops"] for op in ("routed_experts", "fused_moe"))
 
 
 def recorded_limit(package: Package, device: str) -> float:

@@ -1,6 +1,6 @@
 """Gives each matrix of a model its format."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import replace
 
 from torch import fx
@@ -22,24 +22,30 @@ def quantize_graphs(
     progress: Progress,
     centered_int4: bool = False,
 ) -> None:
-    """A matrix that the model computes from its parameters stays float32: verification could not
-    hand the source model its rounded form. So does a router's, which is small, and where a little
-    error picks another expert.
-    """
-    nodes = [node for graph in graphs.values() for node in graph.weights() if _is_rounded(node)]
-    for node in nodes:
-        parts = tuple(map(checkpoint.original, weight_of(node).parts))
-        node.meta["weight"] = Matrix(parts, weight_format)
+    assign_formats(graphs, checkpoint, weight_format)
     if weight_format != "int4":
         return
-    wide = _unfit_for_int4(graphs, checkpoint) | set(filter(_overflows, map(weight_of, nodes)))
-    for node in nodes:
-        if weight_of(node) in wide:
-            node.meta["weight"] = replace(weight_of(node), format="int8")
+    _widen(graphs, {matrix for matrix in _int4_matrices(graphs) if _overflows(matrix)})
     if centered_int4:
         center_int4_linears(graphs)
     if is_calibrated(checkpoint, weight_format):
         calibrate(graphs["decoder"], checkpoint, progress)
+
+
+def assign_formats(graphs: Mapping[str, Graph], checkpoint: Checkpoint, weight_format: str) -> None:
+    """The part that needs no weight's values.
+
+    A matrix that the model computes, or keeps in a buffer, stays float32: verification could not
+    hand the source model its rounded form. So does a router's, which is small, and where a little
+    error picks another expert.
+    """
+    parameters = dict(checkpoint.skeleton.named_parameters(remove_duplicate=False))
+    for node in (node for graph in graphs.values() for node in graph.weights()):
+        if _is_rounded(node, parameters):
+            parts = tuple(map(checkpoint.original, weight_of(node).parts))
+            node.meta["weight"] = Matrix(parts, weight_format)
+    if weight_format == "int4":
+        _widen(graphs, _unfit_for_int4(graphs, checkpoint) & _int4_matrices(graphs))
 
 
 def center_int4_linears(graphs: Mapping[str, Graph]) -> None:
@@ -63,11 +69,22 @@ def is_calibrated(checkpoint: Checkpoint, weight_format: str) -> bool:
     return weight_format == "int4" and not checkpoint.pooling
 
 
-def _is_rounded(node: fx.Node) -> bool:
+def _is_rounded(node: fx.Node, parameters: Container[str]) -> bool:
     matrix = weight_of(node)
     if not isinstance(matrix, Matrix) or any(map(is_router, node.users)):
         return False
-    return all(part.parameter for part in matrix.parts)
+    return all(part.parameter in parameters for part in matrix.parts)
+
+
+def _int4_matrices(graphs: Mapping[str, Graph]) -> set[Matrix]:
+    weights = (weight_of(node) for graph in graphs.values() for node in graph.weights())
+    return {weight for weight in weights if isinstance(weight, Matrix) and weight.format == "int4"}
+
+
+def _widen(graphs: Mapping[str, Graph], matrices: Container[object]) -> None:
+    for node in (node for graph in graphs.values() for node in graph.weights()):
+        if weight_of(node) in matrices:
+            node.meta["weight"] = replace(weight_of(node), format="int8")
 
 
 def _unfit_for_int4(graphs: Mapping[str, Graph], checkpoint: Checkpoint) -> set[object]:

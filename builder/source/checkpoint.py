@@ -29,6 +29,8 @@ class Checkpoint:
         adapter = adapter_class(self.config)
         self.vision = adapter(self.files.folder, self.skeleton) if adapter else None
         self._originals: dict[tuple[object, ...], Weight] = {}
+        buffers = dict(self.skeleton.named_buffers(remove_duplicate=False))
+        self._unsaved_buffers = buffers.keys() - self.skeleton.state_dict().keys()
 
     @cached_property
     def tensors(self) -> TensorStore:
@@ -49,9 +51,15 @@ class Checkpoint:
     def original(self, weight: Weight) -> Weight:
         """One and the same object for all the weights that are tied together."""
         assert weight.parameter
-        name = self.tensors.original(weight.parameter)
+        name = self._stored_name(weight.parameter)
         renamed = replace(weight, name=weight.name.replace(weight.parameter, name), parameter=name)
         return self._originals.setdefault((name, weight.shape, weight.rows), renamed)
 
+    def _stored_name(self, parameter: str) -> str:
+        return self.tensors.original(parameter)
+
     def _read(self, name: str) -> Tensor:
-        return self.tensors.read(name) if name in self.tensors else self.skeleton.get_buffer(name)
+        # The config alone gives a buffer that is never saved, so reading it downloads nothing.
+        if name in self._unsaved_buffers or name not in self.tensors:
+            return self.skeleton.get_buffer(name)
+        return self.tensors.read(name)

@@ -1,6 +1,7 @@
 """Runs unmodified transformers in float32."""
 
 from abc import ABC, abstractmethod
+from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -13,7 +14,7 @@ from transformers import GenerationConfig
 from aotpack.builder.errors import VerificationError
 from aotpack.builder.source.checkpoint import Checkpoint
 from aotpack.builder.source.plain_copy import plain_copy
-from aotpack.builder.source.skeleton import empty_parameters, make_skeleton, model_options
+from aotpack.builder.source.skeleton import make_skeleton, model_options
 from aotpack.runtime.host import usable_memory
 
 # Takes a parameter's name and values, and gives the values to use.
@@ -79,21 +80,43 @@ class LayerwiseReference(Reference):
         for name, buffer in self.model.named_buffers():
             if name in self._tensors:
                 buffer.copy_(self._tensors.read(name))
+        # What each running module has read, the innermost first.
+        self._held: ChainMap[str, nn.Parameter] = ChainMap()
         for path, module in self.model.named_modules():
-            # A recurrent layer uses its convolution's weights without calling it.
-            parts = module.named_children()
-            owners = {f"{path}.{n}": part for n, part in parts if isinstance(part, nn.Conv1d)}
-            for name, owner in (owners | {path: module}).items():
-                module.register_forward_pre_hook(partial(self._load, name, owner))
-                module.register_forward_hook(lambda *_, owner=owner: empty_parameters(owner))
+            module._parameters = _ReadOnUse(module._parameters, partial(self._read, path))
+            module.register_forward_pre_hook(self._enter)
+            module.register_forward_hook(self._leave, always_call=True)
 
     def round_weights(self, rounding: Rounding) -> None:
         self._rounding = rounding
 
-    def _load(self, path: str, module: nn.Module, *_: Any) -> None:
-        for name, parameter in module.named_parameters(prefix=path, recurse=False):
-            values = self._tensors.read(name).float()
-            parameter.data = self._rounding(self._tensors.original(name), values)
+    def _enter(self, *_: Any) -> None:
+        self._held = self._held.new_child()
+
+    def _leave(self, *_: Any) -> None:
+        self._held = self._held.parents
+
+    def _read(self, path: str, attribute: str) -> nn.Parameter:
+        name = f"{path}.{attribute}".removeprefix(".")
+        if name in self._held:
+            return self._held[name]
+        values = self._rounding(self._tensors.original(name), self._tensors.read(name).float())
+        parameter = nn.Parameter(values, requires_grad=False)
+        if len(self._held.maps) > 1:  # otherwise no module runs, and nothing would drop it
+            self._held[name] = parameter
+        return parameter
+
+
+class _ReadOnUse(dict[str, Any]):
+    """A module's parameters, each read when it is asked for by name. Reading them when the module
+    is called would not do: some layers use a child's weights without calling it."""
+
+    def __init__(self, stand_ins: Mapping[str, Any], read: Callable[[str], Tensor]) -> None:
+        super().__init__(stand_ins)
+        self._read = read
+
+    def __getitem__(self, name: str) -> Tensor | None:
+        return None if super().__getitem__(name) is None else self._read(name)
 
 
 def load_reference(checkpoint: Checkpoint) -> Reference:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from transformers.pytorch_utils import Conv1D
 
 from aotpack.builder.compiler import Arithmetic
 from aotpack.builder.errors import VerificationError
@@ -73,7 +74,7 @@ class Tolerance:
     def _results_in(self, arithmetic: Arithmetic) -> list[Tensor]:
         with ExitStack() as hooks:
             for module in self._reference.model.modules():
-                if isinstance(module, nn.Linear) or hasattr(module, "is_concatenated"):  # experts
+                if _multiplies_by_matrices(module):
                     hooks.enter_context(
                         module.register_forward_pre_hook(partial(_input, arithmetic))
                     )
@@ -81,7 +82,17 @@ class Tolerance:
             return [case.expected(self._reference) for case in self._cases]
 
 
+def _multiplies_by_matrices(module: nn.Module) -> bool:
+    """transformers' Conv1D is a transposed linear layer, and experts hold a stack of matrices."""
+    if isinstance(module, nn.Linear | Conv1D) or hasattr(module, "is_concatenated"):
+        return True
+    has_stack = any(x.ndim == 3 and min(x.shape) > 1 for x in module.parameters(recurse=False))
+    return has_stack and not isinstance(module, nn.Conv1d)
+
+
 def _input(arithmetic: Arithmetic, _: nn.Module, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+    if not arguments:  # it was called with keywords
+        return arguments
     x, *rest = arguments
     if arithmetic != "int8":
         return (x.to(getattr(torch, arithmetic)).float(), *rest)
@@ -90,8 +101,8 @@ def _input(arithmetic: Arithmetic, _: nn.Module, arguments: tuple[Any, ...]) -> 
     return (((runs / steps).round() * steps).flatten(-2)[..., : x.shape[-1]].contiguous(), *rest)
 
 
-def _output(arithmetic: Arithmetic, _: nn.Module, arguments: Any, y: Tensor) -> Tensor:
-    if arithmetic == "int8":
+def _output(arithmetic: Arithmetic, _: nn.Module, arguments: Any, y: Any) -> Any:
+    if arithmetic == "int8" or not isinstance(y, Tensor):  # a router may give several results
         return y
     dtype = getattr(torch, arithmetic)
     rounded = y.to(dtype).float()

@@ -30,6 +30,9 @@ def cost_of(package: Package) -> Cost:
 def _matrices(node: dict[str, Any], widths: dict[str, int]) -> list[tuple[Any, float]]:
     """Each with the share of it that one token uses."""
     arguments = node["arguments"]
+    if node["op"] == "routed_experts":
+        share = widths[arguments["ids"]["value"]] / arguments["experts"]
+        return [(arguments["up"], share), (arguments["down"], share)]
     if node["op"] == "fused_moe":
         share = arguments["top_k"] / widths[arguments["router_logits"]["value"]]
         return [(arguments["gate_up"], share), (arguments["down"], share)]

@@ -1,6 +1,7 @@
 """The figures' bookkeeping. No test depends on how fast anything is."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 from click.testing import CliRunner
@@ -9,6 +10,7 @@ from safetensors.torch import load_file
 from aotpack.cli.bench import bench
 from aotpack.runtime.bench.cost import cost_of
 from aotpack.runtime.package import Package
+from aotpack.runtime.replay import has_experts
 
 
 def run(*arguments):
@@ -37,6 +39,25 @@ def test_the_cost_is_that_of_the_checkpoints_matrices(package, checkpoint):
     cost = cost_of(Package.open(package("qwen3", "f32")))
     assert cost.step_bytes == 4 * weights
     assert cost.token_operations + cost.output_operations == 2 * weights
+
+
+def test_routed_experts_cost_the_share_that_a_token_chooses():
+    up, down = ({"shape": shape, "format": "f32"} for shape in ([8 * 32, 64], [8 * 64, 16]))
+    arguments = {"ids": {"value": "ids"}, "experts": 8, "up": up, "down": down}
+    nodes = [
+        {"name": "ids", "op": "top_k", "width": 2, "arguments": {}},
+        {
+            "name": "y",
+            "op": "routed_experts",
+            "width": 64,
+            "rows": "tokens",
+            "arguments": arguments,
+        },
+    ]
+    manifest = {"programs": {"decoder": {}}, "ops": {"routed_experts": "built in"}}
+    package = SimpleNamespace(manifest=manifest, json=lambda _: {"nodes": nodes})
+    assert cost_of(package).step_bytes == 2 * (32 * 64 + 64 * 16) * 4
+    assert has_experts(package)
 
 
 def test_a_pooling_package_has_no_decode(package):

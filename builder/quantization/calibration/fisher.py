@@ -52,6 +52,7 @@ def measure_sensitivity(
             values[node].requires_grad_()
         elif node in sums:
             x = values[arguments_of(node)["x"]].detach()
+            values[node].requires_grad_()  # its input may come from positions alone
             values[node].register_hook(partial(sums[node].add, x, texts))
 
     with torch.enable_grad():
@@ -70,6 +71,8 @@ def measure_sensitivity(
 
 
 def _sensitivity(squares: _Squares, weight: Tensor) -> Sensitivity:
+    if not isinstance(squares.by_position, Tensor):  # only comparisons read the layer
+        return Sensitivity(loss=0.0, first_token=1.0)
     by_position, by_output, by_input = (
         torch.as_tensor(x).double() + _TINY
         for x in (squares.by_position, squares.by_output, squares.by_input)

@@ -20,7 +20,7 @@ from aotpack.builder.graph import (
     weight_of,
     width_of,
 )
-from aotpack.builder.quantization.calibration.linalg import FAST, FAST_FORMAT, product
+from aotpack.builder.quantization.calibration.linalg import FAST, FAST_FORMAT
 from aotpack.builder.quantization.calibration.offload import Offloader
 from aotpack.builder.weights import Matrix, Weight
 
@@ -84,7 +84,7 @@ class Interpreter:
         cache = {
             node: self.store.zeros(_state_shape(node, texts), torch.float32) for node in stateful
         }
-        for node in self.graph.calls("paged_attention"):
+        for node in self.graph.calls(*ops.PAGED_ATTENTIONS):
             arguments = arguments_of(node)
             head_dim = arguments["head_dim"]
             shape = (2, texts, width_of(arguments["k"]) // head_dim, length, head_dim)
@@ -124,8 +124,13 @@ class Interpreter:
         arguments: Any = {
             k: fetch(v) if isinstance(v, fx.Node) else v for k, v in node.kwargs.items()
         }
-        if name == "paged_attention":
+        if name in ops.PAGED_ATTENTIONS:
             return _attention(cache[node] if cache else None, **arguments)
+        if name in ops.EXPERTS:  # the ids and the shares stay float32
+            dtype = arguments["down"].dtype
+            arguments |= {key: arguments[key].to(dtype) for key in ("x", *op.matrices)}
+        if name in ("pointwise", "mul") and torch.is_grad_enabled():
+            arguments |= _with_finite_gradients(arguments)
         body = _BODIES.get(name) or op.body
         if op.state_shape:
             shape = _state_shape(node, len(arguments["state_slots"]))
@@ -142,8 +147,10 @@ class Interpreter:
 
 
 def _unrounded(node: fx.Node) -> Any:
+    """A matrix that the package keeps in float32 may meet positions, or choose experts."""
     weight = weight_of(node)
-    return Matrix(weight.parts, FAST_FORMAT) if isinstance(weight, Matrix) else weight
+    is_rounded = isinstance(weight, Matrix) and weight.format != "f32"
+    return Matrix(weight.parts, FAST_FORMAT) if is_rounded else weight
 
 
 def _state_shape(node: fx.Node, texts: int) -> tuple[int, ...]:
@@ -155,12 +162,21 @@ def _embedding(ids: Tensor, weight: Tensor) -> Tensor:
 
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    result = product(x, weight.T)
+    result = x.to(weight.dtype) @ weight.T
     return result if bias is None else result + bias
 
 
-def _fused_moe(x: Tensor, router_logits: Tensor, **others: Any) -> Any:
-    return ops.OPS["fused_moe"].body(x.to(FAST), router_logits.to(FAST), **others)
+def _with_finite_gradients(arguments: Mapping[str, Any]) -> dict[str, Tensor]:
+    """The branch that `where` drops may be infinite, and its gradient of 0 then becomes a NaN.
+
+    Each operand gets a view of its own, so that the NaN is cleared before any sum takes it in.
+    """
+    tensors = {key: x for key, x in arguments.items() if isinstance(x, Tensor)}
+    shape = torch.broadcast_shapes(*(x.shape for x in tensors.values()))
+    views = {key: x.expand(shape) for key, x in tensors.items() if x.requires_grad}
+    for view in views.values():
+        view.register_hook(lambda gradient: gradient.nan_to_num(0, 0, 0))
+    return views
 
 
 def _attention(
@@ -174,6 +190,9 @@ def _attention(
     scale: float,
     window: int,
     softcap: float,
+    chunk: int = 0,
+    slopes: Tensor | None = None,
+    sinks: Tensor | None = None,
     **_: Any,
 ) -> Tensor:
     texts, length = len(context_lengths), int(context_lengths[0])
@@ -182,15 +201,18 @@ def _attention(
     if cache is not None:
         cache[:, :, :, length - count : length] = torch.stack([k, v])
         k, v = cache[:, :, :, :length]
-    distance = torch.arange(length - count, length)[:, None] - torch.arange(length)
-    visible = (distance >= 0) & (distance < (window or length))
+    bias = ops.causal_bias(torch.arange(length - count, length), length, window, chunk, slopes)
     # The heads that share a KV head are more rows of it.
-    sharing = q.shape[1] // k.shape[1]
-    rows, visible = q.reshape(texts, k.shape[1], -1, head_dim), visible.repeat(sharing, 1)
-    if softcap:
-        scores = torch.tanh((rows @ k.mT).float() * (scale / softcap)) * softcap
-        result = scores.masked_fill(~visible, -torch.inf).softmax(dim=-1).to(FAST) @ v
+    rows = q.reshape(texts, k.shape[1], -1, head_dim)
+    if softcap or slopes is not None or sinks is not None:
+        scores = (rows @ k.mT).float().view(texts, -1, count, length) * scale
+        scores = (torch.tanh(scores / softcap) * softcap if softcap else scores) + bias
+        if sinks is not None:
+            scores = torch.cat([scores, sinks[:, None, None].expand(texts, -1, count, 1)], dim=-1)
+        weights = scores.softmax(dim=-1)[..., :length].to(FAST)
+        result = weights.reshape(texts, k.shape[1], -1, length) @ v
     else:
+        visible = bias.isfinite().repeat(q.shape[1] // k.shape[1], 1)
         result = functional.scaled_dot_product_attention(rows, k, v, visible, scale=scale)
     return result.reshape(q.shape).transpose(1, 2).reshape(texts * count, -1)
 
@@ -198,5 +220,4 @@ def _attention(
 _BODIES: dict[str, Callable[..., Tensor]] = {
     "embedding": _embedding,
     "linear": _linear,
-    "fused_moe": _fused_moe,
 }

@@ -116,7 +116,8 @@ def test_drift_pulls_a_matrix_towards_the_wanted_outputs():
 )
 def test_the_interpreter_equals_transformers_whole_and_by_token(name, checkpoint):
     source = Checkpoint(checkpoint(name))
-    model = Interpreter(capture_programs(source)["decoder"], Offloader(False), name == "phi3")
+    graph = quantized_graphs(source, "int8")["decoder"]
+    model = Interpreter(graph, Offloader(False), name == "phi3")
     expected, cache = logits_of(source, ids=IDS), model.new_cache(*IDS.shape)
     steps = [model.run(model.inputs(IDS[:, [at]], at), cache) for at in range(IDS.shape[1])]
     for logits in (model.run(model.inputs(IDS)), torch.stack(steps, dim=1).flatten(0, 1)):

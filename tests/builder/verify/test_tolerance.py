@@ -3,6 +3,10 @@ import pytest
 import torch
 
 from aotpack.builder import VerificationError, build
+from aotpack.builder.source.checkpoint import Checkpoint
+from aotpack.builder.verify import tolerance
+from aotpack.builder.verify.cases import RowsCase
+from aotpack.builder.verify.reference import LayerwiseReference, WholeReference
 from aotpack.builder.verify.tolerance import ERROR_LIMITS, Tolerance
 from aotpack.runtime.package import Package
 from aotpack.runtime.replay import relative_error
@@ -42,7 +46,35 @@ def test_with_experts_only_a_few_tokens_may_differ_and_none_may_be_nan():
     assert np.isnan(error(1, np.nan))
 
 
+@pytest.mark.parametrize(
+    ("kind", "rounded"),
+    [
+        ("gpt2", {"Conv1D", "Linear"}),
+        ("llama4_text", {"Linear", "Llama4Router", "Llama4TextExperts"}),
+    ],
+)
+def test_every_kind_of_matrix_meets_the_rounding_and_is_read_on_use(kind, rounded, tmp_path):
+    source = Checkpoint(write_text_model(kind, tmp_path, intermediate_size_mlp=64, head_dim=12))
+    whole, layerwise = WholeReference(source), LayerwiseReference(source)
+    case = RowsCase(None, {"input_ids": torch.arange(40)[None]})
+    expected = case.expected(whole)
+    torch.testing.assert_close(case.expected(layerwise), expected)
+    modules = filter(tolerance._multiplies_by_matrices, whole.model.modules())
+    assert {type(module).__name__ for module in modules} == rounded
+    limits = Tolerance(layerwise, [case], [expected], with_experts=True)
+    assert 0 < limits.error(limits._results_in("bfloat16")) < ERROR_LIMITS["bfloat16"]
+
+
+def test_a_layer_at_a_time_reads_a_child_that_is_never_called_and_keeps_nothing(checkpoint):
+    source = Checkpoint(checkpoint("llama"))
+    whole, layerwise = WholeReference(source), LayerwiseReference(source)
+    mlp, x = layerwise.model.model.layers[0].mlp, torch.ones(1, 72)
+    mlp.forward = lambda x: x @ mlp.up_proj.weight.T
+    torch.testing.assert_close(mlp(x), whole.model.model.layers[0].mlp.up_proj(x))
+    assert not layerwise._held
+
+
 def test_rows_of_another_width_are_refused():
-    tolerance = Tolerance(None, [], [torch.ones(3, 8)], with_experts=False)
+    limits = Tolerance(None, [], [torch.ones(3, 8)], with_experts=False)
     with pytest.raises(VerificationError, match="different widths"):
-        tolerance.error([torch.ones(3, 6)])
+        limits.error([torch.ones(3, 6)])
