@@ -2,7 +2,7 @@
 
 import signal
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 BUILDER_NEEDS = ("torch", "transformers")
 
 
-class _WithTargetOptions(click.Command):
+class WithTargetOptions(click.Command):
     """Adds the flags that the installed targets declare."""
 
     def get_params(self, context: click.Context) -> list[click.Parameter]:
@@ -61,17 +61,29 @@ def _as_the_target_takes_it(
     return values[-1]
 
 
-@click.command(cls=_WithTargetOptions)
-@click.argument("model")
-@click.option("--target", default="cpu", is_eager=True, help="`aotpack targets` lists them.")
+def model_options(command: Callable[..., None]) -> Callable[..., None]:
+    """What says which model is built, and for which target."""
+    options = [
+        click.argument("model"),
+        click.option(
+            "--target", default="cpu", is_eager=True, help="`aotpack targets` lists them."
+        ),
+        click.option("--revision", help="A branch, tag or commit on the hub."),
+        click.option(
+            "--convert", type=click.Choice(["embed"]), help="Build an embedder, whatever its task."
+        ),
+    ]
+    for option in reversed(options):
+        command = option(command)
+    return command
+
+
+@click.command(cls=WithTargetOptions)
+@model_options
 @click.option(
     "--weights", default="int8", help="f32, bf16, int8 or int4; each target lists its own."
 )
 @click.option("-o", "--output", metavar="FILE", help="By default, artifacts/NAME-TARGET.pkg.")
-@click.option("--revision", help="A branch, tag or commit on the hub.")
-@click.option(
-    "--convert", type=click.Choice(["embed"]), help="Build an embedder, whatever its task."
-)
 @click.option("--verify/--no-verify", default=True, help="Hold the package to transformers.")
 @click.option("--dump", metavar="DIR", help="Write the graphs after each stage, and the code.")
 @pixel_options
@@ -79,7 +91,7 @@ def _as_the_target_takes_it(
 def build(context: click.Context, /, **flags: Any) -> None:
     """Compile MODEL, a hub id or a folder, into one package. Prints the package's path."""
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))  # so as to clean up
-    with _builder() as progress:
+    with builder_progress() as progress:
         from aotpack.builder import build as build_package
 
         # The declared flags are `build`'s parameters, and the rest are the targets'.
@@ -107,7 +119,7 @@ def verify(file: str, model: str | None, device: str | None) -> None:
     package.check_members()
     rows = [("Checksums", f"all {len(package.manifest['members'])} members are whole")]
     if model:
-        with _builder() as progress:
+        with builder_progress() as progress:
             from aotpack.builder.verify.again import verify_against
 
             rows += verification_rows(verify_against(package, model, progress))
@@ -117,7 +129,7 @@ def verify(file: str, model: str | None, device: str | None) -> None:
 
 
 @contextmanager
-def _builder() -> Iterator["Progress"]:
+def builder_progress() -> Iterator["Progress"]:
     if missing := [module for module in BUILDER_NEEDS if not is_installed(module)]:
         cure = how_to_install("aotpack[build]")
         raise click.ClickException(

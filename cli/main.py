@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from aotpack.cli import bench, build, describe, embed, generate, run, targets, unpack
+from aotpack.cli import bench, build, check, describe, embed, generate, run, targets, unpack
 from aotpack.runtime.errors import AotpackError
 
 
@@ -32,6 +32,7 @@ for command in (
     bench.bench,
     build.build,
     build.verify,
+    check.check,
     describe.inspect,
     targets.targets,
     embed.embed,

@@ -64,6 +64,13 @@ class CheckpointFiles:
         self._download(self._remote.intersection(names))
         return [self.folder / name for name in names]
 
+    def refuse_pickles(self) -> None:
+        """Goes by the files' names, and takes a checkpoint that has no weights at all."""
+        names = self._remote | {file.name for file in self.folder.iterdir()}
+        is_pickled = any(name.startswith("pytorch_model") for name in names)
+        if is_pickled and not any(".safetensors" in name for name in names):
+            raise BuildError(f"{self.name} has no {_SINGLE} and no {_INDEX}. {_NO_PICKLES}")
+
     def module_weight_file(self, folder: str) -> Path:
         """That of one of sentence-transformers' modules."""
         if not self.has(name := f"{folder}/{_SINGLE}"):

@@ -27,6 +27,10 @@ _LFS_POINTER = b"version https://git-lfs"
 _CLEANS_BPE = "clean_up_tokenization_spaces_for_bpe_even_though_it_will_corrupt_output"
 
 
+def has_tokenizer(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in _VOCABULARIES)
+
+
 def load_tokenizer(folder: Path, config: PreTrainedConfig) -> Any:
     found = [name for name in _VOCABULARIES if (folder / name).is_file()]
     if not found:

@@ -1,0 +1,1 @@
+"""Tells from a model's config whether it will build, and how large it will be."""
