@@ -10,7 +10,8 @@ C_SOURCES := $(wildcard targets/cpu/native/*.[ch] targets/cpu/native/*/*.[ch] te
 	targets/cpu/library/*.[ch] tests/targets/cpu/*.c tests/targets/cpu/library/*.c examples/c/*.c \
 	examples/plugins/*/*/*.c tests/targets/cuda/mock/*.[ch])
 
-.PHONY: demo test test-all test-webgpu test-cuda-mock test-gpu test-libtpu lint format peers
+.PHONY: demo test test-all test-webgpu test-cuda-mock test-gpu test-libtpu test-census census \
+	lint format peers
 # `make -j demo test` would run two pips in one environment.
 .NOTPARALLEL:
 
@@ -22,10 +23,19 @@ test: $(VENV)/.installed
 
 test-all: $(VENV)/.installed .venv-clients/.installed
 	@command -v chromium >/dev/null || echo "The page's tests need chromium: apt-get install chromium"
-	$(PYTEST) --ignore $(WEBGPU_TESTS) --ignore $(CUDA_MOCK_TESTS) -m "not libtpu"
+	$(PYTEST) --ignore $(WEBGPU_TESTS) --ignore $(CUDA_MOCK_TESTS) -m "not libtpu and not census"
+	$(MAKE) test-census
 	$(MAKE) test-webgpu
 	$(MAKE) test-cuda-mock
 	$(MAKE) test-libtpu
+
+# The census has two processes of its own.
+test-census: $(VENV)/.installed
+	$(BIN)/pytest -m census tests/test_census.py
+
+# For example, make census ARGS="gpt2 opt --target cpu --write". ARGS=--help lists the flags.
+census: $(VENV)/.installed
+	PYTHONPATH=tests:$$PYTHONPATH $(BIN)/python -m support.census $(ARGS)
 
 test-libtpu: $(VENV)/.installed
 	$(BIN)/pip install --quiet --editable ".[dev,tpu]"

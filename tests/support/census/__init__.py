@@ -1,0 +1,1 @@
+"""Which of transformers' decoder types build, and build right. `make census` runs it."""
