@@ -7,17 +7,27 @@ import pytest
 import torch
 
 from aotpack.builder import build
+from aotpack.builder.conformance.attention_cases import ATTENTION_CASES, BIASED_ATTENTION_CASES
 from aotpack.builder.conformance.model_checks import five_ways, prompts_for
+from aotpack.builder.conformance.op_case import column
 from aotpack.builder.conformance.op_cases import CASES, make_case
 from aotpack.builder.conformance.op_checks import CompiledCases
-from aotpack.builder.graph import PAGING
+from aotpack.builder.graph import PAGING, Rows, Value
+from aotpack.builder.weights import Weight
 from aotpack.runtime import OptionError
 from aotpack.runtime.package import Package
 from aotpack.runtime.params.engine import EngineOptions
 from aotpack.runtime.targets import open_executor
 from support.checkpoints import edit_tensors, write_text_model
 
-HEADS, KV_HEADS, HEAD_DIM, TOKENS, WINDOWS = 6, 2, 24, 1700, (0, 600)
+HEADS, KV_HEADS, HEAD_DIM, TOKENS = 6, 2, 24, 1700
+SLOPES = Weight.of("slopes", 4 ** -torch.arange(1.0, HEADS + 1))
+SINKS = Weight.of("sinks", torch.linspace(-2, 8, HEADS))
+LAYERS = (
+    ("paged_attention", {"window": 0}),
+    ("paged_attention", {"window": 600}),
+    ("biased_paged_attention", {"window": 0, "chunk": 1100, "slopes": SLOPES, "sinks": SINKS}),
+)
 BLOCKS = -(-TOKENS // 16)
 INT8_CACHE = {"kv_cache_dtype": "int8"}
 
@@ -30,18 +40,22 @@ def long_attention(case):
     paging = {name: case.graph.add_input(name, value) for name, value in PAGING.items()}
     settings = {"head_dim": HEAD_DIM, "scale": HEAD_DIM**-0.5, "softcap": 0.0}
     return [
-        case.graph.add_op(
-            "paged_attention",
-            HEADS * HEAD_DIM,
-            q=q,
-            k=k,
-            v=v,
-            **paging,
-            **settings,
-            layer=n,
-            window=w,
-        )
-        for n, w in enumerate(WINDOWS)
+        case.graph.add_op(op, HEADS * HEAD_DIM, q=q, k=k, v=v, **paging, **settings | own, layer=n)
+        for n, (op, own) in enumerate(LAYERS)
+    ]
+
+
+def long_encoder(case):
+    """With the rotary fusion, and windows that start in a later split of the keys."""
+    op, table, width = case.graph.add_op, case.floats("table", 20, spread=0.7), KV_HEADS * HEAD_DIM
+    q, k, v = (case.floats(name, width) for name in "qkv")
+    q, k = (op("apply_rotary_emb", width, x=x, table=table, head_dim=HEAD_DIM) for x in (q, k))
+    bounds = case.graph.add_input("cu_seqlens", Value(Rows("bounds"), 1, "int32"))
+    case.steps = lambda _: [case.draw(1230) | {"cu_seqlens": column([0, 30, 1230])}]
+    usual = {"q": q, "k": k, "v": v, "cu_seqlens": bounds, "head_dim": HEAD_DIM, "scale": 0.2}
+    return [
+        op("biased_encoder_attention", width, **usual, window=window, bias=bias)
+        for window, bias in ((1, None), (65, None), (600, case.weight(KV_HEADS, 257)))
     ]
 
 
@@ -49,8 +63,9 @@ def long_attention(case):
 def compiled(request, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(CASES, "long", long_attention)
+        patch.setitem(CASES, "long_encoder", long_encoder)
         path = tmp_path_factory.mktemp("long") / "long.pkg"
-        yield CompiledCases(["long"], path, target="cpu", weights=request.param)
+        yield CompiledCases(["long", "long_encoder"], path, target="cpu", weights=request.param)
 
 
 def step(tensors, start, end):
@@ -70,7 +85,7 @@ def attend(compiled, variant, tensors, cuts, threads):
 
 
 def reference(tensors):
-    cache = torch.zeros(len(WINDOWS), 2, BLOCKS, 16, KV_HEADS * HEAD_DIM)
+    cache = torch.zeros(len(LAYERS), 2, BLOCKS, 16, KV_HEADS * HEAD_DIM)
     inputs = {name: torch.from_numpy(x) for name, x in step(tensors, 0, TOKENS).items()}
     return np.stack(make_case("long", "f32").graph.evaluate(inputs | {"cache": cache}))
 
@@ -87,6 +102,20 @@ def test_a_long_sequence_gives_the_same_bits_whole_and_shared_among_threads(comp
         whole = attend(compiled, variant, tensors, [], threads=1)
         cuts = [511, 512, 513, 1020, 1026, 1111, 1112, 1690, 1699]
         assert np.array_equal(whole, attend(compiled, variant, tensors, cuts, threads=3))
+
+
+def test_a_long_text_in_an_encoder_equals_the_reference(compiled):
+    for variant in compiled.variants:
+        compiled.check("long_encoder", variant)
+
+
+def test_a_text_in_an_encoder_gives_the_same_bits_alone_and_packed(compiled):
+    (inputs,) = make_case("long_encoder", "f32").steps(16)
+    packed = {name: x.numpy() for name, x in inputs.items()}
+    alone = {name: x[30:] for name, x in packed.items()} | {"cu_seqlens": np.int32([[0], [1200]])}
+    with closing(open_executor(compiled.package, EngineOptions().for_executor())) as executor:
+        together, apart = (np.stack(executor.run("long_encoder", x)) for x in (packed, alone))
+    assert np.array_equal(together[:, 30:], apart)
 
 
 def uniform_and_alike(tensors):
@@ -139,7 +168,7 @@ def test_huge_columns_in_keys_and_queries_cost_little(name, ending, tmp_path):
 
 @pytest.mark.slow
 def test_an_int8_cache_equals_the_ops_references(tmp_path):
-    cases = [name for name in CASES if "attention" in name]
+    cases = [*ATTENTION_CASES, *BIASED_ATTENTION_CASES]
     compiled = CompiledCases(
         cases, tmp_path / "cases.pkg", target="cpu", weights="bf16", target_options=INT8_CACHE
     )

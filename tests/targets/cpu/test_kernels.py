@@ -7,32 +7,35 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from aotpack.builder.conformance.attention_cases import BIASED_ATTENTION_CASES
 from aotpack.builder.conformance.op_case import CACHE_TOKENS
-from aotpack.builder.conformance.op_cases import CASES, make_case
+from aotpack.builder.conformance.op_cases import CASES, OPTIONAL_CASES, make_case
 from aotpack.builder.conformance.op_checks import CompiledCases, reference_steps
-from aotpack.builder.conformance.recurrent_cases import RECURRENT_CASES
 from aotpack.runtime.params.engine import EngineOptions
 from aotpack.runtime.targets import open_executor
 from aotpack.targets.cpu.build import toolchain
 from aotpack.targets.cpu.build.compiler import CpuCompiler
 from support.instruction_sets import with_emulated_avx512
 
+# The others are the same in every weight format, and their own files compile them once.
+KERNEL_CASES = [*CASES, *BIASED_ATTENTION_CASES, "gated_experts", "ungated_experts"]
+
 
 @pytest.fixture(scope="module", params=["f32", "bf16", "int8", "int4"])
 def compiled(request, tmp_path_factory):
     path = tmp_path_factory.mktemp("ops") / "cases.pkg"
     with with_emulated_avx512():
-        return CompiledCases(list(CASES), path, target="cpu", weights=request.param)
+        return CompiledCases(KERNEL_CASES, path, target="cpu", weights=request.param)
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", KERNEL_CASES)
 def test_each_variant_equals_the_reference(compiled, case):
     assert "portable" in [variant.name for variant in compiled.variants]
     for variant in compiled.variants:
         compiled.check(case, variant)
 
 
-@pytest.mark.parametrize("case", ["products", "norms", "experts"])
+@pytest.mark.parametrize("case", ["products", "norms", "experts", "gated_experts"])
 def test_a_row_depends_on_neither_its_neighbours_nor_the_threads(compiled, case):
     inputs = {name: x.numpy() for name, x in make_case(case, "f32").draw(205).items()}
     for variant in compiled.variants:
@@ -54,14 +57,13 @@ def test_a_nan_reaches_its_own_row_and_no_other(compiled):
         executor.close()
 
 
-def test_what_is_left_in_the_cache_never_leaks(compiled):
+@pytest.mark.parametrize("case", ["grouped_attention", "chunks_and_slopes"])
+def test_what_is_left_in_the_cache_never_leaks(compiled, case):
     for variant in compiled.variants:
         executor = executor_of(compiled, variant)
         executor._cache[:] = 0xFF  # a NaN of any width
-        for inputs, _ in reference_steps(
-            make_case("grouped_attention", "f32"), executor.block_size
-        ):
-            assert np.isfinite(executor.run("grouped_attention", inputs)).all()
+        for inputs, _ in reference_steps(make_case(case, "f32"), executor.block_size):
+            assert np.isfinite(executor.run(case, inputs)).all()
         executor.close()
 
 
@@ -79,12 +81,17 @@ def test_no_kernel_strays_under_address_sanitizer(weights, tmp_path, monkeypatch
     monkeypatch.setattr(toolchain, "_FLAGS", (*toolchain._FLAGS, "-O1", "-fsanitize=address"))
     # This process lacks the sanitizer's runtime, so it must not load the libraries.
     monkeypatch.setattr(CpuCompiler, "variants", lambda *_: [])
-    cases = [*CASES, *RECURRENT_CASES]
+    cases = [*CASES, *OPTIONAL_CASES]
     with with_emulated_avx512():
         CompiledCases(cases, tmp_path / "cases.pkg", target="cpu", weights=weights)
     for case in cases:
         for step, (inputs, _) in enumerate(reference_steps(make_case(case, weights), 16)):
             np.savez(tmp_path / f"{case}.{step}.npz", **inputs)
+    # Indices that are computed may be anything.
+    for case in ("experts", "runs"):
+        inputs = make_case(case, weights).draw(32)
+        nans = {name: x * np.nan if x.is_floating_point() else x for name, x in inputs.items()}
+        np.savez(tmp_path / f"{case}.nan.npz", **nans)
 
     def run(*flags):
         command = [sys.executable, Path(__file__).with_name("sanitized_run.py"), tmp_path, *flags]

@@ -6,7 +6,7 @@ from click.testing import CliRunner
 
 from aotpack.builder import build
 from aotpack.builder.conformance.model_checks import five_ways, prompts_for
-from aotpack.builder.conformance.op_cases import CASES
+from aotpack.builder.conformance.op_cases import CASES, OPTIONAL_CASES
 from aotpack.builder.conformance.op_checks import CompiledCases
 from aotpack.builder.conformance.recurrent_cases import RECURRENT_CASES
 from aotpack.cli.main import main
@@ -29,11 +29,17 @@ def arm_package(checkpoint, tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    "weights",
-    ["int8", "int4", *(pytest.param(name, marks=pytest.mark.slow) for name in ("f32", "bf16"))],
+    ("weights", "cases"),
+    [
+        ("int8", [*CASES, *RECURRENT_CASES, "functions", "runs"]),
+        ("int4", [*CASES, *RECURRENT_CASES]),
+        *(
+            pytest.param(name, [*CASES, *OPTIONAL_CASES], marks=pytest.mark.slow)
+            for name in ("f32", "bf16", "int8", "int4")
+        ),
+    ],
 )
-def test_each_arm_variant_equals_the_ops_references(weights, tmp_path):
-    cases = [*CASES, *RECURRENT_CASES]
+def test_each_arm_variant_equals_the_ops_references(weights, cases, tmp_path):
     compiled = CompiledCases(
         cases, tmp_path / "cases.pkg", target="cpu", weights=weights, target_options=ARM
     )
