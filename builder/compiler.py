@@ -45,6 +45,8 @@ class Compiler(Protocol):
 
     One may have a method `cache_bytes_per_token(graphs)`, which `aotpack check` then reports in
     place of its own estimate.
+
+    One may have `plain_ops(graphs)`, which names the ops for which some layer gets no fused kernel.
     """
 
     def __init__(

@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
+import torch
 from torch import Tensor
 
 from aotpack.builder.quantization.formats import Encoded, encode, stacked
@@ -17,6 +18,9 @@ class Weight:
     read: Callable[[], Tensor]  # in the type that it is stored in
     parameter: str | None = None  # the model's parameter of which this is a reshape, or some rows
     rows: tuple[int, ...] | None = None  # which of them, if it is some
+    transposed: tuple[int, ...] | None = (
+        None  # its shape when its last two axes first swap, if they do
+    )
 
     @classmethod
     def of(cls, name: str, tensor: Tensor) -> Self:
@@ -25,11 +29,44 @@ class Weight:
     def values(self) -> Tensor:
         return self.read().float()
 
+    def computable(self) -> Tensor:
+        """Floats are widened, and other types stay."""
+        tensor = self.read()
+        return tensor.float() if tensor.is_floating_point() else tensor
+
+    def reshaped(self, shape: tuple[int, ...]) -> "Weight":
+        if shape == self.shape:
+            return self
+        return replace(self, shape=shape, read=lambda: self.read().reshape(shape))
+
+    def swapped(self) -> "Weight":
+        """With its last two axes swapped, as a layer that stores [inputs, outputs] needs."""
+        shape = (*self.shape[:-2], self.shape[-1], self.shape[-2])
+        result = Weight(f"{self.name}.T", shape, lambda: self.read().mT.contiguous())
+        if self.rows or self.transposed not in (None, shape):
+            return result
+        if self.transposed:
+            return replace(result, name=self.name.removesuffix(".T"), parameter=self.parameter)
+        return replace(result, parameter=self.parameter, transposed=self.shape)
+
     def pick_rows(self, rows: list[int]) -> "Weight":
         """Rounding treats each row by itself, so these may be rounded as their `parameter` is."""
-        name, shape = f"{self.name}[{len(rows)} from {rows[0]}]", (len(rows), *self.shape[1:])
-        of_parameter = tuple(self.rows[row] if self.rows else row for row in rows)
-        return Weight(name, shape, lambda: self.read()[rows], self.parameter, of_parameter)
+        return replace(
+            self,
+            name=f"{self.name}[{len(rows)} from {rows[0]}]",
+            shape=(len(rows), *self.shape[1:]),
+            read=lambda: self.read()[rows],
+            rows=tuple(self.rows[row] if self.rows else row for row in rows),
+        )
+
+    def written_into(self, parameter: Tensor, values: Tensor) -> Tensor:
+        """A copy of its parameter, in which this matrix has these values."""
+        view = parameter.view(self.transposed).mT if self.transposed else parameter
+        if self.rows:
+            rows = view.reshape(-1, values.shape[1])
+            values = rows.index_copy(0, torch.tensor(self.rows), values)
+        values = values.view(view.shape)
+        return (values.mT if self.transposed else values).reshape(parameter.shape).contiguous()
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,6 +90,10 @@ class Matrix:
     calibrated: Calibrated | None = None
     centered: bool = False  # it is int4, and encodes as `CenteredInt4`
 
+    @classmethod
+    def of(cls, weight: "Weight | Matrix") -> "Matrix":
+        return weight if isinstance(weight, Matrix) else cls((weight,))
+
     @property
     def name(self) -> str:
         return "+".join(part.name for part in self.parts)
@@ -75,6 +116,9 @@ class Matrix:
 
     def values(self) -> Tensor:
         return self.encoded().decode()
+
+    def whole(self) -> Weight:
+        return Weight(self.name, self.shape, self.values)
 
     def rounded_part(self, index: int) -> Tensor:
         """What the source model must hold in that part's place, to compute as the graph does."""

@@ -46,7 +46,7 @@ def _rows(target: Target) -> Rows:
 
 def _op_rows(target: Target) -> Rows:
     from aotpack.builder.lowering.backend import BUILT_IN, DECOMPOSED, find_lowerings
-    from aotpack.builder.passes.decompose import decomposable
+    from aotpack.builder.lowering.decompose import decomposable
 
     warnings: list[str] = []
     _, providers = find_lowerings(target, warnings.append)

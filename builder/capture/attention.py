@@ -1,13 +1,11 @@
-"""The substitutes for attention and its masks."""
+"""The substitutes for attention and its masks. Each leaves one op, which rules/scores.py reads."""
 
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 import transformers
 from torch import Tensor, nn
 
-from aotpack.builder import ops
-from aotpack.builder.capture import step_inputs
 from aotpack.builder.errors import UnsupportedModelError
 
 # "flash" in the name selects the branch of a vision tower that passes sequence bounds.
@@ -15,27 +13,72 @@ IMPLEMENTATION = "aotpack_flash"
 
 _MASK_OVERLAYS = ("or_mask_function", "and_mask_function", "block_sequence_ids")
 # Arguments that change the result in a way that no op expresses.
-_UNSUPPORTED = ("s_aux", "sinks", "position_bias", "head_mask", "alibi", "indices")
+_UNSUPPORTED = {
+    "head_mask": "masks whole heads",
+    "alibi": "takes ALiBi in a form of its own",
+    "indices": "is sparse: an indexer picks the keys that each token sees",
+    "block_indices": "is sparse: an indexer picks the keys that each token sees",
+}
 
 
-@dataclass(frozen=True)
-class CausalMask:
-    """Stands in for a mask. The mask, and no attribute, is what makes a layer slide."""
+class Mask(NamedTuple):
+    """The mask, and no attribute, is what makes a layer slide. 0 is no window, or no chunks."""
 
+    causal: bool
     window: int
+    chunk: int
+
+    def visible(self, length: int) -> Tensor:
+        keys = torch.arange(length)
+        queries, chunk = keys[:, None], self.chunk or length
+        is_near = (queries - keys).abs() < (self.window or length)
+        return (
+            is_near & (queries // chunk == keys // chunk) & ((keys <= queries) | (not self.causal))
+        )
 
 
-def causal_mask(config: Any, *_: Any, sliding: bool, **options: Any) -> CausalMask:
+@torch.library.custom_op("aotpack_capture::mask", mutates_args=())
+def _mask(length: int, causal: bool, window: int, chunk: int) -> Tensor:
+    visible = Mask(causal, window, chunk).visible(length)
+    return torch.where(visible, 0.0, torch.finfo(torch.float32).min)[None, None]
+
+
+@torch.library.custom_op("aotpack_capture::attend", mutates_args=())
+def _attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    bias: Tensor | None,
+    sinks: Tensor | None,
+    bounds: Tensor | None,
+    scale: float,
+    softcap: float,
+) -> Tensor:
+    raise NotImplementedError("it is only traced")
+
+
+_mask.register_fake(lambda length, *_: torch.empty(1, 1, length, length))
+_attend.register_fake(lambda q, k, v, *_: q.new_empty(1, q.shape[2], q.shape[1], v.shape[3]))
+MASK, ATTEND = torch.ops.aotpack_capture.mask.default, torch.ops.aotpack_capture.attend.default
+
+
+def causal_mask(config: Any, inputs_embeds: Tensor, *_: Any, kind: str, **options: Any) -> Tensor:
     if not getattr(config, "is_causal", True):
         raise UnsupportedModelError("its attention is not causal (is_causal)")
     _refuse_overlays(options, "causal")
-    return CausalMask((config.sliding_window or 0) if sliding else 0)
+    window = (config.sliding_window or 0) if kind == "sliding" else 0
+    chunk = (config.attention_chunk_size or 0) if kind == "chunked" else 0
+    return _mask(inputs_embeds.shape[1], True, window, chunk)
 
 
-def bidirectional_mask(*_: Any, sliding: bool, **options: Any) -> None:
-    if sliding:
-        raise UnsupportedModelError("its attention is not causal, and has a sliding window")
+def bidirectional_mask(
+    config: Any, inputs_embeds: Tensor, *_: Any, kind: str, **options: Any
+) -> Tensor | None:
     _refuse_overlays(options, "bidirectional")
+    if kind != "sliding":
+        return None
+    return _mask(inputs_embeds.shape[1], False, config.sliding_window + 1, 0)
 
 
 def _refuse_overlays(options: dict[str, Any], kind: str) -> None:
@@ -55,32 +98,13 @@ def _attention(
     **options: Any,
 ) -> tuple[Tensor, None]:
     """Takes [1, heads, tokens, head_dim], and gives [1, tokens, heads, head_dim]."""
-    for name in _UNSUPPORTED:
+    for name, reason in _UNSUPPORTED.items():
         if options.get(name) is not None:
-            raise UnsupportedModelError(f"its attention takes `{name}`")
-    head_dim = query.shape[-1]
-    if value.shape[-1] != head_dim:
-        raise UnsupportedModelError("its values and its keys differ in width")
-    step, rows = step_inputs.current(), [to_rows(x) for x in (query, key, value)]
-    scale = head_dim**-0.5 if scaling is None else scaling
-    if isinstance(attention_mask, CausalMask):
-        paging = [
-            step.tensors[n] for n in ("cache", "query_starts", "context_lengths", "block_table")
-        ]
-        layer, window = step.attention_layers, attention_mask.window
-        result = ops.paged_attention(*rows, *paging, layer, head_dim, scale, window, softcap or 0.0)
-        step.attention_layers += 1
-    elif "cu_seqlens" in step.tensors and attention_mask is None and not softcap:
-        bounds = options.get("cu_seq_lens_q", step.tensors["cu_seqlens"])
-        result = ops.mm_encoder_attention(*rows, bounds.reshape(-1, 1), head_dim, scale)
-    else:
-        raise UnsupportedModelError("its attention mask is neither causal nor a sliding window")
-    return result.unflatten(1, (-1, head_dim))[None], None
-
-
-def to_rows(heads: Tensor) -> Tensor:
-    """From [1, heads, tokens, head_dim] to [tokens, width]."""
-    return heads[0].transpose(0, 1).flatten(1)
+            raise UnsupportedModelError(f"its attention {reason} (`{name}`)")
+    sinks = options["s_aux"] if options.get("s_aux") is not None else options.get("sinks")
+    extras = (options.get("position_bias"), sinks, options.get("cu_seq_lens_q"))
+    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
+    return _attend(query, key, value, attention_mask, *extras, scale, softcap or 0.0), None
 
 
 transformers.AttentionInterface.register(IMPLEMENTATION, _attention)

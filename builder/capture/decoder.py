@@ -8,10 +8,8 @@ from torch import Tensor
 from aotpack.builder import ops
 from aotpack.builder.capture import rotary
 from aotpack.builder.capture.export import capture
-from aotpack.builder.errors import UnsupportedModelError
 from aotpack.builder.graph import PAGING, STATE, Graph, Rows, Value
 from aotpack.builder.source.checkpoint import Checkpoint
-from aotpack.builder.source.skeleton import SUPPORTED
 
 _LENGTH_WITHOUT_POSITIONS = 1 << 17  # such a model has no limit, and the engine needs one
 
@@ -42,7 +40,9 @@ def capture_decoder(checkpoint: Checkpoint, feature_width: int | None = None) ->
 
 
 def _text_arguments(inputs: Mapping[str, Tensor]) -> dict[str, Any]:
-    ids, positions = (inputs[name][None, :, 0] for name in ("token_ids", "positions"))
+    ids, positions = inputs["token_ids"][None, :, 0], inputs["positions"][None]
+    # Of LongRoPE's two axes, one is zero.
+    positions = positions.sum(dim=2) if positions.shape[2] == 2 else positions[..., 0]
     return {"input_ids": ids, "position_ids": positions, "use_cache": False}
 
 
@@ -71,14 +71,11 @@ def _step_with_images(model: Any, inputs: Mapping[str, Tensor]) -> list[Tensor]:
 
 def max_model_len(config: Any) -> int:
     """Dynamic RoPE changes its frequencies only past this length, so it is exact up to it."""
-    length = getattr(config, "max_position_embeddings", None)
-    if not length and set(getattr(config, "layer_types", None) or ()) == {"linear_attention"}:
-        return _LENGTH_WITHOUT_POSITIONS
+    length = getattr(config, "max_position_embeddings", None) or getattr(
+        config, "max_seq_len", None
+    )
     if not length:
-        raise UnsupportedModelError(
-            f"cannot compile model_type {config.model_type!r}: it has no "
-            f"max_position_embeddings. {SUPPORTED}"
-        )
+        return _LENGTH_WITHOUT_POSITIONS
     rope = getattr(config, "rope_parameters", None) or {}
     if rope.get("rope_type") == "yarn" and rope.get("factor"):
         # Qwen's recipe adds YaRN to a config and leaves max_position_embeddings as it was.

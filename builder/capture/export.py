@@ -39,7 +39,13 @@ def capture(name: str, checkpoint: Checkpoint, call: Call, inputs: Mapping[str, 
     """The graph of `call(model, inputs)`."""
     names = dict.fromkeys(value.rows.size for value in inputs.values())
     sizes = dict(zip(names, _EXAMPLE_SIZES, strict=False))
-    dims = {size: Dim(size, min=2) for size in sizes}
+    # The model takes its rows for one text, and may hold that to its longest.
+    longest = {
+        value.rows.size: max(value.limit, _EXAMPLE_SIZES[0] + 1)
+        for value in inputs.values()
+        if value.limit
+    }
+    dims = {size: Dim(size, min=2, max=longest.get(size)) for size in sizes}
     examples = [_example(value, sizes) for value in inputs.values()]
     shapes = [{0: value.rows.multiple * dims[value.rows.size]} for value in inputs.values()]
     model = checkpoint.skeleton

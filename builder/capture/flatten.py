@@ -15,13 +15,17 @@ Take a norm of each head, with 2 tokens and 2 heads of 2 columns:
     q = q.transpose(0, 1)    [[[0, 1], [2, 3]], [[4, 5], [6, 7]]]
     y = linear(q.flatten(1)) [[0, 1, 2, 3], [4, 5, 6, 7]]            c = linear(b)
 
-The norm is allowed because each row of its index is a run of adjacent columns of one token. The
-last layer is allowed because its input's index counts up from 0. Without the second transpose a row
-would hold two tokens, and the layer would be refused by name.
+The norm takes the node as it is, because each row of its index is a run of adjacent columns of one
+token. So does the last layer, because its input's index counts up from 0. Any other order within a
+token would cost a `take_columns`. Without the second transpose a row would hold two tokens, and the
+layer would be refused by name.
+
+Three kinds of tensor are no such matrix, and wait until an op makes one of them: `Sized`, `Scores`
+and `Complex`.
 """
 
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -31,7 +35,12 @@ from torch.export.graph_signature import InputKind
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from aotpack.builder.capture import rules
-from aotpack.builder.capture.layout import Layout, as_matrix, joined
+from aotpack.builder.capture.layout import Layout, Result, as_matrix
+from aotpack.builder.capture.mutations import remove_mutations
+from aotpack.builder.capture.rules import complex_numbers, scores, token_axis
+from aotpack.builder.capture.rules.compositions import COMPOSITIONS, library_decomposition
+from aotpack.builder.capture.sized import Size, Sized, in_example
+from aotpack.builder.capture.tracing import trace
 from aotpack.builder.errors import UnsupportedModelError
 from aotpack.builder.graph import Graph, Value
 from aotpack.builder.passes.constant_folding import fold
@@ -39,29 +48,12 @@ from aotpack.builder.weights import Weight
 
 aten = torch.ops.aten
 
-_LAYOUT_OPS = {
-    getattr(aten, name)
-    for name in (
-        *("view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze", "expand"),
-        *("transpose", "permute", "select", "slice", "split", "split_with_sizes", "chunk"),
-        *("unbind", "tensor_split"),
-    )
+_CHECKS = {
+    aten._assert_tensor_metadata,
+    aten._assert_scalar,
+    aten._assert_async,
+    aten.sym_constrain_range_for_size,
 }
-# Dropout is off, and `to` is checked to keep the type.
-_COPIES = {
-    aten.contiguous,
-    aten.clone,
-    aten.alias,
-    aten.detach,
-    aten.dropout,
-    aten.to,
-    aten.type_as,
-}
-_CHECKS = {aten._assert_tensor_metadata, aten._assert_scalar, aten.sym_constrain_range_for_size}
-
-
-class _Size(int):
-    """A number that is known only at run time, at its value in the example."""
 
 
 def flatten(
@@ -71,76 +63,144 @@ def flatten(
     weight_named: Callable[[str], Weight],
 ) -> Graph:
     graph = Graph()
-    layouts = (
-        Layout.plain(graph.add_input(name, v), sizes[v.rows.size] * v.rows.multiple, v.width or 1)
+    layouts = {
+        name: Layout.plain(
+            graph.add_input(name, v), sizes[v.rows.size] * v.rows.multiple, v.width or 1
+        )
         for name, v in inputs.items()
-    )
-    results: dict[fx.Node, Any] = {}
-    placeholders = program.graph.find_nodes(op="placeholder")
-    for node, spec in zip(placeholders, program.graph_signature.input_specs, strict=True):
+    }
+    given, operands = iter(layouts.values()), list[Any]()
+    for spec in program.graph_signature.input_specs:
         if spec.kind == InputKind.USER_INPUT:
-            results[node] = next(layouts)
+            operands.append(next(given))
         elif spec.kind == InputKind.CONSTANT_TENSOR:
-            results[node] = Weight.of(node.name, program.constants[spec.target])
+            operands.append(Weight.of(spec.arg.name, program.constants[spec.target]))
         else:
-            results[node] = weight_named(str(spec.target))
-
-    for node in _live_calls(program.graph):
-        args, kwargs = fx.map_arg((node.args, node.kwargs), results.__getitem__)
-        try:
-            results[node] = _translate(graph, node, args, kwargs)
-        except UnsupportedModelError as error:
-            raise UnsupportedModelError(f"{_layer_of(node)}: {error}") from None
-    outputs = program.graph.output_node().all_input_nodes
-    graph.output([as_matrix(graph, results[node]).node for node in outputs])
+            operands.append(weight_named(str(spec.target)))
+    outputs = Flattener(graph, layouts).run(program.graph, operands)
+    graph.output([as_matrix(graph, output).node for output in outputs])
     graph.prune()
     return graph
 
 
-def _live_calls(graph: fx.Graph) -> list[fx.Node]:
-    for node in list(graph.nodes):
+class Flattener:
+    """Adds to `graph` what exported ops compute."""
+
+    def __init__(self, graph: Graph, inputs: Mapping[str, Layout]) -> None:
+        self._graph, self._inputs = graph, inputs
+        self._made: dict[Sized, Any] = {}
+        self._inlining: list[Any] = []
+
+    def run(self, exported: fx.Graph, operands: Sequence[Any]) -> Any:
+        results = dict(zip(exported.find_nodes(op="placeholder"), operands, strict=True))
+        _tidy(exported)
+        for node in exported.nodes:
+            args, kwargs = fx.map_arg((node.args, node.kwargs), results.__getitem__)
+            if node.op == "get_attr":
+                found = getattr(exported.owning_module, node.target)
+                results[node] = Weight.of(node.name, found) if isinstance(found, Tensor) else found
+            elif node.op == "call_function":
+                try:
+                    results[node] = self._translate(node, args, kwargs)
+                except UnsupportedModelError as error:
+                    raise _in_layer(error, node) from None
+        return fx.map_arg(exported.output_node().args[0], results.__getitem__)
+
+    def inline(self, function: Callable[..., Any], operands: Any, examples: Any) -> Any:
+        """Calls a PyTorch function. Each of the last two is a pair of args and kwargs."""
+        traced, structure = trace(function, examples)
+        pairs = zip(tree_leaves(operands), tree_leaves(examples), strict=True)
+        tensors = [operand for operand, example in pairs if isinstance(example, Tensor)]
+        return structure.unflatten(self.run(traced.graph, tensors))
+
+    def _translate(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
+        op: Any = node.target
+        example: Any = node.meta.get("val")
+        if isinstance(example, torch.SymInt | torch.SymFloat):
+            return Size(example)
+        if op is operator.getitem and not isinstance(args[0], Sized):
+            return args[0][args[1]]
+        if isinstance(op, torch._ops.HigherOrderOperator):
+            return self._region(op, *args)
+        kinds = set(map(type, tree_leaves((args, kwargs))))
+        if kinds.isdisjoint({Layout, scores.Scores, complex_numbers.Complex}):
+            is_sized = not kinds.isdisjoint({Size, Sized})
+            return (
+                Sized(node, args, kwargs)
+                if is_sized
+                else fold(op, args, kwargs, node.name, example)
+            )
+        if scores.Scores in kinds or scores.takes_biases(op):
+            return scores.translate(self._graph, op, _result_of(node), *args, **kwargs)
+        return self._compute(node, *tree_map_only(Sized, self._as_layout, (args, kwargs)))
+
+    def _region(self, op: Any, *args: Any) -> Any:
+        """A part of `forward` that runs without gradients or without autocasting."""
+        if op._name not in ("wrap_with_set_grad_enabled", "wrap_with_autocast"):
+            raise UnsupportedModelError(f"it has control flow that depends on values ({op._name})")
+        start = next(i for i, x in enumerate(args) if isinstance(x, fx.GraphModule))
+        return self.run(args[start].graph, args[start + 1 :])
+
+    def _as_layout(self, sized: Sized) -> Any:
+        if sized not in self._made:
+            operands = tree_leaves((sized.args, sized.kwargs))
+            if any(isinstance(x, Sized) for x in operands):
+                given = tree_map_only(Sized, self._as_layout, (sized.args, sized.kwargs))
+                self._made[sized] = self._translate(sized.node, *given)
+            else:
+                self._made[sized] = token_axis.made(self._graph, self._inputs, sized)
+        return self._made[sized]
+
+    def _compute(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
+        op: Any = node.target
+        if rules.makes_constant(op):
+            return token_axis.made(self._graph, self._inputs, Sized(node, args, kwargs))
+        if rules.moves_elements(op):
+            args, kwargs = tree_map_only(Size, Size.in_example, (args, kwargs))
+        elif any(isinstance(x, Size) for x in tree_leaves((args, kwargs))):
+            raise UnsupportedModelError("its result depends on how many tokens there are")
+        result = _result_of(node)
+        if complex_numbers.is_involved(result, args):
+            return complex_numbers.translate(self._graph, op, result, *args, **kwargs)
+        examples = fx.map_arg((node.args, node.kwargs), lambda x: x.meta["val"])
+        translated = rules.apply(self._graph, op, result, (args, kwargs), examples)
+        if translated is not NotImplemented:
+            return translated
+        if composition := COMPOSITIONS.get(getattr(op, "overloadpacket", None)):
+            return self.inline(composition, (args, kwargs), examples)
+        return self._by_library(op, (args, kwargs), examples)
+
+    def _by_library(self, op: Any, operands: Any, examples: Any) -> Any:
+        refusal = UnsupportedModelError(f"it uses {op}, which the primitives do not express")
+        if op in self._inlining:
+            raise refusal
+        self._inlining.append(op)
+        try:
+            return self.inline(library_decomposition(op), operands, examples)
+        except Exception as error:  # torch has none, or it is made of other ops that we lack
+            raise refusal from error
+        finally:
+            self._inlining.pop()
+
+
+def _tidy(exported: fx.Graph) -> None:
+    for node in list(exported.nodes):
         if getattr(node.target, "overloadpacket", None) in _CHECKS:
-            graph.erase_node(node)
-    graph.eliminate_dead_code()
-    return [node for node in graph.nodes if node.op == "call_function"]
+            exported.erase_node(node)
+    remove_mutations(exported)
+    exported.eliminate_dead_code()
 
 
-def _translate(graph: Graph, node: fx.Node, args: Any, kwargs: Any) -> Any:
-    op: Any = node.target
-    example: Any = node.meta.get("val")
-    if isinstance(example, torch.SymInt):
-        return _Size(_in_example(example))
-    if op is operator.getitem:
-        return args[0][args[1]]
-
-    packet = getattr(op, "overloadpacket", None)
-    operands = tree_leaves((args, kwargs), is_leaf=lambda x: isinstance(x, Layout))
-    if packet and not any(isinstance(operand, Layout | _Size) for operand in operands):
-        return fold(op, args, kwargs, node.name, example)
-    if packet in _COPIES and example.dtype == node.all_input_nodes[0].meta["val"].dtype:
-        return args[0]
-    if packet in _LAYOUT_OPS and isinstance(x := args[0], Layout):
-        indices = op(x.indices.contiguous(), *args[1:], **kwargs)
-        return tree_map_only(Tensor, lambda part: x._replace(indices=part), indices)
-
-    if packet is aten.cat and all(isinstance(part, Layout) for part in args[0]):
-        return joined(*args, **kwargs)
-
-    rule = rules.find_rule(op)
-    if not rule or any(isinstance(x, _Size) for x in operands):
-        raise UnsupportedModelError(f"it uses {op}, which is not among the supported ops")
-    return rule(graph, tuple(map(_in_example, example.shape)), *args, **kwargs)
+def _result_of(node: fx.Node) -> Result:
+    """Of the first, where there are several."""
+    example = tree_leaves(node.meta["val"])[0]
+    return Result(tuple(map(in_example, example.shape)), example.dtype)
 
 
-def _in_example(size: int | torch.SymInt) -> int:
-    if isinstance(size, int):
-        return size
-    if size.node.hint is None:
-        raise UnsupportedModelError("the shape of its result depends on its input's values")
-    return int(size.node.hint)
-
-
-def _layer_of(node: fx.Node) -> str:
+def _in_layer(error: UnsupportedModelError, node: fx.Node) -> UnsupportedModelError:
     stack = list(node.meta.get("nn_module_stack", {}).values())
-    path, class_name = stack[-1] if stack else ("", "")
-    return f"layer {path.removeprefix('model.')} ({class_name.rpartition('.')[2]})"
+    if not stack or str(error).startswith("layer "):
+        return error
+    path, class_name = stack[-1]
+    layer = f"layer {path.removeprefix('model.')} ({class_name.rpartition('.')[2]})"
+    return UnsupportedModelError(f"{layer}: {error}")

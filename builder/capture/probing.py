@@ -14,9 +14,11 @@ def attempt(call: Callable[[], Any]) -> Any:
         return None
 
 
-def agrees(result: Any, expected: Tensor | tuple[Tensor, ...]) -> bool:
+def agrees(result: Any, expected: Any) -> bool:
     if isinstance(expected, tuple):
         is_alike = isinstance(result, tuple) and len(result) == len(expected)
         return is_alike and all(map(agrees, result, expected))
-    is_alike = isinstance(result, Tensor) and result.shape == expected.shape
-    return is_alike and torch.allclose(result.float(), expected.float(), rtol=1e-5, atol=1e-5)
+    if not isinstance(result, Tensor) or not isinstance(expected, Tensor):
+        return False
+    is_alike = result.shape == expected.shape and result.is_complex() == expected.is_complex()
+    return is_alike and torch.allclose(result.to(expected.dtype), expected, rtol=1e-5, atol=1e-5)

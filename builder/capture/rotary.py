@@ -1,25 +1,31 @@
-"""The substitutes for rotary embeddings: the module that makes the angles, and the rotation."""
+"""The substitute for the module that makes rotary angles. passes/rotations.py finds their use."""
 
 import copy
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from aotpack.builder import ops
 from aotpack.builder.capture import step_inputs
-from aotpack.builder.capture.attention import to_rows
 from aotpack.builder.capture.probing import agrees, attempt
 from aotpack.builder.errors import UnsupportedModelError
 
+# The ways in which a module lays out a table of cosines and then sines, as what it returns.
+_FORMS: tuple[Callable[[Tensor, Tensor], Any], ...] = (
+    lambda *both: tuple(torch.cat([x, x], dim=-1) for x in both),
+    lambda *both: tuple(x.repeat_interleave(2, dim=-1) for x in both),
+    lambda *both: both,
+    torch.complex,
+)
 
-@dataclass(frozen=True)
-class Angles:
-    """Stands in for both cos and sin. It is no tensor, so any other use of them fails loudly."""
 
-    table: Tensor
+class _Measured(NamedTuple):
+    frequencies: Tensor  # [sets, axes, pairs]. Only LongRoPE has a second set.
+    scale: float
+    form: Callable[[Tensor, Tensor], Any]
 
 
 def long_context_after(config: Any) -> int | None:
@@ -37,82 +43,62 @@ def position_axes(model: Any, takes_images: bool) -> int:
     return 1 if long_context_after(model.config.get_text_config()) is None else 2
 
 
-def recognize(module: nn.Module) -> Callable[..., tuple[Angles, Angles]] | None:
+def recognize(module: nn.Module) -> Callable[..., Any] | None:
     """A substitute for the module's `forward`, if it is a rotary embedding."""
     rope_type = getattr(module, "rope_type", None)
     if rope_type is None or not list(module.buffers(recurse=False)):
         return None
     layer_types = sorted(rope_type) if isinstance(rope_type, dict) else [None]
-    measured = {kind: _measure(module, kind) for kind in layer_types}
-    by_axis = {kind: (x.flatten(0, 1), scale) for kind, (x, scale) in measured.items()}
+    measured = {kind: found for kind in layer_types if (found := _measure(module, kind))}
+    if len(measured) < len(layer_types):
+        return None
+    by_axis = {kind: x.frequencies.flatten(0, 1) for kind, x in measured.items()}
     # Text has the same position on every axis, so one axis with all the frequencies serves it.
-    for_text = {kind: (x.sum(dim=1), scale) for kind, (x, scale) in measured.items()}
+    for_text = {kind: x.frequencies.sum(dim=1) for kind, x in measured.items()}
 
-    def forward(x: Any, position_ids: Any, layer_type: str | None = None) -> tuple[Angles, Angles]:
+    def forward(x: Any, position_ids: Any, layer_type: str | None = None) -> Any:
         step = step_inputs.current()
         # All at once: models ask in the order of a set, which differs from process to process.
         if module not in step.rotary_tables:
             is_text = hasattr(module, "mrope_section") and "image_rows" not in step.tensors
-            settings = for_text if is_text else by_axis
+            frequencies = for_text if is_text else by_axis
             step.rotary_tables[module] = {
-                kind: ops.rotary_table(step.tensors["positions"], *settings[kind])
-                for kind in layer_types
+                kind: ops.rotary_table(step.tensors["positions"], frequencies[kind], each.scale)
+                for kind, each in measured.items()
             }
-        angles = Angles(step.rotary_tables[module][layer_type])
-        return angles, angles
+        table = step.rotary_tables[module][layer_type]
+        batched = table if rope_type == "axial" else table[None]
+        return measured[layer_type].form(*batched.chunk(2, dim=-1))
 
     return forward
 
 
-def _measure(module: nn.Module, layer_type: str | None) -> tuple[Tensor, float]:
-    """The frequencies and scale with which `rotary_table` equals the module.
-
-    The frequencies are [sets, axes, pairs]. Only LongRoPE has a second set.
-    """
-    prefix, arguments = (f"{layer_type}_", [layer_type]) if layer_type else ("", [])
+def _measure(module: nn.Module, layer_type: str | None) -> _Measured | None:
+    """How `rotary_table` equals the module, if it does."""
     threshold = long_context_after(module.config)
     if layer_type and module.rope_type[layer_type] == "longrope":  # type: ignore[index]
         raise UnsupportedModelError(f"{type(module).__name__} uses LongRoPE for some layers only")
+    lasts = [3] if threshold is None else [min(3, threshold - 1), threshold]
+    sets = [attempt(partial(_measure_up_to, module, layer_type, last)) for last in lasts]
+    if not all(sets) or len({(each.scale, each.form) for each in sets}) > 1:
+        return None
+    return _Measured(torch.stack([each.frequencies for each in sets]), *sets[0][1:])
+
+
+def _measure_up_to(module: Any, layer_type: str | None, last: int) -> _Measured | None:
+    prefix, arguments = (f"{layer_type}_", [layer_type]) if layer_type else ("", [])
     axes = 3 if hasattr(module, "mrope_section") else 2 if module.rope_type == "axial" else 1
-    rows = []
-    for last in [3] if threshold is None else [min(3, threshold - 1), threshold]:
-        copied = copy.deepcopy(module)  # a call can change its frequencies
-        # A step along each axis alone shows which pairs follow it. The last row mixes them.
-        positions = torch.cat([torch.eye(axes).long(), last + torch.arange(axes)[None]])
-        position_ids = {1: positions.T, 2: positions, 3: positions.T[:, None]}[axes]
-        cos, sin = (x.flatten(0, -2) for x in copied(torch.zeros(1), position_ids, *arguments))
-        pairs, base = cos.shape[1] // 2, getattr(copied, f"{prefix}inv_freq").float()
-        frequencies = base.repeat(-(-pairs // len(base)))[:pairs] * (sin[:axes, :pairs] != 0)
-        scale = float(getattr(copied, f"{prefix}attention_scaling"))
-        if not agrees((cos, sin), _cos_and_sin(ops.rotary_table(positions, frequencies, scale))):
-            raise UnsupportedModelError(f"{type(module).__name__} lays out its angles in a new way")
-        rows.append(frequencies)
-    return torch.stack(rows), scale
-
-
-def substitute_rotation(original: Callable[..., Any], heads_first: bool) -> Callable[..., Any]:
-    """Heads come as [1, heads, tokens, head_dim], or else as [tokens, heads, head_dim]."""
-
-    def apply(heads: Tensor, table: Tensor) -> Tensor:
-        rows, head_dim = to_rows(heads) if heads_first else heads.flatten(1), heads.shape[-1]
-        rotated: Tensor = ops.apply_rotary_emb(rows, table, head_dim).unflatten(1, (-1, head_dim))
-        return rotated.transpose(0, 1)[None] if heads_first else rotated
-
-    def rotate(q: Tensor, k: Tensor, cos: Any, sin: Any, *more: Any, **options: Any) -> Any:
-        if not isinstance(cos, Angles) or not rotates_halves or more or options:
-            raise UnsupportedModelError("its rotary embedding does not turn the halves of a head")
-        return apply(q, cos.table), apply(k, cos.table)
-
-    random = torch.Generator().manual_seed(0)
-    q, k = torch.randn(2, *((1, 2, 3, 8) if heads_first else (3, 2, 8)), generator=random)
-    table = torch.randn(3, 8, generator=random)
-    angles = _cos_and_sin(table[None] if heads_first else table)
-    rotates_halves = agrees(
-        attempt(lambda: original(q, k, *angles)), (apply(q, table), apply(k, table))
-    )
-    return rotate
-
-
-def _cos_and_sin(table: Tensor) -> tuple[Tensor, ...]:
-    """As transformers has them: once for each half of a head."""
-    return tuple(torch.cat([half, half], dim=-1) for half in table.chunk(2, dim=-1))
+    module = copy.deepcopy(module)  # a call can change its frequencies
+    # A step along each axis alone shows which pairs follow it. The last row mixes them.
+    positions = torch.cat([torch.eye(axes).long(), last + torch.arange(axes)[None]])
+    position_ids = {1: positions.T, 2: positions, 3: positions.T[:, None]}[axes]
+    result = module(torch.zeros(1), position_ids, *arguments)
+    base = getattr(module, f"{prefix}inv_freq").float()
+    frequencies = base.repeat(2 if axes == 2 else 1)[None]
+    if axes > 1:
+        frequencies = frequencies * (result[1].flatten(0, -2)[:axes, : frequencies.shape[1]] != 0)
+    scale = float(getattr(module, f"{prefix}attention_scaling"))
+    table = ops.rotary_table(positions, frequencies, scale)
+    parts = (table if axes == 2 else table[None]).chunk(2, dim=-1)
+    form = next((form for form in _FORMS if agrees(result, form(*parts))), None)
+    return _Measured(frequencies, scale, form) if form else None

@@ -8,11 +8,24 @@ from dataclasses import dataclass, field
 from torch import Tensor, nn
 
 
+@dataclass(frozen=True)
+class Routing:
+    """What a router that takes the top of a softmax gave."""
+
+    logits: Tensor
+    shares: Tensor
+    ids: Tensor
+    normalize: bool
+
+    def is_unchanged(self, ids: Tensor, shares: Tensor) -> bool:
+        return ids is self.ids and shares is self.shares and not (ids._version or shares._version)
+
+
 @dataclass
 class StepInputs:
     tensors: Mapping[str, Tensor]
-    attention_layers: int = 0  # so far
-    recurrent_layers: int = 0
+    recurrent_layers: int = 0  # so far
+    plain_routing: Routing | None = None  # the latest
     rotary_tables: dict[nn.Module, dict[str | None, Tensor]] = field(default_factory=dict)
 
 

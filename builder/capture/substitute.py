@@ -1,18 +1,19 @@
 """Puts CustomOps into a model for as long as it is being exported.
 
 A layer is recognized by running it, since names do not give the formula. One that is not
-recognized is left alone, and then either flattens or is refused by name.
+recognized is left alone, and then flattens into primitives.
 """
 
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from itertools import product
 from typing import Any
 from unittest import mock
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from aotpack.builder import ops
@@ -20,6 +21,8 @@ from aotpack.builder.capture import attention, experts, recurrent, rotary
 from aotpack.builder.capture.probing import agrees, attempt
 
 Forward = Callable[..., Any]
+
+_ODD_WIDTH = 1031  # a prime, so that a norm with no weight that works in groups is not taken
 
 
 @contextmanager
@@ -30,9 +33,9 @@ def substituted(model: nn.Module) -> Iterator[None]:
             patches.enter_context(mock.patch.object(owner, name, value))
 
         for source in {sys.modules[type(module).__module__] for module in model.modules()}:
-            for name, replace in _FUNCTIONS.items():
+            for name, substitute in _FUNCTIONS.items():
                 if name in vars(source):
-                    patch(source, name, replace(vars(source)[name]))
+                    patch(source, name, substitute)
         for module in model.modules():
             if isinstance(module, PreTrainedModel):
                 # The public setter would try to load flash-attn.
@@ -44,35 +47,42 @@ def substituted(model: nn.Module) -> Iterator[None]:
         yield
 
 
-# Globals of a modeling module, each with what makes its substitute from the original.
-_FUNCTIONS: dict[str, Callable[[Forward], Forward]] = {
-    "apply_rotary_pos_emb": partial(rotary.substitute_rotation, heads_first=True),
-    "apply_rotary_pos_emb_vision": partial(rotary.substitute_rotation, heads_first=False),
-    "create_causal_mask": lambda _: partial(attention.causal_mask, sliding=False),
-    "create_sliding_window_causal_mask": lambda _: partial(attention.causal_mask, sliding=True),
-    "create_bidirectional_mask": lambda _: partial(attention.bidirectional_mask, sliding=False),
-    "create_bidirectional_sliding_window_mask": lambda _: partial(
-        attention.bidirectional_mask, sliding=True
+# Globals of a modeling module, and their substitutes.
+_FUNCTIONS: dict[str, Forward] = {
+    "create_causal_mask": partial(attention.causal_mask, kind="full"),
+    "create_sliding_window_causal_mask": partial(attention.causal_mask, kind="sliding"),
+    "create_chunked_causal_mask": partial(attention.causal_mask, kind="chunked"),
+    "create_bidirectional_mask": partial(attention.bidirectional_mask, kind="full"),
+    "create_bidirectional_sliding_window_mask": partial(
+        attention.bidirectional_mask, kind="sliding"
     ),
-    "causal_conv1d_forward": lambda _: recurrent.convolve,
-    "mamba2_scan_forward": lambda _: recurrent.scan,
-    "torch_chunk_gated_delta_rule": lambda _: recurrent.delta_rule,
+    "causal_conv1d_forward": recurrent.convolve,
+    "mamba2_scan_forward": recurrent.scan,
+    "torch_chunk_gated_delta_rule": recurrent.delta_rule,
 }
 
 
-def _rms_norm(module: nn.Module) -> Forward | None:
+def _norm(module: nn.Module) -> Forward | None:
+    """An RMS or a layer norm with no bias, whose scale is its weight, or 1 more, or just 1."""
     epsilon = getattr(module, "variance_epsilon", None) or getattr(module, "eps", None)
     shapes = {name: parameter.shape for name, parameter in module.named_parameters()}
-    if not epsilon or list(shapes) != ["weight"] or len(shapes["weight"]) != 1:
+    if not epsilon or set(shapes) - {"weight"} or len(shapes.get("weight", [0])) != 1:
         return None
+
+    def normalize(x: Tensor, weight: Any, is_centered: bool, offset: int) -> Tensor:
+        scale = torch.ones(x.shape[-1]) if weight is None else offset + weight if offset else weight
+        if is_centered:
+            return ops.layer_norm(x, scale, None, epsilon)
+        return ops.rms_norm(x, scale, epsilon)
+
     random = torch.Generator().manual_seed(0)
-    weight, *rows = torch.randn(3, *shapes["weight"], generator=random)
+    weight, *rows = torch.randn(3, *shapes.get("weight", [_ODD_WIDTH]), generator=random)
+    weights = dict.fromkeys(shapes, weight)
     x = torch.stack([rows[0] + 1, rows[1] * epsilon**0.5])  # the small row shows up epsilon
-    result = attempt(lambda: torch.func.functional_call(module, {"weight": weight}, x))
-    if agrees(result, ops.rms_norm(x, weight, epsilon)):
-        return lambda x: ops.rms_norm(x, module.weight, epsilon)
-    if agrees(result, ops.rms_norm(x, 1 + weight, epsilon)):
-        return lambda x: ops.rms_norm(x, 1 + module.get_parameter("weight"), epsilon)
+    result = attempt(lambda: torch.func.functional_call(module, weights, x))
+    for form in product((False, True), (0, 1)):
+        if agrees(result, normalize(x, weights.get("weight"), *form)):
+            return lambda x: normalize(x, module.weight if shapes else None, *form)
     return None
 
 
@@ -99,10 +109,11 @@ def _patch_conv(module: nn.Module) -> Forward | None:
 
 _RECOGNIZERS: tuple[Callable[[nn.Module], Forward | None], ...] = (
     recurrent.recognize_gated_norm,  # first, since it may pass for a plain one
-    _rms_norm,
+    _norm,
     _activation,
     _patch_conv,
     rotary.recognize,
     experts.recognize_router,
     experts.recognize_experts,
+    experts.recognize_scaled_inputs,
 )

@@ -1,21 +1,20 @@
 """A target's build half, with the lowerings that plugins put in place of its own."""
 
 from collections.abc import Callable, Mapping
-from functools import partial
 from importlib.metadata import entry_points
 
 from aotpack.builder.compiler import Compiler, Lowering
 from aotpack.builder.errors import UnsupportedModelError
 from aotpack.builder.graph import Graph, op_name
+from aotpack.builder.lowering.decompose import decomposable, decompose
 from aotpack.builder.ops import OPS
-from aotpack.builder.passes.decompose import decomposable, decompose
-from aotpack.builder.passes.dump import dumping, run_passes
+from aotpack.builder.passes.dump import dump_graph, dumping, run_passes
 from aotpack.builder.passes.residual_streams import scale_residual_streams
 from aotpack.builder.progress import Progress
 from aotpack.runtime import targets
 from aotpack.runtime.errors import OptionError, PluginError
 
-BUILT_IN, DECOMPOSED = "built in", "decomposed"
+BUILT_IN, DECOMPOSED, PLAIN = "built in", "decomposed", "plain ops"
 
 
 class Backend:
@@ -46,8 +45,8 @@ class Backend:
             run_passes("vision", graphs["vision"], scale_residual_streams)
         chosen, decomposed = dict[str, str](), decomposable(self.lowerings)
         for program, graph in graphs.items():
-            chosen |= dict.fromkeys(decomposed & {*map(op_name, graph.calls())}, DECOMPOSED)
-            run_passes(program, graph, partial(decompose, names=decomposed))
+            chosen |= dict.fromkeys(decompose(graph, decomposed), DECOMPOSED)
+            dump_graph(program, "decompose", graph)
             for name in (str(op_name(node)) for node in graph.calls()):
                 if name not in self.lowerings:
                     raise UnsupportedModelError(
@@ -56,6 +55,8 @@ class Backend:
                 chosen[name] = self.providers[name]
         with dumping(None):  # a check may lower the graphs, which have no weight formats yet
             self.compiler.check(graphs)
+        if plain_ops := getattr(self.compiler, "plain_ops", None):
+            chosen |= {name: PLAIN for name in plain_ops(graphs) if chosen[name] == BUILT_IN}
         return dict(sorted(chosen.items()))
 
 

@@ -2,14 +2,13 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from aotpack.builder.ops.declaration import custom_op, decomposes, like_first
-from aotpack.builder.ops.indexing import columns
+from aotpack.builder.ops.primitives import pointwise
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
@@ -33,17 +32,38 @@ def mul(x: Tensor, other: Tensor) -> Tensor:
     return x * other.reshape(-1, x.shape[1])
 
 
+decomposes(add)(lambda x, other: pointwise("add", x, other))
+decomposes(mul)(lambda x, other: pointwise("mul", x, other))
+
+
 @custom_op(row_wise=True, span=1, fake=like_first)
 def activation(x: Tensor, kind: str) -> Tensor:
     return ACTIVATIONS[kind](x)
 
 
-@custom_op(row_wise=True, span=1, captures=torch.ops.aten.softplus.default, fake=like_first)
+@decomposes(activation)
+def _(x: Tensor, kind: str) -> Tensor:
+    def sigmoid(y: Tensor) -> Tensor:
+        return 1 / (1 + (-y).exp())
+
+    formulas: dict[str, Callable[[], Tensor]] = {
+        "silu": lambda: x * sigmoid(x),
+        "gelu": lambda: x * (1 + (x * 0.5**0.5).erf()) / 2,
+        "gelu_tanh": lambda: x * sigmoid((8 / torch.pi) ** 0.5 * (x + 0.044715 * x**3)),
+        "quick_gelu": lambda: x * sigmoid(1.702 * x),
+        "relu": lambda: x.clamp(min=0),
+        "sigmoid": lambda: sigmoid(x),
+        "tanh": lambda: pointwise("tanh", x),
+    }
+    return formulas[kind]()
+
+
+@custom_op(row_wise=True, span=1, captures=torch.ops.aten.softplus.default, plain=True)
 def softplus(x: Tensor) -> Tensor:
-    return functional.softplus(x)
+    return x.clamp(min=0) + (-x.abs()).exp().log1p()
 
 
-@custom_op(row_wise=True, span=1)
+@custom_op(row_wise=True, span=1, plain=True)
 def clamp(x: Tensor, low: float, high: float) -> Tensor:
     return x.clamp(low, high)
 
@@ -54,7 +74,7 @@ def gated_activation(x: Tensor, kind: str) -> Tensor:
     return ACTIVATIONS[kind](gate) * up
 
 
-@decomposes(gated_activation)
-def _(x: Tensor, kind: str) -> Any:
-    half = x.shape[1] // 2
-    return mul(activation(columns(x, 0, half), kind), columns(x, half, 2 * half))
+@decomposes(gated_activation, into=("columns", "activation", "mul"))
+def _(x: Tensor, kind: str) -> Tensor:
+    gate, up = x.chunk(2, dim=-1)
+    return activation(gate, kind) * up

@@ -10,7 +10,7 @@ ENCODER_ATTENTIONS = ("mm_encoder_attention", "biased_encoder_attention")
 ATTENTIONS = PAGED_ATTENTIONS + ENCODER_ATTENTIONS
 
 
-@custom_op(rows_from="positions")
+@custom_op(rows_from="positions", plain=True)
 def rotary_table(positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:
     """Each pair's cosine, and then each pair's sine.
 
@@ -20,7 +20,7 @@ def rotary_table(positions: Tensor, frequencies: Tensor, scale: float) -> Tensor
     return torch.cat([angles.cos(), angles.sin()], dim=-1) * scale
 
 
-@custom_op(row_wise=True, span="head_dim", fake=like_first)
+@custom_op(row_wise=True, span="head_dim", fake=like_first, plain=True)
 def apply_rotary_emb(x: Tensor, table: Tensor, head_dim: int) -> Tensor:
     """Rotates columns i and i + pairs of each head. Columns past 2 * pairs stay as they are."""
     cos, sin = table[:, None].chunk(2, dim=-1)

@@ -9,6 +9,11 @@ from torch import Tensor
 
 NAMESPACE = "aotpack"
 
+PRIMITIVES = (
+    *("pointwise", "to_float", "reduce_runs", "take_columns", "join_columns"),
+    *("top_k", "gather_runs", "select_rows", "regroup"),
+)
+
 Body = Callable[..., Any]
 
 
@@ -26,6 +31,7 @@ class Op:
     state_shape: Callable[..., tuple[int, ...]] | None = None  # for one request, by its arguments
     captures: Any = None  # the ATen op of x alone that it stands for
     decomposition: Body | None = None
+    parts: tuple[str, ...] = ()  # the ops that a target needs for the decomposition
     is_internal: bool = False
 
 
@@ -33,17 +39,20 @@ OPS: dict[str, Op] = {}
 
 
 def custom_op(
-    mutates: tuple[str, ...] = (), fake: Body | None = None, **traits: Any
+    mutates: tuple[str, ...] = (), fake: Body | None = None, plain: bool = False, **traits: Any
 ) -> Callable[[Body], Callable[..., Tensor]]:
     """Declares an op that any target may meet. `traits` are fields of `Op`.
 
-    `fake` gives the result's shape, where the body cannot run on tensors with no data.
+    `fake` gives the result's shape, where the body cannot run on tensors with no data. A `plain`
+    body is made of what the primitives express, and so is the op's decomposition too.
     """
 
     def declare(body: Body) -> Callable[..., Tensor]:
         op = torch.library.custom_op(f"{NAMESPACE}::{body.__name__}", body, mutates_args=mutates)
         op.register_fake(fake or body)
         OPS[body.__name__] = Op(body, **traits)
+        if plain:
+            decomposes(op)(body)
         return op
 
     return declare
@@ -60,10 +69,14 @@ def internal_op(**traits: Any) -> Callable[[Body], Body]:
     return declare
 
 
-def decomposes(op: Any) -> Callable[[Body], None]:
-    """The function takes the op's place on a target that has no lowering for it. It calls other ops
-    itself, by their bare names, and torch's functions only on weights and constants."""
-    return lambda decomposition: setattr(OPS[op._name], "decomposition", decomposition)
+def decomposes(op: Any, into: tuple[str, ...] = PRIMITIVES) -> Callable[[Body], None]:
+    """The function takes the op's place on a target that has no lowering for it, and has the ops
+    `into`. It is flattened as a model is, so it may call torch's functions as well as ours."""
+
+    def declare(decomposition: Body) -> None:
+        OPS[op._name].decomposition, OPS[op._name].parts = decomposition, into
+
+    return declare
 
 
 def by_keyword(op: Any, args: Any, kwargs: Any) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from aotpack.builder.ops.activations import ACTIVATIONS
-from aotpack.builder.ops.declaration import OPS, custom_op, decomposes, like_first
+from aotpack.builder.ops.declaration import OPS, PRIMITIVES, custom_op, decomposes, like_first
 from aotpack.builder.ops.indexing import columns
 from aotpack.builder.ops.primitives import gather_runs, pointwise, reduce_runs, top_k
 
@@ -50,6 +50,24 @@ def routed_experts(
     return result
 
 
+@decomposes(routed_experts, into=(*PRIMITIVES, "linear"))
+def _(x: Tensor, ids: Tensor, shares: Tensor, experts: int, **op: Any) -> Tensor:
+    """Every expert runs on every row, in float32."""
+
+    def product(rows: Tensor, name: str, expert: int) -> Tensor:
+        matrix, biases = op[name].unflatten(0, (experts, -1))[expert], op[f"{name}_bias"]
+        bias = None if biases is None else biases.view(experts, -1)[expert]
+        return functional.linear(rows, matrix, bias)
+
+    results, settings = [], [op[name] for name in ("kind", "form", "limit", "offset")]
+    for expert in range(experts):
+        result = product(expert_activation(product(x, "up", expert), *settings), "down", expert)
+        is_chosen = ids.clamp(0, experts - 1) == expert
+        share = shares.where(is_chosen, 0).sum(dim=1, keepdim=True)
+        results.append(torch.where(is_chosen.any(dim=1, keepdim=True), result * share, 0))
+    return sum(results[1:], results[0])
+
+
 def expert_activation(x: Tensor, kind: str, form: str, limit: float, offset: float) -> Tensor:
     """`form` is "gated", "plain" or "squared". Only the first has a `limit`, which is 0 for none,
     and an `offset`."""
@@ -87,7 +105,7 @@ def fused_moe(
     return result
 
 
-@decomposes(fused_moe)
+@decomposes(fused_moe, into=(*PRIMITIVES, "routed_experts"))
 def _(x: Tensor, router_logits: Tensor, gate_up: Tensor, down: Tensor, **op: Any) -> Any:
     experts = router_logits.shape[1]
     ids = top_k(router_logits, experts, op["top_k"])

@@ -7,13 +7,35 @@ import torch
 from torch import fx
 
 from aotpack.builder.graph import Graph, arguments_of, op_name, op_of, value_of, weight_of, width_of
+from aotpack.builder.passes.columns import shuffle_weights, unshuffle_heads
 from aotpack.builder.passes.dump import run_passes
 from aotpack.builder.passes.patterns import Call, Var, rewrite, rule
+from aotpack.builder.passes.rotations import recognize_rotations
 from aotpack.builder.weights import Matrix, Weight
 
 
 def simplify(program: str, graph: Graph) -> None:
-    run_passes(program, graph, merge_sibling_linears, fuse_gated_activations, hoist_row_selection)
+    run_passes(
+        program,
+        graph,
+        recognize_rotations,
+        unshuffle_heads,
+        merge_duplicates,
+        shuffle_weights,
+        merge_sibling_linears,
+        fuse_gated_activations,
+        hoist_row_selection,
+    )
+
+
+def merge_duplicates(graph: Graph) -> None:
+    """Also lets a target see that two layers attend to the same keys."""
+    seen: dict[object, fx.Node] = {}
+    for node in graph.calls():
+        if op_of(node).row_wise or op_name(node) == "to_float":
+            operands = fx.map_arg(node.kwargs, lambda x: x.meta.get("weight", x))
+            if (first := seen.setdefault((node.target, *operands.items()), node)) is not node:
+                node.replace_all_uses_with(first)
 
 
 def merge_sibling_linears(graph: Graph) -> None:

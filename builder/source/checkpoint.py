@@ -53,7 +53,8 @@ class Checkpoint:
         assert weight.parameter
         name = self._stored_name(weight.parameter)
         renamed = replace(weight, name=weight.name.replace(weight.parameter, name), parameter=name)
-        return self._originals.setdefault((name, weight.shape, weight.rows), renamed)
+        key = name, weight.shape, weight.rows, weight.transposed
+        return self._originals.setdefault(key, renamed)
 
     def _stored_name(self, parameter: str) -> str:
         return self.tensors.original(parameter)

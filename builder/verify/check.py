@@ -126,10 +126,7 @@ def rounding_of(graphs: Mapping[str, Graph]) -> Rounding:
 
     def rounded(name: str, values: Tensor) -> Tensor:
         for part, read in parts_of[name].items():
-            if part.rows:
-                values = values.index_copy(0, torch.tensor(part.rows), read())
-            else:
-                values = read().view_as(values)
+            values = part.written_into(values, read())
         return values
 
     return rounded
