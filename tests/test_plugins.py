@@ -111,6 +111,7 @@ def test_an_op_with_no_lowering_is_decomposed_or_named(checkpoint, tmp_path, mon
     path = build(checkpoint("qwen3"), weights="f32", output=tmp_path / "out.pkg")
     assert Package.open(path).manifest["ops"]["gated_activation"] == "decomposed"
     monkeypatch.delitem(LOWERINGS, "rms_norm")
+    monkeypatch.delitem(LOWERINGS, "reduce_runs")
     with pytest.raises(
         UnsupportedModelError, match="cpu target has no lowering for the op rms_norm"
     ):

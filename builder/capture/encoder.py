@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from aotpack.builder import ops
+from aotpack.builder.capture.decoder import max_model_len
 from aotpack.builder.capture.export import capture, refusal
 from aotpack.builder.capture.probing import attempt
 from aotpack.builder.graph import Graph, Rows, Value
@@ -19,7 +20,7 @@ from aotpack.builder.source.checkpoint import Checkpoint
 
 def capture_encoder(checkpoint: Checkpoint) -> Graph:
     model, tokens = checkpoint.skeleton.base_model, Rows("tokens")
-    first, count = learned_positions(model)
+    first, count = position_range(model)
     inputs = {
         "token_ids": Value(tokens, 1, "int32"),
         "positions": Value(tokens, 1, "int32", count),
@@ -32,13 +33,15 @@ def capture_encoder(checkpoint: Checkpoint) -> Graph:
     return capture("encoder", checkpoint, partial(_encode, first), inputs)
 
 
-def learned_positions(model: Any) -> tuple[int, int]:
+def position_range(model: Any) -> tuple[int, int]:
     """The row of the table that a text's first token takes, and how many follow from there.
 
     Asked of the model, since RoBERTa counts on from its padding token.
     """
     kind = getattr(model.config, "position_embedding_type", "absolute")
-    table = getattr(getattr(model, "embeddings", None), "position_embeddings", None)
+    table = _table_of_positions(model)
+    if table is None:
+        return 0, max_model_len(model.config)
     ids: list[int] = []
     if kind == "absolute" and isinstance(table, nn.Embedding):
         with table.register_forward_pre_hook(lambda _, x: ids.extend(x[0].flatten().tolist())):
@@ -48,6 +51,10 @@ def learned_positions(model: Any) -> tuple[int, int]:
             return ids[0], table.num_embeddings - ids[0]
     named = "" if kind == "absolute" else f" (position_embedding_type is {kind!r})"
     raise refusal(model, f"it is an encoder with no plain table of positions{named}")
+
+
+def _table_of_positions(model: Any) -> Any:
+    return getattr(getattr(model, "embeddings", None), "position_embeddings", None)
 
 
 def _tells_pairs_apart(checkpoint: Checkpoint) -> bool:
@@ -62,14 +69,15 @@ def _tells_pairs_apart(checkpoint: Checkpoint) -> bool:
 
 def _encode(first_position: int, model: Any, inputs: Mapping[str, Tensor]) -> list[Tensor]:
     model, ids = model.base_model, inputs["token_ids"][None, :, 0]
-    arguments = {"input_ids": ids, "position_ids": inputs["positions"][None, :, 0]}
+    arguments = {"input_ids": ids}
     with ExitStack() as patches:
-        table = model.embeddings.position_embeddings
-        shifted = partial(functional.embedding, weight=table.weight[first_position:])
-        patches.enter_context(mock.patch.object(table, "forward", shifted))
+        if table := _table_of_positions(model):  # any other model counts its tokens itself
+            arguments["position_ids"] = inputs["positions"][None, :, 0]
+            shifted = partial(functional.embedding, weight=table.weight[first_position:])
+            patches.enter_context(mock.patch.object(table, "forward", shifted))
         if "token_types" in inputs:
             arguments["token_type_ids"] = inputs["token_types"][None, :, 0]
-        elif types := getattr(model.embeddings, "token_type_embeddings", None):
+        elif types := getattr(getattr(model, "embeddings", None), "token_type_embeddings", None):
             arguments["token_type_ids"] = ids  # or the model would compute some
             patches.enter_context(mock.patch.object(types, "forward", lambda _: types.weight[0]))
         hidden = model(**arguments).last_hidden_state

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.export import Dim
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from aotpack.builder.capture import step_inputs
 from aotpack.builder.capture.flatten import flatten
@@ -39,9 +40,10 @@ def capture(name: str, checkpoint: Checkpoint, call: Call, inputs: Mapping[str, 
     """The graph of `call(model, inputs)`."""
     names = dict.fromkeys(value.rows.size for value in inputs.values())
     sizes = dict(zip(names, _EXAMPLE_SIZES, strict=False))
-    # The model takes its rows for one text, and may hold that to its longest.
+    # The model takes its rows for one text, and may hold that to its longest. At just that
+    # length a slice of a table is the whole of it, which torch would take for another program.
     longest = {
-        value.rows.size: max(value.limit, _EXAMPLE_SIZES[0] + 1)
+        value.rows.size: max(value.limit - 1, _EXAMPLE_SIZES[0] + 1)
         for value in inputs.values()
         if value.limit
     }
@@ -81,10 +83,19 @@ def _example(value: Value, sizes: Mapping[str, int]) -> Tensor:
     return torch.zeros(rows, value.width or 1, dtype=dtype)
 
 
+def _reason(error: Exception) -> str:
+    message = str(error).strip().partition("\n")[0].rstrip(".")
+    if isinstance(error, UnsupportedModelError):
+        return message
+    if isinstance(error, GuardOnDataDependentSymNode):
+        return "its Python code branches or loops on the values that it computes"
+    if "Constraints violated" in message:
+        return "it loops over its tokens, or cuts them into chunks, in a way that no op stands for"
+    return f"its code cannot run on a step of any number of tokens (torch says: {message})"
+
+
 def _explain(error: Exception, model: nn.Module) -> str:
-    reason = str(error).strip().partition("\n")[0].rstrip(".")
-    if not isinstance(error, UnsupportedModelError):
-        reason = f"it cannot be exported ({type(error).__name__}: {reason})"
+    reason = _reason(error)
     paths = {module: path for path, module in model.named_modules() if path}
     for frame, _ in reversed(list(traceback.walk_tb(error.__traceback__))):
         module = frame.f_locals.get("self")

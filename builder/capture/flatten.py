@@ -30,6 +30,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch._decomp import decomposition_table
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -38,7 +39,7 @@ from aotpack.builder.capture import rules
 from aotpack.builder.capture.layout import Layout, Result, as_matrix
 from aotpack.builder.capture.mutations import remove_mutations
 from aotpack.builder.capture.rules import complex_numbers, scores, token_axis
-from aotpack.builder.capture.rules.compositions import COMPOSITIONS, library_decomposition
+from aotpack.builder.capture.rules.compositions import COMPOSITIONS
 from aotpack.builder.capture.sized import Size, Sized, in_example
 from aotpack.builder.capture.tracing import trace
 from aotpack.builder.errors import UnsupportedModelError
@@ -106,9 +107,11 @@ class Flattener:
                     raise _in_layer(error, node) from None
         return fx.map_arg(exported.output_node().args[0], results.__getitem__)
 
-    def inline(self, function: Callable[..., Any], operands: Any, examples: Any) -> Any:
-        """Calls a PyTorch function. Each of the last two is a pair of args and kwargs."""
-        traced, structure = trace(function, examples)
+    def inline(
+        self, function: Callable[..., Any], operands: Any, examples: Any, lowered: bool = False
+    ) -> Any:
+        """Calls a PyTorch function. `operands` and `examples` are each args and kwargs."""
+        traced, structure = trace(function, examples, lowered)
         pairs = zip(tree_leaves(operands), tree_leaves(examples), strict=True)
         tensors = [operand for operand, example in pairs if isinstance(example, Tensor)]
         return structure.unflatten(self.run(traced.graph, tensors))
@@ -176,7 +179,7 @@ class Flattener:
             raise refusal
         self._inlining.append(op)
         try:
-            return self.inline(library_decomposition(op), operands, examples)
+            return self.inline(decomposition_table.get(op, op), operands, examples, lowered=True)
         except Exception as error:  # torch has none, or it is made of other ops that we lack
             raise refusal from error
         finally:

@@ -5,7 +5,7 @@ from typing import Any
 
 from aotpack.builder.capture import rotary
 from aotpack.builder.capture.decoder import max_model_len
-from aotpack.builder.capture.encoder import learned_positions
+from aotpack.builder.capture.encoder import position_range
 from aotpack.builder.errors import BuildError, UnsupportedModelError
 from aotpack.builder.graph import Graph, width_of
 from aotpack.builder.source.checkpoint import Checkpoint
@@ -39,7 +39,7 @@ def model_spec(
 
 def _usable_length(checkpoint: Checkpoint) -> int:
     if checkpoint.is_encoder:
-        _, length = learned_positions(checkpoint.skeleton.base_model)
+        _, length = position_range(checkpoint.skeleton.base_model)
     else:
         length = max_model_len(checkpoint.config.get_text_config())
     if pooling := checkpoint.pooling:

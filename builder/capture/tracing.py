@@ -18,11 +18,13 @@ class _Example(NamedTuple):
     dtype: torch.dtype
 
 
-def trace(function: Callable[..., Any], examples: Any) -> tuple[fx.GraphModule, TreeSpec]:
+def trace(
+    function: Callable[..., Any], examples: Any, lowered: bool
+) -> tuple[fx.GraphModule, TreeSpec]:
     """`examples` is args and kwargs. The graph takes their tensors, and gives a flat list, whose
-    structure comes with it."""
+    structure comes with it. If `lowered`, torch first opens the ops that it makes of others."""
     leaves, structure = tree_flatten(examples)
-    return _traced(function, structure, *map(_described, leaves))
+    return _traced(function, lowered, structure, *map(_described, leaves))
 
 
 def _described(leaf: Any) -> Any:
@@ -33,7 +35,7 @@ def _described(leaf: Any) -> Any:
 
 @lru_cache(maxsize=256, typed=True)  # every layer asks for the same few
 def _traced(
-    function: Callable[..., Any], structure: TreeSpec, *leaves: Any
+    function: Callable[..., Any], lowered: bool, structure: TreeSpec, *leaves: Any
 ) -> tuple[fx.GraphModule, TreeSpec]:
     structures = []
 
@@ -48,4 +50,4 @@ def _traced(
 
     with FakeTensorMode(allow_non_fake_inputs=True):
         tensors = [torch.empty(x.shape, dtype=x.dtype) for x in leaves if isinstance(x, _Example)]
-    return make_fx(call, tracing_mode="fake", pre_dispatch=True)(*tensors), structures[0]
+    return make_fx(call, tracing_mode="fake", pre_dispatch=not lowered)(*tensors), structures[0]

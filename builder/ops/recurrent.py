@@ -116,7 +116,7 @@ def ssd_scan(
     return result + x * skip.repeat_interleave(x.shape[1] // len(skip))
 
 
-@decomposes(ssd_scan)
+@decomposes(ssd_scan, into=("ssd_recurrence", "clamp", "add", "mul"))
 def _(x: Tensor, steps: Tensor, skip: Tensor, min_step: float, max_step: float, **rest: Any) -> Any:
     result = ssd_recurrence(x, clamp(steps, min_step, max_step), **rest)
     return add(result, mul(x, skip.repeat_interleave(x.shape[1] // len(skip))))

@@ -34,7 +34,7 @@ def find_pooling(
         raise UnsupportedModelError(f"sentence-transformers' {kind} models are not supported")
     if not kind and not any(name.endswith("ForSequenceClassification") for name in named):
         return None
-    method = "cls" if is_encoder(config) else "last"
+    method = getattr(config, "classifier_pooling", "cls") if is_encoder(config) else "last"
     classifier = Pooling("classify", method, "none")  # type: ignore[arg-type]
     saved_activation = None
     if kind:

@@ -15,11 +15,7 @@ from aotpack.builder.source.plain_copy import plain_copy
 from aotpack.builder.source.task import Pooling
 from aotpack.builder.source.vision import adapter_class
 
-SUPPORTED = (
-    "Supported: Llama, Qwen2, Qwen3, Qwen3-MoE, Mistral, Phi-3, Gemma 3 text, Qwen3-Next, Mamba2, "
-    "BERT, RoBERTa, XLM-RoBERTa and other models made of the same layers, and Qwen2-VL, "
-    "Qwen2.5-VL, Qwen3-VL, Qwen3.5 and SmolVLM."
-)
+SUPPORTED = "Supported: the types that docs/models.md lists."
 
 
 def read_config(files: CheckpointFiles) -> PreTrainedConfig:

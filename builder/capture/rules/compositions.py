@@ -2,24 +2,16 @@
 
 import math
 from collections.abc import Callable
-from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._decomp import decomposition_table
 
 from aotpack.builder.errors import UnsupportedModelError
 
 aten = torch.ops.aten
 
 _MOST_PRODUCTS = 1 << 20  # of two matrices, in the example, where neither is a plain weight
-
-
-@cache  # so that its trace is found again
-def library_decomposition(op: Any) -> Callable[..., Any]:
-    decomposition: Callable[..., Any] = decomposition_table.get(op, op.decompose)
-    return decomposition
 
 
 def _clamp(x: Tensor, min: Any = None, max: Any = None) -> Tensor:
@@ -43,9 +35,10 @@ def _softmax(x: Tensor, dim: int, *_: Any) -> Tensor:
     return odds / odds.sum(dim, keepdim=True)
 
 
-def _log_softmax(x: Tensor, dim: int, *_: Any) -> Tensor:
-    shifted = x - x.amax(dim, keepdim=True)
-    return shifted - shifted.exp().sum(dim, keepdim=True).log()
+def _log_sum_exp(x: Tensor, dim: Any, keepdim: bool = False) -> Tensor:
+    peak = x.amax(dim, keepdim=True)
+    result = (x - peak).exp().sum(dim, keepdim=True).log() + peak
+    return result if keepdim else result.squeeze(dim)
 
 
 def _mean(x: Tensor, dim: Any = None, keepdim: bool = False, **_: Any) -> Tensor:
@@ -168,7 +161,8 @@ COMPOSITIONS: dict[Any, Callable[..., Any]] = {
     aten.masked_fill: lambda x, mask, value: torch.where(mask, value, x),
     aten.softmax: _softmax,
     aten._softmax: _softmax,
-    aten.log_softmax: _log_softmax,
+    aten.log_softmax: lambda x, dim, *_: x - x.logsumexp(dim, keepdim=True),
+    aten.logsumexp: _log_sum_exp,
     aten.mean: _mean,
     aten.var: _variance,
     aten.std: lambda *args, **kwargs: _variance(*args, **kwargs).sqrt(),

@@ -6,13 +6,14 @@ import pytest
 import torch
 from torch.nn import functional
 
+from aotpack.builder.conformance.attention_cases import ATTENTION_CASES
 from aotpack.builder.conformance.op_case import OpCase
-from aotpack.builder.conformance.op_cases import make_case
+from aotpack.builder.conformance.op_cases import CASES, make_case
 from aotpack.builder.conformance.op_checks import reference_steps
 from aotpack.builder.graph import Rows, value_of
-from aotpack.builder.ops import ATTENTIONS
-from aotpack.builder.passes import simplify
-from aotpack.builder.passes.decompose import decomposable, decompose
+from aotpack.builder.lowering.decompose import decomposable, decompose
+from aotpack.builder.ops import ATTENTIONS, OPS, PRIMITIVES
+from aotpack.builder.passes import columns, simplify
 from aotpack.builder.passes.pad_heads import pad_heads
 from aotpack.builder.passes.patterns import Call, rewrite
 from support.graphs import assert_same_results, flattened, normal, op_names
@@ -26,6 +27,13 @@ def after(graph, *passes):
         run(graph)
         graph.prune()
     return graph
+
+
+def test_a_shuffle_of_a_layers_outputs_goes_into_its_weight_unless_it_repeats_some():
+    for order, expected in ([5, 0, 3], ["linear"]), ([5, 0, 5], ["linear", "take_columns"]):
+        graph = flattened(lambda x, order=order: functional.linear(x, UP, BIAS)[:, order], x=8)
+        assert op_names(shuffled := after(graph, columns.shuffle_weights)) == expected
+        assert_same_results(shuffled, graph, {"x": normal(5, 8)})
 
 
 def test_sibling_layers_merge_with_the_gate_first_and_zeros_for_a_missing_bias():
@@ -75,11 +83,27 @@ def assert_case_keeps_its_results(name, run):
 
 @pytest.mark.parametrize(
     ("case", "op"),
-    [("products", "gated_activation"), ("products", "patch_conv"), ("ssd_scan", "ssd_scan")],
+    [
+        ("products", "gated_activation"),
+        ("products", "patch_conv"),
+        ("ssd_scan", "ssd_scan"),
+        ("experts", "fused_moe"),
+    ],
 )
-def test_a_decomposition_equals_its_op(case, op):
-    assert op in op_names(make_case(case, "f32").graph)
-    assert op not in op_names(assert_case_keeps_its_results(case, partial(decompose, names={op})))
+def test_a_decomposition_equals_its_op_and_needs_only_the_parts_that_it_names(case, op):
+    before = set(op_names(make_case(case, "f32").graph))
+    lacking = decomposable(OPS[op].parts) & ({op} | OPS.keys() - before)
+    graph = assert_case_keeps_its_results(case, partial(decompose, names=lacking))
+    assert op in before and set(op_names(graph)) <= before - {op} | set(OPS[op].parts)
+
+
+@pytest.mark.parametrize(
+    "case", [*sorted(CASES.keys() - ATTENTION_CASES), "gated_experts", "ungated_experts"]
+)
+def test_the_primitives_and_linear_give_every_op_that_has_no_cache_or_state(case):
+    lowered = {*PRIMITIVES, "linear"}
+    graph = assert_case_keeps_its_results(case, partial(decompose, names=decomposable(lowered)))
+    assert set(op_names(graph)) <= lowered
 
 
 @pytest.mark.parametrize(

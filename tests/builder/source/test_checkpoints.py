@@ -27,11 +27,9 @@ def edit_json(file, **changes):
 @pytest.mark.parametrize(
     ("name", "changes", "message"),
     [
-        ("cohere", {}, r"CohereRotaryEmbedding"),
-        ("gpt2", {}, r"gpt2.*layer transformer\.h\.0"),
-        ("llama", {"hidden_act": "mish"}, r"layer model\.layers\.0\.mlp\.act_fn.*aten\.mish"),
+        ("mamba", {}, "it loops over its tokens"),
+        ("jetmoe", {}, r"layer model\.layers\.0\.self_attention\.experts.*it mixes tokens"),
         ("gemma3", {"use_bidirectional_attention": True}, "not.*causal"),
-        ("gpt_oss", {"num_local_experts": 4}, "gpt_oss"),
     ],
 )
 def test_an_unknown_layer_is_refused_by_name_before_any_weight_is_read(
@@ -39,7 +37,7 @@ def test_an_unknown_layer_is_refused_by_name_before_any_weight_is_read(
 ):
     folder = write_text_model(name, tmp_path / "model", **changes)
     (folder / "model.safetensors").unlink()
-    with pytest.raises(UnsupportedModelError, match=message + ".*Supported: Llama"):
+    with pytest.raises(UnsupportedModelError, match=message + ".*Supported: "):
         build(folder, output=tmp_path / "out.pkg")
 
 

@@ -9,7 +9,7 @@ from aotpack.builder.conformance.attention_cases import BIASED_ATTENTION_CASES, 
 from aotpack.builder.conformance.op_cases import CASES, make_case
 from aotpack.builder.conformance.primitive_cases import PRIMITIVE_CASES, _apply, _whole_numbers
 from aotpack.builder.conformance.recurrent_cases import RECURRENT_CASES
-from aotpack.builder.passes.decompose import decomposable
+from aotpack.builder.lowering.decompose import decomposable
 from aotpack.targets.tpu import TARGET
 from aotpack.targets.tpu.build.attention import encoder_attention
 from aotpack.targets.tpu.build.compiler import TpuCompiler
