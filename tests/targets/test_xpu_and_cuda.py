@@ -30,7 +30,6 @@ from support.pictures import noise, user
 from support.vision_checkpoints import VISION_MODELS
 
 WIDEST = {"xpu": "f32", "cuda": "f16"}
-NEWEST_LAYOUTS = {"xpu": 2, "cuda": 3}
 LOGPROB_TOLERANCES = {"xpu": 2e-4, "cuda": ERROR_LIMITS["float16"]}
 LIBRARIES = {
     "xpu": ("openvino", "OPENVINO_TELEMETRY_OPTOUT"),
@@ -189,27 +188,11 @@ def test_the_check_route_says_what_it_is(path, caplog):
     assert "check route" in caplog.text
 
 
-def test_a_newer_layout_asks_for_an_upgrade(target, path):
+def test_a_newer_layout_asks_for_an_upgrade(path):
     package = Package.open(path)
-    package.manifest["target_settings"]["layout_version"] = NEWEST_LAYOUTS[target] + 1
+    package.manifest["target_settings"]["layout_version"] = 99
     with pytest.raises(PackageError, match="Upgrade aotpack"):
         LLM(package, device="cpu")
-
-
-@pytest.mark.parametrize(
-    ("target", "name", "layout"),
-    [
-        ("xpu", "gated_experts", 1),
-        ("xpu", "sinks", 2),
-        ("cuda", "runs", 2),
-        ("cuda", "ungated_experts", 3),
-    ],
-)
-def test_the_layout_rises_only_where_an_earlier_runtime_would_go_wrong(
-    target, name, layout, tmp_path
-):
-    cases = CompiledCases([name], tmp_path / "case.pkg", target=target, weights="f16")
-    assert cases.package.manifest["target_settings"]["layout_version"] == layout
 
 
 def test_running_loads_only_its_own_library_and_switches_its_telemetry_off(target, path):

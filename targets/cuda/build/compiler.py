@@ -18,11 +18,6 @@ from aotpack.targets.cuda.build.lowerings import RULES
 from aotpack.targets.cuda.build.matrices import linear
 from aotpack.targets.cuda.run.executor import LAYOUT_VERSION, CudaExecutor
 
-# A runtime of the earlier layout would drop experts' biases on its check route, and would not know
-# which GPUs these ops need. It runs every other package rightly.
-_EARLIER_LAYOUT = 2
-_NEWEST_OPS = ("routed_experts", "biased_paged_attention", "biased_encoder_attention")
-
 
 class CudaCompiler:
     def __init__(
@@ -49,9 +44,8 @@ class CudaCompiler:
             package.add(f"cuda/{name}.onnx", emitter.model.SerializeToString())
             package.add(f"cuda/{name}.data", emitter.weights.chunks(progress))
         head_dims = [layer["head_dim"] for e in emitters.values() for layer in e.layers]
-        is_newest = any(graph.calls(*_NEWEST_OPS) for graph in graphs.values())
         return {
-            "layout_version": LAYOUT_VERSION if is_newest else _EARLIER_LAYOUT,
+            "layout_version": LAYOUT_VERSION,
             "activations": self._arithmetic,
             # FlashAttention is chosen only where a block holds whole tiles of keys.
             "block_size": 256 if min(head_dims, default=0) <= 64 else 128,

@@ -18,7 +18,7 @@ from aotpack.targets.cuda.run.steps import EXTRA_STATE_ROWS, Layer, Pages, State
 from aotpack.targets.cuda.run.warm_up import usual_steps
 from aotpack.targets.executor_errors import allocating_cache, require_layout
 
-LAYOUT_VERSION = 3
+LAYOUT_VERSION = 2
 _AMPERE = (8, 0)
 _ELEMENT_BYTES = {"float16": 2, "bfloat16": 2, "float32": 4}
 

@@ -22,6 +22,7 @@ from aotpack.targets.xpu.build.emitter import (
 )
 from aotpack.targets.xpu.run.ir import ELEMENT_TYPES, SINKS_INPUT, UNUSED_INPUTS, Layer
 
+_MAX_HEAD_DIM = 512  # the widest that OpenVINO tests its GPU kernels with
 # Finite, since a kernel that works in tiles gives NaN for a tile of nothing but -inf.
 _OUTSIDE_WINDOW = -3e4
 
@@ -31,7 +32,7 @@ def kernel_takes(op: Mapping[str, Any]) -> bool:
     which a sink would feel, and is not known to follow a window."""
     if op.get("slopes") and (op["window"] or op["sinks"]):
         return False
-    return not op["softcap"] and not op.get("chunk")
+    return not op["softcap"] and not op.get("chunk") and op["head_dim"] <= _MAX_HEAD_DIM
 
 
 def paged_attention(g: Emitter, node: Node, q: Node, k: Node, v: Node, **op: Any) -> Output:

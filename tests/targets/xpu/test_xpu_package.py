@@ -117,6 +117,12 @@ def test_ir_loads_where_attention_had_another_number_of_inputs(inputs, tmp_path,
     cases.check("wide_attention", *cases.variants)
 
 
+@pytest.mark.parametrize(("name", "layout"), [("wide_attention", 1), ("sinks", 2)])
+def test_the_layout_rises_only_where_an_earlier_runtime_would_drop_sinks(name, layout, tmp_path):
+    cases = CompiledCases([name], tmp_path / "case.pkg", target="xpu", weights="f16")
+    assert cases.package.manifest["target_settings"]["layout_version"] == layout
+
+
 def test_a_missing_device_is_named_and_nothing_falls_back(path, monkeypatch):
     monkeypatch.setattr(executor, "_gpus", lambda _: [])
     with pytest.raises(PackageError, match=r"intel-opencl-icd.*--device cpu"):
