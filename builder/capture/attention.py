@@ -63,7 +63,7 @@ _attend.register_fake(lambda q, k, v, *_: q.new_empty(1, q.shape[2], q.shape[1],
 MASK, ATTEND = torch.ops.aotpack_capture.mask.default, torch.ops.aotpack_capture.attend.default
 
 
-def causal_mask(config: Any, inputs_embeds: Tensor, *_: Any, kind: str, **options: Any) -> Tensor:
+def causal_mask(config: Any, inputs_embeds: Tensor, *_: Any, kind: str, **options: Any) -> Any:
     if not getattr(config, "is_causal", True):
         raise UnsupportedModelError("its attention is not causal (is_causal)")
     _refuse_overlays(options, "causal")
@@ -74,7 +74,7 @@ def causal_mask(config: Any, inputs_embeds: Tensor, *_: Any, kind: str, **option
 
 def bidirectional_mask(
     config: Any, inputs_embeds: Tensor, *_: Any, kind: str, **options: Any
-) -> Tensor | None:
+) -> Any:
     _refuse_overlays(options, "bidirectional")
     if kind != "sliding":
         return None

@@ -1,4 +1,4 @@
-"""The substitutes for a mixture of experts. A router is ordinary graph, unless it is a plain one."""
+"""The substitutes for a mixture of experts. Any router but a plain one is ordinary graph."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -70,7 +70,7 @@ def recognize_experts(module: Any) -> Callable[..., Tensor] | None:
         up, down = getattr(module, name), module.down_proj
         experts = len(up)
         up, down = (_stacked(matrix, module.is_transposed) for matrix in (up, down))
-        biases = [None, None]
+        biases: list[Tensor | None] = [None, None]
         if module.has_bias:
             biases = [getattr(module, f"{name}_bias").flatten(), module.down_proj_bias.flatten()]
         if is_interleaved:

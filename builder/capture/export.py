@@ -33,7 +33,11 @@ class _Program(nn.Module):
     def forward(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         inputs = dict(zip(self._names, tensors, strict=True))
         with step_inputs.tracing(inputs):
-            return self._call(self.model, inputs)
+            try:
+                return self._call(self.model, inputs)
+            except GuardOnDataDependentSymNode as error:  # for which torch would print its graph
+                reason = "its Python code branches or loops on the values that it computes"
+                raise UnsupportedModelError(reason).with_traceback(error.__traceback__) from None
 
 
 def capture(name: str, checkpoint: Checkpoint, call: Call, inputs: Mapping[str, Value]) -> Graph:
@@ -87,8 +91,6 @@ def _reason(error: Exception) -> str:
     message = str(error).strip().partition("\n")[0].rstrip(".")
     if isinstance(error, UnsupportedModelError):
         return message
-    if isinstance(error, GuardOnDataDependentSymNode):
-        return "its Python code branches or loops on the values that it computes"
     if "Constraints violated" in message:
         return "it loops over its tokens, or cuts them into chunks, in a way that no op stands for"
     return f"its code cannot run on a step of any number of tokens (torch says: {message})"

@@ -47,9 +47,14 @@ def _paged_layers(
     inputs = {name: case.floats(name, count * head_dim) for name, count in counts.items()}
     inputs |= {name: case.graph.add_input(name, value) for name, value in PAGING.items()}
     case.steps = lambda block_size: _paged_steps(case, block_size)
-    usual = {"head_dim": head_dim, "scale": 1.3 * head_dim**-0.5, "window": 0, "softcap": 0.0}
+    usual: dict[str, Any] = {
+        "head_dim": head_dim,
+        "scale": 1.3 * head_dim**-0.5,
+        "window": 0,
+        "softcap": 0.0,
+    }
     if op == "biased_paged_attention":
-        usual |= {"chunk": 0, **dict.fromkeys(("slopes", "sinks"))}  # type: ignore[dict-item]
+        usual |= {"chunk": 0, "slopes": None, "sinks": None}
     return [
         case.graph.add_op(op, width_of(inputs["q"]), **inputs, layer=layer, **usual | settings)
         for layer, settings in enumerate(layers)

@@ -79,7 +79,12 @@ def _experts(case: OpCase, *layers: dict[str, Any]) -> list[Node]:
     ids = case.graph.add_op("top_k", 3, x=scores, run=7, count=3)
     shares, results = case.floats("shares", 3), []
     for layer in layers:
-        settings = {"kind": "silu", "form": "gated", "limit": 0.0, "offset": 0.0} | layer
+        settings: dict[str, Any] = {
+            "kind": "silu",
+            "form": "gated",
+            "limit": 0.0,
+            "offset": 0.0,
+        } | layer
         inner, has_bias = settings.pop("inner"), settings.pop("has_bias", False)
         outputs = 7 * inner * (2 if settings["form"] == "gated" else 1)
         weights = {

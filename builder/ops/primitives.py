@@ -73,7 +73,7 @@ def top_k(x: Tensor, run: int, count: int) -> Tensor:
 
     Of equal values the earlier comes first. Whatever a NaN does to the order, no place comes twice.
     """
-    order = x.unflatten(1, (-1, run)).argsort(dim=2, descending=True, stable=True)
+    order = torch.unflatten(x, 1, (-1, run)).argsort(dim=2, descending=True, stable=True)
     return order[:, :, :count].flatten(1).float()
 
 
@@ -83,7 +83,7 @@ def gather_runs(x: Tensor, indices: Tensor, run: int) -> Tensor:
 
     A constant x is a table with `run` numbers in each entry.
     """
-    runs = x.unflatten(-1, (-1, run))
+    runs = torch.unflatten(x, -1, (-1, run))
     places = indices.long().clamp(0, runs.shape[-2] - 1)
     if x.ndim == 1:
         return runs[places].flatten(1)

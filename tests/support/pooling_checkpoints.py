@@ -27,10 +27,24 @@ POOLING_MODELS = {
     "qwen3_embedder": ("qwen3", "AutoModel", {"head_dim": 32}, tokenizers.ending_byte_level),
     "llama_classifier": ("llama", _CLASSIFIER, _MOODS, tokenizers.byte_fallback),
 }
+_MODERNBERT = {"local_attention": 12, "global_attn_every_n_layers": 2} | {
+    f"{name}_token_id": 0 for name in ("pad", "cls", "sep")
+}
+# Apart, since only some targets take them.
+BIASED_ENCODERS = {
+    "mpnet_embedder": ("mpnet", "AutoModel", _ROBERTA, tokenizers.marked_byte_level),
+    "modernbert_embedder": ("modernbert", "AutoModel", _MODERNBERT, tokenizers.word_piece),
+    "modernbert_classifier": (
+        "modernbert",
+        _CLASSIFIER,
+        _MODERNBERT | _MOODS | {"classifier_pooling": "mean"},
+        tokenizers.word_piece,
+    ),
+}
 
 
 def write_pooling_model(name, folder, **changes):
-    model_type, model_class, settings, tokenizer = POOLING_MODELS[name]
+    model_type, model_class, settings, tokenizer = (POOLING_MODELS | BIASED_ENCODERS)[name]
     config = transformers.AutoConfig.for_model(model_type, **(SIZES | settings | changes))
     randomized(getattr(transformers, model_class).from_config(config)).save_pretrained(folder)
     tokenizer().save_pretrained(folder)

@@ -57,7 +57,7 @@ def _norm(x: Tensor, order: float = 2, dim: Any = None, keepdim: bool = False, *
     if order == math.inf:
         return x.abs().amax(dim, keepdim)
     powers = x.square() if order == 2 else x.abs() ** order
-    return powers.sum(dim, keepdim=keepdim) ** (1 / order)
+    return torch.pow(powers.sum(dim, keepdim=keepdim), 1 / order)
 
 
 def _layer_norm(

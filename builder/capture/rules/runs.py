@@ -53,7 +53,7 @@ def _top_k(
     return [each.viewed(each.indices.movedim(-1, dim)) for each in (values, places)]
 
 
-def _gather(graph: Graph, _: Result, x: Any, dim: int, index: Any) -> Layout:
+def _gather(graph: Graph, _: Result, x: Any, dim: int, index: Any) -> Any:
     if isinstance(index, Weight):
         return x.viewed(x.indices.gather(dim, index.read()))
     if not isinstance(x, Layout):
@@ -99,7 +99,7 @@ def _embedding(graph: Graph, result: Result, weight: Any, ids: Any, *_: Any) -> 
     return Layout(node, ids.rows, torch.arange(ids.rows * width_of(node)).view(result.shape))
 
 
-def _index(graph: Graph, result: Result, x: Any, indices: list[Any]) -> Layout:
+def _index(graph: Graph, result: Result, x: Any, indices: list[Any]) -> Any:
     if not any(isinstance(index, Layout) for index in indices):
         return x.viewed(aten.index(x.indices, [index and index.read() for index in indices]))
     *whole_axes, chosen = indices
@@ -114,7 +114,7 @@ def _index(graph: Graph, result: Result, x: Any, indices: list[Any]) -> Layout:
     return Layout(node, chosen.rows, torch.arange(chosen.rows * width_of(node)).view(result.shape))
 
 
-def _index_select(graph: Graph, result: Result, x: Any, dim: int, index: Any) -> Layout:
+def _index_select(graph: Graph, result: Result, x: Any, dim: int, index: Any) -> Any:
     return _index(graph, result, x, [*[None] * (dim % len(x.shape)), index])
 
 

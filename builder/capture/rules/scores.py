@@ -1,4 +1,4 @@
-"""Rules for attention: the substitute's one op, or the products and softmax that a layer spells out.
+"""Rules for attention: the substitute's op, or the products and softmax that a layer spells out.
 
 Scores are [..., heads, tokens, tokens], which no node can be. So what is done to them is noted, up
 to their product with the values.

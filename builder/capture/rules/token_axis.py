@@ -32,7 +32,7 @@ def made(graph: Graph, inputs: Mapping[str, Layout], sized: Sized) -> Layout | W
     shape = tuple(map(in_example, example.shape))
     args, kwargs = tree_map_only(Size, Size.in_example, (sized.args, sized.kwargs))
     if packet in _FILLS:
-        value = args[-1] if _FILLS[packet] is None else _FILLS[packet]
+        value: Any = args[-1] if _FILLS[packet] is None else _FILLS[packet]
         if all(isinstance(size, int) for size in example.shape):
             return Weight.of(repr(value), torch.full(shape, value, dtype=example.dtype))
         constant, sources = pointwise.scalar(float(value)), torch.zeros(shape, dtype=torch.int64)

@@ -32,7 +32,8 @@ def after(graph, *passes):
 def test_a_shuffle_of_a_layers_outputs_goes_into_its_weight_unless_it_repeats_some():
     for order, expected in ([5, 0, 3], ["linear"]), ([5, 0, 5], ["linear", "take_columns"]):
         graph = flattened(lambda x, order=order: functional.linear(x, UP, BIAS)[:, order], x=8)
-        assert op_names(shuffled := after(graph, columns.shuffle_weights)) == expected
+        shuffled = after(graph, columns.shuffle_weights)
+        assert op_names(shuffled) == expected
         assert_same_results(shuffled, graph, {"x": normal(5, 8)})
 
 

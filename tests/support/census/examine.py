@@ -17,6 +17,7 @@ from aotpack.targets.cpu.build.toolchain import PLATFORMS
 from aotpack.targets.cpu.run.libraries import host_platform
 from support.census.checkpoints import ERROR_LIMIT, error_of, run_transformers, write_checkpoint
 from support.census.verdicts import CAPTURED, CRASHED, NO_REFERENCE, OK, REFUSED, WRONG, Finding
+from support.no_libtpu import without_libtpu
 
 _TARGET_OPTIONS = {"tpu": {"token_buckets": "512"}}
 # A build raises these as a BuildError too, but they are not refusals.
@@ -93,7 +94,7 @@ class _CapturedModel:
             mock.patch.object(pipeline, "Checkpoint", return_value=self.checkpoint),
             mock.patch.object(pipeline, "capture_programs", return_value=copies),
             *(_one_instruction_set() if target == "cpu" else ()),
-            *(_no_libtpu() if target == "tpu" else ()),
+            *([without_libtpu()] if target == "tpu" else ()),
         ]
         with ExitStack() as stack:
             for patch in patches:
@@ -121,16 +122,4 @@ def _one_instruction_set():
             PLATFORMS, {host_platform(): replace(platform, instruction_sets=(fastest,))}
         ),
         mock.patch("aotpack.targets.cpu.build.compiler.add_c_library"),
-    ]
-
-
-def _no_libtpu():
-    """The check route runs the StableHLO, and needs no executables."""
-    from aotpack.targets.tpu import TARGET
-    from aotpack.targets.tpu.build.compiler import TpuCompiler
-    from aotpack.targets.tpu.build.stablehlo import StableHloCompiler
-
-    return [
-        mock.patch("aotpack.targets.tpu.TARGET", replace(TARGET, build_needs=("jax",))),
-        mock.patch.object(TpuCompiler, "compile", StableHloCompiler.compile),
     ]
