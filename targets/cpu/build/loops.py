@@ -89,6 +89,6 @@ def _call(step: Step) -> str:
 
 
 LOWERINGS: dict[str, Callable[..., None]] = {
-    **dict.fromkeys(ELEMENTWISE, _lone_op),
     "gated_activation": _gated_activation,
 }
+LOWERINGS |= dict.fromkeys(ELEMENTWISE, _lone_op)

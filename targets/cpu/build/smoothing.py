@@ -51,8 +51,8 @@ def _magnitudes(node: Node) -> Magnitudes | None:
             return lambda: weight.values().abs().repeat(width_of(node) // weight.shape[0])
         case "columns" if whole := _magnitudes(arguments["x"]):
             return lambda: whole()[arguments["start"] : arguments["end"]]
-        case "take_columns" if whole := _magnitudes(arguments["x"]):
-            return lambda: whole()[list(arguments["sources"])]
+        case "take_columns" if source := _magnitudes(arguments["x"]):
+            return lambda: source()[list(arguments["sources"])]
         case "apply_rotary_emb":
             return _rotated(_magnitudes(arguments["x"]), arguments["head_dim"], arguments["table"])
     return None
