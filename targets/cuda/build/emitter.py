@@ -12,8 +12,8 @@ from torch.fx import Node
 
 from aotpack.builder.compiler import Lowering
 from aotpack.builder.graph import Graph, op_name, value_of, weight_of, width_of
+from aotpack.builder.lowering.float32_values import float32_values
 from aotpack.builder.lowering.weight_file import Slot, WeightFile
-from aotpack.targets.cuda.build.float32_values import float32_values
 from aotpack.targets.cuda.run.steps import UPDATED, Layer, State
 
 FUSED = "com.microsoft"  # the domain of ONNX Runtime's own ops

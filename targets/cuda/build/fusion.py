@@ -3,9 +3,9 @@
 from torch.fx import Node
 
 from aotpack.builder.graph import Graph, arguments_of, span_of, width_of
+from aotpack.builder.lowering.float32_values import float32_values
 from aotpack.builder.ops import NORMS
 from aotpack.builder.passes.patterns import Call, Var, rule
-from aotpack.targets.cuda.build.float32_values import float32_values
 
 
 @rule(Call(*NORMS, x=Call("add", name="add")))

@@ -12,6 +12,7 @@ from torch.fx import Node
 
 from aotpack.builder.compiler import Lowering
 from aotpack.builder.graph import Graph, op_name, value_of, weight_of, width_of
+from aotpack.builder.lowering.float32_values import float32_values
 from aotpack.builder.lowering.weight_file import (
     Slot,
     WeightFile,
@@ -21,7 +22,6 @@ from aotpack.builder.lowering.weight_file import (
 )
 from aotpack.builder.quantization.formats import FLOAT_FORMATS, GROUP
 from aotpack.builder.weights import Matrix, Weight
-from aotpack.targets.cuda.build.float32_values import float32_values
 from aotpack.targets.xpu.run.ir import ZERO_BYTES, Layer
 
 Output = Any  # an OpenVINO node, or one of its outputs
