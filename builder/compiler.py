@@ -44,9 +44,8 @@ class Compiler(Protocol):
     One that sets `centered_int4 = True` gets its linear layers' int4 as `formats.CenteredInt4`.
 
     One may have a method `cache_bytes_per_token(graphs)`, which `aotpack check` then reports in
-    place of its own estimate.
-
-    One may have `plain_ops(graphs)`, which names the ops for which some layer gets no fused kernel.
+    place of its own estimate, and `plain_ops(graphs)`, which names the ops for which some layer
+    gets no fused kernel.
     """
 
     def __init__(

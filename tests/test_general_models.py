@@ -142,3 +142,27 @@ def test_a_target_with_only_the_first_ops_refuses_only_what_needs_others(kind, t
     else:
         backend.prepare(graphs)
         assert set(op_names(graphs["decoder"])) <= FIRST_OPS
+
+
+@slow
+@pytest.mark.parametrize(
+    ("kind", "cached_columns"),
+    [
+        ("gemma4_text", 2 * 16 + 2 * 32),  # two of the four layers have keys, each in two heads
+        ("deepseek_v3", 4 * 48),  # four have a latent of 32 and 8 rotated columns, padded to 48
+    ],
+)
+def test_cpu_caches_shared_keys_once_and_a_latent_unexpanded(kind, cached_columns, tmp_path):
+    graphs = capture_programs(Checkpoint(write_checkpoint(kind, tmp_path / "model")))
+    backend = Backend("cpu", "f32", {}, Progress())
+    backend.prepare(graphs)
+    beyond = backend.compiler.cache_bytes_per_token(graphs) - 2 * cached_columns * 4
+    assert beyond in (0, 256)  # a block is padded to an odd number of pages
+
+
+@slow
+@pytest.mark.parametrize(("kind", "how"), [("llama4_text", "plain ops"), ("gpt_oss", "built in")])
+def test_a_package_says_where_attention_is_plain_ops(kind, how, tmp_path):
+    folder = write_checkpoint(kind, tmp_path / "model")
+    path = build(folder, target="xpu", weights="f16", output=tmp_path / "out.pkg")
+    assert Package.open(path).manifest["ops"]["biased_paged_attention"] == how

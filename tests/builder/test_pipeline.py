@@ -56,7 +56,7 @@ def test_the_graph_has_merged_products_no_layout_ops_and_a_short_last_layer(pack
     [
         ("mistral", "f32", "paged_attention", {"window": 22}),
         ("qwen3", "int8", "paged_attention", {"scale": 0.1}),
-        ("qwen3_moe", "int8", "fused_moe", {"normalize": True}),
+        ("qwen3_moe", "int8", "routed_experts", {"kind": "relu"}),
         ("qwen2_5_vl", "int8", "mm_encoder_attention", {"scale": 0.0}),
     ],
 )

@@ -14,7 +14,7 @@ from aotpack.targets.cpu.build.smoothing import smoothing_factors
 
 BLOCK_SIZE = 16
 _LANES = 16
-_MAX_HEAD_DIM = 512
+MAX_HEAD_DIM = 576  # a latent of 512, and 64 rotated columns
 _PARTS_A_ROW = 4  # the workspace has at least 16 rows, so one token's keys may be in 64 parts
 
 
@@ -81,8 +81,8 @@ def _encoder_attention(
 def _shared_fields(c: Emitter, node: Node, op: Mapping[str, Any]) -> dict[str, object]:
     """`op` has the arguments of either kind of attention, with or without rotary."""
     q, k, head_dim, table = op["q"], op["k"], op["head_dim"], op.get("rotary_table")
-    if head_dim > _MAX_HEAD_DIM:
-        raise UnsupportedModelError(f"the cpu target takes heads up to {_MAX_HEAD_DIM} wide")
+    if head_dim > MAX_HEAD_DIM:
+        raise UnsupportedModelError(f"the cpu target takes heads up to {MAX_HEAD_DIM} wide")
     return {
         "rows": c.rows(node),
         "heads": width_of(q) // head_dim,

@@ -37,6 +37,9 @@ class CpuCompiler:
     def check(self, graphs: Mapping[str, Graph]) -> None:
         generate(graphs, self._lowerings, self._cache_bits)
 
+    def cache_bytes_per_token(self, graphs: Mapping[str, Graph]) -> int:
+        return generate(graphs, self._lowerings, self._cache_bits).block_bytes // BLOCK_SIZE
+
     def compile(
         self, graphs: Mapping[str, Graph], package: PackageWriter, progress: Progress
     ) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from torch.fx import Node
 from aotpack.builder.graph import weight_of, width_of
 from aotpack.builder.lowering.target_rules import TargetRules
 from aotpack.builder.weights import Matrix
-from aotpack.targets.cpu.build import attention, columns, loops, recurrent
+from aotpack.targets.cpu.build import attention, columns, latent, loops, recurrent
 from aotpack.targets.cpu.build.emitter import Emitter, Place
 from aotpack.targets.cpu.build.fusion import FUSIONS
 from aotpack.targets.cpu.build.packing import FORMATS, scratch_row_bytes
@@ -153,11 +153,12 @@ LOWERINGS: dict[str, Callable[..., None]] = {
     **recurrent.LOWERINGS,
 }
 RULES = TargetRules(
-    fusions=FUSIONS,
+    fusions=(latent.cache_latent, *FUSIONS),
     built_in={
         **LOWERINGS,
         "linear_with_epilogue": _linear,
         "linear_with_norm": _linear_with_norm,
+        "linear_by_head": latent.lower_linear_by_head,
         "pointwise_loop": loops.pointwise_loop,
         "result": lambda *_, **__: None,
         **{f"{name}_with_rotary": lower for name, lower in attention.LOWERINGS.items()},

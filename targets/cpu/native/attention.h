@@ -5,7 +5,7 @@
 
 enum {
   BLOCK = 16,  // tokens in a page
-  MAX_HEAD_DIM = 512,
+  MAX_HEAD_DIM = 576,
   MAX_SEQUENCES = 64,  // in one call
 };
 

@@ -57,6 +57,13 @@ typedef struct {
 } Linear;
 void linear(Pool *pool, const Linear *op);
 
+// A layer of float weights for each head. The next head's panels and outputs follow the first's.
+typedef struct {
+  Linear first;
+  size_t heads, head_dim;
+} LinearByHead;
+void linear_by_head(Pool *pool, const LinearByHead *op);
+
 typedef struct {
   size_t rows;
   View out;

@@ -103,11 +103,28 @@ static void prepare_row(const void *job, size_t row) {
                                        (View){row_of(op->x, row), 0});
 }
 
+static size_t task_count(const Linear *op) {
+  return ceil_div(op->rows, BLOCK_ROWS) * ceil_div(width_of(op), task_width(op));
+}
+
 void linear(Pool *pool, const Linear *op) {
   if (op->norm || (op->x.data && op->weight.format->quantize_inputs))
     pool_run_rows(pool, prepare_row, op, op->rows, op->weight.inputs);
-  size_t tasks = ceil_div(op->rows, BLOCK_ROWS) * ceil_div(width_of(op), task_width(op));
-  pool_run(pool, gemm_task, op, tasks);
+  pool_run(pool, gemm_task, op, task_count(op));
+}
+
+static void head_task(const void *job, size_t index) {
+  const LinearByHead *op = job;
+  Linear layer = op->first;
+  const size_t head = index / task_count(&layer), outputs = layer.weight.outputs;
+  layer.x.data += head * op->head_dim;
+  layer.out.data += head * outputs;
+  layer.weight.panels = panel_of(&layer.weight, head * ceil_div(outputs, PANEL));
+  gemm_task(&layer, index % task_count(&layer));
+}
+
+void linear_by_head(Pool *pool, const LinearByHead *op) {
+  pool_run(pool, head_task, op, op->heads * task_count(&op->first));
 }
 
 static void embed_row(const void *job, size_t row) {
