@@ -18,9 +18,8 @@ class Weight:
     read: Callable[[], Tensor]  # in the type that it is stored in
     parameter: str | None = None  # the model's parameter of which this is a reshape, or some rows
     rows: tuple[int, ...] | None = None  # which of them, if it is some
-    transposed: tuple[int, ...] | None = (
-        None  # its shape when its last two axes first swap, if they do
-    )
+    # If it is the parameter's transpose, the shape whose last two axes were swapped.
+    shape_before_swap: tuple[int, ...] | None = None
 
     @classmethod
     def of(cls, name: str, tensor: Tensor) -> Self:
@@ -43,11 +42,11 @@ class Weight:
         """With its last two axes swapped, as a layer that stores [inputs, outputs] needs."""
         shape = (*self.shape[:-2], self.shape[-1], self.shape[-2])
         result = Weight(f"{self.name}.T", shape, lambda: self.read().mT.contiguous())
-        if self.rows or self.transposed not in (None, shape):
-            return result
-        if self.transposed:
+        if self.rows or self.shape_before_swap not in (None, shape):
+            return result  # too far from its parameter to be written back, so it stays float32
+        if self.shape_before_swap:  # the second swap undoes the first
             return replace(result, name=self.name.removesuffix(".T"), parameter=self.parameter)
-        return replace(result, parameter=self.parameter, transposed=self.shape)
+        return replace(result, parameter=self.parameter, shape_before_swap=self.shape)
 
     def pick_rows(self, rows: list[int]) -> "Weight":
         """Rounding treats each row by itself, so these may be rounded as their `parameter` is."""
@@ -61,12 +60,14 @@ class Weight:
 
     def written_into(self, parameter: Tensor, values: Tensor) -> Tensor:
         """A copy of its parameter, in which this matrix has these values."""
-        view = parameter.view(self.transposed).mT if self.transposed else parameter
+        view = parameter.view(self.shape_before_swap).mT if self.shape_before_swap else parameter
         if self.rows:
             rows = view.reshape(-1, values.shape[1])
             values = rows.index_copy(0, torch.tensor(self.rows), values)
         values = values.view(view.shape)
-        return (values.mT if self.transposed else values).reshape(parameter.shape).contiguous()
+        return (
+            (values.mT if self.shape_before_swap else values).reshape(parameter.shape).contiguous()
+        )
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,8 +8,9 @@ from torch import Tensor, nn
 
 from aotpack.builder.errors import UnsupportedModelError
 
+IMPLEMENTATION = "aotpack"
 # "flash" in the name selects the branch of a vision tower that passes sequence bounds.
-IMPLEMENTATION = "aotpack_flash"
+WITH_BOUNDS = "aotpack_flash"
 
 _MASK_OVERLAYS = ("or_mask_function", "and_mask_function", "block_sequence_ids")
 # Arguments that change the result in a way that no op expresses.
@@ -108,3 +109,4 @@ def _attention(
 
 
 transformers.AttentionInterface.register(IMPLEMENTATION, _attention)
+transformers.AttentionInterface.register(WITH_BOUNDS, _attention)

@@ -9,14 +9,21 @@ import torch
 from torch import Tensor
 
 from aotpack.builder.capture.attention import MASK, Mask
-from aotpack.builder.capture.sized import Sized, at_length
+from aotpack.builder.capture.sized import Sized, at_length, in_example
 from aotpack.builder.errors import UnsupportedModelError
 from aotpack.builder.weights import Weight
+
+aten = torch.ops.aten
 
 HIDDEN = -1e9  # a score this low hides its key
 
 _MOST_ELEMENTS = 1 << 27
 _SHORT_TEXT = 16
+# What these do to a mask shows in a short text.
+_HARMLESS = {
+    *(aten.to, aten.slice, aten.alias, aten.expand, aten.unsqueeze),
+    *(aten.eq, aten.ne, aten.lt, aten.bitwise_not),
+}
 
 
 @dataclass(frozen=True)
@@ -36,7 +43,10 @@ class Bias:
         return value.reshape(-1, *value.shape[-2:])
 
     def check_size(self, length: int | None) -> int:
-        sizes = [size if isinstance(size, int) else length for size in self.term.example.shape]
+        sizes = [
+            size if isinstance(size, int) else 1 if in_example(size) == 1 else length
+            for size in self.term.example.shape
+        ]
         if not length or torch.Size(sizes).numel() > _MOST_ELEMENTS:  # type: ignore[arg-type]
             raise UnsupportedModelError(
                 "its attention makes a mask or a bias of its own, which is too large to examine"
@@ -79,8 +89,10 @@ def _narrowest(masks: Sequence[Mask]) -> int:
 def _transformers_mask(bias: Bias) -> Mask | None:
     """One that a substitute made, perhaps since cast or sliced. It is known at any length."""
     source = bias.term
-    while len(operands := source.tensor_operands) == 1 and isinstance(operands[0], Sized):
-        source = operands[0]
+    while getattr(source.node.target, "overloadpacket", None) in _HARMLESS:
+        if len(source.tensor_operands) > 1 or not isinstance(source.args[0], Sized):
+            return None
+        source = source.args[0]
     if source.node.target is not MASK:
         return None
     mask, values = Mask(*source.args[1:]), bias.at_length(_SHORT_TEXT)
@@ -92,22 +104,27 @@ def _is_mask(values: Tensor, mask: Mask) -> bool:
     return bool(torch.where(visible, values == 0, values <= HIDDEN).all())
 
 
+def _has_slopes(values: Tensor, slopes: Tensor) -> bool:
+    """Softmax ignores what all of a query's keys gain."""
+    errors = values - values[..., :1] - slopes[:, None, None] * torch.arange(values.shape[-1])
+    return bool((errors.abs() <= 1e-6 * values.abs().amax(dim=-1, keepdim=True)).all())
+
+
 @lru_cache(maxsize=2)  # most layers have the same
 def _mask_or_slopes(bias: Bias, longest: int | None) -> Mask | Tensor:
-    if getattr(bias.term.node.target, "overloadpacket", None) is torch.ops.aten.zeros:
+    if getattr(bias.term.node.target, "overloadpacket", None) is aten.zeros:
         return torch.zeros(1)
     length = bias.check_size(longest)
-    values = bias.at_length(length)
-    if (values <= HIDDEN).any():
-        window = int((values[0, -1] > HIDDEN).sum())
-        if _is_mask(values, mask := Mask(True, window % length, 0)):
+    # The shorter text shows up one that changes with the length.
+    long, short = (bias.at_length(each) for each in (length, min(length, _SHORT_TEXT)))
+    if (long <= HIDDEN).any():
+        seen = int((long[0, -1] > HIDDEN).sum())
+        mask = Mask(causal=True, window=0 if seen == length else seen, chunk=0)
+        if _is_mask(long, mask) and _is_mask(short, mask):
             return mask
     else:
-        # Softmax ignores what all of a query's keys gain.
-        gains = values - values[..., :1]
-        slopes = gains[:, 0, -1] / (length - 1)
-        line = slopes[:, None, None] * torch.arange(length)
-        if ((gains - line).abs() <= 1e-6 * values.abs().amax(dim=-1, keepdim=True)).all():
+        slopes = (long[:, 0, -1] - long[:, 0, 0]) / (length - 1)
+        if _has_slopes(long, slopes) and _has_slopes(short, slopes):
             return slopes
     raise UnsupportedModelError("its attention has a mask or a bias that is no window and no ALiBi")
 
@@ -118,10 +135,12 @@ def _by_distance(biases: tuple[Bias, ...], heads: int, longest: int | None) -> W
     length = min(bias.check_size(longest) for bias in biases)
 
     def read() -> Tensor:
-        values = torch.zeros(heads, length, length)
-        for bias in biases:
-            values += bias.at_length(length)
-        if not values[:, 1:, 1:].equal(values[:, :-1, :-1]):
+        values, short = (
+            sum((bias.at_length(n) for bias in biases), torch.zeros(heads, n, n))
+            for n in (length, min(length, _SHORT_TEXT))
+        )
+        is_by_distance = values[:, 1:, 1:].equal(values[:, :-1, :-1])
+        if not is_by_distance or not short.equal(values[:, :_SHORT_TEXT, :_SHORT_TEXT]):
             raise UnsupportedModelError("its attention's bias depends on more than the distance")
         return torch.cat([values[:, 1:, 0].flip(1), values[:, 0]], dim=1).clamp_min(HIDDEN)
 

@@ -1,6 +1,7 @@
 """The substitutes for a mixture of experts. Any router but a plain one is ordinary graph."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -37,7 +38,7 @@ def recognize_router(module: nn.Module) -> Callable[[Tensor], Any] | None:
         shares, ids = logits.softmax(dim=-1).topk(top_k)
         return logits, shares / shares.sum(dim=-1, keepdim=True) if normalize else shares, ids
 
-    def forward(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def forward(x: Tensor, normalize: bool) -> tuple[Tensor, Tensor, Tensor]:
         logits, shares, ids = route(x, module.get_parameter("weight"), normalize)
         step_inputs.current().plain_routing = step_inputs.Routing(logits, shares, ids, normalize)
         return logits, shares, ids
@@ -45,12 +46,13 @@ def recognize_router(module: nn.Module) -> Callable[[Tensor], Any] | None:
     random = torch.Generator().manual_seed(0)
     weight = torch.randn(shapes["weight"], generator=random) / shapes["weight"][-1] ** 0.5
     x = torch.randn(16, weight.shape[-1], generator=random)
+    x[8:] *= 4  # large logits show up a cap
     result = attempt(lambda: torch.func.functional_call(module, {"weight": weight}, x))
     if not isinstance(result, tuple) or len(result) != 3:
         return None
     for normalize in (False, True):
         if agrees(result[1:], route(x, weight, normalize)[1:]):
-            return forward
+            return partial(forward, normalize=normalize)
     return None
 
 
@@ -117,7 +119,7 @@ def recognize_scaled_inputs(module: Any) -> Callable[[Tensor], Any] | None:
             result = result + ops.routed_experts(*operands, count, *_Activation(kind))
         return result
 
-    def forward(x: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(x: Tensor, kind: str) -> tuple[Tensor, Tensor]:
         x = x.reshape(-1, width)
         scores, logits = module.router(x)
         return blend(x, scores, stack.gate_up_proj, stack.down_proj, kind), logits
@@ -126,8 +128,8 @@ def recognize_scaled_inputs(module: Any) -> Callable[[Tensor], Any] | None:
         result = attempt(lambda: torch.func.functional_call(module, weights, x)[0])
         scores = attempt(lambda: torch.func.functional_call(module.router, router, x)[0])
         for kind in ops.ACTIVATIONS if result is not None else ():
-            if agrees(result, attempt(lambda kind=kind: blend(x, scores, up, down, kind))):  # type: ignore[misc]
-                return forward
+            if agrees(result, attempt(partial(blend, x, scores, up, down, kind))):
+                return partial(forward, kind=kind)
     return None
 
 

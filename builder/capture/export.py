@@ -55,12 +55,13 @@ def capture(name: str, checkpoint: Checkpoint, call: Call, inputs: Mapping[str, 
     examples = [_example(value, sizes) for value in inputs.values()]
     shapes = [{0: value.rows.multiple * dims[value.rows.size]} for value in inputs.values()]
     model = checkpoint.skeleton
-    with _refusing(model), substituted(model), torch.no_grad():
+    # Any error here is of the model's own code, on tensors that have no data.
+    with _refusing(model, Exception), substituted(model), torch.no_grad():
         program = torch.export.export(
             _Program(model, call, list(inputs)), (examples,), dynamic_shapes=(shapes,)
         )
     dump_text(f"{name}-export.txt", lambda: str(program))
-    with _refusing(model):
+    with _refusing(model, UnsupportedModelError):
         graph = flatten(
             program, inputs, sizes, lambda n: checkpoint.weight(n.removeprefix("model."))
         )
@@ -69,10 +70,10 @@ def capture(name: str, checkpoint: Checkpoint, call: Call, inputs: Mapping[str, 
 
 
 @contextmanager
-def _refusing(model: nn.Module) -> Iterator[None]:
+def _refusing(model: nn.Module, errors: type[Exception]) -> Iterator[None]:
     try:
         yield
-    except Exception as error:  # the model's own code, on tensors that have no data
+    except errors as error:
         raise refusal(model, _explain(error, model)) from error
 
 

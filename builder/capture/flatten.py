@@ -31,6 +31,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 from torch._decomp import decomposition_table
+from torch._ops import HigherOrderOperator
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -98,8 +99,7 @@ class Flattener:
         for node in exported.nodes:
             args, kwargs = fx.map_arg((node.args, node.kwargs), results.__getitem__)
             if node.op == "get_attr":
-                found = getattr(exported.owning_module, node.target)
-                results[node] = Weight.of(node.name, found) if isinstance(found, Tensor) else found
+                results[node] = Weight.of(node.name, getattr(exported.owning_module, node.target))
             elif node.op == "call_function":
                 try:
                     results[node] = self._translate(node, args, kwargs)
@@ -123,8 +123,6 @@ class Flattener:
             return Size(example)
         if op is operator.getitem and not isinstance(args[0], Sized):
             return args[0][args[1]]
-        if isinstance(op, torch._ops.HigherOrderOperator):
-            return self._region(op, *args)
         kinds = set(map(type, tree_leaves((args, kwargs))))
         if kinds.isdisjoint({Layout, scores.Scores, complex_numbers.Complex}):
             is_sized = not kinds.isdisjoint({Size, Sized})
@@ -136,13 +134,6 @@ class Flattener:
         if scores.Scores in kinds or scores.takes_biases(op):
             return scores.translate(self._graph, op, _result_of(node), *args, **kwargs)
         return self._compute(node, *tree_map_only(Sized, self._as_layout, (args, kwargs)))
-
-    def _region(self, op: Any, *args: Any) -> Any:
-        """A part of `forward` that runs without gradients or without autocasting."""
-        if op._name not in ("wrap_with_set_grad_enabled", "wrap_with_autocast"):
-            raise UnsupportedModelError(f"it has control flow that depends on values ({op._name})")
-        start = next(i for i, x in enumerate(args) if isinstance(x, fx.GraphModule))
-        return self.run(args[start].graph, args[start + 1 :])
 
     def _as_layout(self, sized: Sized) -> Any:
         if sized not in self._made:
@@ -169,12 +160,15 @@ class Flattener:
         translated = rules.apply(self._graph, op, result, (args, kwargs), examples)
         if translated is not NotImplemented:
             return translated
-        if composition := COMPOSITIONS.get(getattr(op, "overloadpacket", None)):
-            return self.inline(composition, (args, kwargs), examples)
-        return self._by_library(op, (args, kwargs), examples)
+        return self._in_simpler_ops(op, (args, kwargs), examples)
 
-    def _by_library(self, op: Any, operands: Any, examples: Any) -> Any:
+    def _in_simpler_ops(self, op: Any, operands: Any, examples: Any) -> Any:
         refusal = UnsupportedModelError(f"it uses {op}, which the primitives do not express")
+        if composition := COMPOSITIONS.get(getattr(op, "overloadpacket", None)):
+            try:
+                return self.inline(composition, operands, examples)
+            except TypeError as error:  # an option that ours does not take
+                raise refusal from error
         if op in self._inlining:
             raise refusal
         self._inlining.append(op)
@@ -187,11 +181,36 @@ class Flattener:
 
 
 def _tidy(exported: fx.Graph) -> None:
+    while regions := [x for x in exported.nodes if isinstance(x.target, HigherOrderOperator)]:
+        for region in regions:
+            _open_region(exported, region)
     for node in list(exported.nodes):
         if getattr(node.target, "overloadpacket", None) in _CHECKS:
             exported.erase_node(node)
     remove_mutations(exported)
     exported.eliminate_dead_code()
+
+
+def _open_region(exported: fx.Graph, region: Any) -> None:
+    """One is a part of `forward` that runs without gradients, or without autocasting."""
+    if region.target._name not in ("wrap_with_set_grad_enabled", "wrap_with_autocast"):
+        error = UnsupportedModelError(f"it has control flow on values ({region.target._name})")
+        raise _in_layer(error, region)
+    start = next(i for i, x in enumerate(region.args) if isinstance(x, fx.Node))
+    body = getattr(exported.owning_module, region.args[start].target)
+    operands = dict(
+        zip(body.graph.find_nodes(op="placeholder"), region.args[start + 1 :], strict=True)
+    )
+    for inner in body.graph.find_nodes(op="get_attr"):  # a region within this one
+        name = f"{region.name}_{inner.target}"
+        setattr(exported.owning_module, name, getattr(body, inner.target))
+        inner.target = name
+    with exported.inserting_before(region):
+        results: Any = exported.graph_copy(body.graph, operands)
+    for item in list(region.users):
+        item.replace_all_uses_with(results[item.args[1]])
+        exported.erase_node(item)
+    exported.erase_node(region)
 
 
 def _result_of(node: fx.Node) -> Result:

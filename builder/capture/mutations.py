@@ -12,6 +12,8 @@ from torch import Tensor, fx
 from aotpack.builder.capture.sized import in_example
 from aotpack.builder.errors import UnsupportedModelError
 
+_OPERATORS = {"__iand__": "__and__", "__ior__": "__or__"}
+
 
 def overwritten(old: Tensor, new: Tensor, sources: "Sources") -> Tensor:
     return torch.cat([old.flatten(), new.flatten()])[sources.indices]
@@ -54,7 +56,7 @@ def _updated(graph: fx.Graph, view: fx.Node, write: fx.Node) -> fx.Node:
 
 
 def _out_of_place(op: Any) -> Any:
-    name = op._opname.removesuffix("_").replace("__i", "__") + "_" * op._opname.startswith("__")
+    name = _OPERATORS.get(op._opname) or op._opname.removesuffix("_")
     found = getattr(getattr(torch.ops.aten, name, None), op._overloadname, None)
     if found is None or found._schema.is_mutable:
         raise UnsupportedModelError(f"it writes in place with {op}")

@@ -27,6 +27,8 @@ _ODD_WIDTH = 1031  # a prime, so that a norm with no weight that works in groups
 
 @contextmanager
 def substituted(model: nn.Module) -> Iterator[None]:
+    has_tower = hasattr(model.config, "vision_config")
+    implementation = attention.WITH_BOUNDS if has_tower else attention.IMPLEMENTATION
     with ExitStack() as patches:
 
         def patch(owner: object, name: str, value: object) -> None:
@@ -39,7 +41,7 @@ def substituted(model: nn.Module) -> Iterator[None]:
         for module in model.modules():
             if isinstance(module, PreTrainedModel):
                 # The public setter would try to load flash-attn.
-                patch(module.config, "_attn_implementation_internal", attention.IMPLEMENTATION)
+                patch(module.config, "_attn_implementation_internal", implementation)
             elif forward := next(filter(None, (find(module) for find in _RECOGNIZERS)), None):
                 patch(module, "forward", forward)
             if hasattr(module, "_deepstack_process"):  # its rows come whole: zero at text tokens
@@ -80,10 +82,9 @@ def _norm(module: nn.Module) -> Forward | None:
     weights = dict.fromkeys(shapes, weight)
     x = torch.stack([rows[0] + 1, rows[1] * epsilon**0.5])  # the small row shows up epsilon
     result = attempt(lambda: torch.func.functional_call(module, weights, x))
-    for form in product((False, True), (0, 1)):
-        if agrees(result, normalize(x, weights.get("weight"), *form)):
-            return lambda x: normalize(x, module.weight if shapes else None, *form)
-    return None
+    forms = product((False, True), (0, 1))
+    form = next((f for f in forms if agrees(result, normalize(x, weights.get("weight"), *f))), None)
+    return form and (lambda x: normalize(x, module.weight if shapes else None, *form))
 
 
 def _activation(module: nn.Module) -> Forward | None:

@@ -1,6 +1,7 @@
 """Folds ops on weights into weights, which are computed only when they are read."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,15 +13,8 @@ from aotpack.builder.weights import Matrix, Weight
 aten = torch.ops.aten
 
 # These keep the order of the elements, so that the result is still the model's own parameter.
-_RESHAPES = {
-    aten.view,
-    aten.reshape,
-    aten.flatten,
-    aten.contiguous,
-    aten.to,
-    aten.type_as,
-    aten.detach,
-}
+_KEEP_ORDER = {aten.view, aten.reshape, aten.flatten, aten.contiguous, aten.detach}
+_CASTS = {aten.to, aten.type_as}
 _SWAPS = {aten.t, aten.mT, aten.numpy_T, aten.transpose}
 
 
@@ -39,14 +33,21 @@ def fold(op: Callable[..., Any], args: Any, kwargs: Any, name: str, result: Any)
             for i, part in enumerate(result)
         ]
     shape, packet = tuple(result.shape), getattr(op, "overloadpacket", None)
-    if packet in _RESHAPES and result.dtype == torch.float32:
+    if packet in _KEEP_ORDER and result.dtype == torch.float32:
         return args[0].reshaped(shape)
+    if packet in _CASTS and result.dtype == torch.float32:
+        return replace(args[0], read=lambda: _as_floats(args[0].read()))
     if packet in _SWAPS and _swaps_last_axes(op, len(shape), args[1:]):
         return args[0].swapped()
     if packet is aten.index_select and args[1] == 0 and len(shape) == 2:
         return args[0].pick_rows(args[2].read().tolist())
     sources = [leaf.name for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Weight)]
     return Weight(f"{name}({', '.join(sources)})", shape, compute)
+
+
+def _as_floats(tensor: Tensor) -> Tensor:
+    """Stored floats stay narrow until they are computed with."""
+    return tensor if tensor.is_floating_point() else tensor.float()
 
 
 def _swaps_last_axes(op: Callable[..., Any], count: int, axes: Any) -> bool:

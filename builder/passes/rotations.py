@@ -116,6 +116,15 @@ def _padded(terms: Terms, count: int) -> Terms:
 
 
 def _rotation(graph: Graph, node: Node, terms: Terms, algebra: _Algebra) -> Node | None:
+    """Guesses an order from the first head, and holds every head to it.
+
+    For a head of [a, b, c, d] and a table of [cos 0, cos 1, sin 0, sin 1], neighbours rotate as
+
+        cosine terms    +a cos 0    +b cos 0    +c cos 1    +d cos 1
+        sine terms      -b sin 0    +a sin 0    -d sin 1    +c sin 1
+
+    Those with a minus come first, by angle, and so the order is [a, c, b, d].
+    """
     # A table has its cosines first, and so they have the lower numbers.
     is_swapped = (terms[1, _SIGN] != 0) & (terms[1, _ANGLE] < terms[0, _ANGLE])
     cosine, sine = torch.where(is_swapped, terms.flip(0), terms)

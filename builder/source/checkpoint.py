@@ -53,7 +53,7 @@ class Checkpoint:
         assert weight.parameter
         name = self._stored_name(weight.parameter)
         renamed = replace(weight, name=weight.name.replace(weight.parameter, name), parameter=name)
-        key = name, weight.shape, weight.rows, weight.transposed
+        key = name, weight.shape, weight.rows, weight.shape_before_swap
         return self._originals.setdefault(key, renamed)
 
     def _stored_name(self, parameter: str) -> str:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 import transformers
 from torch import nn
+from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from aotpack.builder.errors import BuildError, UnsupportedModelError
@@ -16,6 +17,8 @@ from aotpack.builder.source.task import Pooling
 from aotpack.builder.source.vision import adapter_class
 
 SUPPORTED = "Supported: the types that docs/models.md lists."
+
+_LARGEST_BUFFER = 1 << 26  # elements, of one with three axes
 
 
 def read_config(files: CheckpointFiles) -> PreTrainedConfig:
@@ -91,6 +94,17 @@ def model_options(cls: type[PreTrainedModel]) -> dict[str, Any]:
     return {"add_pooling_layer": False} if has_pooler else {}
 
 
+class _StacksOnMeta(TorchFunctionMode):
+    """A layer's stack of experts is made before it becomes a parameter, and may outgrow memory."""
+
+    def __torch_function__(self, func: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (torch.empty, torch.zeros):
+            stack = func(*args, **(kwargs or {}) | {"device": "meta"})
+            if stack.ndim == 3 and stack.numel() > _LARGEST_BUFFER:
+                return stack
+        return func(*args, **(kwargs or {}))
+
+
 def make_skeleton(cls: type[PreTrainedModel], config: PreTrainedConfig) -> PreTrainedModel:
     """Each parameter is one number, repeated. Buffers, such as rotary frequencies, are real."""
 
@@ -98,7 +112,10 @@ def make_skeleton(cls: type[PreTrainedModel], config: PreTrainedConfig) -> PreTr
         return None if parameter.is_meta else nn.Parameter(parameter.to("meta"))
 
     try:
-        with torch.nn.modules.module.register_module_parameter_registration_hook(to_meta):
+        with (
+            torch.nn.modules.module.register_module_parameter_registration_hook(to_meta),
+            _StacksOnMeta(),
+        ):
             model: PreTrainedModel = cls._from_config(
                 copy.deepcopy(config),
                 dtype=torch.float32,

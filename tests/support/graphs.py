@@ -13,7 +13,7 @@ def normal(*shape):
     return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)))
 
 
-class _Function(torch.nn.Module):
+class Function(torch.nn.Module):
     def __init__(self, function):
         super().__init__()
         self.function = function
@@ -27,7 +27,7 @@ def flattened(function, **widths):
     tokens = Dim("tokens", min=2)
     examples = [torch.zeros(_EXAMPLE_TOKENS, width) for width in widths.values()]
     program = torch.export.export(
-        _Function(function), (examples,), dynamic_shapes=([{0: tokens}] * len(widths),)
+        Function(function), (examples,), dynamic_shapes=([{0: tokens}] * len(widths),)
     )
     inputs = {name: Value(Rows("tokens"), width) for name, width in widths.items()}
     return flatten(program, inputs, {"tokens": _EXAMPLE_TOKENS}, weight_named=None)

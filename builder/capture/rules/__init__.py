@@ -17,7 +17,7 @@ _RULES = moves.RULES | pointwise.RULES | runs.RULES | matrices.RULES | custom_op
 
 def apply(graph: Graph, op: Any, result: Result, operands: Any, examples: Any) -> Any:
     """Each of the last two is a pair of args and kwargs."""
-    if moves.keeps_values(op, result, examples[0][0]):
+    if moves.keeps_values(op, result, *examples[0]):
         return operands[0][0]
     rule = (
         custom_ops.find_rule(op, operands)

@@ -11,6 +11,8 @@ from aotpack.builder.errors import UnsupportedModelError
 
 aten = torch.ops.aten
 
+_LARGEST = torch.finfo(torch.float32).max
+_SMALL = 0.01  # below it, 1 + x would lose digits that three terms of a series keep
 _MOST_PRODUCTS = 1 << 20  # of two matrices, in the example, where neither is a plain weight
 
 
@@ -36,7 +38,7 @@ def _softmax(x: Tensor, dim: int, *_: Any) -> Tensor:
 
 
 def _log_sum_exp(x: Tensor, dim: Any, keepdim: bool = False) -> Tensor:
-    peak = x.amax(dim, keepdim=True)
+    peak = x.amax(dim, keepdim=True).clamp(-_LARGEST, _LARGEST)
     result = (x - peak).exp().sum(dim, keepdim=True).log() + peak
     return result if keepdim else result.squeeze(dim)
 
@@ -50,12 +52,15 @@ def _variance(
     x: Tensor, dim: Any = None, unbiased: Any = True, keepdim: bool = False, correction: Any = None
 ) -> Tensor:
     total = (x - x.mean(dim, keepdim=True)).square().sum(dim, keepdim=keepdim)
-    return total / (x.numel() // total.numel() - (unbiased if correction is None else correction))
+    lost_degrees: int = unbiased if correction is None else correction
+    return total / (x.numel() // total.numel() - lost_degrees)
 
 
 def _norm(x: Tensor, order: float = 2, dim: Any = None, keepdim: bool = False, **_: Any) -> Tensor:
-    if order == math.inf:
-        return x.abs().amax(dim, keepdim)
+    if math.isinf(order):
+        return (torch.amax if order > 0 else torch.amin)(x.abs(), dim or (), keepdim)
+    if not order:
+        return (x != 0).float().sum(dim, keepdim=keepdim)
     powers = x.square() if order == 2 else x.abs() ** order
     return torch.pow(powers.sum(dim, keepdim=keepdim), 1 / order)
 
@@ -113,8 +118,8 @@ def _pad(x: Tensor, sizes: list[int], mode: str = "constant", value: Any = None)
 
 
 def _cumulative_sum(x: Tensor, dim: int, **_: Any) -> Tensor:
-    ones = torch.ones(x.shape[dim], x.shape[dim]).triu()
-    return (x.float().movedim(dim, -1)[..., None] * ones).sum(-2).movedim(-1, dim)
+    is_before = torch.ones(x.shape[dim], x.shape[dim]).triu().bool()
+    return torch.where(is_before, x.movedim(dim, -1)[..., None], 0).sum(-2).movedim(-1, dim)
 
 
 def _matmul(x: Tensor, other: Tensor) -> Tensor:
@@ -146,9 +151,10 @@ COMPOSITIONS: dict[Any, Callable[..., Any]] = {
     aten.trunc: lambda x: x.long(),
     aten.round: _round,
     aten.sign: lambda x: (x > 0).float() - (x < 0).float(),
-    aten.log1p: lambda x: (1 + x).log(),
+    aten.log1p: lambda x: torch.where(x.abs() < _SMALL, x - x**2 / 2 + x**3 / 3, (1 + x).log()),
     aten.log2: lambda x: x.log() / math.log(2),
-    aten.expm1: lambda x: x.exp() - 1,
+    aten.log10: lambda x: x.log() / math.log(10),
+    aten.expm1: lambda x: torch.where(x.abs() < _SMALL, x + x**2 / 2 + x**3 / 6, x.exp() - 1),
     aten.exp2: lambda x: (x * math.log(2)).exp(),
     aten.clamp: _clamp,
     aten.clamp_min: _clamp,
@@ -174,6 +180,7 @@ COMPOSITIONS: dict[Any, Callable[..., Any]] = {
     aten.max: _largest,
     aten.min: lambda *args: _largest(*args, sign=-1),  # type: ignore[misc]
     aten.argmax: lambda *args: _largest(*args)[1],
+    aten.argmin: lambda x, *args: (-x).argmax(*args),
     aten.topk: _smallest_k,
     aten.sort: _sort,
     aten.argsort: lambda *args, **kwargs: _sort(*args, **kwargs)[1],

@@ -14,7 +14,8 @@ from aotpack.builder.weights import Weight
 
 aten = torch.ops.aten
 
-_MOVES = {
+# Ops that give the right indices when they are run on indices.
+_INDEXABLE = {
     getattr(aten, name)
     for name in (
         *("view", "reshape", "_unsafe_view", "flatten", "unflatten", "squeeze", "unsqueeze"),
@@ -24,19 +25,21 @@ _MOVES = {
         *("cat", "concat", "stack"),
     )
 }
-# Dropout is off.
-_COPIES = {aten.contiguous, aten.clone, aten.alias, aten.detach, aten.dropout, aten.lift_fresh_copy}
+_COPIES = {aten.contiguous, aten.clone, aten.alias, aten.detach, aten.lift_fresh_copy}
 CASTS = {aten.to, aten._to_copy, aten.type_as}
 
 
 def moves_elements(op: Any) -> bool:
-    is_listed = getattr(op, "overloadpacket", None) in _MOVES and op is not aten.view.dtype
+    is_listed = getattr(op, "overloadpacket", None) in _INDEXABLE and op is not aten.view.dtype
     return is_listed or op in (overwritten, aten.repeat_interleave.self_int)
 
 
-def keeps_values(op: Any, result: Result, source: Any) -> bool:
+def keeps_values(op: Any, result: Result, source: Any, *options: Any) -> bool:
     """Whether it gives its first operand, as the floats that the graph has for every type."""
     packet = getattr(op, "overloadpacket", None)
+    if packet is aten.dropout:
+        share, is_training = options
+        return not (share and is_training)
     if packet not in CASTS:
         return packet in _COPIES
     is_whole = result.dtype in (torch.int32, torch.int64) and not source.dtype.is_floating_point

@@ -56,9 +56,13 @@ def apply(graph: Graph, function: str, *operands: Operand) -> Layout:
     return model.over(_broadcast(graph, node, width))
 
 
-@cache  # so that a package stores each once
 def scalar(value: float) -> Weight:
-    return Weight.of(repr(value), torch.tensor([value]))
+    return _scalar_named(repr(value))
+
+
+@cache  # so that a package stores each once
+def _scalar_named(name: str) -> Weight:
+    return Weight.of(name, torch.tensor([float(name)]))
 
 
 def _as_tensor(graph: Graph, operand: Operand) -> Layout | Weight:
@@ -82,10 +86,12 @@ def _broadcast(graph: Graph, x: Any, width: int) -> Any:
 
 
 def _are_activations(nodes: list[Node]) -> bool:
-    """Whether `add` and `mul` will do. Every target has those, and fuses them, but it may round
-    them to 16 bits, which an index or a norm's sum of squares would not survive."""
-    exact = [node for node in nodes if _is_primitive(node)]
-    return not exact or (len(exact) < len(nodes) and len(set(map(width_of, nodes))) == 1)
+    """Whether to use `add` and `mul`, which even a target with no primitives has, and which the
+    others fuse into their neighbours. Work among primitives, or a broadcast of one, stays theirs.
+    """
+    primitives = [node for node in nodes if _is_primitive(node)]
+    is_mixed_alike = len(primitives) < len(nodes) and len(set(map(width_of, nodes))) == 1
+    return not primitives or is_mixed_alike
 
 
 def _is_primitive(node: Node) -> bool:
@@ -141,8 +147,9 @@ def _reversed(name: str, graph: Graph, _: Result, x: Operand, y: Operand) -> Lay
     return apply(graph, name, y, x)
 
 
-def _cast(graph: Graph, result: Result, x: Layout, *_: Any, **__: Any) -> Layout:
-    """Those that change values."""
+def cast(graph: Graph, result: Result, x: Layout, *_: Any, **__: Any) -> Layout:
+    if result.dtype in (torch.float32, torch.float64):
+        return x
     if result.dtype == torch.bool:
         return apply(graph, "equal", apply(graph, "equal", x, 0), 0)
     if result.dtype not in (torch.int32, torch.int64):
@@ -153,10 +160,15 @@ def _cast(graph: Graph, result: Result, x: Layout, *_: Any, **__: Any) -> Layout
 
 def _filled(graph: Graph, result: Result, like: Any, value: Any, *_: Any, **__: Any) -> Any:
     """`value`, in the shape of `like`."""
-    if isinstance(value, Layout):
-        return value.viewed(value.indices.expand(result.shape))
+    if not isinstance(value, Layout):
+        value = for_each_row(graph, value, like)
+    return cast(graph, result, value.viewed(value.indices.expand(result.shape)))
+
+
+def for_each_row(graph: Graph, constant: Weight | float, like: Layout) -> Layout:
+    """An op has as many rows as an operand, so this is a choice that never takes that operand."""
     one_column = take(graph, as_floats(graph, like).node, [0])
-    return apply(graph, "where", True, value, Layout(one_column, like.rows, like.row_numbers))
+    return apply(graph, "where", True, constant, Layout(one_column, like.rows, like.row_numbers))
 
 
 def _filled_with(value: float, graph: Graph, result: Result, like: Layout, **_: Any) -> Any:
@@ -192,7 +204,7 @@ RULES: dict[Any, Callable[..., Any]] = {
     **{getattr(aten, name): partial(_function, name) for name in _SAME_NAME},
     **{op: partial(_function, name) for op, name in _OTHER_NAME.items()},
     **{getattr(aten, k): partial(_activation, k) for k in ("silu", "relu", "sigmoid", "tanh")},
-    **dict.fromkeys((aten.to, aten._to_copy, aten.type_as), _cast),
+    **dict.fromkeys((aten.to, aten._to_copy, aten.type_as), cast),
     **dict.fromkeys((aten.full_like, aten.fill, aten.copy), _filled),
     **dict.fromkeys((aten.zeros_like, aten.empty_like, aten.zero), partial(_filled_with, 0)),
     **dict.fromkeys((aten.bitwise_and, aten.__and__), partial(_logical, "minimum")),

@@ -16,6 +16,7 @@ from aotpack.builder.capture.layout import (
     narrowed,
     same_in_each_row,
 )
+from aotpack.builder.capture.rules import pointwise
 from aotpack.builder.errors import UnsupportedModelError
 from aotpack.builder.graph import Graph, value_of, width_of
 from aotpack.builder.weights import Matrix, Weight
@@ -31,8 +32,10 @@ def _along(graph: Graph, x: Layout, dims: Sequence[int]) -> Layout:
 
 
 def reduce(
-    kind: str, graph: Graph, result: Result, x: Layout, dim: Any = None, *_: Any, **__: Any
+    kind: str, graph: Graph, result: Result, x: Layout, dim: Any = None, *_: Any, **options: Any
 ) -> Layout:
+    if options.get("dtype"):
+        x = pointwise.cast(graph, result, x)
     x = _along(graph, x, dim or range(len(x.shape)))
     node, run = x.node, x.shape[-1]
     if run > 1:
@@ -70,7 +73,7 @@ def _gather(graph: Graph, _: Result, x: Any, dim: int, index: Any) -> Any:
     return Layout(node, index.rows, index.indices.movedim(-1, dim))
 
 
-def _look_up(graph: Graph, result: Result, table: Weight, ids: Layout) -> Layout:
+def look_up(graph: Graph, result: Result, table: Weight, ids: Layout) -> Layout:
     """In float32, whatever the weights' format."""
     ids = narrowed(graph, as_floats(graph, ids))
     size = torch.Size(table.shape).numel()
@@ -91,9 +94,7 @@ def _embedding(graph: Graph, result: Result, weight: Any, ids: Any, *_: Any) -> 
     if isinstance(weight, Layout):
         raise UnsupportedModelError("it computes a table of embeddings from its input")
     if not _is_input(ids):
-        return _look_up(
-            graph, result, weight.whole() if isinstance(weight, Matrix) else weight, ids
-        )
+        return look_up(graph, result, weight.whole() if isinstance(weight, Matrix) else weight, ids)
     ids = _one_in_each_row(graph, ids)
     node = graph.add_op("embedding", result.shape[-1], ids=ids.node, weight=Matrix((weight,)))
     return Layout(node, ids.rows, torch.arange(ids.rows * width_of(node)).view(result.shape))
@@ -104,7 +105,11 @@ def _index(graph: Graph, result: Result, x: Any, indices: list[Any]) -> Any:
         return x.viewed(aten.index(x.indices, [index and index.read() for index in indices]))
     *whole_axes, chosen = indices
     if isinstance(x, Weight) and not whole_axes:
-        return _look_up(graph, result, x, chosen)
+        if not _is_input(chosen):  # a negative index counts from the end
+            apply = partial(pointwise.apply, graph)
+            from_end = apply("add", chosen, x.shape[0])
+            chosen = apply("where", apply("less", chosen, 0), from_end, chosen)
+        return look_up(graph, result, x, chosen)
     if any(whole_axes) or not isinstance(x, Layout) or not _is_input(chosen):
         raise UnsupportedModelError("it picks tokens by indices that it computes")
     x, chosen = as_matrix(graph, x), _one_in_each_row(graph, chosen)

@@ -21,7 +21,7 @@ from aotpack.builder.weights import Weight
 
 aten = torch.ops.aten
 
-_RESHAPES = (aten.view, aten.reshape, aten._unsafe_view, aten.unsqueeze, aten.squeeze)
+_VIEWS = (aten.view, aten.reshape, aten._unsafe_view, aten.unsqueeze, aten.squeeze)
 _SAME = {*moves.CASTS, aten.contiguous, aten.clone, aten.dropout}
 
 
@@ -74,7 +74,7 @@ def _follow(
 ) -> Any:
     others = [x for x in args if x is not scores]
     is_square = result.shape[-2:] == (scores.q.rows,) * 2
-    if packet in _SAME or (packet in _RESHAPES and is_square):
+    if packet in _SAME or (packet in _VIEWS and is_square):
         return scores if result.dtype == torch.float32 else None
     if scores.are_probabilities:
         if packet not in (aten.matmul, aten.bmm) or args[0] is not scores:

@@ -88,7 +88,29 @@ def turned_as_complex(x):
     return torch.view_as_real(pairs * torch.polar(torch.ones_like(angles), angles)).flatten(1)
 
 
+def written_in_a_region(x):
+    y = x * 1
+    view = y[:, 2:]
+    with torch.autocast("cpu", enabled=False), torch.no_grad():
+        y[:, :4].mul_(2)
+    return view + y[:, :10]
+
+
+def written_into_whole_numbers(x):
+    whole = (x * 3).long()
+    whole[:, :4] = x[:, 4:8] * 3
+    return (whole + (x * 3).sum(dim=1, keepdim=True, dtype=torch.int64)).float()
+
+
 UNRECOGNIZED = {
+    "writes in a region": written_in_a_region,
+    "writes that cast": written_into_whole_numbers,
+    "constants that are cast": lambda x: (
+        x * 10 ** -torch.arange(12).float() + (1 - (BIAS > 0).float())
+    ),
+    "a negative index": lambda x: BIAS[(x > 0).long() - 1],
+    "small arguments": lambda x: ((x / 1e8).log1p() + (x / 1e7).expm1()) * 1e7,
+    "infinities": lambda x: functional.pad(x, (0, 1), value=-torch.inf).cumsum(dim=1).exp(),
     "writes through views": written_in_place,
     "a router with groups": routed_by_groups,
     "complex numbers": turned_as_complex,
@@ -126,6 +148,8 @@ def test_what_no_rule_knows_falls_through_to_primitives(name):
         (lambda x: x.softmax(dim=0), "it mixes tokens"),
         (lambda x: (x @ x.T).relu() @ x, "in a way that attention does not"),
         (lambda x: x / x.shape[0], "depends on how many tokens"),
+        (lambda x: x / x.new_full((1,), x.shape[0]), "depends on how many tokens"),
+        (lambda x: x.round(decimals=1), "it uses aten.round"),
         (lambda x: x.bfloat16().float(), "rounds its activations to torch.bfloat16"),
         (lambda x: (x.long() * 2654435761).float(), "multiplies whole numbers"),
         (lambda x: x.lgamma(), "it uses aten.lgamma"),

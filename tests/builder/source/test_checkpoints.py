@@ -5,9 +5,11 @@ import shutil
 
 import numpy as np
 import pytest
+import transformers
 
 from aotpack.builder import BuildError, UnsupportedModelError, build
 from aotpack.builder.source.checkpoint import Checkpoint
+from aotpack.builder.source.skeleton import make_skeleton
 from aotpack.builder.source.text_settings import read_text_settings
 from aotpack.runtime import LLM
 from aotpack.runtime.package import Package
@@ -178,3 +180,10 @@ def test_tensors_that_the_config_leaves_out_are_noticed(folder):
     assert not Checkpoint(folder).tensors.unused
     edit_json(folder / "config.json", num_hidden_layers=1)
     assert "model.layers.1.mlp.up_proj.weight" in Checkpoint(folder).tensors.unused
+
+
+def test_experts_that_would_fill_memory_are_never_allocated():
+    sizes = {"num_hidden_layers": 1, "num_local_experts": 4096, "vocab_size": 64, "pad_token_id": 0}
+    config = transformers.AutoConfig.for_model("llama4_text", **sizes)
+    (layer,) = make_skeleton(transformers.Llama4ForCausalLM, config).model.layers
+    assert layer.feed_forward.experts.gate_up_proj.numel() > 2**38
