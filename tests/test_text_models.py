@@ -15,7 +15,7 @@ from support.reference import SMOLLM
 FAMILIES = ["llama", "qwen2", "qwen3", "mistral", "phi3", "gemma3", "qwen3_moe"]
 
 
-@pytest.mark.parametrize("name", [*TEXT_MODELS, SMOLLM])
+@pytest.mark.parametrize("name", [*TEXT_MODELS, pytest.param(SMOLLM, marks=pytest.mark.slow)])
 def test_f32_equals_transformers_in_every_way(name, checkpoint, package):
     reference.assert_every_way_equals_transformers(package(name), checkpoint(name))
 
@@ -29,7 +29,12 @@ def test_a_model_whose_head_is_named_decoder_equals_transformers(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "weights"), [*((name, "int8") for name in [*FAMILIES, SMOLLM]), ("llama", "bf16")]
+    ("name", "weights"),
+    [
+        *((name, "int8") for name in FAMILIES),
+        ("llama", "bf16"),
+        pytest.param(SMOLLM, "int8", marks=pytest.mark.slow),
+    ],
 )
 def test_rounded_formats_give_identical_logits_in_every_way(name, weights, package):
     results = five_ways(package(name, weights), prompts_for(package(name, weights)))

@@ -137,6 +137,7 @@ def test_pixel_limits_come_from_the_request_or_the_run_or_the_build(checkpoint, 
         assert_chat_equals_transformers(result, source, messages, size=size)
 
 
+@pytest.mark.slow
 def test_smolvlm_reads_text_and_names_a_colour_through_the_openai_client(package):
     sign, shape = (Image.new("RGB", (512, 384), "white") for _ in range(2))
     ImageDraw.Draw(sign).text((70, 130), "GARDEN", "black", ImageFont.load_default(90))

@@ -5,7 +5,8 @@ from aotpack.builder import BuildError, build
 from aotpack.cli.main import main
 
 STAGES = [
-    *("export", "flatten", "merge_sibling_linears", "fuse_gated_activations"),
+    *("export", "flatten", "recognize_rotations", "unshuffle_heads", "merge_duplicates"),
+    *("shuffle_weights", "merge_sibling_linears", "fuse_gated_activations"),
     *("hoist_row_selection", "decompose", "quantize", "target_rules"),
 ]
 

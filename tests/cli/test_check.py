@@ -50,10 +50,15 @@ def test_a_config_alone_gives_each_formats_size_or_refusal(config_alone):
     assert rows["Model"].endswith("(LlamaForCausalLM) builds for cpu")
     assert rows["Memory"] == "is for one request of 100 tokens; the model takes 512"
     assert rows["f32"].startswith("refused: --kv-cache-dtype int8 does not go with")
-    # Two layers each keep keys and values of two heads, 20 wide.
-    sizes = r"package \S+ KiB, memory (\S+) KiB \(weights (\S+) KiB, cache 160 bytes a token\)"
-    memory, weights = map(float, re.fullmatch(sizes, rows["int8"]).groups())
-    assert memory - weights == pytest.approx(100 * 160 / 1024, abs=0.1)
+    sizes = r"package \S+ KiB, memory (\S+) KiB \(weights (\S+) KiB, cache (\d+) bytes a token\)"
+    memory, weights, cache = map(float, re.fullmatch(sizes, rows["int8"]).groups())
+    assert memory - weights == pytest.approx(100 * cache / 1024, abs=0.1)
+
+
+def test_the_cache_of_cpu_is_that_of_its_package(checkpoint, package):
+    settings = Package.open(package("llama")).manifest["target_settings"]
+    per_token = forecast(checkpoint("llama")).formats["f32"].cache_per_token
+    assert per_token * settings["block_size"] == settings["block_bytes"]
 
 
 @pytest.mark.parametrize(
@@ -107,9 +112,11 @@ def test_a_pooling_model_needs_no_tokenizer_either(name, convert, config_alone):
 
 
 @pytest.mark.slow
-def test_a_target_may_state_its_own_cache(config_alone, monkeypatch):
-    monkeypatch.setattr(CpuCompiler, "cache_bytes_per_token", lambda *_: 7, raising=False)
-    assert forecast(config_alone("llama")).formats["f32"].cache_per_token == 7
+def test_a_target_that_states_no_cache_is_taken_to_keep_keys_and_values(config_alone, monkeypatch):
+    monkeypatch.delattr(CpuCompiler, "cache_bytes_per_token")
+    formats = forecast(config_alone("llama")).formats
+    # Two layers each keep keys and values of two heads, 20 wide.
+    assert (formats["f32"].cache_per_token, formats["int8"].cache_per_token) == (640, 320)
 
 
 @pytest.fixture(scope="module")
@@ -134,6 +141,4 @@ def test_the_sizes_are_those_of_a_package(target, weights, wide_hybrid, tmp_path
     if target == "cpu":
         settings = package.manifest["target_settings"]
         assert found.state == pytest.approx(settings["state_bytes"], rel=0.03)
-        # The target rounds a block up to an odd number of pages.
-        block_bytes = found.cache_per_token * settings["block_size"]
-        assert block_bytes <= settings["block_bytes"] <= 1.03 * block_bytes + 2 * 4096
+        assert found.cache_per_token * settings["block_size"] == settings["block_bytes"]

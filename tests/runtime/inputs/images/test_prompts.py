@@ -26,7 +26,9 @@ def maker_of(path):
     return InputProcessor(Package.open(path), EngineOptions())
 
 
-@pytest.mark.parametrize("name", ["qwen2_5_vl", "qwen3_vl", "smolvlm", SMOLVLM])
+@pytest.mark.parametrize(
+    "name", ["qwen2_5_vl", "qwen3_vl", "smolvlm", pytest.param(SMOLVLM, marks=pytest.mark.slow)]
+)
 def test_ids_and_pixels_equal_the_processors(name, checkpoint, package):
     maker = maker_of(package(name, "int8"))
     for size in SIZES[:1] if name == SMOLVLM else SIZES:
