@@ -94,7 +94,7 @@ def _reason(error: Exception) -> str:
         return message
     if "Constraints violated" in message:
         return "it loops over its tokens, or cuts them into chunks, in a way that no op stands for"
-    return f"its code cannot run on a step of any number of tokens (torch says: {message})"
+    return f"its code cannot run on a step of any number of tokens. Torch says: {message}"
 
 
 def _explain(error: Exception, model: nn.Module) -> str:

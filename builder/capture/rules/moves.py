@@ -1,6 +1,6 @@
 """Rules for ops that copy or move elements, and compute nothing."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -50,9 +50,17 @@ def find_rule(op: Any) -> Callable[..., Any] | None:
     def move(graph: Graph, _: Result, *args: Any, **kwargs: Any) -> Any:
         if any(isinstance(operand, Weight) for operand in tree_leaves(args)):
             raise UnsupportedModelError(MIXES_TOKENS)  # it has no axis of tokens to match theirs
+        if op is aten.roll.default:
+            _refuse_roll_of_tokens(*args, **kwargs)
         return rearranged(graph, op, args, kwargs)
 
     return move if moves_elements(op) else None
+
+
+def _refuse_roll_of_tokens(x: Layout, shifts: list[int], dims: Sequence[int] = ()) -> None:
+    """Tries one place, since a shift by as many tokens as the example has would move none."""
+    if not x.row_numbers.roll([1] * len(shifts), tuple(dims)).equal(x.row_numbers):
+        raise UnsupportedModelError(MIXES_TOKENS)
 
 
 def _reshaped(graph: Graph, result: Result, x: Layout, _: Any) -> Layout:

@@ -41,6 +41,7 @@ FUNCTIONS = {
         lambda x: x + x.view(-1, 3, 4).transpose(1, 2).flatten(1),
         ["take_columns", "add"],
     ),
+    "columns roll": (lambda x: x + x.roll(7, dims=1), ["take_columns", "add"]),
     "results join": (lambda x: torch.cat([x, layer(x)], dim=1), ["linear", "join_columns"]),
     "a matrix of [inputs, outputs] is a layer": (
         lambda x: torch.addmm(BIAS, x, SQUARE),
@@ -144,6 +145,7 @@ def test_what_no_rule_knows_falls_through_to_primitives(name):
         (lambda x: x - x.mean(dim=0), "it mixes tokens"),
         (lambda x: x.cumsum(dim=0), "it mixes tokens"),
         (lambda x: x.roll(1, dims=0), "it mixes tokens"),
+        (lambda x: x.roll(7, dims=0), "it mixes tokens"),  # a whole turn of the example's
         (lambda x: x * x[:1], "it mixes tokens"),
         (lambda x: x.softmax(dim=0), "it mixes tokens"),
         (lambda x: (x @ x.T).relu() @ x, "in a way that attention does not"),
