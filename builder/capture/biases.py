@@ -74,10 +74,11 @@ def decoder_settings(
 
 def encoder_settings(biases: Sequence[Bias], heads: int, longest: int | None) -> dict[str, Any]:
     """The arguments that only `biased_encoder_attention` has."""
-    masks = [mask for bias in biases if (mask := _transformers_mask(bias))]
+    found = list(map(_transformers_mask, biases))
+    masks = [mask for mask in found if mask]
     if any(mask.causal for mask in masks):
         raise UnsupportedModelError("its attention is causal, and is not in a decoder")
-    others = tuple(bias for bias in biases if not _transformers_mask(bias))
+    others = tuple(bias for bias, mask in zip(biases, found, strict=True) if not mask)
     table = _by_distance(others, heads, longest) if others else None
     return {"window": _narrowest(masks), "bias": table}
 

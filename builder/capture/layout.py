@@ -4,7 +4,6 @@ flatten.py has a worked example.
 """
 
 from collections.abc import Callable
-from functools import reduce
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -72,7 +71,7 @@ def rearranged(graph: Graph, op: Callable[..., Any], args: Any, kwargs: Any) -> 
         nodes = [as_floats(graph, x).node for x in by_node.values()]
         if len({value_of(node).rows for node in nodes}) > 1:
             raise UnsupportedModelError(MIXES_TOKENS)
-        whole = reduce(lambda x, other: join(graph, x, other), nodes)
+        whole = join(graph, nodes)
         starts = dict(zip(by_node, accumulate(map(width_of, nodes), initial=0), strict=False))
 
     def indices_in_whole(x: Layout) -> Tensor:

@@ -51,18 +51,19 @@ def rms_norm_with_rotary(x: Tensor, weight: Tensor, epsilon: float, table: Tenso
     return attention.apply_rotary_emb(norms.rms_norm(x, weight, epsilon), table, len(weight))
 
 
-@internal_op(rows_from="q")
-def paged_attention_with_rotary(q: Tensor, k: Tensor, rotary_table: Tensor, **rest: Any) -> Any:
-    q, k = (attention.apply_rotary_emb(x, rotary_table, rest["head_dim"]) for x in (q, k))
-    return attention.paged_attention(q, k, **rest)
+def _declare_with_rotary(name: str) -> None:
+    """`{name}_with_rotary` is that attention, which rotates its queries and keys itself."""
+
+    def attend(q: Tensor, k: Tensor, rotary_table: Tensor, **rest: Any) -> Any:
+        q, k = (attention.apply_rotary_emb(x, rotary_table, rest["head_dim"]) for x in (q, k))
+        return getattr(attention, name)(q, k, **rest)
+
+    attend.__name__ = f"{name}_with_rotary"
+    internal_op(rows_from="q")(attend)
 
 
-@internal_op(rows_from="q")
-def mm_encoder_attention_with_rotary(
-    q: Tensor, k: Tensor, rotary_table: Tensor, **rest: Any
-) -> Any:
-    q, k = (attention.apply_rotary_emb(x, rotary_table, rest["head_dim"]) for x in (q, k))
-    return attention.mm_encoder_attention(q, k, **rest)
+for _name in attention.ATTENTIONS:
+    _declare_with_rotary(_name)
 
 
 @internal_op()

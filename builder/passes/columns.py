@@ -1,7 +1,6 @@
 """Moves columns in as few ops as it takes, and in none where a layer's weights can move instead."""
 
 from collections.abc import Sequence
-from functools import reduce
 from typing import Any
 
 from torch.fx import Node
@@ -34,8 +33,11 @@ def take(graph: Graph, x: Node, sources: Sequence[int]) -> Node:
     return gathered(graph, list(map(origins(x).__getitem__, sources)))
 
 
-def join(graph: Graph, x: Node, other: Node) -> Node:
-    return graph.add_op("join_columns", width_of(x) + width_of(other), x=x, other=other)
+def join(graph: Graph, parts: Sequence[Node]) -> Node:
+    whole, *others = parts
+    for part in others:
+        whole = graph.add_op("join_columns", width_of(whole) + width_of(part), x=whole, other=part)
+    return whole
 
 
 def gathered(graph: Graph, wanted: Sequence[Column]) -> Node:
@@ -47,7 +49,7 @@ def gathered(graph: Graph, wanted: Sequence[Column]) -> Node:
         ((whole, sources),) = used.items()
     else:
         parts = [graph.add_columns(x, min(each), max(each) + 1) for x, each in used.items()]
-        whole = reduce(lambda x, other: join(graph, x, other), parts)
+        whole = join(graph, parts)
         places = {origin: place for place, origin in enumerate(origins(whole))}
         sources = [places[origin] for origin in wanted]
     if sources == list(range(sources[0], sources[0] + len(sources))):

@@ -1,7 +1,6 @@
 """Rules for products of matrices."""
 
 from collections.abc import Callable
-from functools import reduce
 from typing import Any
 
 import torch
@@ -24,7 +23,7 @@ def _linear(graph: Graph, _: Result, x: Any, weight: Any, bias: Any = None) -> A
     parts = (graph.add_columns(x.node, i, i + inputs) for i in range(0, width_of(x.node), inputs))
     products = [graph.add_op("linear", outputs, x=part, weight=matrix, bias=bias) for part in parts]
     indices = x.indices[..., :1] // inputs * outputs + torch.arange(outputs)
-    node = reduce(lambda x, other: join(graph, x, other), products)
+    node = join(graph, products)
     return Layout(node, x.rows, indices if len(weight.shape) > 1 else indices[..., 0])
 
 

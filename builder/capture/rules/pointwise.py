@@ -16,6 +16,7 @@ from aotpack.builder.capture.layout import (
     as_row,
     narrowed,
 )
+from aotpack.builder.capture.rules.moves import CASTS
 from aotpack.builder.errors import UnsupportedModelError
 from aotpack.builder.graph import Graph, op_name, width_of
 from aotpack.builder.passes.columns import MOVES, take
@@ -204,7 +205,7 @@ RULES: dict[Any, Callable[..., Any]] = {
     **{getattr(aten, name): partial(_function, name) for name in _SAME_NAME},
     **{op: partial(_function, name) for op, name in _OTHER_NAME.items()},
     **{getattr(aten, k): partial(_activation, k) for k in ("silu", "relu", "sigmoid", "tanh")},
-    **dict.fromkeys((aten.to, aten._to_copy, aten.type_as), cast),
+    **dict.fromkeys(CASTS, cast),
     **dict.fromkeys((aten.full_like, aten.fill, aten.copy), _filled),
     **dict.fromkeys((aten.zeros_like, aten.empty_like, aten.zero), partial(_filled_with, 0)),
     **dict.fromkeys((aten.bitwise_and, aten.__and__), partial(_logical, "minimum")),

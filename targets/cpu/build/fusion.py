@@ -2,12 +2,10 @@
 
 from typing import Any
 
-from torch import Tensor
 from torch.fx import Node
 
-from aotpack.builder import ops
 from aotpack.builder.graph import Graph, arguments_of, op_name, weight_of, width_of
-from aotpack.builder.ops import ATTENTIONS, NORMS, internal_op
+from aotpack.builder.ops import ATTENTIONS, NORMS
 from aotpack.builder.passes.patterns import Call, Var, rule
 from aotpack.targets.cpu.build.packing import scratch_row_bytes
 
@@ -59,22 +57,6 @@ def _norm(graph: Graph, node: Node, norm: Node) -> Node | None:
     product, normed = graph.add_results(fused, width_of(node), width_of(norm))
     norm.replace_all_uses_with(normed)
     return product
-
-
-@internal_op(rows_from="q")
-def biased_paged_attention_with_rotary(
-    q: Tensor, k: Tensor, rotary_table: Tensor, **rest: Any
-) -> Any:
-    q, k = (ops.apply_rotary_emb(x, rotary_table, rest["head_dim"]) for x in (q, k))
-    return ops.biased_paged_attention(q, k, **rest)
-
-
-@internal_op(rows_from="q")
-def biased_encoder_attention_with_rotary(
-    q: Tensor, k: Tensor, rotary_table: Tensor, **rest: Any
-) -> Any:
-    q, k = (ops.apply_rotary_emb(x, rotary_table, rest["head_dim"]) for x in (q, k))
-    return ops.biased_encoder_attention(q, k, **rest)
 
 
 def _rotated(name: str) -> Call:

@@ -10,6 +10,7 @@ import onnxruntime as ort
 
 from aotpack.runtime.errors import EngineError, PackageError, PluginError
 from aotpack.runtime.package import Package
+from aotpack.runtime.replay import has_experts
 from aotpack.runtime.targets import Array, ExecutorOptions, how_to_install
 from aotpack.targets.cuda.run.driver import count_gpus
 from aotpack.targets.cuda.run.gpu import Gpu, has_provider, open_gpu
@@ -131,10 +132,9 @@ class CudaExecutor:
 
 def _require_capability(package: Package, gpu: Gpu) -> None:
     """ONNX Runtime would load such a package, and fail at its first request."""
-    ops = package.manifest["ops"]
     needs = {
-        "its experts": "routed_experts" in ops or "fused_moe" in ops,
-        "its attention sinks": "biased_paged_attention" in ops,
+        "its experts": has_experts(package),
+        "its attention sinks": "biased_paged_attention" in package.manifest["ops"],
         "its bfloat16": package.manifest["target_settings"]["activations"] == "bfloat16",
     }
     capability = gpu.driver.capability()

@@ -8,6 +8,7 @@ import openvino as ov
 
 from aotpack.runtime.errors import EngineError, OptionError, PackageError
 from aotpack.runtime.package import Package
+from aotpack.runtime.replay import has_experts
 from aotpack.runtime.targets import Array, ExecutorOptions
 from aotpack.targets.executor_errors import allocating_cache, require_layout
 from aotpack.targets.xpu.run.ir import read_model
@@ -113,7 +114,7 @@ def _choose_device(core: Any, wanted: str | None) -> str:
 
 def gpu_refusal(core: Any, device: str, package: Package) -> str | None:
     """Why this GPU cannot run the package. Its one kernel of GroupedMatMul is oneDNN's."""
-    if not package.manifest["ops"].keys() & {"routed_experts", "fused_moe"}:
+    if not has_experts(package):
         return None
     if package.manifest["target_settings"]["precision"] == "f32":
         return f"{NO_F32_EXPERTS}. Build it with other --weights"
