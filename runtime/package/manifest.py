@@ -8,10 +8,19 @@ MANIFEST = "manifest.json"
 VariantStatus = Literal["executed", "by proxy", "compiled only"]
 
 
-class Source(TypedDict):
+class Origin(TypedDict):
+    """A checkpoint or an adapter."""
+
     model: str
     revision: str | None
+    license: NotRequired[str]  # as its model card names it
+    documents: NotRequired[list[str]]  # the members that hold its model card and licence
+
+
+class Source(Origin):
     architecture: str
+    quantization: NotRequired[str]  # the method that the checkpoint came quantized with
+    adapter: NotRequired[Origin]
 
 
 class TensorSpec(TypedDict):
