@@ -24,9 +24,24 @@ _NOT_TEXT = re.compile("[\0\udc80-\udcff]")  # a sign of UTF-16, or a byte that 
     type=click.IntRange(min=-1),
     help="Cut a longer text to this many tokens, or with -1 to the model's limit.",
 )
+@click.option(
+    "--prompt-name",
+    help="Put this one of the model's prompts before each text, in place of its default. "
+    "'' puts none.",
+)
+@click.option(
+    "--dimensions",
+    type=click.IntRange(min=1),
+    help="Cut each embedding to this many numbers. It is for Matryoshka models.",
+)
 @engine_options
 def embed(
-    file: str, texts: tuple[str, ...], truncate_prompt_tokens: int | None, **options: Any
+    file: str,
+    texts: tuple[str, ...],
+    truncate_prompt_tokens: int | None,
+    prompt_name: str | None,
+    dimensions: int | None,
+    **options: Any,
 ) -> None:
     """Print each text's embedding, as one JSON list a line.
 
@@ -37,7 +52,12 @@ def embed(
         done = 0
         while some := list(islice(remaining, _LINES_AT_ONCE)):
             try:
-                vectors = llm.embed(some, truncate_prompt_tokens=truncate_prompt_tokens)
+                vectors = llm.embed(
+                    some,
+                    truncate_prompt_tokens=truncate_prompt_tokens,
+                    prompt_name=prompt_name,
+                    dimensions=dimensions,
+                )
             except RequestError as error:
                 raise _reworded(error, "text" if texts else "line", done) from None
             click.echo("\n".join(map(json.dumps, vectors.tolist())))
@@ -47,6 +67,8 @@ def embed(
 def _reworded(error: RequestError, unit: str, done: int) -> click.ClickException:
     """Python counts one call's inputs from 0, and a person counts all of the lines from 1."""
     message = str(error).replace("truncate_prompt_tokens", "--truncate-prompt-tokens")
+    if error.field == "dimensions":
+        message = f"--{message}"
     if error.index is not None:
         message = message.replace(f"input {error.index}", f"{unit} {done + error.index + 1}", 1)
     return click.ClickException(message)

@@ -33,7 +33,7 @@ def checkpoint(store):
         if "/" in name:
             return name
         from support.checkpoints import write_text_model
-        from support.pooling_checkpoints import POOLING_MODELS, write_pooling_model
+        from support.pooling_checkpoints import POOLING_MODELS, PROMPTED_MODELS, write_pooling_model
         from support.vision_checkpoints import (
             RECURRENT_VISION_MODELS,
             VISION_MODELS,
@@ -43,7 +43,7 @@ def checkpoint(store):
         with FileLock(store / f"{name}.lock"):
             if not (store / name).exists():
                 writers = dict.fromkeys(VISION_MODELS | RECURRENT_VISION_MODELS, write_vision_model)
-                writers |= dict.fromkeys(POOLING_MODELS, write_pooling_model)
+                writers |= dict.fromkeys(POOLING_MODELS | PROMPTED_MODELS, write_pooling_model)
                 write = writers.get(name, write_text_model)
                 write(name, store / f"{name}.partial").rename(store / name)
         return store / name

@@ -13,7 +13,7 @@ from aotpack.builder.source.text_settings import TextSettings
 from aotpack.runtime.errors import OptionError
 from aotpack.runtime.inputs.images.family import PixelRange
 from aotpack.runtime.inputs.images.prompts import overridden
-from aotpack.runtime.package.manifest import ModelSpec, PoolingSpec, VisionSpec
+from aotpack.runtime.package.manifest import ModelSpec, NamedPrompt, PoolingSpec, VisionSpec
 
 
 def model_spec(
@@ -59,13 +59,45 @@ def _pooling_spec(checkpoint: Checkpoint, last: Graph, text: TextSettings) -> Po
                 "transformers classifies by another token than the last"
             )
     labels: Any = config.id2label
-    return PoolingSpec(
+    spec = PoolingSpec(
         task=pooling.task,
         method=pooling.method,
         activation=pooling.activation,
         width=width,
         labels=[str(labels.get(index, index)) for index in range(width) if classifies],
     )
+    if pooling.prompts:
+        spec["prompts"] = {
+            name: NamedPrompt(text=prompt, pooled_from=_pooled_from(checkpoint, text, prompt))
+            for name, prompt in pooling.prompts.items()
+        }
+    if pooling.default_prompt_name is not None and pooling.default_prompt:
+        _refuse_full_context(checkpoint, len(text.tokenizer.encode(pooling.default_prompt)))
+        spec["default_prompt_name"] = pooling.default_prompt_name
+    if pooling.truncate_dim and pooling.truncate_dim < width:
+        spec["truncate_dim"] = pooling.truncate_dim
+    if not classifies and (trained := getattr(config, "matryoshka_dimensions", None)):
+        if not isinstance(trained, list) or not all(type(size) is int for size in trained):
+            raise BuildError(f"matryoshka_dimensions must list whole numbers, not {trained!r}")
+        spec["matryoshka_dimensions"] = trained
+    return spec
+
+
+def _pooled_from(checkpoint: Checkpoint, text: TextSettings, prompt: str) -> int:
+    """sentence-transformers counts the prompt alone, though its end may merge with a text."""
+    assert checkpoint.pooling
+    if checkpoint.pooling.include_prompt or not prompt:
+        return 0
+    ids = text.tokenizer.encode(prompt).ids
+    return len(ids) - (bool(ids) and ids[-1] in checkpoint.tokenizer.all_special_ids)
+
+
+def _refuse_full_context(checkpoint: Checkpoint, prompt_tokens: int) -> None:
+    if prompt_tokens >= (length := _usable_length(checkpoint)):
+        raise BuildError(
+            f"the default prompt has {prompt_tokens} tokens, and the model takes {length}, which "
+            "leaves no room for a text"
+        )
 
 
 def _vision_spec(

@@ -41,6 +41,8 @@ _HARMLESS_OVERRIDES = {
     *("trust_remote_code", "padding_side", "use_cache"),
     *("dtype", "torch_dtype", "attn_implementation", "device_map", "add_pooling_layer"),
 }
+# sentence-transformers knows these names in every embedder, saved or not.
+_EMBEDDER_PROMPTS = {"query": "", "document": ""}
 _SUPPORTED = (
     "Supported: a Transformer, then one kind of Pooling, any Dense modules, and perhaps Normalize."
 )
@@ -68,13 +70,17 @@ def read_embedder(files: CheckpointFiles) -> Pooling:
     for place, (name, _) in enumerate(modules):
         if name != ("Dense" if place else "Pooling"):
             raise _unsupported(f"{name} modules in that place")
+    settings = _module_settings(files, modules[0][1])
     embedder = Pooling(
         "embed",
-        _method(_module_settings(files, modules[0][1])),
+        _method(settings),
         "normalize" if normalizes else "none",
         tuple(_dense(files, folder) for _, folder in modules[1:]),
+        prompts=_EMBEDDER_PROMPTS,
+        include_prompt=bool(settings.get("include_prompt", True)),
+        truncate_dim=_size(read_json(files.folder / _MODEL_SETTINGS), "truncate_dim"),
     )
-    return _with_text_settings(files, embedder, "last_hidden_state")
+    return _with_text_settings(files, _with_prompts(files, embedder), "last_hidden_state")
 
 
 def read_cross_encoder(files: CheckpointFiles, classifier: Pooling) -> tuple[Pooling, str | None]:
@@ -82,7 +88,7 @@ def read_cross_encoder(files: CheckpointFiles, classifier: Pooling) -> tuple[Poo
     if modules := _modules_after_transformer(files):
         raise _unsupported(f"{modules[0][0]} modules in a cross-encoder")
     activation = read_json(files.folder / _MODEL_SETTINGS).get("activation_fn")
-    return _with_text_settings(files, classifier, "logits"), activation
+    return _with_text_settings(files, _with_prompts(files, classifier), "logits"), activation
 
 
 def torch_activation(class_path: object, known: Mapping[str, Kind]) -> Kind:
@@ -124,8 +130,6 @@ def _module_settings(files: CheckpointFiles, folder: str) -> dict[str, Any]:
 def _method(settings: Mapping[str, Any]) -> Any:
     if not settings:
         raise BuildError("the config.json of the Pooling module is missing")
-    if not settings.get("include_prompt", True):
-        raise _unsupported("models that leave their prompt out of the pooling (include_prompt)")
     flagged = [mode for mode, flag, _ in _MODES if settings.get(f"pooling_mode_{flag}")]
     modes = settings.get("pooling_mode") or flagged or "mean"
     for mode, _, method in _MODES:
@@ -163,16 +167,22 @@ def _read(files: CheckpointFiles, folder: str, key: str, shape: tuple[int, ...])
     return tensor
 
 
+def _with_prompts(files: CheckpointFiles, pooling: Pooling) -> Pooling:
+    model = read_json(files.folder / _MODEL_SETTINGS)
+    saved, default = model.get("prompts") or {}, model.get("default_prompt_name")
+    if not isinstance(saved, dict) or not all(isinstance(p, str | None) for p in saved.values()):
+        raise BuildError(f"prompts in {_MODEL_SETTINGS} must give a text for each name")
+    prompts = {**pooling.prompts, **{name: text or "" for name, text in saved.items()}}
+    if default not in (None, *prompts):
+        raise BuildError(
+            f"default_prompt_name in {_MODEL_SETTINGS} is {default!r}, and its prompts are: "
+            f"{', '.join(prompts) or 'none'}"
+        )
+    return replace(pooling, prompts=prompts, default_prompt_name=default)
+
+
 def _with_text_settings(files: CheckpointFiles, pooling: Pooling, output: str) -> Pooling:
     """`output` is what the Transformer module must take from its model."""
-    model = read_json(files.folder / _MODEL_SETTINGS)
-    if (model.get("prompts") or {}).get(model.get("default_prompt_name")):
-        cure = f"Remove it from {_MODEL_SETTINGS}, and write the prompt in each text."
-        raise _unsupported("models that put a prompt before every text (default_prompt_name)", cure)
-    if model.get("truncate_dim"):
-        cure = f"Remove it from {_MODEL_SETTINGS}, and cut the embeddings yourself."
-        raise _unsupported("models that cut their embeddings short (truncate_dim)", cure)
-
     # Early releases named this file after the family.
     found = sorted(files.folder.glob("sentence_*_config.json"))
     settings = read_json(found[0]) if found else {}
@@ -183,11 +193,16 @@ def _with_text_settings(files: CheckpointFiles, pooling: Pooling, output: str) -
     plain_text = {"text": {"method": "forward", "method_output_name": output}}
     if (modalities := settings.get("modality_config", plain_text)) != plain_text:
         raise _unsupported(f"Transformer modules with the modality_config {modalities}")
-    max_length = settings.get("max_seq_length")
-    if max_length is not None and (not isinstance(max_length, int) or max_length < 1):
-        raise BuildError(f"max_seq_length must be a positive whole number, not {max_length!r}")
+    max_length = _size(settings, "max_seq_length")
     return replace(pooling, max_length=max_length, lower_case=bool(settings.get("do_lower_case")))
 
 
-def _unsupported(things: str, advice: str = _SUPPORTED) -> UnsupportedModelError:
-    return UnsupportedModelError(f"sentence-transformers' {things} are not supported. {advice}")
+def _size(settings: Mapping[str, Any], key: str) -> int | None:
+    size = settings.get(key)
+    if size is not None and (type(size) is not int or size < 1):
+        raise BuildError(f"{key} must be a positive whole number, not {size!r}")
+    return size
+
+
+def _unsupported(things: str) -> UnsupportedModelError:
+    return UnsupportedModelError(f"sentence-transformers' {things} are not supported. {_SUPPORTED}")

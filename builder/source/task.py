@@ -1,6 +1,7 @@
 """What a model that does not generate makes of a text."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from aotpack.builder.weights import Weight
@@ -24,3 +25,13 @@ class Pooling:
     dense_layers: tuple[Dense, ...] = ()
     max_length: int | None = None  # in place of the tokenizer's
     lower_case: bool = False
+    # The rest are sentence-transformers' settings of the same names.
+    prompts: Mapping[str, str] = field(default_factory=dict)
+    default_prompt_name: str | None = None
+    include_prompt: bool = True
+    truncate_dim: int | None = None
+
+    @property
+    def default_prompt(self) -> str:
+        name = self.default_prompt_name
+        return "" if name is None else self.prompts[name]

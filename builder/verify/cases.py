@@ -73,8 +73,9 @@ def make_cases(package: Package, checkpoint: Checkpoint) -> tuple[RowsCase, list
     ids = ids[: min(length, _SHORT_TOKENS) if checkpoint.is_encoder else length]
     prose = RowsCase(Prompt(ids), {"input_ids": torch.tensor([ids])}, "pooling" in model)
     cases: list[Case] = []
-    if checkpoint.pooling:
-        cases.append(pooled_case(checkpoint, prompts.tokenizer, text, length))
+    if pooling := checkpoint.pooling:
+        longest = _TOKENS + len(prompts.encode(pooling.default_prompt, add_special_tokens=False))
+        cases.append(pooled_case(checkpoint, prompts, text, min(longest, model["max_model_len"])))
     if vision := checkpoint.vision:
         picture = draw_picture()
         text = model["vision"]["placeholder"] + CAPTION

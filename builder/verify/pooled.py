@@ -1,11 +1,11 @@
 """The texts whose embeddings or scores a pooling package is verified on."""
 
+import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from tokenizers import Tokenizer
 from torch import Tensor
 from torch.nn import functional
 
@@ -15,24 +15,21 @@ from aotpack.builder.source.checkpoint import Checkpoint
 from aotpack.builder.source.task import Pooling
 from aotpack.builder.verify.reference import Reference
 from aotpack.runtime.engine.request import Prompt
+from aotpack.runtime.inputs.pooling_prompts import Pair, pooling_prompts
+from aotpack.runtime.inputs.prompts import InputProcessor
 from aotpack.runtime.replay import over_tokens, relative_error
 
 _WORD_COUNTS = (1, 4, 9, 17, 40, 300)
 _QUESTION = "What is this Passage about?"
 
-
-def _weighted_mean(rows: Tensor) -> Tensor:
-    weights = torch.arange(1.0, len(rows) + 1)
-    return weights @ rows / weights.sum()
-
-
-_METHODS: dict[str, Callable[[Tensor], Tensor]] = {
-    "cls": lambda rows: rows[0],
-    "last": lambda rows: rows[-1],
-    "mean": lambda rows: rows.mean(dim=0),
-    "mean_sqrt_length": lambda rows: rows.sum(dim=0) / len(rows) ** 0.5,
-    "weighted_mean": _weighted_mean,
-    "max": lambda rows: rows.amax(dim=0),
+# From the pooled rows, and the place of each in its text, counted from 1.
+_METHODS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
+    "cls": lambda rows, _: rows[0],
+    "last": lambda rows, _: rows[-1],
+    "mean": lambda rows, _: rows.mean(dim=0),
+    "mean_sqrt_length": lambda rows, _: rows.sum(dim=0) / len(rows) ** 0.5,
+    "weighted_mean": lambda rows, places: places @ rows / places.sum(),
+    "max": lambda rows, _: rows.amax(dim=0),
 }
 
 
@@ -59,34 +56,56 @@ class PooledCase:
             inputs["token_type_ids"] = torch.tensor([prompt.token_types])
         if self.pooling.task == "classify":
             return reference.logits(inputs)
-        vector = _METHODS[self.pooling.method](reference.hidden_rows(inputs))
+        rows = reference.hidden_rows(inputs)[prompt.pooled_from :]
+        places = torch.arange(1.0, len(rows) + 1) + prompt.pooled_from
+        vector = _METHODS[self.pooling.method](rows, places)
         for weight, bias, activation in self.pooling.dense_layers:
             vector = functional.linear(vector, weight.values(), bias.values() if bias else None)
             vector = ops.ACTIVATIONS[activation](vector) if activation else vector
-        return vector
+        return vector[: self.pooling.truncate_dim]
 
 
 def pooled_case(
-    checkpoint: Checkpoint, tokenizer: Tokenizer, prose: str, max_length: int
+    checkpoint: Checkpoint, processor: InputProcessor, prose: str, max_length: int
 ) -> PooledCase:
-    """Texts of mixed length, and for a classifier pairs too. `tokenizer` is the package's."""
+    """Texts of mixed length, and for a classifier pairs too, each after any default prompt."""
     pooling, words = checkpoint.pooling, prose.split()
     assert pooling
-    tokenizer = Tokenizer.from_str(tokenizer.to_str())
-    tokenizer.enable_truncation(max_length)
+
+    def tokenized(*texts: str) -> Any:
+        cased = [_lowered(t, checkpoint.tokenizer) if pooling.lower_case else t for t in texts]
+        return checkpoint.tokenizer(*cased, truncation=True, max_length=max_length)
+
+    pooled_from = 0
+    if pooling.default_prompt and not pooling.include_prompt:
+        ids = tokenized(pooling.default_prompt)["input_ids"]
+        pooled_from = len(ids) - (bool(ids) and ids[-1] in checkpoint.tokenizer.all_special_ids)
     prompts = []
     for index, count in enumerate(_WORD_COUNTS):
         is_pair = pooling.task == "classify" and index % 2
         passage = " ".join(words[7 * index :][:count])
-        texts: Any = [_QUESTION, passage] if is_pair else [passage]
-        ours = tokenizer.encode(*texts)
-        theirs: Any = checkpoint.tokenizer(
-            *(text.lower() if pooling.lower_case else text for text in texts),
-            truncation=True,
-            max_length=max_length,
-        )
+        given = Pair(_QUESTION, passage) if is_pair else passage
+        first, *rest = given if isinstance(given, Pair) else [given]
+        theirs = tokenized(pooling.default_prompt + first, *rest)
+        if len(theirs["input_ids"]) <= pooled_from:  # the word has merged with the prompt's end
+            continue
+        (ours,) = pooling_prompts(processor, [given], max_length, truncate_to=max_length)
         types = theirs.get("token_type_ids") if is_pair else None
-        if ours.ids != theirs["input_ids"] or types not in (ours.type_ids, None):
-            raise VerificationError("the tokenizer gives other ids than in transformers")
-        prompts.append(Prompt(ours.ids, token_types=types if checkpoint.is_encoder else None))
+        if ours.token_ids != theirs["input_ids"] or types not in (ours.token_types, None):
+            raise VerificationError(
+                "the tokenizer and the default prompt give other ids than in transformers"
+            )
+        if ours.pooled_from != pooled_from:
+            raise VerificationError(
+                f"the package leaves {ours.pooled_from} tokens out of the pooling, and the "
+                f"checkpoint {pooled_from} (include_prompt)"
+            )
+        prompts.append(replace(ours, token_types=types if checkpoint.is_encoder else None))
     return PooledCase(prompts, pooling)
+
+
+def _lowered(text: str, tokenizer: Any) -> str:
+    """A prompt may hold special tokens, which a tokenizer finds before it changes the case."""
+    added = tokenizer.added_tokens_decoder.values()
+    kept = "|".join(re.escape(token.content) for token in added if not token.normalized) or "(?!)"
+    return re.sub(f"({kept})|.", lambda found: found[1] or found[0].lower(), text)

@@ -12,6 +12,7 @@ from aotpack.runtime.api.prepare import (
     Call,
     ChatKeywords,
     Conversations,
+    EmbeddingKeywords,
     Params,
     PoolingKeywords,
     Prompts,
@@ -73,7 +74,7 @@ class AsyncLLM(BaseLLM):
                 unfinished -= output.finish_reason is not None
                 yield output
 
-    async def embed(self, prompts: Prompts, **keywords: Unpack[PoolingKeywords]) -> Array:
+    async def embed(self, prompts: Prompts, **keywords: Unpack[EmbeddingKeywords]) -> Array:
         return await self._run(prepare.pool, "embed", prompts, **keywords)
 
     async def classify(self, prompts: Prompts, **keywords: Unpack[PoolingKeywords]) -> Array:

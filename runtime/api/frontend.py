@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cached_property, partial
+from numbers import Integral
 from typing import TYPE_CHECKING
 
 from aotpack.runtime.engine.cache_size import resolve_max_model_len
@@ -19,7 +20,7 @@ from aotpack.runtime.inputs.prompts import InputProcessor
 from aotpack.runtime.package import Package
 from aotpack.runtime.package.tasks import main_program
 from aotpack.runtime.params.engine import EngineOptions
-from aotpack.runtime.params.sampling import SamplingParams
+from aotpack.runtime.params.sampling import SamplingParams, is_within
 from aotpack.runtime.targets import open_executor
 
 if TYPE_CHECKING:
@@ -95,15 +96,35 @@ class Frontend:
         return Evaluation(prompt, listener, output["width"] or 0)
 
     def poolings(
-        self, prompts: Sequence[Prompt], listener: Listener, *, use_activation: bool = True
+        self,
+        prompts: Sequence[Prompt],
+        listener: Listener,
+        *,
+        use_activation: bool = True,
+        dimensions: int | None = None,
     ) -> list[Pooling]:
+        if dimensions is not None:
+            self._check_dimensions(dimensions)
         for prompt in prompts:
             self._check_length(prompt, room=0)
         method = self.model["pooling"]["method"]
-        return [Pooling(prompt, listener, method, use_activation) for prompt in prompts]
+        return [Pooling(prompt, listener, method, use_activation, dimensions) for prompt in prompts]
 
     def close(self) -> None:
         self.thread.close()
+
+    def _check_dimensions(self, asked: int) -> None:
+        """Few Matryoshka models say that they are, so one that lists no widths may have any."""
+        spec = self.model["pooling"]
+        width, trained = spec["width"], spec.get("matryoshka_dimensions")
+        if spec["task"] != "embed":
+            raise RequestError("dimensions is for embeddings", "dimensions")
+        if not is_within(asked, Integral, 1, width):
+            raise RequestError(f"dimensions must be from 1 to {width}, not {asked!r}", "dimensions")
+        if trained and asked not in (sizes := {*trained, spec.get("truncate_dim", width), width}):
+            listed = ", ".join(map(str, sorted(sizes)))
+            message = f"dimensions must be one that this model lists ({listed}), not {asked}"
+            raise RequestError(message, "dimensions")
 
     def _check_length(self, prompt: Prompt, room: int) -> None:
         length, limit = len(prompt.token_ids), self.engine.max_model_len

@@ -13,6 +13,7 @@ from aotpack.runtime.api.prepare import (
     Call,
     ChatKeywords,
     Conversations,
+    EmbeddingKeywords,
     Params,
     PoolingKeywords,
     Prompts,
@@ -107,7 +108,7 @@ class LLM(BaseLLM):
         requests = prepare.stream(self._frontend, prompt, params, events.put, **keywords)
         return self._stream(requests, events)
 
-    def embed(self, prompts: Prompts, **keywords: Unpack[PoolingKeywords]) -> Array:
+    def embed(self, prompts: Prompts, **keywords: Unpack[EmbeddingKeywords]) -> Array:
         """The float32 embedding of one prompt or of several, as [prompts, width]."""
         return self._run(prepare.pool(self._frontend, "embed", prompts, **keywords))
 

@@ -41,6 +41,11 @@ class ChatKeywords(SchedulingKeywords, total=False):
 class PoolingKeywords(SchedulingKeywords, total=False):
     truncate_prompt_tokens: int | None
     use_activation: bool
+    prompt_name: str | None
+
+
+class EmbeddingKeywords(PoolingKeywords, total=False):
+    dimensions: int | None
 
 
 class OutputCollector:
@@ -117,10 +122,13 @@ def logits(frontend: Frontend, prompt: TextOrIds) -> Call[Array]:
 
 
 def pool(
-    frontend: Frontend, task: Task, prompts: Prompts, **keywords: Unpack[PoolingKeywords]
+    frontend: Frontend, task: Task, prompts: Prompts, **keywords: Unpack[EmbeddingKeywords]
 ) -> Call[Array]:
     require_task(frontend.model, task)
-    return _pool(frontend, _as_batch(prompts), numbered, lambda vectors: vectors, **keywords)
+    inputs = _as_batch(prompts)
+    return _pool(
+        frontend, inputs, numbered, lambda name: [name] * len(inputs), lambda v: v, **keywords
+    )
 
 
 def score(
@@ -130,7 +138,9 @@ def score(
     **keywords: Unpack[PoolingKeywords],
 ) -> Call[Array]:
     scoring = Scoring(frontend.model, queries, documents)
-    return _pool(frontend, scoring.inputs, scoring.naming, scoring.scores, **keywords)
+    return _pool(
+        frontend, scoring.inputs, scoring.naming, scoring.prompt_names, scoring.scores, **keywords
+    )
 
 
 def _complete(
@@ -154,23 +164,34 @@ def _pool(
     frontend: Frontend,
     inputs: Sequence[Any],
     naming: Naming,
+    prompt_names: Callable[[str | None], Sequence[str | None]],
     finish: Callable[[Array], Array],
     truncate_prompt_tokens: int | None = None,
     use_activation: bool = True,
+    prompt_name: str | None = None,
+    dimensions: int | None = None,
     **scheduling: Unpack[SchedulingKeywords],
 ) -> Call[Array]:
     if not isinstance(use_activation, bool):
         message = f"use_activation must be True or False, not {use_activation!r}"
         raise RequestError(message, "use_activation")
     processor, limit, collector = frontend.prompts, frontend.engine.max_model_len, OutputCollector()
-    prompts = list(pooling_prompts(processor, inputs, limit, truncate_prompt_tokens, naming=naming))
-    requests = frontend.poolings(
-        _with_scheduling(prompts, **scheduling), collector, use_activation=use_activation
+    names = prompt_names(prompt_name)
+    prompts = pooling_prompts(
+        processor, inputs, limit, truncate_prompt_tokens, naming=naming, prompt_names=names
     )
+    requests = frontend.poolings(
+        _with_scheduling(list(prompts), **scheduling),
+        collector,
+        use_activation=use_activation,
+        dimensions=dimensions,
+    )
+    spec = frontend.model["pooling"]
+    width = dimensions or spec.get("truncate_dim", spec["width"])
 
     def combine(events: list[Any]) -> Array:
         vectors = np.array([request.vector for request in requests], np.float32)
-        return finish(vectors.reshape(len(requests), frontend.model["pooling"]["width"]))
+        return finish(vectors.reshape(len(requests), width))
 
     return Call(requests, collector, combine)
 

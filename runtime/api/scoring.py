@@ -27,6 +27,7 @@ class Scoring:
             message = f"there are {len(queries)} queries and {len(self.documents)} documents"
             raise RequestError(f"{message}; give one query, or one for each document", query_field)
         self._by_cosine = model["pooling"]["task"] == "embed"
+        self._prompts = list(model["pooling"].get("prompts", ()))
         self.inputs: Sequence[str | Pair] = self.documents + queries
         if not self._by_cosine:
             self.inputs = [
@@ -38,6 +39,13 @@ class Scoring:
         if index >= len(self.documents):
             return f"query {index - len(self.documents)}", self._query_field
         return f"document {index}{'' if self._by_cosine else ' with its query'}", "documents"
+
+    def prompt_names(self, asked: str | None) -> list[str | None]:
+        """One for each of `inputs`. A name is for the queries, and an embedder's documents then
+        get the prompt that sentence-transformers' `encode_document` gives them."""
+        documents = len(self.documents) if self._by_cosine else 0
+        of_documents = "document" if asked in self._prompts else asked
+        return [of_documents] * documents + [asked] * (len(self.inputs) - documents)
 
     def scores(self, vectors: Array) -> Array:
         """One for each document, from one vector for each of `inputs`."""

@@ -17,17 +17,24 @@ class Pooling(Request):
     """Its listener gets (this, vector), once `finish_poolings` has seen it."""
 
     def __init__(
-        self, prompt: Prompt, listener: Listener, method: str, use_activation: bool = True
+        self,
+        prompt: Prompt,
+        listener: Listener,
+        method: str,
+        use_activation: bool = True,
+        dimensions: int | None = None,
     ) -> None:
         super().__init__(prompt, listener)
         self.use_activation = use_activation
+        self.dimensions = dimensions
         self.vector: Array | None = None
         self._method = method
         if method != "last":
-            self.first_wanted = 0
+            self.first_wanted = prompt.pooled_from
 
     def wanted(self, end: int) -> range:
-        return range(1) if self._method == "cls" else super().wanted(end)
+        rows = super().wanted(end)
+        return rows[:1] if self._method == "cls" else rows
 
     def consume(self, rows: Array) -> None:
         first, length = self.first_wanted, len(self.token_ids)
@@ -40,7 +47,7 @@ class Pooling(Request):
         self.vector = combine.reduce(rows)
         self.finished = self._method == "cls" or self.first_wanted == length
         if self.finished and self._method in _DIVISORS:
-            self.vector /= _DIVISORS[self._method](length)
+            self.vector /= _DIVISORS[self._method](self.prompt.pooled_from, length)
 
     def report(self) -> None:
         if self.finished:
@@ -58,9 +65,15 @@ def finish_poolings(
     if head:
         (raw,) = head({"pooled": raw})
         finite &= np.isfinite(raw).all(axis=1)
-    activated = _ACTIVATIONS[spec["activation"]](raw)
+    activate = _ACTIVATIONS[spec["activation"]]
+    activated = activate(raw)
     for row, request in enumerate(requests):
-        request.vector = activated[row] if request.use_activation else raw[row]
+        if request.dimensions:  # OpenAI and vLLM cut and then normalize
+            cut = raw[row : row + 1, : request.dimensions]
+            request.vector = (activate(cut) if request.use_activation else cut)[0]
+        else:  # sentence-transformers normalizes and then cuts
+            whole = activated[row] if request.use_activation else raw[row]
+            request.vector = whole[: spec.get("truncate_dim")]
     message = "the model's output for this input is not finite (NaN or infinity)"
     return {requests[row]: EngineError(message) for row in np.flatnonzero(~finite)}
 
@@ -76,10 +89,11 @@ def _softmax(logits: Array) -> Array:
     return weights
 
 
-_DIVISORS: dict[str, Callable[[int], float]] = {
-    "mean": float,
-    "mean_sqrt_length": math.sqrt,
-    "weighted_mean": lambda length: length * (length + 1) / 2,
+# From where the pooled positions start and end. A position's weight counts the prompt before it.
+_DIVISORS: dict[str, Callable[[int, int], float]] = {
+    "mean": lambda start, end: end - start,
+    "mean_sqrt_length": lambda start, end: math.sqrt(end - start),
+    "weighted_mean": lambda start, end: (end - start) * (start + end + 1) / 2,
 }
 _ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "none": lambda raw: raw,

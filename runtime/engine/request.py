@@ -30,6 +30,7 @@ class Prompt:
     images: tuple[PlacedImage, ...] = ()
     positions: Array | None = None  # [tokens, axes], where images do not count as text does
     token_types: list[int] | None = None  # which text of a pair each token is in
+    pooled_from: int = 0  # the tokens before it are read, and left out of the pooling
 
     def images_within(self, start: int, end: int) -> list[PlacedImage]:
         return [image for image in self.images if image.start < end and start < image.end]

@@ -42,6 +42,7 @@ class InputProcessor:
     def __init__(self, package: Package, options: EngineOptions) -> None:
         self.tokenizer = Tokenizer.from_str(package.text(TOKENIZER))
         self.vocab_size = package.manifest["model"]["vocab_size"]
+        self.pooling = package.manifest["model"].get("pooling")
         self._chat = package.json(CHAT)
         self.can_chat = "default" in self._chat["templates"]
         self.chat_template: str = self._chat["templates"].get("default", "")
@@ -118,8 +119,18 @@ class InputProcessor:
 
     def encode_rendered(self, text: str) -> list[int]:
         """For what `render` gave."""
-        text = self._splitter.with_aliases(text) if self._splitter else text
-        return self.encode(text, add_special_tokens=False)
+        return self.encode(self.keeping_special_tokens(text), add_special_tokens=False)
+
+    def keeping_special_tokens(self, text: str) -> str:
+        """For the model's own text, whose special tokens hold even where a user's are split."""
+        return self._splitter.with_aliases(text) if self._splitter else text
+
+    @cached_property
+    def framing_ids(self) -> tuple[list[int], list[int]]:
+        """The ids that the tokenizer puts before any text, and after it."""
+        (encoding,) = self.encodings(["a"], add_special_tokens=True)
+        own = [place for place, text in enumerate(encoding.sequence_ids) if text is not None]
+        return (encoding.ids[: own[0]], encoding.ids[own[-1] + 1 :]) if own else ([], [])
 
     def encodings(
         self, texts: Sequence[str | tuple[str, str]], *, add_special_tokens: bool

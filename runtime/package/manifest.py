@@ -2,7 +2,7 @@
 
 from typing import Any, Literal, NotRequired, TypedDict
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # the newest. A build writes `format_version_for` its model.
 MANIFEST = "manifest.json"
 
 VariantStatus = Literal["executed", "by proxy", "compiled only"]
@@ -49,14 +49,25 @@ class VisionSpec(TypedDict):
     settings: dict[str, Any]  # the family's own
 
 
+class NamedPrompt(TypedDict):
+    """What sentence-transformers puts before a text."""
+
+    text: str
+    pooled_from: int  # the first position that is pooled, counting any start token
+
+
 class PoolingSpec(TypedDict):
     """Hidden rows are pooled, then pass the `head` program if there is one, then `activation`."""
 
     task: Literal["embed", "classify"]
     method: Literal["cls", "last", "mean", "mean_sqrt_length", "weighted_mean", "max"]
     activation: Literal["none", "normalize", "sigmoid", "softmax"]
-    width: int  # of the result
+    width: int  # of the whole result
     labels: list[str]  # a classifier's
+    prompts: NotRequired[dict[str, NamedPrompt]]
+    default_prompt_name: NotRequired[str]  # only of a prompt that is not empty
+    truncate_dim: NotRequired[int]  # the columns that stay after `activation`; under `width`
+    matryoshka_dimensions: NotRequired[list[int]]  # the widths that the model was trained for
 
 
 class ModelSpec(TypedDict):
@@ -123,3 +134,9 @@ class Manifest(TypedDict):
     target_settings: dict[str, Any]
     members: dict[str, Member]
     verification: Verification
+
+
+def format_version_for(model: ModelSpec) -> int:
+    """The oldest whose runtimes give this model's results, so that as many as can will read it."""
+    pooling = model.get("pooling")
+    return 2 if pooling and pooling.keys() & {"default_prompt_name", "truncate_dim"} else 1

@@ -41,10 +41,22 @@ BIASED_ENCODERS = {
         tokenizers.word_piece,
     ),
 }
+# Each has a default prompt. The embedders leave it out of the pooling, and have a truncate_dim.
+PROMPTED_MODELS = {
+    "prompted_encoder": POOLING_MODELS["bert_embedder"],
+    "prompted_decoder": ("qwen3", "AutoModel", {"head_dim": 32}, tokenizers.byte_level),
+    "prompted_reranker": POOLING_MODELS["bert_reranker"],
+}
+PROMPTS = {
+    "query": "Find the Passage that answers this question: ",
+    "document": "Text: ",
+    "marked": "[SEP]<|im_start|>Q<|im_end|>",  # special tokens of either tokenizer
+}
 
 
 def write_pooling_model(name, folder, **changes):
-    model_type, model_class, settings, tokenizer = (POOLING_MODELS | BIASED_ENCODERS)[name]
+    known = POOLING_MODELS | BIASED_ENCODERS | PROMPTED_MODELS
+    model_type, model_class, settings, tokenizer = known[name]
     config = transformers.AutoConfig.for_model(model_type, **(SIZES | settings | changes))
     randomized(getattr(transformers, model_class).from_config(config)).save_pretrained(folder)
     tokenizer().save_pretrained(folder)
@@ -56,7 +68,27 @@ def write_pooling_model(name, folder, **changes):
         write_modules(folder, "lasttoken")
         # As published, it names a class whose head and `model.` prefix it does not have.
         edit_json(folder / "config.json", architectures=["Qwen3ForCausalLM"])
+    elif name == "prompted_encoder":
+        dense = (config.hidden_size, 24)
+        write_modules(folder, "mean_tokens", dense, max_seq_length=128, do_lower_case=True)
+        write_prompts(folder, "marked", truncate_dim=16)
+    elif name == "prompted_decoder":
+        write_modules(folder, "weightedmean_tokens")
+        write_prompts(folder, "query", truncate_dim=16)
+    elif name == "prompted_reranker":
+        from sentence_transformers import CrossEncoder
+
+        model = CrossEncoder(
+            str(folder), device="cpu", prompts=PROMPTS, default_prompt_name="query"
+        )
+        model.save(str(folder), create_model_card=False)
     return folder
+
+
+def write_prompts(folder, default, include_prompt=False, **settings):
+    edit_json(folder / "1_Pooling/config.json", include_prompt=include_prompt)
+    settings |= {"prompts": PROMPTS, "default_prompt_name": default}
+    edit_json(folder / "config_sentence_transformers.json", **settings)
 
 
 def write_modules(folder, mode, dense=(), normalize=True, **settings):

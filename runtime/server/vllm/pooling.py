@@ -42,6 +42,12 @@ class PoolingHandler(Handler[RequestBody]):
     def naming(self, index: int) -> tuple[str, str]:
         return numbered(index)
 
+    def prompt_names(self, count: int) -> list[str | None]:
+        return [self.request.prompt_name] * count
+
+    def dimensions(self) -> int | None:
+        return None
+
     @abstractmethod
     def inputs(self) -> Sequence[Any]:
         """Texts, pairs or lists of token ids."""
@@ -81,9 +87,14 @@ class PoolingHandler(Handler[RequestBody]):
             request.truncate_prompt_tokens,
             request.add_special_tokens,
             self.naming,
+            self.prompt_names(len(inputs)),
         ):
-            prompts = [request.with_scheduling(prompt)]
-            yield from frontend.poolings(prompts, listener, use_activation=request.use_activation)
+            yield from frontend.poolings(
+                [request.with_scheduling(prompt)],
+                listener,
+                use_activation=request.use_activation,
+                dimensions=self.dimensions(),
+            )
 
     def _bounded(self, given: Any, index: int) -> Any:
         """A text that is far too long is never tokenized whole."""
@@ -107,20 +118,20 @@ class PoolingHandler(Handler[RequestBody]):
 class EmbeddingHandler(PoolingHandler[EmbeddingRequest]):
     task = "embed"
 
+    def dimensions(self) -> int | None:
+        return self.request.dimensions
+
     def inputs(self) -> Sequence[Any]:
-        width = self.frontend.model["pooling"]["width"]
-        if self.request.dimensions not in (None, width):
-            message = f"dimensions is not supported: this model's embeddings have {width}"
-            raise RequestError(message, "dimensions")
         self.check_count(len(inputs := as_batch(self.request.input)))
         if self.request.add_special_tokens and not isinstance(inputs[0], str):
             return checked_prompts(self.frontend.prompts, inputs)
         return inputs
 
     def results(self, vectors: Array) -> Json:
-        activation = self.frontend.model["pooling"]["activation"]
-        is_normalized = activation == "normalize" and self.request.use_activation
-        if self.request.normalize and not is_normalized:
+        spec = self.frontend.model["pooling"]
+        is_normalized = spec["activation"] == "normalize" and self.request.use_activation
+        is_cut_since = "truncate_dim" in spec and not self.request.dimensions
+        if self.request.normalize and (is_cut_since or not is_normalized):
             vectors = normalized(vectors)
         if self.request.encoding_format == "base64":
             embeddings = [base64.b64encode(row.tobytes()).decode() for row in vectors.astype("<f4")]
@@ -163,6 +174,9 @@ class ScoringHandler(PoolingHandler[ScoringBody]):
 
     def naming(self, index: int) -> tuple[str, str]:
         return self._scoring.naming(index)
+
+    def prompt_names(self, count: int) -> list[str | None]:
+        return self._scoring.prompt_names(self.request.prompt_name)
 
     def inputs(self) -> Sequence[Any]:
         queries, documents = getattr(self.request, self.query_field), self.request.documents

@@ -25,6 +25,7 @@ class PoolingRequest(EngineRequest):
         True, validation_alias=AliasChoices("use_activation", "normalize", "activation", "softmax")
     )
     add_special_tokens: bool = True
+    prompt_name: str | None = Field(None, max_length=1024)
 
 
 class InputRequest(PoolingRequest):

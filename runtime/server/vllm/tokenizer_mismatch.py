@@ -21,7 +21,7 @@ def checked_prompts(processor: InputProcessor, inputs: Sequence[list[int]]) -> l
         prompts = [Prompt(processor.checked_ids(ids, "input")) for ids in inputs]
     except RequestError as error:
         raise RequestError(f"{error}. {_LIKELY_CAUSE}", "input") from None
-    start, end = _special_ids(processor)
+    start, end = processor.framing_ids
     if any(
         ids[: len(start)] != start or ids[len(ids) - len(end) :] != end for ids in inputs if ids
     ):
@@ -30,10 +30,3 @@ def checked_prompts(processor: InputProcessor, inputs: Sequence[list[int]]) -> l
             f"adds. {_LIKELY_CAUSE}"
         )
     return prompts
-
-
-def _special_ids(processor: InputProcessor) -> tuple[list[int], list[int]]:
-    """The ids that the tokenizer puts before any text, and after it."""
-    (encoding,) = processor.encodings(["a"], add_special_tokens=True)
-    own = [place for place, text in enumerate(encoding.sequence_ids) if text is not None]
-    return (encoding.ids[: own[0]], encoding.ids[own[-1] + 1 :]) if own else ([], [])

@@ -99,7 +99,7 @@ def test_classify_names_the_likeliest_label(package):
         ("/v1/embeddings", {"input": "a " * 40_000}, "input", "0 is too long: it has 80000 char"),
         ("/v1/embeddings", {"input": [10**6]}, "input", "token ids run"),
         ("/v1/embeddings", {"input": ["a"] * 2049}, "input", "2049 items, and the limit is 2048"),
-        ("/v1/embeddings", {"input": "a", "dimensions": 8}, "dimensions", "72"),
+        ("/v1/embeddings", {"input": "a", "dimensions": 73}, "dimensions", "from 1 to 72"),
         ("/v1/embeddings", {"input": "a", "embed_dtype": "float16"}, "embed_dtype", "supported"),
         ("/v1/embeddings", {"input": "a", "truncate_prompt_tokens": 1}, None, "2 special tokens"),
         ("/score", {"queries": ["a", "b"], "documents": "c"}, "queries", "2 queries"),
