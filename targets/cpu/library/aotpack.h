@@ -61,9 +61,10 @@ typedef struct {
 } aotpack_info;
 
 // Either text or token ids. Like all that a call is given, it need not outlast the call.
+// Text follows an embedder's default prompt, if it has one. Token ids are taken as they are.
 typedef struct {
   uint32_t size;
-  uint32_t verbatim;  // not 0: put no start or end token around the text
+  uint32_t verbatim;  // not 0: put no start token, end token or default prompt around the text
   const char *text;   // UTF-8, ending in NUL
   const int32_t *token_ids;
   size_t token_count;

@@ -111,6 +111,25 @@ static aotpack_status read_pooling(Description *d, aotpack_error *error) {
   return AOTPACK_OK;
 }
 
+static aotpack_status read_embedding(Description *d, aotpack_error *error) {
+  d->whole_width = (d->head.output_width ? d->head : d->body).output_width;
+  const uint32_t *truncate_dim = find_record(d->sections, "truncate_dim", sizeof *truncate_dim);
+  d->embedding_width = truncate_dim ? *truncate_dim : d->whole_width;
+  if (!d->embedding_width || d->embedding_width > d->whole_width)
+    return malformed(d, "the embedding's width is out of range", error);
+  ARRAY(char) prompt;
+  READ_SECTION(d->sections, "default_prompt", prompt);
+  if (!prompt.count) return AOTPACK_OK;
+  const uint32_t *pooled_from = find_record(d->sections, "pooled_from", sizeof *pooled_from);
+  if (prompt.items[prompt.count - 1] || !pooled_from)
+    return malformed(d, "the default prompt is not whole", error);
+  if (strlen(prompt.items) + 1 < prompt.count)
+    return fail(error, AOTPACK_UNSUPPORTED, "this library cannot take a NUL in a default prompt");
+  d->default_prompt = prompt.items;
+  d->pooled_from = *pooled_from;
+  return AOTPACK_OK;
+}
+
 static aotpack_status read_model(Description *d, aotpack_error *error) {
   const ModelRecord *model = d->model = find_record(d->sections, "model", sizeof *model);
   if (!model || !IS_TERMINATED(model->platform) || !model->block_size || !model->max_model_len ||
@@ -126,7 +145,7 @@ static aotpack_status read_model(Description *d, aotpack_error *error) {
   bool gives_logits = !d->is_encoder && d->body.output_width == model->vocab_size;
   if (!d->body.output_width || !(d->embeds || gives_logits) || d->body.widths[POSITIONS] > MAX_AXES)
     return malformed(d, "its programs do not fit the model", error);
-  return AOTPACK_OK;
+  return d->embeds ? read_embedding(d, error) : AOTPACK_OK;
 }
 
 static aotpack_status check_file(const Description *d, const FileRecord *record, bool verify,

@@ -64,6 +64,9 @@ typedef struct {
   Program body, head;
   bool is_encoder, embeds, normalizes;
   Pooling pooling;
+  size_t whole_width, embedding_width;  // before and after sentence-transformers' truncate_dim
+  const char *default_prompt;           // NULL if the model has none
+  size_t pooled_from;                   // in a text that follows the default prompt
 } Description;
 
 // Checks every file's size too, and if asked its checksum. The caller frees `sections`.

@@ -4,34 +4,41 @@
 #include "model.h"
 
 static void accumulate(Pooling pooling, double *sums, const float *row, size_t width,
-                       size_t position) {
+                       size_t position, bool is_first) {
   double weight = pooling == WEIGHTED_MEAN ? position + 1 : 1;
   for (size_t i = 0; i < width; i++)
     if (pooling != MAXIMUM)
       sums[i] += weight * row[i];
-    else if (!position || row[i] > sums[i] || isnan(row[i]))
+    else if (is_first || row[i] > sums[i] || isnan(row[i]))
       sums[i] = row[i];
 }
 
-static double divisor(Pooling pooling, double length) {
+// A position's weight counts the prompt before it.
+static double divisor(Pooling pooling, double start, double end) {
+  double length = end - start;
   switch (pooling) {
     case MEAN:
       return length;
     case MEAN_SQRT_LENGTH:
       return sqrt(length);
     case WEIGHTED_MEAN:
-      return length * (length + 1) / 2;
+      return length * (start + end + 1) / 2;
     default:
       return 1;
   }
 }
 
-static aotpack_status pool(aotpack_model *model, const Tokens *tokens, double *sums, float *pooled,
-                           aotpack_error *error) {
+static aotpack_status pool(aotpack_model *model, const Tokens *tokens, size_t pooled_from,
+                           double *sums, float *pooled, aotpack_error *error) {
   const Description *d = &model->description;
   size_t length = tokens->count, width = d->body.output_width;
-  size_t first_wanted = d->pooling == LAST ? length - 1 : 0;
-  size_t wanted_end = d->pooling == CLS ? 1 : length;
+  if (length <= pooled_from)
+    return fail(error, AOTPACK_INVALID_ARGUMENT,
+                "the text has nothing to pool: with the default prompt it has %zu tokens, and this "
+                "model leaves out the first %zu",
+                length, pooled_from);
+  size_t first_wanted = d->pooling == LAST ? length - 1 : pooled_from;
+  size_t wanted_end = d->pooling == CLS ? first_wanted + 1 : length;
   model->cached.count = 0;
   model->long_rope = needs_long_rope(model, length);
   for (size_t start = 0, end; start < wanted_end; start = end) {
@@ -40,27 +47,30 @@ static aotpack_status pool(aotpack_model *model, const Tokens *tokens, double *s
     size_t rows = min_size(end, wanted_end) - first;
     TRY(step(model, tokens, end, first, rows, error));
     for (size_t row = 0; row < rows; row++)
-      accumulate(d->pooling, sums, (float *)model->output.data + row * width, width, first + row);
+      accumulate(d->pooling, sums, (float *)model->output.data + row * width, width, first + row,
+                 first + row == first_wanted);
   }
-  for (size_t i = 0; i < width; i++) pooled[i] = sums[i] / divisor(d->pooling, length);
+  for (size_t i = 0; i < width; i++) pooled[i] = sums[i] / divisor(d->pooling, pooled_from, length);
   return AOTPACK_OK;
 }
 
-static aotpack_status finish(aotpack_model *model, float *pooled, float *embedding,
+// As in sentence-transformers, the whole is normalized and then cut.
+static aotpack_status finish(aotpack_model *model, float *pooled, float *whole, float *embedding,
                              aotpack_error *error) {
   const Description *d = &model->description;
-  size_t width = model->info.embedding_width;
+  size_t width = d->whole_width;
   if (d->head.output_width) {
     aot_tensor inputs[INPUT_KINDS] = {[POOLED] = {pooled, 1, d->body.output_width}};
-    TRY(native_run(&model->native, &d->head, inputs, (aot_tensor){embedding, 1, width}, 1, error));
+    TRY(native_run(&model->native, &d->head, inputs, (aot_tensor){whole, 1, width}, 1, error));
   } else {
-    memcpy(embedding, pooled, width * sizeof *pooled);
+    memcpy(whole, pooled, width * sizeof *pooled);
   }
   double squares = 0;
-  for (size_t i = 0; i < width; i++) squares += (double)embedding[i] * embedding[i];
+  for (size_t i = 0; i < width; i++) squares += (double)whole[i] * whole[i];
   if (!isfinite(squares))
     return fail(error, AOTPACK_FAILED, "the model's output is not finite (NaN or infinity)");
-  for (size_t i = 0; d->normalizes && i < width; i++) embedding[i] /= fmax(sqrt(squares), 1e-12);
+  double norm = d->normalizes ? fmax(sqrt(squares), 1e-12) : 1;
+  for (size_t i = 0; i < d->embedding_width; i++) embedding[i] = whole[i] / norm;
   return AOTPACK_OK;
 }
 
@@ -74,13 +84,18 @@ static aotpack_status embed(aotpack_model *model, const aotpack_prompt *prompt, 
   Tokens tokens = {};
   double *sums = calloc(model->description.body.output_width, sizeof *sums);
   float *pooled = calloc(model->description.body.output_width, sizeof *pooled);
-  aotpack_status status = sums && pooled ? AOTPACK_OK : out_of_memory(error);
+  float *whole = calloc(model->description.whole_width, sizeof *whole);
+  aotpack_status status = sums && pooled && whole ? AOTPACK_OK : out_of_memory(error);
   if (status == AOTPACK_OK) status = read_fitting_prompt(model, prompt, 0, &tokens, error);
-  if (status == AOTPACK_OK) status = pool(model, &tokens, sums, pooled, error);
-  if (status == AOTPACK_OK) status = finish(model, pooled, embedding, error);
+  if (status == AOTPACK_OK) {
+    size_t pooled_from = gets_default_prompt(model, prompt) ? model->description.pooled_from : 0;
+    status = pool(model, &tokens, pooled_from, sums, pooled, error);
+  }
+  if (status == AOTPACK_OK) status = finish(model, pooled, whole, embedding, error);
   free(tokens.items);
   free(sums);
   free(pooled);
+  free(whole);
   return status;
 }
 

@@ -18,13 +18,12 @@ static aotpack_status load(aotpack_model *model, const char *folder, aotpack_opt
 
   uint32_t length = options.max_model_len ? options.max_model_len : d->model->max_model_len;
   size_t blocks = d->is_encoder ? 0 : blocks_for(model, length);
-  const Program *last = d->head.output_width ? &d->head : &d->body;
   model->info = (aotpack_info){
       .size = sizeof model->info,
       .takes_text = !model->tokenizer.refusal,
       .vocab_size = d->model->vocab_size,
       .max_model_len = length,
-      .embedding_width = d->embeds ? last->output_width : 0,
+      .embedding_width = d->embedding_width,
       .cache_bytes = blocks * d->model->block_bytes + d->model->state_bytes,
       .variant = model->native.variant->name,
   };

@@ -24,6 +24,9 @@ struct aotpack_model {
 // Sets `busy`, or fails if another call has. The caller clears it.
 aotpack_status acquire(aotpack_model *model, aotpack_error *error);
 
+// Whether the model's default prompt goes before this one, which read_prompt has accepted.
+bool gets_default_prompt(const aotpack_model *model, const aotpack_prompt *prompt);
+
 // Appends the prompt's ids, each of them in the vocabulary.
 aotpack_status read_prompt(const aotpack_model *model, const aotpack_prompt *prompt, Tokens *tokens,
                            aotpack_error *error);

@@ -1,13 +1,31 @@
 // Turns text or token ids into a prompt that is safe to run.
 #include "model.h"
 
+bool gets_default_prompt(const aotpack_model *model, const aotpack_prompt *prompt) {
+  return model->description.default_prompt && prompt->text && !prompt->verbatim;
+}
+
+// They are tokenized as one text, since a token may span the two.
+static aotpack_status encode_after_default(const aotpack_model *model, const char *text,
+                                           Tokens *tokens, aotpack_error *error) {
+  const char *prefix = model->description.default_prompt;
+  char *joined = malloc(strlen(prefix) + strlen(text) + 1);
+  if (!joined) return out_of_memory(error);
+  strcat(strcpy(joined, prefix), text);
+  aotpack_status status = encode_text(&model->tokenizer, joined, true, tokens, error);
+  free(joined);
+  return status;
+}
+
 aotpack_status read_prompt(const aotpack_model *model, const aotpack_prompt *given, Tokens *tokens,
                            aotpack_error *error) {
   aotpack_prompt prompt;
   TRY(read_struct(given, &prompt, sizeof prompt, "prompt", error));
   if (!prompt.text == !prompt.token_ids)
     return fail(error, AOTPACK_INVALID_ARGUMENT, "a prompt must have either text or token_ids");
-  if (prompt.text) {
+  if (gets_default_prompt(model, &prompt)) {
+    TRY(encode_after_default(model, prompt.text, tokens, error));
+  } else if (prompt.text) {
     TRY(encode_text(&model->tokenizer, prompt.text, !prompt.verbatim, tokens, error));
   } else {
     for (size_t i = 0; i < prompt.token_count; i++) APPEND(tokens, prompt.token_ids[i]);
