@@ -13,6 +13,7 @@ from click.testing import CliRunner
 from aotpack.cli.main import main
 from aotpack.runtime import LLM, SamplingParams
 from aotpack.runtime.package import Package
+from aotpack.runtime.package.manifest import FORMAT_VERSION
 
 FIXTURES = sorted(Path(__file__).with_name("fixtures").glob("*.pkg"))
 each_fixture = pytest.mark.parametrize("path", FIXTURES, ids=lambda path: path.stem)
@@ -48,7 +49,6 @@ def test_it_holds_no_path_of_its_build_machine(path):
     assert not re.findall(rb"/(?:home|root|tmp|work|Users)/|site-packages", path.read_bytes())
 
 
-def test_the_present_format_and_all_before_it_have_a_fixture(tiny_package):
-    present = Package.open(tiny_package).manifest["format_version"]
+def test_the_present_format_and_all_before_it_have_a_fixture():
     versions = {Package.open(path).manifest["format_version"] for path in FIXTURES}
-    assert versions == set(range(1, present + 1))
+    assert versions == set(range(1, FORMAT_VERSION + 1))
