@@ -6,9 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from aotpack.cli.options import engine_options, integer_option
+from aotpack.cli.options import engine_options, integer_option, take_package
 from aotpack.cli.report import Rows, print_rows
-from aotpack.runtime.package import Package
 from aotpack.runtime.sizes import format_size
 
 if TYPE_CHECKING:
@@ -25,7 +24,7 @@ def bench(file: str, rounds: int, profile: bool, as_json: bool, **options: Any) 
     """Measure a package's speed and memory, against what this machine can do at most."""
     from aotpack.runtime.bench.measure import measure
 
-    report = measure(Package.open(file), options, rounds, profile)
+    report = measure(take_package(file, options), options, rounds, profile)
     if profile and report.workloads["prefill"].op_seconds is None:
         click.echo("Note: this package's target cannot time its ops.", err=True)
     if as_json:

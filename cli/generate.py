@@ -71,7 +71,7 @@ def chat(file: str, system: str | None, **options: Any) -> None:
         piped.reconfigure(encoding="utf-8-sig")  # or a byte-order mark would begin the first line
     with open_package(file, options, "generate") as llm:
         if not llm.has_chat_template:
-            raise click.ClickException(f"{file} has no chat template; use `aotpack generate`")
+            raise click.ClickException("this package has no chat template; use `aotpack generate`")
         messages = _opening(system)
         images: list[str] = []
         while (line := _read_line("> " if interactive else "")) is not None:

@@ -8,6 +8,7 @@ from typing import Any
 
 import click
 
+from aotpack.cli.download_display import displaying_download
 from aotpack.runtime.api.llm import LLM
 from aotpack.runtime.errors import RequestError
 from aotpack.runtime.package import Package
@@ -65,7 +66,16 @@ pixel_options = _together(
     integer_option("--max-pixels", None, "Shrink a larger image to this area."),
 )
 
+trust_options = _together(
+    click.option(
+        "--sha256", metavar="DIGEST", help="Refuse any other file. A URL needs this or a key."
+    ),
+    click.option("--public-key", metavar="FILE", help="Refuse a file that this key did not sign."),
+    click.option("--signature", metavar="FILE", help="A path or a URL. By default, FILE.sig."),
+)
+
 engine_options = _together(
+    trust_options,
     click.option("--device", help="Where to run, or which variant, such as avx2."),
     integer_option("--threads", None, "By default, one for each usable core."),
     integer_option("--max-model-len", None, "Tokens in a prompt and its answer."),
@@ -122,11 +132,18 @@ sampling_options = _together(
 )
 
 
+def take_package(file: str, options: dict[str, Any], **keywords: Any) -> Package:
+    """Opens a path or a URL, and removes the options that say which file to trust."""
+    trust = {name: options.pop(name) for name in ("sha256", "public_key", "signature")}
+    with displaying_download() as watcher:
+        return Package.open(file, watcher=watcher, **trust, **keywords)
+
+
 def open_package(file: str, options: dict[str, Any], task: Task) -> LLM:
     """The engine's notes go to standard error."""
     logging.basicConfig(format="Note: %(message)s")
     logging.getLogger("aotpack").setLevel(logging.INFO)
-    package = Package.open(file)
+    package = take_package(file, options)
     require_task(package.manifest["model"], task)
     return LLM(package, **options)
 

@@ -3,13 +3,22 @@
 import json
 from contextlib import suppress
 from dataclasses import fields
+from functools import partial
 from typing import Any
 
 import click
 
-from aotpack.cli.options import engine_options, integer_option, media_options, size_option
+from aotpack.cli.options import (
+    engine_options,
+    integer_option,
+    media_options,
+    size_option,
+    take_package,
+)
 from aotpack.runtime.params.engine import EngineOptions
 from aotpack.runtime.server.options import ServerOptions
+
+_ENGINE_OPTIONS = {field.name for field in fields(EngineOptions)}
 
 
 def _origins(
@@ -73,6 +82,7 @@ def _origins(
 def run(file: str, **options: Any) -> None:
     """Serve a package over OpenAI's HTTP API."""
     own = ServerOptions(**{field.name: options.pop(field.name) for field in fields(ServerOptions)})
+    engine = EngineOptions(**{name: options.pop(name) for name in _ENGINE_OPTIONS & options.keys()})
     from aotpack.runtime.server.serve import serve
 
-    serve(file, EngineOptions(**options), own)
+    serve(partial(take_package, file, options, private=True), engine, own)

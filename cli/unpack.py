@@ -6,9 +6,11 @@ import re
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import click
 
+from aotpack.cli.options import take_package, trust_options
 from aotpack.runtime import targets
 from aotpack.runtime.errors import OptionError, PackageError
 from aotpack.runtime.package import Package
@@ -26,16 +28,19 @@ _PLAIN_PART = re.compile(r"(?!\.+$)[^\\:\x00-\x1f\x7f]+")
     metavar="NAME",
     help="Whose code to write, if the package has several platforms.  [default: this host's]",
 )
-def unpack(file: str, folder: Path, platform: str | None) -> None:
+@trust_options
+def unpack(file: str, folder: Path, platform: str | None, **trust: Any) -> None:
     """Write a package's files into DIR, a new or empty folder.
 
     Among them is the C library that runs the model, if its target has one. This runs none of the
     package's code.
     """
-    package = Package.open(file)
+    package = take_package(file, trust)
     for name in package.manifest["members"]:
         if name == MANIFEST or not all(map(_PLAIN_PART.fullmatch, name.split("/"))):
-            raise PackageError(f"cannot unpack {file}: {name!r} is not a safe name for a member")
+            raise PackageError(
+                f"cannot unpack {package.name}: {name!r} is not a safe name for a member"
+            )
     package.check_members()
     contents = _contents(package, platform)
     # Last, so that a folder with a manifest is complete.

@@ -1,4 +1,4 @@
-"""The package file and its manifest. See docs/package-format.md."""
+"""The package file, its manifest, and how it is fetched and trusted. See docs/package-format.md."""
 
 from aotpack.runtime.package.reader import Package
 

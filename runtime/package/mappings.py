@@ -1,5 +1,6 @@
 """A package's bytes: shared with its file and watched for changes, or a private copy."""
 
+import io
 import mmap
 import os
 import shutil
@@ -7,7 +8,7 @@ import tempfile
 import time
 import weakref
 from collections.abc import Callable
-from typing import IO
+from typing import IO, Any
 
 from aotpack.runtime.errors import PackageError
 from aotpack.runtime.host import usable_memory
@@ -39,11 +40,36 @@ class SharedMapping:
         return False
 
 
+class MemoryFile(io.RawIOBase):
+    """Reads a view as a file. `io.BytesIO` would copy all of it."""
+
+    def __init__(self, view: memoryview) -> None:
+        self._view, self._position = view, 0
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        position = offset + (0, self._position, len(self._view))[whence]
+        if position < 0:
+            raise OSError("an offset lies before the file's start")
+        self._position = position
+        return position
+
+    def readinto(self, buffer: Any) -> int:
+        part = self._view[self._position :][: len(buffer)]
+        buffer[: len(part)] = part
+        self._position += len(part)
+        return len(part)
+
+
 def private_copy(file: IO[bytes], name: str) -> memoryview:
     """In memory, unless it is so large that the system must be free to page it out."""
     try:
         size = file.seek(0, os.SEEK_END)
         file.seek(0)
+        if not size:  # which cannot be mapped
+            return memoryview(b"")
         if size <= usable_memory() // 2:
             copy = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
             shutil.copyfileobj(file, copy)

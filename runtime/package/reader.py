@@ -1,17 +1,26 @@
 """Reads a package: an uncompressed ZIP file whose members are used in place."""
 
+import hashlib
 import json
 import os
 import struct
 import zipfile
+from contextlib import suppress
+from functools import cached_property, partial
 from pathlib import Path
-from typing import IO, Any, Self, cast
+from typing import IO, TYPE_CHECKING, Any, Self, cast
 
 import xxhash
 
-from aotpack.runtime.errors import PackageError
+from aotpack.runtime.errors import OptionError, PackageError
+from aotpack.runtime.package.cache import cached_path, incoming_path
+from aotpack.runtime.package.locations import Location, remote_file
 from aotpack.runtime.package.manifest import FORMAT_VERSION, MANIFEST, Manifest
-from aotpack.runtime.package.mappings import SharedMapping, private_copy
+from aotpack.runtime.package.mappings import MemoryFile, SharedMapping, private_copy
+from aotpack.runtime.package.trust import expected_digest
+
+if TYPE_CHECKING:
+    from aotpack.runtime.package.download import Watcher
 
 # A ZIP local header, of which only the lengths of the name and the extra field matter here.
 LOCAL_HEADER = struct.Struct("<26xHH")
@@ -19,19 +28,40 @@ LOCAL_HEADER = struct.Struct("<26xHH")
 _PARSE_ERRORS = (zipfile.BadZipFile, struct.error, ValueError, EOFError, RuntimeError, OSError)
 
 
+class _WrongDigestError(PackageError):
+    pass
+
+
 class Package:
     """A mapped package. The mapping lasts as long as this object or a view of a member."""
 
     def __init__(
-        self, file: IO[bytes], name: str, manifest: Manifest | None = None, *, private: bool = False
+        self,
+        file: IO[bytes],
+        name: str,
+        manifest: Manifest | None = None,
+        *,
+        private: bool = False,
+        sha256: str | None = None,
     ) -> None:
         """`manifest` stands in for the one that the builder has yet to append."""
         self.name = name
+        self._shared: SharedMapping | None = None
         try:
+            # Only a copy is sure to be the same when it is hashed, parsed and run.
+            if is_copied := private or sha256 is not None:
+                self._bytes = private_copy(file, name)
+                file = cast(IO[bytes], MemoryFile(self._bytes))
+            if sha256 is not None and sha256 != self.sha256:
+                raise _WrongDigestError(
+                    f"{name} is not the file that was pinned or signed: its SHA-256 is "
+                    f"{self.sha256}, not {sha256}"
+                )
             with zipfile.ZipFile(file) as archive:
                 self.manifest = manifest or self._read_manifest(archive)
-                self._shared = None if private else SharedMapping(file)
-                self._bytes = self._shared.bytes if self._shared else private_copy(file, name)
+                if not is_copied:
+                    self._shared = SharedMapping(file)
+                    self._bytes = self._shared.bytes
                 self._spans = {entry.filename: self._locate(entry) for entry in archive.infolist()}
         except _PARSE_ERRORS as error:
             file.seek(0)
@@ -41,16 +71,56 @@ class Package:
             raise PackageError(message) from None
 
     @classmethod
-    def open(cls, path: str | os.PathLike[str], *, private: bool = False) -> Self:
-        """Reads the manifest. It runs no code from the file, and hashes nothing.
+    def open(
+        cls,
+        path: Location,
+        *,
+        private: bool = False,
+        sha256: str | None = None,
+        public_key: Location | None = None,
+        signature: Location | None = None,
+        only_to_inspect: bool = False,
+        watcher: "Watcher | None" = None,
+    ) -> Self:
+        """Reads the manifest, from a path or a URL. It runs no code from the file.
 
         A `private` package is a copy, which nothing that later happens to the file can reach.
+        So is one that is held to `sha256` or to a signature, as a URL's must be unless it is
+        `only_to_inspect`. `watcher` follows a download.
         """
+        remote = remote_file(path)
+        digest = expected_digest(remote or path, sha256, public_key, signature)
+        read = partial(cls._read, name=str(remote or path), private=private, sha256=digest)
+        if not remote:
+            return read(path)
+        if not digest and not only_to_inspect:
+            raise OptionError(
+                f"{remote} holds native code, so it needs --sha256 with the digest that its author "
+                "gave you, or --public-key to check its signature"
+            )
+        if digest and os.path.exists(cached_path(digest)):  # noqa: PTH110 - this one never raises
+            with suppress(_WrongDigestError):  # a copy that has been damaged is fetched again
+                return read(cached_path(digest))
+        from aotpack.runtime.package.download import download  # the hub's client is slow to import
+
+        with incoming_path() as incoming:
+            download(remote, incoming, watcher)
+            package = read(incoming)
+            incoming.replace(cached_path(package.sha256))
+        return package
+
+    @classmethod
+    def _read(cls, path: Location, name: str, private: bool, sha256: str | None) -> Self:
         try:
             with Path(path).open("rb") as file:
-                return cls(file, str(path), private=private)
+                return cls(file, name, private=private, sha256=sha256)
         except OSError as error:
             raise PackageError(f"cannot read {path}: {error.strerror}") from None
+
+    @cached_property
+    def sha256(self) -> str:
+        """Of the whole file, which is read the first time that this is asked for."""
+        return hashlib.sha256(self._bytes).hexdigest()
 
     @property
     def size(self) -> int:

@@ -6,6 +6,7 @@ import logging
 import signal
 import socket
 import string
+from collections.abc import Callable
 from contextlib import closing
 from ipaddress import ip_address
 from types import FrameType
@@ -31,20 +32,24 @@ _SAFE_IN_LOG = string.punctuation.replace('"', "")
 logger = logging.getLogger("aotpack")
 
 
-def serve(path: str, engine_options: EngineOptions, options: ServerOptions) -> None:
+def serve(
+    open_package: Callable[[], Package], engine_options: EngineOptions, options: ServerOptions
+) -> None:
     """Returns once SIGTERM or SIGINT has come and the open requests have ended."""
     _set_up_log()
     # The port first: learning that it is taken should not wait for a large model to load.
     with _bind(options) as listener:
-        package = Package.open(path, private=True)
+        package = open_package()
         if "vision" in package.manifest["model"]:
             share_one_heap()  # or the image threads together would overrun --image-memory
         with closing(Frontend(package, engine_options, trust_grammars=False)) as frontend:
-            asyncio.run(_serve(frontend, listener, options))
+            asyncio.run(_serve(package, frontend, listener, options))
 
 
-async def _serve(frontend: Frontend, listener: socket.socket, options: ServerOptions) -> None:
-    with closing(Service(frontend, options)) as service:
+async def _serve(
+    package: Package, frontend: Frontend, listener: socket.socket, options: ServerOptions
+) -> None:
+    with closing(Service(package, frontend, options)) as service:
         server = _Server(service, options)
         reporting = asyncio.create_task(service.metrics.log_throughput(options.log_stats_interval))
         try:

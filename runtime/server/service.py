@@ -12,6 +12,7 @@ from aotpack.runtime.engine.grammars.sources import GrammarSpec
 from aotpack.runtime.errors import RequestError
 from aotpack.runtime.inputs.template_traits import TemplateTraits
 from aotpack.runtime.outputs.token_bytes import TokenNames
+from aotpack.runtime.package import Package
 from aotpack.runtime.package.tasks import require_task
 from aotpack.runtime.server.engine_client import EngineClient
 from aotpack.runtime.server.errors import HttpError
@@ -21,8 +22,8 @@ from aotpack.runtime.server.options import ServerOptions
 from aotpack.runtime.server.text_limits import TextLimits
 
 # Slow work has threads of its own, so that plain requests never queue behind it.
-Pool = Literal["prompt", "body", "image", "grammar"]
-_THREADS: dict[Pool, int] = {"prompt": 8, "body": 1, "image": 4, "grammar": 2}
+Pool = Literal["prompt", "body", "image", "grammar", "digest"]
+_THREADS: dict[Pool, int] = {"prompt": 8, "body": 1, "image": 4, "grammar": 2, "digest": 1}
 
 T = TypeVar("T")
 
@@ -30,7 +31,8 @@ T = TypeVar("T")
 class Service:
     """Made on the event loop that will serve it."""
 
-    def __init__(self, frontend: Frontend, options: ServerOptions) -> None:
+    def __init__(self, package: Package, frontend: Frontend, options: ServerOptions) -> None:
+        self._package = package
         self.frontend = frontend
         self.names = options.served_model_name or (frontend.manifest["source"]["model"],)
         self.metrics = Metrics(self.names[0], frontend.engine.stats)
@@ -70,6 +72,10 @@ class Service:
         is_quick = self.frontend.grammar_compiler.is_quick(wanted.sources)
         pool: Pool = "prompt" if is_quick else "grammar"
         return await self.run_in_thread(self.frontend.grammar_compiler.compile, wanted, pool=pool)
+
+    async def package_sha256(self) -> str:
+        """The first call reads the whole package, so that the start need not."""
+        return await self.run_in_thread(lambda: self._package.sha256, pool="digest")
 
     def check_model(self, name: str | None) -> None:
         if name and name not in self.names:

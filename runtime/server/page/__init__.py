@@ -36,6 +36,7 @@ def add_page_routes(router: APIRouter, service: Service) -> None:
         manifest = frontend.manifest
         return {
             "name": service.names[0],
+            "sha256": await service.package_sha256(),
             "source": manifest["source"],
             "producer": manifest["producer"],
             "target": manifest["target"],
