@@ -1,38 +1,47 @@
 """`inspect`."""
 
 import json
+from collections.abc import Mapping
+from typing import Any
 
 import click
 
+from aotpack.cli.options import take_package, trust_options
 from aotpack.cli.report import Rows, print_rows, verification_rows
 from aotpack.runtime.errors import AotpackError
 from aotpack.runtime.package import Package
-from aotpack.runtime.package.manifest import Manifest, ModelSpec
+from aotpack.runtime.package.manifest import Manifest, ModelSpec, Origin, Source
 from aotpack.runtime.package.tasks import is_recurrent, main_program, tasks_of
+from aotpack.runtime.package.working_set import working_bytes
+from aotpack.runtime.params.engine import EngineOptions
 from aotpack.runtime.sizes import format_size
-from aotpack.runtime.targets import find_target
+from aotpack.runtime.targets import Description, find_target, resolve
+
+_TOKENS = 1000  # that the cache, and a vision tower's working set, are given for
 
 
 @click.command()
 @click.argument("file")
-@click.option("--json", "as_json", is_flag=True, help="Print the manifest.")
-def inspect(file: str, as_json: bool) -> None:
+@click.option("--json", "as_json", is_flag=True, help="Print the manifest, and the SHA-256.")
+@trust_options
+def inspect(file: str, as_json: bool, **trust: Any) -> None:
     """Describe a package. This runs none of its code."""
-    package = Package.open(file)
-    manifest = package.manifest
+    package = take_package(file, trust, only_to_inspect=True)
+    manifest, model = package.manifest, package.manifest["model"]
     if as_json:
         manifest["verification"].pop("sample", None)  # a thousand numbers, for `verify` alone
-        click.echo(json.dumps(manifest, indent=2))
+        click.echo(json.dumps({**manifest, "sha256": package.sha256}, indent=2))
         return
-    source, model = manifest["source"], manifest["model"]
-    options = [f"{name} {value}" for name, value in manifest["target_options"].items()]
+    settled_options, needs = _ask_the_target(package)
+    options = {**manifest["target_options"], **settled_options}
     print_rows(
         [
-            ("Model", f"{source['model']} ({source['architecture']})"),
-            ("Revision", source["revision"] or "none: built from a folder"),
-            ("Target", ", ".join([manifest["target"], *options])),
+            *_source_rows(manifest["source"]),
+            ("Target", ", ".join([manifest["target"], *(f"{k} {v}" for k, v in options.items())])),
             ("Weights", manifest["weights"]),
             ("Size", format_size(package.size)),
+            ("SHA-256", package.sha256),
+            *needs,
             ("Context", f"{model['max_model_len']} tokens"),
             ("Vocabulary", f"{model['vocab_size']} tokens"),
             *_image_rows(model),
@@ -43,6 +52,64 @@ def inspect(file: str, as_json: bool) -> None:
             *_hardware_rows(manifest["target"]),
         ]
     )
+
+
+def _source_rows(source: Source) -> Rows:
+    rows = [("Model", f"{source['model']} ({source['architecture']})"), *_origin_rows(source)]
+    if method := source.get("quantization"):
+        rows.append(("Quantized by", f"{method}, in the checkpoint"))
+    if adapter := source.get("adapter"):
+        rows.append(("Adapter", adapter["model"]))
+        rows += [(f"  its {name.lower()}", text) for name, text in _origin_rows(adapter)]
+    return rows
+
+
+def _origin_rows(origin: Origin) -> Rows:
+    rows = [
+        ("Revision", origin["revision"] or "none: built from a folder"),
+        ("Licence", origin.get("license", "")),
+        ("Documents", ", ".join(origin.get("documents", ()))),
+    ]
+    return [(name, text) for name, text in rows if text]
+
+
+def _ask_the_target(package: Package) -> tuple[Mapping[str, str], Rows]:
+    """What its build options came to, and what it needs in order to run."""
+    name = package.manifest["target"]
+    try:
+        if not (describer := find_target(name).describer):
+            return {}, [("Memory", f"not stated by the {name} target"), *_working_rows(package)]
+        found: Description = resolve(describer, name)(package)
+        return found.options, [*_memory_rows(package, found), *found.facts.items()]
+    except AotpackError as error:
+        return {}, [("Memory", f"unknown: {error}")]
+    except Exception as error:  # a plugin's own code reads members that may be damaged, or newer
+        return {}, [("Memory", f"unknown: the {name} target cannot read this package ({error!r})")]
+
+
+def _memory_rows(package: Package, found: Description) -> Rows:
+    rows = [("Memory, weights", format_size(found.weight_bytes)), *_working_rows(package)]
+    if cache := found.cache_bytes_per_token * _TOKENS:
+        rows.append(("Memory, cache", f"{format_size(cache)} for each {_TOKENS:,} tokens"))
+    if found.state_bytes:
+        rows.append(("Memory, state", f"{format_size(found.state_bytes)} for each request"))
+    return rows
+
+
+def _working_rows(package: Package) -> Rows:
+    """For the largest step that the engine's defaults allow."""
+    manifest, program = package.manifest, main_program(package.manifest)
+    tokens = outputs = EngineOptions.max_num_batched_tokens
+    if program == "encoder":  # which cannot take a text in parts
+        tokens = outputs = max(tokens, manifest["model"]["max_model_len"])
+    elif "pooling" not in manifest["model"]:
+        outputs = EngineOptions.max_num_seqs
+    step = working_bytes(package, program, {"tokens": tokens, "outputs": outputs})
+    rows = [("Memory, working set", f"about {format_size(step)} for a step of {tokens:,} tokens")]
+    if "vision" in manifest["programs"]:
+        tower = format_size(working_bytes(package, "vision", {"tokens": _TOKENS}))
+        rows.append(("Memory, vision", f"about {tower} for each {_TOKENS:,} tokens of an image"))
+    return rows
 
 
 def _task_rows(manifest: Manifest) -> Rows:

@@ -57,6 +57,20 @@ class Target:
     # A function (package, platform or None) -> {path: bytes}: what `aotpack unpack` writes in
     # place of the members as they are.
     unpacker: str | None = None
+    # A function (package) -> `Description`. It runs none of the package's code, and imports none
+    # of `run_needs`.
+    describer: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Description:
+    """What `aotpack inspect` says of a package, and only its target can read."""
+
+    weight_bytes: int
+    cache_bytes_per_token: float
+    state_bytes: int = 0  # of the recurrent layers, for one request
+    options: Mapping[str, str] = field(default_factory=dict)  # what one such as "host" came to
+    facts: Mapping[str, str] = field(default_factory=dict)  # more rows, by their titles
 
 
 @dataclass(frozen=True, kw_only=True)

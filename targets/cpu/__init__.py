@@ -10,6 +10,7 @@ TARGET = Target(
     lowerings="aotpack.targets.cpu.build.lowerings:LOWERINGS",
     compiler="aotpack.targets.cpu.build.compiler:CpuCompiler",
     executor="aotpack.targets.cpu.run.executor:CpuExecutor",
+    describer="aotpack.targets.cpu.run.describe:describe",
     unpacker="aotpack.targets.cpu.run.unpack:unpacked_files",
     build_needs=("ziglang",),
     requirement="aotpack[build]",

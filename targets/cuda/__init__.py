@@ -15,6 +15,7 @@ TARGET = Target(
     lowerings="aotpack.targets.cuda.build.lowerings:LOWERINGS",
     compiler="aotpack.targets.cuda.build.compiler:CudaCompiler",
     executor="aotpack.targets.cuda.run.executor:CudaExecutor",
+    describer="aotpack.targets.cuda.run.describe:describe",
     build_needs=("onnx", "onnxruntime"),
     run_needs=("onnxruntime",),
     requirement="aotpack[cuda]",

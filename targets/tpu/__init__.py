@@ -28,6 +28,7 @@ TARGET = Target(
     lowerings="aotpack.targets.tpu.build.lowerings:LOWERINGS",
     compiler="aotpack.targets.tpu.build.compiler:TpuCompiler",
     executor="aotpack.targets.tpu.run.executor:TpuExecutor",
+    describer="aotpack.targets.tpu.run.describe:describe",
     options=(
         TargetOption(
             name="topology",

@@ -15,6 +15,7 @@ TARGET = Target(
     lowerings="aotpack.targets.xpu.build.lowerings:LOWERINGS",
     compiler="aotpack.targets.xpu.build.compiler:XpuCompiler",
     executor="aotpack.targets.xpu.run.executor:XpuExecutor",
+    describer="aotpack.targets.xpu.run.describe:describe",
     build_needs=("openvino",),
     run_needs=("openvino",),
     requirement="aotpack[xpu]",

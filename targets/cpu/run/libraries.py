@@ -27,6 +27,11 @@ def host_platform() -> str:
     return f"{system}-{platform.machine().lower()}"
 
 
+def platforms_of(package: Package) -> list[str]:
+    libraries: list[Library] = package.manifest["target_settings"]["libraries"]
+    return list(dict.fromkeys(library["platform"] for library in libraries))
+
+
 def missing_features(package: Package) -> dict[str, list[str]]:
     """For each variant of this platform, what it needs and this CPU lacks."""
     libraries = _for_this_platform(package)
@@ -48,9 +53,7 @@ def choose_library(package: Package, device: str | None) -> Library:
         return twin
     missing = missing_features(package)
     if not missing:
-        built = {
-            library["platform"] for library in package.manifest["target_settings"]["libraries"]
-        }
+        built = platforms_of(package)
         raise PackageError(
             f"{package.name} was built for {', '.join(sorted(built))}, and this host is "
             f"{host_platform()}. {_advice()}"

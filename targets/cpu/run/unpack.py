@@ -10,7 +10,7 @@ from aotpack.runtime.errors import OptionError
 from aotpack.runtime.package import Package
 from aotpack.runtime.package.manifest import Manifest, ProgramSpec
 from aotpack.targets.cpu.run.executor import WEIGHTS
-from aotpack.targets.cpu.run.libraries import Library, host_platform
+from aotpack.targets.cpu.run.libraries import Library, host_platform, platforms_of
 from aotpack.targets.cpu.run.sections import c_string, pack_sections
 
 HEADER = "cpu/aotpack.h"
@@ -30,8 +30,7 @@ def c_library_member(platform: str) -> str:
 
 def unpacked_files(package: Package, platform: str | None) -> Files:
     libraries: list[Library] = package.manifest["target_settings"]["libraries"]
-    platforms = list(dict.fromkeys(library["platform"] for library in libraries))
-    platform = _choose(platform, platforms, package.name)
+    platform = _choose(platform, platforms_of(package), package.name)
     files: dict[str, bytes | memoryview] = {
         name: package.view(name)
         for name in package.manifest["members"]

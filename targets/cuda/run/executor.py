@@ -1,7 +1,6 @@
 """Runs a package's ONNX programs, on a GPU or by the check route."""
 
 import logging
-import math
 from collections.abc import Mapping, Sequence
 from importlib.util import find_spec
 from typing import Protocol
@@ -12,6 +11,7 @@ from aotpack.runtime.errors import EngineError, PackageError, PluginError
 from aotpack.runtime.package import Package
 from aotpack.runtime.replay import has_experts
 from aotpack.runtime.targets import Array, ExecutorOptions, how_to_install
+from aotpack.targets.cuda.run.describe import cache_bytes_per_token, state_bytes
 from aotpack.targets.cuda.run.driver import count_gpus
 from aotpack.targets.cuda.run.gpu import Gpu, has_provider, open_gpu
 from aotpack.targets.cuda.run.gpu_program import GpuProgram
@@ -21,7 +21,6 @@ from aotpack.targets.executor_errors import allocating_cache, require_layout
 
 LAYOUT_VERSION = 2
 _AMPERE = (8, 0)
-_ELEMENT_BYTES = {"float16": 2, "bfloat16": 2, "float32": 4}
 
 logger = logging.getLogger("aotpack")
 
@@ -67,13 +66,11 @@ class CudaExecutor:
                     f"{package.name} on {self.device}: {error}"
                 ) from None
         self.block_size: int = settings["block_size"]
-        shapes = {name: self._cache_shapes(name, 1) for name in self._specs}
-        elements = sum(math.prod(shape) for each in shapes.values() for shape in each.values())
-        self.block_bytes = elements * _ELEMENT_BYTES[settings["activations"]]
+        self.block_bytes = self.block_size * cache_bytes_per_token(settings)
+        self.state_bytes = state_bytes(settings)
         self._states: dict[str, list[State]] = settings["states"]
-        states = [state for each in self._states.values() for state in each]
-        self.state_bytes = sum(math.prod(s["shape"]) * _ELEMENT_BYTES[s["dtype"]] for s in states)
-        kept = {state["name"] for state in states}.union(*shapes.values())
+        kept = {state["name"] for each in self._states.values() for state in each}
+        kept.update(*(self._cache_shapes(name, 1) for name in self._specs))
         self._step_inputs = {
             name: [x for x in program.input_names if x not in kept]
             for name, program in self._programs.items()
