@@ -13,9 +13,9 @@ import threading
 from pathlib import Path
 from types import SimpleNamespace
 
-import huggingface_hub
 import pytest
 from click.testing import CliRunner
+from huggingface_hub import close_session, constants, file_download
 from model_signing import signing
 
 from aotpack.cli.download_display import progress_line
@@ -69,12 +69,12 @@ def host(certificate, monkeypatch):
             "HF_HUB_DISABLE_TELEMETRY": False,
             "DOWNLOAD_CHUNK_SIZE": CHUNK,
         }.items():
-            monkeypatch.setattr(huggingface_hub.constants, name, value)
+            monkeypatch.setattr(constants, name, value)
         no_waiting = SimpleNamespace(sleep=lambda _: None)
-        monkeypatch.setattr("huggingface_hub.file_download.time", no_waiting)
-        huggingface_hub.close_session()  # the next one trusts the certificate
+        monkeypatch.setattr(file_download, "time", no_waiting)
+        close_session()  # the next one trusts the certificate
         yield host
-        huggingface_hub.close_session()
+        close_session()
 
 
 @pytest.fixture
@@ -213,7 +213,7 @@ def test_each_refusal_by_the_hub_has_its_own_message(code, reason, host):
 
 
 def test_offline_mode_is_obeyed(host, monkeypatch):
-    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert "HF_HUB_OFFLINE is set" in failure("inspect", "hf://us/models/m.pkg")
 
 
