@@ -21,7 +21,7 @@ from aotpack.builder.verify.check import unverified, verify_package
 from aotpack.runtime.inputs.images.family import PixelRange
 from aotpack.runtime.inputs.images.prompts import MODEST_PIXELS
 from aotpack.runtime.inputs.prompts import CHAT, TOKENIZER
-from aotpack.runtime.package.manifest import FORMAT_VERSION, Manifest
+from aotpack.runtime.package.manifest import Manifest, format_version_for
 
 _PHONE_PHOTO_PIXELS = 4032 * 3024
 
@@ -90,7 +90,7 @@ def _compile(
         dump_graph(program, "quantize", graph)
         writer.add_json(f"graphs/{program}.json", graph.to_json())
     manifest = Manifest(
-        format_version=FORMAT_VERSION,
+        format_version=format_version_for(spec),
         producer=f"aotpack {version('aotpack')}",
         source={
             "model": checkpoint.files.name,

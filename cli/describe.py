@@ -10,7 +10,7 @@ from aotpack.cli.options import take_package, trust_options
 from aotpack.cli.report import Rows, print_rows, verification_rows
 from aotpack.runtime.errors import AotpackError
 from aotpack.runtime.package import Package
-from aotpack.runtime.package.manifest import Manifest, ModelSpec, Origin, Source
+from aotpack.runtime.package.manifest import Manifest, ModelSpec, Origin, PoolingSpec, Source
 from aotpack.runtime.package.tasks import is_recurrent, main_program, tasks_of
 from aotpack.runtime.package.working_set import working_bytes
 from aotpack.runtime.params.engine import EngineOptions
@@ -117,7 +117,9 @@ def _task_rows(manifest: Manifest) -> Rows:
     rows = [("Tasks", ", ".join(tasks_of(model)))]
     if pooling := model.get("pooling"):
         steps = f"{pooling['method']}, activation {pooling['activation']}"
-        rows.append(("Pooling", f"{steps}, width {pooling['width']}"))
+        cut = f", cut to {pooling['truncate_dim']}" if "truncate_dim" in pooling else ""
+        rows.append(("Pooling", f"{steps}, width {pooling['width']}{cut}"))
+        rows += _prompt_rows(pooling)
         rows += [("Labels", ", ".join(pooling["labels"]))] if pooling["labels"] else []
     else:
         defaults = [f"{name} {value}" for name, value in model["sampling_defaults"].items()]
@@ -126,6 +128,16 @@ def _task_rows(manifest: Manifest) -> Rows:
         rows.append(("Prefix caching", "off, as is speculation: the model has recurrent state"))
     elif main_program(manifest) == "decoder":
         rows.append(("Prefix caching", "on"))
+    return rows
+
+
+def _prompt_rows(pooling: PoolingSpec) -> Rows:
+    rows = []
+    for name, prompt in pooling.get("prompts", {}).items():
+        facts = [json.dumps(prompt["text"], ensure_ascii=False)]
+        facts += ["the default"] if name == pooling.get("default_prompt_name") else []
+        facts += ["not pooled"] if prompt["pooled_from"] else []
+        rows.append((f"Prompt {name}", ", ".join(facts)))
     return rows
 
 

@@ -191,6 +191,12 @@ def test_asyncio_and_the_command_give_what_llm_does(package):
     assert "its prompts are: query" in command("--prompt-name", "q").stderr
 
 
+def test_inspect_shows_the_prompts_and_the_saved_width(package):
+    printed = CliRunner().invoke(main, ["inspect", str(package(ENCODER))]).stdout
+    assert '"Text: ", not pooled' in printed and '<|im_end|>", the default' in printed
+    assert "width 24, cut to 16" in printed
+
+
 def test_the_routes_give_what_sentence_transformers_does(checkpoint, package):
     model = theirs(checkpoint(ENCODER))
     with serving(package(ENCODER), "--threads", 1) as server:

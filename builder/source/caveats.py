@@ -27,7 +27,8 @@ def caveats(checkpoint: Checkpoint) -> Iterator[str]:
         )
     if pooling and pooling.task == "embed":
         name = similarity(files)
-        if name != "cosine" and (name, pooling.activation) != ("dot", "normalize"):
+        has_length_one = pooling.activation == "normalize" and not pooling.truncate_dim
+        if name != "cosine" and not (name == "dot" and has_length_one):
             yield (
                 f"The checkpoint's similarity_fn_name is {name}, and a package scores pairs by "
                 "cosine. Compare its embeddings yourself."

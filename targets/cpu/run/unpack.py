@@ -8,7 +8,7 @@ import xxhash
 
 from aotpack.runtime.errors import OptionError
 from aotpack.runtime.package import Package
-from aotpack.runtime.package.manifest import Manifest, ProgramSpec
+from aotpack.runtime.package.manifest import Manifest, PoolingSpec, ProgramSpec
 from aotpack.targets.cpu.run.executor import WEIGHTS
 from aotpack.targets.cpu.run.libraries import Library, host_platform, platforms_of
 from aotpack.targets.cpu.run.sections import c_string, pack_sections
@@ -102,12 +102,23 @@ def _description(manifest: Manifest, variants: list[Library], files: Files) -> b
         ),
     }
     if pooling := model.get("pooling"):
-        names = (pooling["task"], pooling["method"], pooling["activation"])
-        sections["pooling"] = b"".join(c_string(name, 24) for name in names)
+        sections |= _pooling(pooling)
     for number, name in enumerate(settings["programs"]):
         if name in ("decoder", "encoder", "head"):
             sections |= _program(name, number, manifest["programs"][name])
     return pack_sections(sections)
+
+
+def _pooling(pooling: PoolingSpec) -> dict[str, bytes]:
+    names = (pooling["task"], pooling["method"], pooling["activation"])
+    sections = {"pooling": b"".join(c_string(name, 24) for name in names)}
+    if "truncate_dim" in pooling:
+        sections["truncate_dim"] = struct.pack("<I", pooling["truncate_dim"])
+    if "default_prompt_name" in pooling:
+        prompt = pooling["prompts"][pooling["default_prompt_name"]]
+        sections["default_prompt"] = prompt["text"].encode() + b"\0"
+        sections["pooled_from"] = struct.pack("<I", prompt["pooled_from"])
+    return sections
 
 
 def _program(name: str, number: int, program: ProgramSpec) -> dict[str, bytes]:

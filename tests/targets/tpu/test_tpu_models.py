@@ -105,6 +105,14 @@ def test_an_encoder_and_its_head_equal_transformers_in_every_way(tpu_package, ch
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("name", ["prompted_encoder", "prompted_decoder"])
+def test_a_prompt_is_left_out_as_on_the_cpu(name, tpu_package, package, check_route_only):
+    texts = ["the cat sat", "Rain fell on the roof."]
+    with LLM(tpu_package(name), device="cpu") as llm, LLM(package(name)) as on_cpu:
+        np.testing.assert_allclose(llm.embed(texts), on_cpu.embed(texts), atol=2e-5)
+
+
+@pytest.mark.slow
 def test_a_decoder_embeds_as_transformers_does(tpu_package, checkpoint, check_route_only):
     check_pooling_model(tpu_package("qwen3_embedder"), checkpoint("qwen3_embedder"), device="cpu")
 

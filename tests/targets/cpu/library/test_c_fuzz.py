@@ -24,8 +24,11 @@ def test_a_damaged_file_with_a_good_checksum(fuzz, tiny_package, file, rounds):
     assert fuzz(tiny_package, file, rounds) >= {Status.OK, Status.DAMAGED, Status.UNSUPPORTED}
 
 
-def test_a_damaged_description_of_an_embedder(fuzz, package):
-    statuses = fuzz(package("xlm_roberta_embedder"), "description", 500)
+@pytest.mark.parametrize(
+    "name", ["xlm_roberta_embedder", pytest.param("prompted_decoder", marks=pytest.mark.slow)]
+)
+def test_a_damaged_description_of_an_embedder(fuzz, package, name):
+    statuses = fuzz(package(name), "description", 500)
     assert statuses >= {Status.OK, Status.DAMAGED, Status.UNSUPPORTED}
 
 
@@ -35,5 +38,5 @@ def test_damaged_text(fuzz, tiny_package):
 
 def test_any_allocation_may_fail(fuzz, tiny_package, package):
     # The step library's own allocations are not among these, and the last rounds fail none.
-    for path in (tiny_package, package("xlm_roberta_embedder")):
+    for path in (tiny_package, package("xlm_roberta_embedder"), package("prompted_decoder")):
         assert fuzz(path, "memory", 100) == {Status.OK, Status.OUT_OF_MEMORY}

@@ -206,6 +206,28 @@ def test_each_way_of_pooling_holds_across_chunks(package, unpacked, tmp_path, me
         np.testing.assert_allclose(model.embed(ids), llm.embed([ids])[0], rtol=1e-5, atol=1e-5)
 
 
+@pytest.mark.parametrize("method", ["cls", "last", "mean_sqrt_length", "weighted_mean", "max"])
+def test_text_gets_the_default_prompt_and_the_saved_width(package, unpacked, tmp_path, method):
+    path = altered(
+        package("prompted_decoder"),
+        tmp_path / "m.pkg",
+        lambda m: m["model"]["pooling"].update(method=method),
+    )
+    with LLM(path, threads=1) as llm, Model(unpacked(path)) as model:
+        assert model.info.embedding_width == 16
+        for prompt in (TEXT, TEXT * 9, [9, 8, 7]):
+            np.testing.assert_allclose(model.embed(prompt), llm.embed([prompt])[0], atol=1e-6)
+        assert len(model.tokenize(TEXT)) > len(model.tokenize(TEXT, verbatim=True))
+        with pytest.raises(LibraryError, match="INVALID_ARGUMENT: the text has nothing to pool"):
+            model.embed("")
+
+
+def test_a_head_is_cut_to_the_saved_width_too(package, unpacked):
+    path = package("prompted_encoder")
+    with LLM(path, threads=1) as llm, Model(unpacked(path)) as model:
+        np.testing.assert_allclose(model.embed([9, 8, 7]), llm.embed([9, 8, 7])[0], atol=1e-6)
+
+
 def test_verbatim_text_gets_no_start_or_end_token(package, unpacked):
     with Model(unpacked(package("xlm_roberta_embedder"))) as model:
         assert model.tokenize(TEXT)[1:-1] == model.tokenize(TEXT, verbatim=True)
