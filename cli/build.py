@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from aotpack.cli.options import pixel_options
+from aotpack.cli.options import pixel_options, take_package, trust_options
 from aotpack.cli.report import print_rows, verification_rows
 from aotpack.runtime.errors import PluginError
 from aotpack.runtime.package import Package
@@ -109,13 +109,14 @@ def build(context: click.Context, /, **flags: Any) -> None:
 @click.argument("file")
 @click.option("--model", help="A hub id or folder to compare with again. Needs the build extra.")
 @click.option("--device", help="Where to run, or which variant.")
-def verify(file: str, model: str | None, device: str | None) -> None:
+@trust_options
+def verify(file: str, model: str | None, device: str | None, **trust: Any) -> None:
     """Check that a package is whole, and that it computes on this host what it should."""
     if model and device:
         raise click.UsageError(
             "--model checks every variant that can run here, so it takes no --device"
         )
-    package = Package.open(file)
+    package = take_package(file, trust)
     package.check_members()
     rows = [("Checksums", f"all {len(package.manifest['members'])} members are whole")]
     if model:

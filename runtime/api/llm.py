@@ -22,7 +22,7 @@ from aotpack.runtime.api.prepare import (
     TextOrIds,
 )
 from aotpack.runtime.engine.request import Request
-from aotpack.runtime.errors import AotpackError, EngineError
+from aotpack.runtime.errors import AotpackError, EngineError, OptionError
 from aotpack.runtime.host import return_freed_memory
 from aotpack.runtime.inputs.messages import Message
 from aotpack.runtime.outputs.results import CompletionOutput, RequestOutput, Stats
@@ -40,10 +40,18 @@ class BaseLLM:
         self,
         path: str | os.PathLike[str] | Package,
         *,
+        sha256: str | None = None,
+        public_key: str | os.PathLike[str] | None = None,
+        signature: str | os.PathLike[str] | None = None,
         trust_grammars: bool = True,
         **options: Unpack[EngineKeywords],
     ) -> None:
-        package = path if isinstance(path, Package) else Package.open(path)
+        if not isinstance(package := path, Package):
+            package = Package.open(
+                package, sha256=sha256, public_key=public_key, signature=signature
+            )
+        elif (sha256, public_key, signature) != (None, None, None):
+            raise OptionError("sha256, public_key and signature go with a path or a URL")
         frontend = Frontend(package, EngineOptions(**options), trust_grammars=trust_grammars)
         self._open: Frontend | None = frontend
         self._finalizer = weakref.finalize(self, frontend.close)

@@ -1,5 +1,6 @@
 """Packages by URL, by digest and by signature, against servers of our own on loopback."""
 
+import asyncio
 import base64
 import hashlib
 import itertools
@@ -20,7 +21,7 @@ from model_signing import signing
 
 from aotpack.cli.download_display import progress_line
 from aotpack.cli.main import main
-from aotpack.runtime import PackageError
+from aotpack.runtime import LLM, AsyncLLM, OptionError, PackageError
 from aotpack.runtime.package import Package
 from support.package_host import hosting, write_certificate, write_key_pair
 from support.server import COMMAND, serving, wait_until
@@ -100,7 +101,7 @@ def test_a_package_is_downloaded_once_whatever_its_url(host, cache, tiny_package
 
 
 @pytest.mark.parametrize(
-    "command", ["run --port=0", "generate a", "chat", "embed a", "bench", "unpack out"]
+    "command", ["run --port=0", "generate a", "chat", "embed a", "bench", "verify", "unpack out"]
 )
 def test_no_command_takes_a_url_on_trust_or_a_file_of_another_digest(command, host, cache):
     name, *rest = command.split()
@@ -111,6 +112,25 @@ def test_no_command_takes_a_url_on_trust_or_a_file_of_another_digest(command, ho
         message = failure(name, file, *rest, "--sha256", OTHER_DIGEST)
         assert f"{file} is not the file" in message and f"{DIGEST}, not {OTHER_DIGEST}" in message
     assert not list(cache.iterdir())
+
+
+def test_python_and_verify_take_a_url_with_a_digest_or_a_key(host, signed, tiny_package):
+    url, digest = f"{host.url}/tiny.pkg", Package.open(tiny_package).sha256
+    signed.signer.sign(tiny_package, signed.signature)
+    host.files |= {
+        "/tiny.pkg": tiny_package.read_bytes(),
+        "/tiny.pkg.sig": signed.signature.read_bytes(),
+    }
+    with LLM(url, sha256=digest) as llm:
+        assert llm.tasks == ("generate",)
+    asyncio.run(AsyncLLM(url, public_key=signed.key).close())
+    assert "recorded logits" in aotpack("verify", url, "--public-key", signed.key).stdout
+    with pytest.raises(OptionError, match="holds native code"):
+        LLM(url)
+    with pytest.raises(PackageError, match="pinned or signed"):
+        AsyncLLM(FIXTURE, public_key=signed.key, signature=signed.signature)
+    with pytest.raises(OptionError, match="go with a path or a URL"):
+        LLM(Package.open(tiny_package), sha256=OTHER_DIGEST)
 
 
 def test_inspect_needs_no_digest_and_saves_the_next_download(host, tmp_path):

@@ -14,6 +14,7 @@ TARGET = Target(
     lowerings="aotpack.targets.tpu.build.lowerings:LOWERINGS",
     compiler="aotpack_pjrt_example.build:ExampleCompiler",
     executor="aotpack_pjrt_example.run:ExampleExecutor",
+    describer="aotpack.targets.tpu.run.describe:describe",
     options=SHAPE_OPTIONS,
     build_needs=("jax",),
     run_needs=("jax",),
