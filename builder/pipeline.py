@@ -15,6 +15,7 @@ from aotpack.builder.progress import Progress, naming_failures
 from aotpack.builder.quantization.quantize import quantize_graphs
 from aotpack.builder.source.caveats import caveats
 from aotpack.builder.source.checkpoint import Checkpoint
+from aotpack.builder.source.documents import describe_source
 from aotpack.builder.source.pooling import Convert
 from aotpack.builder.source.text_settings import read_text_settings
 from aotpack.builder.verify.check import unverified, verify_package
@@ -33,6 +34,7 @@ def build(
     weights: str = "int8",
     output: str | os.PathLike[str] | None = None,
     revision: str | None = None,
+    lora: str | os.PathLike[str] | None = None,
     convert: Convert = None,
     target_options: Mapping[str, str | int] | None = None,
     min_pixels: int | None = None,
@@ -41,8 +43,9 @@ def build(
     progress: Progress | None = None,
     dump: str | os.PathLike[str] | None = None,
 ) -> Path:
-    """Compiles a hub id or a folder into one package, and returns the package's path.
+    """Compiles a hub id, a folder or a GGUF file into one package, and returns the package's path.
 
+    `model` may be a peft adapter, which names its base, or else `lora` gives an adapter for it.
     `convert="embed"` makes an embedder of a model that was saved for another task. `dump` names a
     folder that gets each graph after each stage, and the generated code.
     """
@@ -51,10 +54,10 @@ def build(
     with naming_failures(progress or Progress()) as stages, dumping(dump):
         backend = Backend(target, weights, target_options or {}, stages)
         stages.stage("Reading the checkpoint")
-        checkpoint = Checkpoint(model, revision, convert)
+        checkpoint = Checkpoint(model, revision, convert, lora, stages)
         for caveat in caveats(checkpoint):
             stages.warn(caveat)
-        name = checkpoint.files.name.rpartition("/")[2]
+        name = (checkpoint.lora or checkpoint.files).name.rpartition("/")[2].removesuffix(".gguf")
         path = Path(output or Path("artifacts", f"{name}-{target}.pkg"))
         with writing(path) as writer:
             pixels = PixelRange(min_pixels, max_pixels)
@@ -73,6 +76,7 @@ def _compile(
 ) -> None:
     compiler = backend.compiler
     text = read_text_settings(checkpoint)
+    source, documents = describe_source(checkpoint)
     progress.stage("Exporting the model")
     graphs = capture_programs(checkpoint)
     implementations = backend.prepare(graphs)
@@ -82,21 +86,19 @@ def _compile(
 
     progress.stage("Fetching the weights")
     quantize_graphs(graphs, checkpoint, weights, progress, backend.centered_int4)
-    if unused := checkpoint.tensors.unused:
+    if unused := checkpoint.base_tensors.unused:
         progress.warn(f"config.json has no place for {len(unused)} tensors, such as {unused[0]}.")
     writer.add(TOKENIZER, text.tokenizer.to_str().encode())
     writer.add_json(CHAT, text.chat)
+    for member, content in documents.items():
+        writer.add(member, content)
     for program, graph in graphs.items():
         dump_graph(program, "quantize", graph)
         writer.add_json(f"graphs/{program}.json", graph.to_json())
     manifest = Manifest(
         format_version=format_version_for(spec),
         producer=f"aotpack {version('aotpack')}",
-        source={
-            "model": checkpoint.files.name,
-            "revision": checkpoint.files.revision,
-            "architecture": checkpoint.model_class.__name__,
-        },
+        source=source,
         target=backend.target.name,
         weights=weights,
         model=spec,

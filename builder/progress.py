@@ -16,6 +16,9 @@ class Progress:
     def advance(self, amount: int = 1) -> None:
         """Part of the stage's total is done."""
 
+    def download(self, file: str, done: int, total: int | None) -> None:
+        """So many of a file's bytes have arrived."""
+
     def warn(self, message: str) -> None:
         """The build goes on, but the user should know."""
 
@@ -34,6 +37,11 @@ class _Stages(Progress):
 
     def advance(self, amount: int = 1) -> None:
         self._tell(self._progress.advance, amount)
+
+    def download(self, file: str, done: int, total: int | None) -> None:
+        # A caller's own class need not derive from Progress, nor have this.
+        if download := getattr(self._progress, "download", None):
+            self._tell(download, file, done, total)
 
     def warn(self, message: str) -> None:
         self._tell(self._progress.warn, message)

@@ -8,7 +8,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from aotpack.builder.quantization.formats import Encoded, encode, stacked
+from aotpack.builder.quantization.formats import Encoded, Grid, encode, stacked
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,6 +20,7 @@ class Weight:
     rows: tuple[int, ...] | None = None  # which of them, if it is some
     # If it is the parameter's transpose, the shape whose last two axes were swapped.
     shape_before_swap: tuple[int, ...] | None = None
+    parameter_grid: Callable[[], Grid | None] = lambda: None  # if the parameter came quantized
 
     @classmethod
     def of(cls, name: str, tensor: Tensor) -> Self:
@@ -58,6 +59,16 @@ class Weight:
             rows=tuple(self.rows[row] if self.rows else row for row in rows),
         )
 
+    def grid(self) -> Grid | None:
+        """As a matrix."""
+        whole = self.parameter_grid()
+        return Grid(*map(self._taken_from, whole)) if whole else None
+
+    def _taken_from(self, parameter: Tensor) -> Tensor:
+        view = parameter.reshape(self.shape_before_swap).mT if self.shape_before_swap else parameter
+        rows = view.reshape(-1, self.shape[-1])
+        return rows[list(self.rows)] if self.rows else rows
+
     def written_into(self, parameter: Tensor, values: Tensor) -> Tensor:
         """A copy of its parameter, in which this matrix has these values."""
         view = parameter.view(self.shape_before_swap).mT if self.shape_before_swap else parameter
@@ -90,6 +101,7 @@ class Matrix:
     format: str = "f32"
     calibrated: Calibrated | None = None
     centered: bool = False  # it is int4, and encodes as `CenteredInt4`
+    kept: bool = False  # it is int4, with the levels that its checkpoint has
 
     @classmethod
     def of(cls, weight: "Weight | Matrix") -> "Matrix":
@@ -107,13 +119,13 @@ class Matrix:
     def encoded(self) -> Encoded:
         if self.calibrated:
             return self.calibrated.encoded
-        inputs = self.shape[1]
-        return stacked(
-            [
-                encode(part.read().reshape(-1, inputs), self.format, self.centered)
-                for part in self.parts
-            ]
-        )
+        return stacked(list(map(self._encoded_part, self.parts)))
+
+    def _encoded_part(self, part: Weight) -> Encoded:
+        values = part.read().reshape(-1, self.shape[1])
+        if self.kept and (grid := part.grid()):
+            return grid.as_int4(values, self.centered)
+        return encode(values, self.format, self.centered)
 
     def values(self) -> Tensor:
         return self.encoded().decode()
@@ -123,11 +135,10 @@ class Matrix:
 
     def rounded_part(self, index: int) -> Tensor:
         """What the source model must hold in that part's place, to compute as the graph does."""
-        part = Matrix((self.parts[index],), self.format, centered=self.centered)
         if not self.calibrated:
-            return part.values()
+            return self._encoded_part(self.parts[index]).decode()
         start = Matrix(self.parts[:index]).shape[0] if index else 0
-        rows = slice(start, start + part.shape[0])
+        rows = slice(start, start + Matrix.of(self.parts[index]).shape[0])
         values = self.calibrated.encoded.rows(rows).decode()
         return values.div_(self.calibrated.output_factors[rows, None]).div_(
             self.calibrated.input_factors

@@ -69,6 +69,7 @@ def model_options(command: Callable[..., None]) -> Callable[..., None]:
             "--target", default="cpu", is_eager=True, help="`aotpack targets` lists them."
         ),
         click.option("--revision", help="A branch, tag or commit on the hub."),
+        click.option("--lora", metavar="ADAPTER", help="A peft folder or hub id to merge in."),
         click.option(
             "--convert", type=click.Choice(["embed"]), help="Build an embedder, whatever its task."
         ),
@@ -89,7 +90,10 @@ def model_options(command: Callable[..., None]) -> Callable[..., None]:
 @pixel_options
 @click.pass_context
 def build(context: click.Context, /, **flags: Any) -> None:
-    """Compile MODEL, a hub id or a folder, into one package. Prints the package's path."""
+    """Compile MODEL into one package, and print the package's path.
+
+    MODEL is the hub id or folder of a checkpoint or a LoRA adapter, or a GGUF file.
+    """
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))  # so as to clean up
     with builder_progress() as progress:
         from aotpack.builder import build as build_package
@@ -99,19 +103,23 @@ def build(context: click.Context, /, **flags: Any) -> None:
         target_options = {name: value for name, value in flags.items() if value is not None}
         path = build_package(**own, target_options=target_options, progress=progress)
     package = Package.open(path)
-    print_rows(
-        [*verification_rows(package.manifest["verification"]), ("Size", format_size(package.size))]
-    )
+    rows = [("Size", format_size(package.size)), ("SHA-256", package.sha256)]
+    print_rows(verification_rows(package.manifest["verification"]) + rows)
     click.echo(path)
 
 
 @click.command()
 @click.argument("file")
 @click.option("--model", help="A hub id or folder to compare with again. Needs the build extra.")
+@click.option("--lora", metavar="ADAPTER", help="The adapter, if --model is its base.")
 @click.option("--device", help="Where to run, or which variant.")
 @trust_options
-def verify(file: str, model: str | None, device: str | None, **trust: Any) -> None:
+def verify(
+    file: str, model: str | None, lora: str | None, device: str | None, **trust: Any
+) -> None:
     """Check that a package is whole, and that it computes on this host what it should."""
+    if lora and not model:
+        raise click.UsageError("--lora needs --model")
     if model and device:
         raise click.UsageError(
             "--model checks every variant that can run here, so it takes no --device"
@@ -123,7 +131,7 @@ def verify(file: str, model: str | None, device: str | None, **trust: Any) -> No
         with builder_progress() as progress:
             from aotpack.builder.verify.again import verify_against
 
-            rows += verification_rows(verify_against(package, model, progress))
+            rows += verification_rows(verify_against(package, model, progress, lora))
     else:
         rows.append(("On this host", replay(package, device)))
     print_rows(rows)

@@ -28,11 +28,12 @@ def check(
     model: str,
     target: str,
     revision: str | None,
+    lora: str | None,
     convert: "Convert",
     max_model_len: int | None,
     **flags: Any,
 ) -> None:
-    """Say whether MODEL will build, and its size in each format. Reads no weights."""
+    """Say whether MODEL will build, and its size in each format. Needs no weights."""
     with builder_progress() as progress:
         from aotpack.builder.forecast.stages import forecast
 
@@ -40,6 +41,7 @@ def check(
             model,
             target=target,
             revision=revision,
+            lora=lora,
             convert=convert,
             target_options={name: value for name, value in flags.items() if value is not None},
             progress=progress,

@@ -46,7 +46,7 @@ def _origins(
     help="A key that clients must send. Repeatable.",
 )
 @click.option(
-    "--served-model-name", multiple=True, help="By default, the source model's. Repeatable."
+    "--served-model-name", multiple=True, help="By default, its adapter's or model's. Repeatable."
 )
 @click.option(
     "--allowed-origins",

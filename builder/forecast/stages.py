@@ -16,6 +16,7 @@ from aotpack.builder.quantization.quantize import assign_formats, center_int4_li
 from aotpack.builder.source.caveats import caveats
 from aotpack.builder.source.checkpoint import Checkpoint
 from aotpack.builder.source.pooling import Convert
+from aotpack.builder.source.skeleton import make_on_meta
 from aotpack.builder.source.text_settings import read_text_settings
 from aotpack.builder.source.tokenizer import has_tokenizer
 from aotpack.runtime.errors import AotpackError
@@ -49,6 +50,7 @@ def forecast(
     *,
     target: str = "cpu",
     revision: str | None = None,
+    lora: str | os.PathLike[str] | None = None,
     convert: Convert = None,
     target_options: Mapping[str, str | int] | None = None,
     progress: Progress | None = None,
@@ -67,8 +69,9 @@ def forecast(
         _raise_if_all_are_refused(formats, offered)
 
         stages.stage("Reading the checkpoint")
-        checkpoint = WeightlessCheckpoint(model, revision, convert)
-        checkpoint.files.refuse_pickles()
+        checkpoint = WeightlessCheckpoint(model, revision, convert, lora, stages)
+        if checkpoint.lora:  # which shows whether the adapter fits
+            checkpoint.lora.load_onto(make_on_meta(checkpoint.model_class, checkpoint.config))
         for caveat in caveats(checkpoint):
             stages.warn(caveat)
         stages.stage("Exporting the model")
@@ -85,7 +88,7 @@ def forecast(
                 formats[weights] = error
         _raise_if_all_are_refused(formats, offered)
     return Forecast(
-        name=checkpoint.files.name,
+        name=" with ".join(x.name for x in (checkpoint.files, checkpoint.lora) if x),
         architecture=checkpoint.model_class.__name__,
         max_model_len=length,
         formats={weights: formats[weights] for weights in offered},

@@ -55,6 +55,33 @@ class CenteredInt4(Encoded):
     and the scale negated. Groups of half the size more than make up for that."""
 
 
+class Grid(NamedTuple):
+    """The levels that a checkpoint came rounded to, as each weight's own scale and zero point."""
+
+    scales: Tensor
+    zero_points: Tensor
+
+    def fits_int4(self, centered: bool) -> bool:
+        """Whether the weights in each of our groups share one, and int4 can hold it."""
+        group, inputs = group_size(centered), self.scales.shape[1]
+        is_shared = all(per_input(x[:, ::group], inputs, group).equal(x) for x in self)
+        is_in_range = bool(self.scales.abs().max() <= INT4_SCALE_RANGE[1])
+        is_in_middle = bool((self.zero_points == INT4_MIDDLE).all())
+        return is_shared and is_in_range and (is_in_middle or not centered)
+
+    def as_int4(self, matrix: Tensor, centered: bool) -> Encoded:
+        """Each weight keeps its level, and only the scales are rounded."""
+        group = group_size(centered)
+        scales, zero_points = (x[:, ::group] for x in self)
+        # Ours are positive, so a group with a negative scale is mirrored.
+        zero_points = torch.where(scales < 0, INT4_TOP - zero_points, zero_points)
+        levels = (matrix / self.scales.abs()).nan_to_num_(0).round_()
+        levels += per_input(zero_points, matrix.shape[1], group)
+        return (CenteredInt4 if centered else Encoded)(
+            levels.to(torch.int8), int4_scales(scales.float().abs()), zero_points.to(torch.uint8)
+        )
+
+
 def group_size(centered: bool) -> int:
     return GROUP // 2 if centered else GROUP
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Container, Mapping
 from dataclasses import replace
+from typing import Any, Literal
 
 from torch import fx
 
@@ -25,9 +26,19 @@ def quantize_graphs(
     assign_formats(graphs, checkpoint, weight_format)
     if weight_format != "int4":
         return
-    _widen(graphs, {matrix for matrix in _int4_matrices(graphs) if _overflows(matrix)})
     if centered_int4:
         center_int4_linears(graphs)
+    if checkpoint.quantization:
+        progress.stage(f"Comparing the levels of {checkpoint.quantization} with int4's")
+        if _keep_levels(graphs):
+            return
+        merged = ", with the adapter merged," if checkpoint.lora else ""
+        progress.warn(
+            f"The {checkpoint.quantization} weights{merged} do not lie on int4's levels, so they "
+            "are rounded a second time. The loss that the build reports is that rounding's, and "
+            "--weights int8 loses far less."
+        )
+    _widen(graphs, {matrix for matrix in _int4_matrices(graphs) if _overflows(matrix)})
     if is_calibrated(checkpoint, weight_format):
         calibrate(graphs["decoder"], checkpoint, progress)
 
@@ -58,14 +69,15 @@ def center_int4_linears(graphs: Mapping[str, Graph]) -> None:
             node.meta["weight"] = replace(matrix, centered=True)
 
 
-def has_centered_int4(package: Package) -> bool:
+def has_int4_that_is(mark: Literal["centered", "kept"], package: Package) -> bool:
     graphs = (package.json(f"graphs/{name}.json") for name in package.manifest["programs"])
-    linears = (node for graph in graphs for node in graph["nodes"] if node["op"] == "linear")
-    return any("centered" in node["arguments"]["weight"] for node in linears)
+    nodes = (node for graph in graphs for node in graph["nodes"])
+    arguments = (argument for node in nodes for argument in node["arguments"].values())
+    return any(isinstance(argument, dict) and mark in argument for argument in arguments)
 
 
 def is_calibrated(checkpoint: Checkpoint, weight_format: str) -> bool:
-    """Only a model that writes text can be."""
+    """Only a model that writes text can be. One that keeps its levels need not be."""
     return weight_format == "int4" and not checkpoint.pooling
 
 
@@ -81,10 +93,32 @@ def _int4_matrices(graphs: Mapping[str, Graph]) -> set[Matrix]:
     return {weight for weight in weights if isinstance(weight, Matrix) and weight.format == "int4"}
 
 
+def _keep_levels(graphs: Mapping[str, Graph]) -> bool:
+    """All of the checkpoint's or none, since calibration rescales a layer's neighbours too.
+
+    What the checkpoint left wider than 4 bits becomes int8.
+    """
+    kept = set()
+    for matrix in _int4_matrices(graphs):
+        fits = [(grid := x.grid()) and grid.fits_int4(matrix.centered) for x in matrix.parts]
+        if False in fits:
+            return False
+        if all(fits):
+            kept.add(matrix)
+    if kept:
+        _widen(graphs, _int4_matrices(graphs) - kept)
+        _change(graphs, kept, kept=True)
+    return bool(kept)
+
+
 def _widen(graphs: Mapping[str, Graph], matrices: Container[object]) -> None:
+    _change(graphs, matrices, format="int8", centered=False)
+
+
+def _change(graphs: Mapping[str, Graph], matrices: Container[object], **changes: Any) -> None:
     for node in (node for graph in graphs.values() for node in graph.weights()):
         if weight_of(node) in matrices:
-            node.meta["weight"] = replace(weight_of(node), format="int8")
+            node.meta["weight"] = replace(weight_of(node), **changes)
 
 
 def _unfit_for_int4(graphs: Mapping[str, Graph], checkpoint: Checkpoint) -> set[object]:

@@ -1,9 +1,11 @@
 """What a user should know of a checkpoint that builds all the same."""
 
 from collections.abc import Iterator
+from pathlib import PurePath
 
 from aotpack.builder.source.checkpoint import Checkpoint
-from aotpack.builder.source.files import read_json
+from aotpack.builder.source.files import ADAPTER_CONFIG
+from aotpack.builder.source.json_files import read_json
 from aotpack.builder.source.sentence_modules import similarity
 
 _NAMING_CODE = (
@@ -15,10 +17,14 @@ _OWN_GENERATE = "custom_generate/generate.py"
 
 def caveats(checkpoint: Checkpoint) -> Iterator[str]:
     files, pooling = checkpoint.files, checkpoint.pooling
-    if files.hub_failure:
-        yield f"{files.hub_failure}. Building from the local cache, which may be old or incomplete."
+    for failure in filter(None, (repository.hub_failure for repository in files.repositories)):
+        yield f"{failure}. Building from the local cache, which may be old or incomplete."
+    if files.adapter and files.adapter is not files.base:
+        trained_on = read_json(files.adapter.folder / ADAPTER_CONFIG).get("base_model_name_or_path")
+        if trained_on and PurePath(str(trained_on)).name != PurePath(files.name).name:
+            yield f"The adapter was trained on {trained_on}, and is merged into {files.name}."
     code = [f"auto_map in {n}" for n in _NAMING_CODE if read_json(files.folder / n).get("auto_map")]
-    if files.has(_OWN_GENERATE) and not pooling:
+    if files.base.has(_OWN_GENERATE) and not pooling:
         code.append(_OWN_GENERATE)
     if code:
         yield (

@@ -6,7 +6,7 @@ from tokenizers import Tokenizer
 
 from aotpack.builder.errors import BuildError
 from aotpack.builder.source.checkpoint import Checkpoint
-from aotpack.builder.source.files import read_json
+from aotpack.builder.source.json_files import read_json
 from aotpack.runtime.errors import RequestError
 from aotpack.runtime.inputs.chat_template import ChatTemplate
 

@@ -1,152 +1,153 @@
-"""A checkpoint's files, in a folder or on the hub. Weights are fetched only when asked for."""
+"""Finds a model's files: its base's or its GGUF file, and its adapter's."""
 
-import json
 import os
-import re
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+import shutil
+import tempfile
+import weakref
 from pathlib import Path, PurePosixPath
-from typing import Any
-
-import huggingface_hub as hub
-from huggingface_hub import errors as hub_errors
 
 from aotpack.builder.errors import BuildError, UnsupportedModelError
+from aotpack.builder.progress import Progress
+from aotpack.builder.source.gguf.file import GgufFile
+from aotpack.builder.source.gguf.settings import write_settings
+from aotpack.builder.source.json_files import read_json
+from aotpack.builder.source.lora.overlay import overlay_settings
+from aotpack.builder.source.repository import Repository
 
-_SINGLE = "model.safetensors"
-_INDEX = "model.safetensors.index.json"
-_ADAPTER = "adapter_config.json"
-_DISTRIBUTED = "shard-?????-model-?????-of-?????.safetensors"
-_SETTINGS = (".json", ".jinja", ".txt", ".model")
-# sentence-transformers numbers its modules' folders.
-_SETTINGS_FOLDERS = re.compile(r"|additional_chat_templates|\d+_\w+")
-_NO_PICKLES = (
-    "Pickled weights (.bin, .pt) can run code, and are never loaded: convert them to safetensors."
+CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
+
+# In the order in which transformers prefers them.
+_WEIGHTS = (
+    *("model.safetensors", "model.safetensors.index.json"),
+    *("pytorch_model.bin", "pytorch_model.bin.index.json"),
 )
+_ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+_DISTRIBUTED = "shard-?????-model-?????-of-?????.safetensors"
+
+Location = str | os.PathLike[str]
 
 
 class CheckpointFiles:
-    def __init__(self, model: str | os.PathLike[str], revision: str | None = None) -> None:
-        self.revision: str | None = None
-        self._repository: str | None = None
-        self._remote: set[str] = set()
-        self.hub_failure: str | None = None  # why the local cache stands in for the hub
-        if Path(model).is_dir():
-            if revision:
-                raise BuildError(f"--revision is for a hub id, and {model} is a folder")
-            self.folder = Path(model)
-            self.name = Path(os.path.abspath(model)).name  # noqa: PTH100 - a link keeps its name
-        elif Path(model).exists():
-            raise BuildError(f"{model} is a file; give the folder that holds config.json")
+    def __init__(
+        self,
+        model: Location,
+        revision: str | None = None,
+        lora: Location | None = None,
+        progress: Progress | None = None,
+    ) -> None:
+        self._progress = progress or Progress()
+        self.adapter = self._open_adapter(lora) if lora else None
+        self.gguf: GgufFile | None = None
+        if os.fspath(model).lower().endswith(".gguf") and not Path(model).is_dir():
+            self._open_gguf(model, revision)
         else:
-            self.name = self._repository = _hub_id(model)
-            self.folder = self._fetch_settings(self._repository, revision)
-        self._require_a_whole_model(self.has)
+            self._open_base(model, revision)
+        self.revision = self.base.revision
+        # It has the settings as transformers reads them, and perhaps no weights.
+        self.folder = self.base.folder
+        if self.gguf:
+            self.folder = write_settings(self.gguf, self._new_folder())
+        if self.adapter and self.adapter is not self.base:
+            self.folder = overlay_settings(self.folder, self.adapter.folder, self._new_folder())
+
+    @property
+    def repositories(self) -> list[Repository]:
+        """The adapter's comes first."""
+        return list(dict.fromkeys(filter(None, (self.adapter, self.base))))
 
     def weight_files(self, named: str | None = None) -> list[Path]:
-        """`named` is the config's `transformers_weights`, which replaces the usual names."""
-        if shard := next(self.folder.glob(_DISTRIBUTED), None):
+        """The base's. `named` is the config's `transformers_weights`, in place of the usual."""
+        base = self.base
+        if shard := next(base.folder.glob(_DISTRIBUTED), None):
             raise UnsupportedModelError(
                 f"{self.name} is a distributed checkpoint ({shard.name}). Load it in transformers, "
                 "and save it whole with save_pretrained."
             )
-        candidates = [_SINGLE, _INDEX] if named is None else [_checked_name(named)]
-        first = next(filter(self.has, candidates), None)
-        if not first and self.hub_failure:
-            raise BuildError(f"{self.hub_failure}, and its weights are not in the local cache")
-        if not first and named:
+        if named is not None and not base.has(_checked_name(named)) and not base.hub_failure:
             raise BuildError(f"{self.name} lacks {named}, which transformers_weights names")
-        if not first:
-            raise BuildError(f"{self.name} has no {_SINGLE} and no {_INDEX}. {_NO_PICKLES}")
+        first = _first_in(base, _WEIGHTS if named is None else (_checked_name(named),))
         names = self._shard_names(first) if first.endswith(".json") else [first]
-        if missing := [name for name in names if not self.has(name)]:
+        if missing := [name for name in names if not base.has(name)]:
             raise BuildError(f"{self.name} lacks {missing[0]}, which {first} lists")
-        self._download(self._remote.intersection(names))
-        return [self.folder / name for name in names]
+        return list(map(base.fetch, names))
 
-    def refuse_pickles(self) -> None:
-        """Goes by the files' names, and takes a checkpoint that has no weights at all."""
-        names = self._remote | {file.name for file in self.folder.iterdir()}
-        is_pickled = any(name.startswith("pytorch_model") for name in names)
-        if is_pickled and not any(".safetensors" in name for name in names):
-            raise BuildError(f"{self.name} has no {_SINGLE} and no {_INDEX}. {_NO_PICKLES}")
+    def adapter_weight_file(self) -> Path:
+        assert self.adapter
+        return self.adapter.fetch(_first_in(self.adapter, _ADAPTER_WEIGHTS))
 
     def module_weight_file(self, folder: str) -> Path:
         """That of one of sentence-transformers' modules."""
-        if not self.has(name := f"{folder}/{_SINGLE}"):
-            raise BuildError(f"{self.name} has no {name}. {_NO_PICKLES}")
-        self._download(self._remote & {name})
-        return self.folder / name
+        owner = next((x for x in self.repositories if x.has(f"{folder}/{CONFIG}")), self.base)
+        return owner.fetch(_first_in(owner, tuple(f"{folder}/{name}" for name in _WEIGHTS[::2])))
 
-    def has(self, name: str) -> bool:
-        return name in self._remote or (self.folder / name).is_file()
+    def _open_adapter(self, lora: Location) -> Repository:
+        name, _, revision = (lora, "", "") if Path(lora).exists() else str(lora).partition("@")
+        return Repository(name, revision or None, self._progress, (ADAPTER_CONFIG,))
 
-    def _require_a_whole_model(self, has: Callable[[str], bool]) -> None:
-        if has(_ADAPTER):
+    def _open_base(self, model: Location, revision: str | None) -> None:
+        self.base = given = Repository(model, revision, self._progress, (CONFIG, ADAPTER_CONFIG))
+        if given.has(ADAPTER_CONFIG):
+            if self.adapter:
+                raise BuildError(f"{given.name} holds an adapter already, so it takes no --lora")
+            self.adapter = given
+            # Some trainers save the base's config beside an adapter, and none of its weights.
+            if not given.has(CONFIG) or not any(map(given.has, _WEIGHTS)):
+                self.base = self._base_of(given, model)
+        self.name = self.base.name
+
+    def _base_of(self, adapter: Repository, as_given: Location) -> Repository:
+        settings = read_json(adapter.folder / ADAPTER_CONFIG)
+        advice = f"Name its base model: aotpack build BASE --lora {as_given}"
+        if not (model := str(settings.get("base_model_name_or_path") or "")):
+            raise BuildError(f"the adapter {adapter.name} does not say what it adapts. {advice}")
+        revision = None if Path(model).is_dir() else settings.get("revision")
+        try:
+            base = Repository(model, revision, self._progress, (CONFIG,))
+        except BuildError as error:
+            reason = str(error).rstrip(".")
+            message = f"cannot find the base of the adapter {adapter.name}: {reason}. {advice}"
+            raise BuildError(message) from None
+        if base.has(ADAPTER_CONFIG):
             raise UnsupportedModelError(
-                f"{self.name} holds an adapter ({_ADAPTER}), which a build cannot apply. Merge it "
-                "into its base model with peft's merge_and_unload(), save that and the tokenizer "
-                f"to a new folder, and build from there. If it is merged already, remove that file."
+                f"the base of the adapter {adapter.name}, {base.name}, holds an adapter too. Merge "
+                "that one first, with peft's merge_and_unload()."
             )
-        if not has("config.json"):
-            raise BuildError(f"{self.name} has no config.json")
+        return base
+
+    def _open_gguf(self, model: Location, revision: str | None) -> None:
+        """A local file, or OWNER/REPO/FILE on the hub."""
+        path = Path(model)
+        where: Location
+        if path.is_file():
+            where, file = path.parent, path.name
+        elif len(path.parts) > 2 and not path.is_absolute() and not Path(path.parts[0]).is_dir():
+            where, file = "/".join(path.parts[:2]), "/".join(path.parts[2:])
+        else:
+            raise BuildError(f"{model} is neither a file nor OWNER/REPO/FILE on the hub")
+        self.base = Repository(where, revision, self._progress, (file,))
+        self.name = f"{where}/{file}" if self.base.revision else file
+        self.gguf = GgufFile(self.base.fetch(file), file)
+
+    def _new_folder(self) -> Path:
+        folder = tempfile.mkdtemp(prefix="aotpack-")
+        weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
+        return Path(folder)
 
     def _shard_names(self, index_name: str) -> list[str]:
-        if not (file := self.folder / index_name).is_file():
-            self._download([index_name])
         try:
-            return sorted(set(map(os.fspath, read_json(file)["weight_map"].values())))
+            index = read_json(self.base.fetch(index_name))
+            return sorted(set(map(os.fspath, index["weight_map"].values())))
         except (KeyError, TypeError, AttributeError) as error:
             message = f"{index_name} of {self.name} is not a valid index: {error!r}"
             raise BuildError(message) from None
 
-    def _fetch_settings(self, repository: str, revision: str | None) -> Path:
-        try:
-            with _explained(repository, revision):
-                info = hub.model_info(repository, revision=revision)
-        except _UnreachableError as error:
-            config = hub.try_to_load_from_cache(repository, "config.json", revision=revision)
-            if not isinstance(config, str):
-                raise
-            self.hub_failure = str(error)
-            self.revision = Path(config).parent.name
-            return Path(config).parent
-        self.revision = info.sha
-        self._remote = {file.rfilename for file in info.siblings or []}
-        self._require_a_whole_model(self._remote.__contains__)
-        settings = (
-            name
-            for name in self._remote
-            if name.endswith(_SETTINGS) and _SETTINGS_FOLDERS.fullmatch(name.rpartition("/")[0])
-        )
-        self._download(settings)
-        # By name too, so that the cache can resolve the name when the hub is out of reach.
-        with _explained(repository, revision):
-            hub.hf_hub_download(repository, "config.json", revision=revision)
-        return self._download(["config.json"])[0].parent
 
-    def _download(self, names: Iterable[str]) -> list[Path]:
-        repository = self._repository or ""
-        with _explained(repository, self.revision):
-            return [
-                Path(hub.hf_hub_download(repository, name, revision=self.revision))
-                for name in sorted(names)
-            ]
-
-
-def read_json(file: Path, kind: type = dict) -> Any:
-    """A file that is not there counts as empty."""
-    try:
-        content = json.loads(file.read_bytes()) if file.is_file() else kind()
-    except ValueError as error:
-        raise BuildError(f"{file.name} is not valid JSON: {error}") from None
-    if not isinstance(content, kind):
-        raise BuildError(f"{file.name} is not a JSON {'object' if kind is dict else 'array'}")
-    return content
-
-
-class _UnreachableError(BuildError):
-    pass
+def _first_in(repository: Repository, names: tuple[str, ...]) -> str:
+    if first := next(filter(repository.has, names), None):
+        return first
+    if repository.hub_failure:
+        raise BuildError(f"{repository.hub_failure}, and its weights are not in the local cache")
+    raise BuildError(f"{repository.name} has no weights: none of {', '.join(names)}")
 
 
 def _checked_name(weights: object) -> str:
@@ -158,32 +159,3 @@ def _checked_name(weights: object) -> str:
             f"checkpoint, not {weights!r}"
         )
     return str(path)
-
-
-def _hub_id(model: str | os.PathLike[str]) -> str:
-    try:
-        hub.utils.validate_repo_id(model)  # type: ignore[attr-defined,arg-type]
-    except hub_errors.HFValidationError:
-        raise BuildError(f"{model} is neither a folder nor a hub id") from None
-    return str(model)
-
-
-@contextmanager
-def _explained(repository: str, revision: str | None) -> Iterator[None]:
-    try:
-        yield
-    except hub_errors.GatedRepoError:
-        raise BuildError(
-            f"{repository} is gated. Accept its terms on the hub, then run `hf auth login`."
-        ) from None
-    except hub_errors.RevisionNotFoundError:
-        raise BuildError(f"{repository} has no revision {revision!r}") from None
-    except Exception as error:  # the hub's client lets its HTTP library's own errors through
-        status = getattr(getattr(error, "response", None), "status_code", None)
-        if status in (401, 403, 404):
-            raise BuildError(
-                f"{repository} is not a folder, and the hub has no such model or refuses access "
-                f"(HTTP {status}). Check the name; for a private model, run `hf auth login`."
-            ) from None
-        reason = str(error).strip().partition("\n")[0] or type(error).__name__
-        raise _UnreachableError(f"cannot fetch {repository} from the hub: {reason}") from None

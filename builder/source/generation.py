@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from aotpack.builder.errors import BuildError, UnsupportedModelError
-from aotpack.builder.source.files import read_json
+from aotpack.builder.source.json_files import read_json
 from aotpack.runtime.errors import RequestError
 from aotpack.runtime.params.sampling import NEUTRAL, SamplingParams
 

@@ -9,9 +9,10 @@ from typing import Any, TypeVar
 from torch import Tensor
 
 from aotpack.builder.errors import BuildError, UnsupportedModelError
-from aotpack.builder.source.files import CheckpointFiles, read_json
+from aotpack.builder.source.files import CheckpointFiles
+from aotpack.builder.source.json_files import read_json
+from aotpack.builder.source.stored import readers_of
 from aotpack.builder.source.task import Dense, Pooling
-from aotpack.builder.source.tensors import read_tensor
 from aotpack.builder.weights import Weight
 
 Kind = TypeVar("Kind")
@@ -158,7 +159,9 @@ def _dense(files: CheckpointFiles, folder: str) -> Dense:
 
 
 def _read(files: CheckpointFiles, folder: str, key: str, shape: tuple[int, ...]) -> Tensor:
-    tensor = read_tensor(files.module_weight_file(folder), key)
+    if not (read := readers_of([files.module_weight_file(folder)]).get(key)):
+        raise BuildError(f"the weights of {folder} lack the tensor {key}")
+    tensor = read()
     if tensor.shape != shape:
         raise BuildError(
             f"the tensor {key} of {folder} has shape {list(tensor.shape)}, and its config.json "

@@ -11,8 +11,10 @@ from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from aotpack.builder.errors import BuildError, UnsupportedModelError
-from aotpack.builder.source.files import CheckpointFiles, read_json
+from aotpack.builder.source.files import CheckpointFiles
+from aotpack.builder.source.json_files import read_json
 from aotpack.builder.source.plain_copy import plain_copy
+from aotpack.builder.source.quantized import Method, take_method
 from aotpack.builder.source.task import Pooling
 from aotpack.builder.source.vision import adapter_class
 
@@ -21,7 +23,8 @@ SUPPORTED = "Supported: the types that docs/models.md lists."
 _LARGEST_BUFFER = 1 << 26  # elements, of one with three axes
 
 
-def read_config(files: CheckpointFiles) -> PreTrainedConfig:
+def read_config(files: CheckpointFiles) -> tuple[PreTrainedConfig, Method | None]:
+    """That of the model in floats, and the method that its weights are quantized with."""
     settings = read_json(files.folder / "config.json")
     model_type = settings.get("model_type")
     if not isinstance(model_type, str) or model_type not in transformers.CONFIG_MAPPING:
@@ -36,13 +39,10 @@ def read_config(files: CheckpointFiles) -> PreTrainedConfig:
             )
         except Exception as error:  # each config class validates in its own way
             raise BuildError(f"config.json is not valid for {model_type}: {error}") from None
-    if any(getattr(c, "quantization_config", None) for c in (config, config.get_text_config())):
-        raise UnsupportedModelError(
-            "this checkpoint is already quantized (quantization_config); build from the original"
-        )
+    method = take_method(config)
     config = _as_loaded(config, transformers.CONFIG_MAPPING[model_type])
     config.name_or_path = files.name  # transformers picks some tokenizers by the hub id
-    return config
+    return config, method
 
 
 def _as_loaded(config: PreTrainedConfig, stated: type[PreTrainedConfig]) -> PreTrainedConfig:
@@ -107,6 +107,14 @@ class _StacksOnMeta(TorchFunctionMode):
 
 def make_skeleton(cls: type[PreTrainedModel], config: PreTrainedConfig) -> PreTrainedModel:
     """Each parameter is one number, repeated. Buffers, such as rotary frequencies, are real."""
+    model = make_on_meta(cls, config)
+    for module in model.modules():
+        empty_parameters(module)
+    return model
+
+
+def make_on_meta(cls: type[PreTrainedModel], config: PreTrainedConfig) -> PreTrainedModel:
+    """Only its parameters are on the meta device, and tied ones are still tied."""
 
     def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
         return None if parameter.is_meta else nn.Parameter(parameter.to("meta"))
@@ -124,8 +132,6 @@ def make_skeleton(cls: type[PreTrainedModel], config: PreTrainedConfig) -> PreTr
             )
     except Exception as error:  # the model's own code, on sizes that nobody has checked
         raise BuildError(f"transformers cannot make a model of config.json: {error!r}") from None
-    for module in model.modules():
-        empty_parameters(module)
     model.eval()
     return model
 

@@ -9,7 +9,7 @@ from tokenizers import models
 from transformers import PreTrainedConfig
 
 from aotpack.builder.errors import BuildError, UnsupportedModelError
-from aotpack.builder.source.files import read_json
+from aotpack.builder.source.json_files import read_json
 from aotpack.builder.source.plain_copy import plain_copy
 from aotpack.runtime.targets import how_to_install, is_installed
 

@@ -4,6 +4,7 @@ Compilation error is against the source model given the same rounded weights, an
 Quantization loss is against the original, and is reported.
 """
 
+import gc
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -17,7 +18,7 @@ from aotpack.builder.graph import Graph, weight_of
 from aotpack.builder.lowering.backend import Backend
 from aotpack.builder.progress import Progress
 from aotpack.builder.source.checkpoint import Checkpoint
-from aotpack.builder.verify.cases import make_cases, prompts_of, run_package
+from aotpack.builder.verify.cases import Case, make_cases, prompts_of, run_package
 from aotpack.builder.verify.loss import record_loss, significant, warn_of_loss
 from aotpack.builder.verify.overflow import refuse_tower_overflow, refusing_overflow
 from aotpack.builder.verify.reference import Reference, Rounding, load_reference
@@ -57,13 +58,17 @@ def verify_package(
         raise VerificationError("nothing in the package can run on this host; pass --no-verify")
     progress.stage("Verifying against transformers", total=2 + len(runnable))
     prose, others = make_cases(package, checkpoint)
-    cases, reference = [prose, *others], load_reference(checkpoint)
+    cases = [prose, *others]
+    under_peft = _results_under_peft(checkpoint, cases)  # first, so as to hold one model at a time
+    reference = load_reference(checkpoint)
     tower = graphs.get("vision")
     large = [tower_case(package, checkpoint)] if tower and backend.float16_activations else []
     with refusing_overflow(reference.model, variants, has_tower=bool(tower)):
         original = rounded = [case.expected(reference) for case in cases]
     if not all(result.isfinite().all() for result in original):
         raise VerificationError("transformers' own results are not finite: the weights are broken")
+    if under_peft:
+        _check_merge(original, Tolerance(reference, cases, under_peft, has_experts(package)))
     if tower:
         small = [image.tower_inputs() for prompt in prompts_of(cases) for image in prompt.images]
         refuse_tower_overflow(tower, [*small, *(case.inputs for case in large)], variants)
@@ -72,6 +77,8 @@ def verify_package(
         reference.round_weights(rounding_of(graphs))
         rounded = [case.expected(reference) for case in cases]
     record = unverified(package, variants) | {"verified": True, "reference": reference.description}
+    if under_peft:
+        record["reference"] += ", and peft with the adapter unmerged"
     tolerance = Tolerance(reference, cases, rounded, has_experts(package))
     progress.advance()
 
@@ -130,6 +137,26 @@ def rounding_of(graphs: Mapping[str, Graph]) -> Rounding:
         return values
 
     return rounded
+
+
+def _results_under_peft(checkpoint: Checkpoint, cases: Sequence[Case]) -> list[Tensor]:
+    if not checkpoint.lora:
+        return []
+    reference = load_reference(checkpoint, unmerged=True)
+    results = [case.expected(reference) for case in cases]
+    del reference
+    gc.collect()  # a model's modules refer to each other
+    return results
+
+
+def _check_merge(merged: Sequence[Tensor], of_unmerged: Tolerance) -> None:
+    """Apart from the package's check, where a fault would pass for quantization loss."""
+    error = of_unmerged.error(merged)
+    if not error <= (limit := of_unmerged.limit("float32", error)):
+        raise VerificationError(
+            f"verification failed: with the adapter merged, the results are {error:.3g} from those "
+            f"of peft with it unmerged, and the limit is {limit}."
+        )
 
 
 def _check_variant(

@@ -46,21 +46,27 @@ class Reference(ABC):
 
 
 class WholeReference(Reference):
-    """Loaded by transformers itself, so that it checks the builder's reading of the files too."""
-
     description = "transformers, float32"
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        with plain_copy(checkpoint.files.folder) as folder:
-            self.model = checkpoint.model_class.from_pretrained(
-                folder,
-                config=checkpoint.config,
-                dtype=torch.float32,
-                attn_implementation="eager",  # the others leave out soft capping
-                use_safetensors=True,
-                generation_config=GenerationConfig(),  # logits need none, and it may be invalid
-                **model_options(checkpoint.model_class),
-            )
+    def __init__(self, checkpoint: Checkpoint, unmerged: bool = False) -> None:
+        load: Callable[..., Any] = partial(
+            checkpoint.model_class.from_pretrained,
+            config=checkpoint.config,
+            dtype=torch.float32,
+            attn_implementation="eager",  # the others leave out soft capping
+            generation_config=GenerationConfig(),  # logits need none, and it may be invalid
+            **model_options(checkpoint.model_class),
+        )
+        if not checkpoint.lora and not checkpoint.quantization:
+            # transformers reads the files itself, which checks the builder's reading of them too.
+            with plain_copy(checkpoint.files.folder) as folder:
+                self.model = load(folder, weights_only=True)
+            return
+        store = checkpoint.tensors
+        read = checkpoint.adapted_model().unmerged_readers() if unmerged else store.readers()
+        self.model = load(None, state_dict={name: _widened(read[name]()) for name in read})
+        if unmerged and checkpoint.lora:
+            checkpoint.lora.load_onto(self.model)
 
     def round_weights(self, rounding: Rounding) -> None:
         # A tied parameter comes up under each of its names, and is rounded under its stored one.
@@ -73,17 +79,24 @@ class LayerwiseReference(Reference):
 
     description = "transformers, float32, a layer at a time"
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        self._tensors = checkpoint.tensors
+    def __init__(self, checkpoint: Checkpoint, unmerged: bool = False) -> None:
+        self._original = checkpoint.tensors.original
         self._rounding: Rounding = lambda name, values: values
-        self.model = make_skeleton(checkpoint.model_class, checkpoint.config)
-        for name, buffer in self.model.named_buffers():
-            if name in self._tensors:
-                buffer.copy_(self._tensors.read(name))
+        if unmerged:
+            adapted = checkpoint.adapted_model()
+            self.model, modules = adapted.model.float(), adapted.base_modules
+            self._read_tensor = adapted.unmerged
+        else:
+            self.model = make_skeleton(checkpoint.model_class, checkpoint.config)
+            modules, self._read_tensor = dict(self.model.named_modules()), checkpoint.tensors.read
         # What each running module has read, the innermost first.
         self._held: ChainMap[str, nn.Parameter] = ChainMap()
-        for path, module in self.model.named_modules():
+        for path, module in modules.items():
+            for name, buffer in module.named_buffers(path, recurse=False):
+                if name in checkpoint.tensors:
+                    buffer.copy_(checkpoint.tensors.read(name))
             module._parameters = _ReadOnUse(module._parameters, partial(self._read, path))
+        for module in self.model.modules():
             module.register_forward_pre_hook(self._enter)
             module.register_forward_hook(self._leave, always_call=True)
 
@@ -100,7 +113,7 @@ class LayerwiseReference(Reference):
         name = f"{path}.{attribute}".removeprefix(".")
         if name in self._held:
             return self._held[name]
-        values = self._rounding(self._tensors.original(name), self._tensors.read(name).float())
+        values = self._rounding(self._original(name), self._read_tensor(name).float())
         parameter = nn.Parameter(values, requires_grad=False)
         if len(self._held.maps) > 1:  # otherwise no module runs, and nothing would drop it
             self._held[name] = parameter
@@ -118,11 +131,20 @@ class _ReadOnUse(dict[str, Any]):
     def __getitem__(self, name: str) -> Tensor | None:
         return None if super().__getitem__(name) is None else self._read(name)
 
+    def __setitem__(self, name: str, parameter: Tensor) -> None:
+        """peft takes a parameter out and puts it back, which must not keep it in memory."""
+        super().__setitem__(name, nn.Parameter(parameter.to("meta")))
 
-def load_reference(checkpoint: Checkpoint) -> Reference:
+
+def load_reference(checkpoint: Checkpoint, unmerged: bool = False) -> Reference:
+    """With `unmerged`, peft runs the checkpoint's adapter beside the base's weights."""
     size = sum(parameter.numel() for parameter in checkpoint.skeleton.parameters()) * 4
     fits = size <= usable_memory() * _SHARE_OF_MEMORY
-    return WholeReference(checkpoint) if fits else LayerwiseReference(checkpoint)
+    return (WholeReference if fits else LayerwiseReference)(checkpoint, unmerged)
+
+
+def _widened(tensor: Tensor) -> Tensor:
+    return tensor.float() if tensor.is_floating_point() else tensor
 
 
 def _first(model: Any, inputs: Mapping[str, Tensor], output: str) -> Tensor:

@@ -34,7 +34,8 @@ class Service:
     def __init__(self, package: Package, frontend: Frontend, options: ServerOptions) -> None:
         self._package = package
         self.frontend = frontend
-        self.names = options.served_model_name or (frontend.manifest["source"]["model"],)
+        source = frontend.manifest["source"]
+        self.names = options.served_model_name or (source.get("adapter", source)["model"],)
         self.metrics = Metrics(self.names[0], frontend.engine.stats)
         capacity = frontend.options.max_num_seqs + options.max_num_queued_reqs
         self.client = EngineClient(frontend.thread, self.metrics, capacity)

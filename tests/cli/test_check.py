@@ -77,11 +77,11 @@ def test_a_refusal_gives_its_reason_and_exits_1(changes, flags, reason, config_a
     assert (result.exit_code, result.stdout) == (1, "") and reason in result.stderr
 
 
-def test_pickled_weights_are_refused_by_their_name(config_alone):
-    folder = config_alone("llama")
-    (folder / "pytorch_model.bin").touch()
-    with pytest.raises(BuildError, match="Pickled weights"):
-        forecast(folder)
+def test_a_method_of_quantization_is_known_from_the_config(config_alone):
+    awq = {"quant_method": "awq", "bits": 4}
+    assert forecast(config_alone("llama", quantization_config=awq)).formats["int4"].weights
+    with pytest.raises(BuildError, match="version 'gemv'"):
+        forecast(config_alone("llama", quantization_config=awq | {"version": "gemv"}))
 
 
 def test_a_buffer_that_is_never_saved_needs_no_weights(config_alone):

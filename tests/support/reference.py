@@ -9,7 +9,7 @@ import transformers
 
 from aotpack.builder.conformance.model_checks import NEW_TOKENS, five_ways, prompts_for
 from aotpack.builder.source.files import CheckpointFiles
-from aotpack.runtime import SamplingParams
+from aotpack.runtime import LLM, SamplingParams
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -88,3 +88,13 @@ def assert_chat_equals_transformers(result, source, messages, **options):
     tokens, logprobs = greedy(source, ids, VISION_PARAMS.max_tokens, **inputs)
     assert (result.prompt_token_ids, result.token_ids) == (ids, tokens)
     np.testing.assert_allclose(result.logprobs, logprobs, atol=2e-4)
+
+
+def assert_package_equals(path, model):
+    """A float32 package's logits, against those of a model in memory."""
+    ids = list(range(3, 43))
+    with torch.no_grad():
+        expected = model(input_ids=torch.tensor([ids])).logits[0]
+    with LLM(path) as llm:
+        logits = llm.logits(ids)
+    np.testing.assert_allclose(logits, expected, atol=2e-4)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from aotpack.builder.errors import BuildError, UnsupportedModelError
 from aotpack.builder.graph import Value
-from aotpack.builder.source.files import read_json
+from aotpack.builder.source.json_files import read_json
 from aotpack.builder.source.plain_copy import plain_copy
 from aotpack.runtime.inputs.images.family import PixelRange
 

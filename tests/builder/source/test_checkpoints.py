@@ -48,7 +48,7 @@ def test_an_unknown_layer_is_refused_by_name_before_any_weight_is_read(
     [
         ({"model_type": "wombat"}, "unknown model_type 'wombat'.*Supported"),
         ({"architectures": ["LlamaForTokenClassification"]}, "LlamaForTokenClassification"),
-        ({"quantization_config": {"quant_method": "awq"}}, "already quantized"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "unknown quant_method 'hqq'.*awq"),
         ({"model_type": "llava", "architectures": None}, "vision tower of an unknown family"),
         ({"intermediate_size": 64}, r"mlp.*shape \[100, 72\].*\[64, 72\]"),
         ({"num_hidden_layers": 3}, r"lacks the tensor model\.layers\.2"),
@@ -113,7 +113,7 @@ def test_one_mean_serves_all_channels_as_in_transformers(checkpoint, tmp_path):
     assert Checkpoint(folder).vision.settings()["mean"] == [0.25] * 3
 
 
-def test_pickled_weights_and_remote_code_are_never_touched(folder, tmp_path):
+def test_remote_code_is_never_run(folder, tmp_path):
     (folder / "theirs.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
     classes = {"AutoConfig": "theirs.C", "AutoModelForCausalLM": "theirs.M"}
     edit_json(folder / "config.json", auto_map=classes)
@@ -121,9 +121,6 @@ def test_pickled_weights_and_remote_code_are_never_touched(folder, tmp_path):
         folder / "tokenizer_config.json", auto_map={"AutoTokenizer": ["theirs.T", "theirs.T"]}
     )
     build(folder, output=tmp_path / "out.pkg")
-    (folder / "model.safetensors").rename(folder / "pytorch_model.bin")
-    with pytest.raises(BuildError, match="Pickled"):
-        build(folder, output=tmp_path / "out.pkg")
     edit_json(folder / "config.json", model_type="theirs")
     with pytest.raises(UnsupportedModelError, match="never run"):
         build(folder, output=tmp_path / "out.pkg")

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from sentence_transformers import CrossEncoder, SentenceTransformer
 
 from aotpack.builder import BuildError, UnsupportedModelError, build
@@ -138,11 +139,13 @@ def test_an_unknown_module_is_refused_by_name(changes, message, copy_of):
         Checkpoint(file.parent)
 
 
-def test_a_dense_module_with_pickled_weights_is_refused(copy_of):
+def test_a_dense_module_may_have_pickled_weights(copy_of):
     write_modules(folder := copy_of("bert_embedder"), "mean_tokens", dense=(72, 8))
-    (folder / "2_Dense/model.safetensors").rename(folder / "2_Dense/pytorch_model.bin")
-    with pytest.raises(BuildError, match=r"2_Dense/model\.safetensors.*Pickled"):
-        Checkpoint(folder).pooling.dense_layers[0].weight.values()
+    tensors = {k: x.clone() for k, x in load_file(folder / "2_Dense/model.safetensors").items()}
+    torch.save(tensors, folder / "2_Dense/pytorch_model.bin")
+    (folder / "2_Dense/model.safetensors").unlink()
+    weight = Checkpoint(folder).pooling.dense_layers[0].weight
+    assert weight.values().equal(tensors["linear.weight"].float())
 
 
 def test_a_decoder_that_would_classify_by_another_token_than_the_last_is_refused(copy_of, tmp_path):

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from safetensors.torch import save_file
 
 from aotpack.builder import BuildError, Progress, UnsupportedModelError, build
 from aotpack.builder.source.checkpoint import Checkpoint
@@ -43,17 +42,6 @@ def rendered(folder, **variables):
     return template.render(MESSAGES, variables)
 
 
-@pytest.mark.parametrize("with_base", [True, False])
-def test_an_adapter_is_refused_with_its_cure(with_base, folder, tmp_path):
-    if not with_base:
-        (folder := tmp_path / "adapter").mkdir()
-    edit_json(folder / "adapter_config.json", peft_type="LORA", r=2, target_modules=["q_proj"])
-    lora = {"base_model.model.model.layers.0.self_attn.q_proj.lora_A.weight": torch.ones(2, 72)}
-    save_file(lora, folder / "adapter_model.safetensors")
-    with pytest.raises(UnsupportedModelError, match=r"adapter_config\.json.*merge_and_unload"):
-        build(folder, output=tmp_path / "out.pkg")
-
-
 @pytest.mark.parametrize("named", ["tuned/model.safetensors", "tuned.safetensors.index.json"])
 def test_the_weights_are_those_that_the_config_names(named, folder):
     (folder / "tuned").mkdir()
@@ -80,12 +68,11 @@ def test_distributed_shards_that_transformers_would_prefer_are_refused(folder):
         _ = Checkpoint(folder).tensors
 
 
-def test_a_quantized_text_config_is_refused(copy_of):
+def test_a_text_config_may_say_how_it_is_quantized(copy_of):
     file = copy_of("qwen3_vl") / "config.json"
     quantized = {"quantization_config": {"quant_method": "fp8"}}
     edit_json(file, text_config=json.loads(file.read_text())["text_config"] | quantized)
-    with pytest.raises(UnsupportedModelError, match="quantization_config"):
-        Checkpoint(file.parent)
+    assert Checkpoint(file.parent).quantization == "fp8"
 
 
 def test_a_mistral_with_layer_types_slides_only_in_those_layers(copy_of, tmp_path):

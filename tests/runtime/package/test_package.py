@@ -73,5 +73,5 @@ def test_damage_to_the_zip_directory_is_found_or_harmless(tiny_package, tmp_path
     ],
 )
 def test_a_newer_package_gives_both_versions_and_what_to_do(change, tiny_package, tmp_path):
-    with pytest.raises(PackageError, match=r"version 99.*version 1\. Upgrade"):
+    with pytest.raises(PackageError, match=r"version 99.*version \d\. Upgrade"):
         LLM(altered(tiny_package, tmp_path / "new.pkg", change))

@@ -1,0 +1,1 @@
+"""A peft adapter, merged into its base a tensor at a time."""
