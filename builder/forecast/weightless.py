@@ -7,7 +7,7 @@ from typing import Any
 from aotpack.builder.errors import BuildError
 from aotpack.builder.source.checkpoint import Checkpoint
 from aotpack.builder.source.tensors import TensorStore
-from aotpack.builder.source.tokenizer import has_tokenizer, load_tokenizer
+from aotpack.builder.source.tokenizer import has_tokenizer
 
 
 class WeightlessCheckpoint(Checkpoint):
@@ -19,7 +19,7 @@ class WeightlessCheckpoint(Checkpoint):
     def tokenizer(self) -> Any:
         """Capture asks only whether it gives token types, which most classifiers' do."""
         if has_tokenizer(self.files.folder):
-            return load_tokenizer(self.files.folder, self.config)
+            return self._load_tokenizer()
         return SimpleNamespace(model_input_names=["token_type_ids"])
 
     @cached_property

@@ -5,6 +5,7 @@ from functools import cached_property, partial
 from typing import Any
 
 from torch import Tensor
+from transformers import PreTrainedConfig
 from transformers.pytorch_utils import Conv1D
 
 from aotpack.builder.errors import UnsupportedModelError
@@ -83,7 +84,7 @@ class Checkpoint:
     @cached_property
     def tokenizer(self) -> Any:
         """transformers' own."""
-        return load_tokenizer(self.files.folder, self.config)
+        return self._load_tokenizer()
 
     def weight(self, name: str) -> Weight:
         """The parameter or buffer of that name."""
@@ -102,6 +103,11 @@ class Checkpoint:
         )
         key = name, weight.shape, weight.rows, weight.shape_before_swap
         return self._originals.setdefault(key, renamed)
+
+    def _load_tokenizer(self) -> Any:
+        # Given the model's type, transformers would put that type's split in place of the file's.
+        config = PreTrainedConfig() if self.files.gguf else self.config
+        return load_tokenizer(self.files.folder, config)
 
     def _stored(self) -> Readers:
         named = getattr(self.config, "transformers_weights", None)

@@ -72,7 +72,8 @@ def _settings(model):
             "ssm.group_count": config.linear_num_key_heads,
             "ssm.time_step_rank": config.linear_num_value_heads,
             "ssm.inner_size": config.linear_num_value_heads * config.linear_value_head_dim,
-            "full_attention_interval": 2,
+            "full_attention_interval": 4,  # the converter's default, which the list goes before
+            "attention.recurrent_layers": [x == "linear_attention" for x in config.layer_types],
             "rope.dimension_sections": [*rope["mrope_section"], 0],
         }
     return settings
@@ -106,6 +107,13 @@ def _tensors(model, architecture):
         if name.endswith("experts.gate_up_proj"):
             keys = (f"{layer}.ffn_{part}_exps.weight" for part in ("gate", "up"))
             yield from zip(keys, tensor.chunk(2, dim=1), strict=True)
+            continue
+        if "layers.0.linear_attn.in_proj" in name:  # joined in pairs, as newer files have them
+            pairs = {"qkv": ("z", "attn_qkv_gate"), "b": ("a", "ssm_beta_alpha")}
+            stem, _, part = name.removesuffix(".weight").rpartition("_")
+            if part in pairs:
+                second = model.get_parameter(f"{stem}_{pairs[part][0]}.weight")
+                yield f"{layer}.{pairs[part][1]}.weight", torch.cat([tensor, second])
             continue
         if architecture == "llama" and name.endswith(("q_proj.weight", "k_proj.weight")):
             halves = tensor.view(-1, 2, config.head_dim // 2, tensor.shape[1])

@@ -27,7 +27,7 @@ _EXPERTS = {"expert_count", "expert_used_count", "expert_feed_forward_length"}
 _QWEN35 = {
     *("ssm.conv_kernel", "ssm.state_size", "ssm.group_count", "ssm.time_step_rank"),
     *("ssm.inner_size", "full_attention_interval", "rope.dimension_sections"),
-    "nextn_predict_layers",
+    *("attention.recurrent_layers", "nextn_predict_layers"),
 }
 # Each architecture's own keys.
 _ARCHITECTURES = {
@@ -57,6 +57,9 @@ def gguf_config(file: GgufFile) -> PreTrainedConfig:
         config.head_dim = head_dim
     if width := stated.get("expert_feed_forward_length"):
         config.moe_intermediate_size = width
+    if recurrent := stated.get("attention.recurrent_layers"):
+        kinds = ["linear_attention" if x else "full_attention" for x in recurrent]
+        config.layer_types = kinds[: config.num_hidden_layers]
     rope: Any = config.rope_parameters
     if file.architecture == "gemma3":
         if not stated.get("attention.sliding_window"):

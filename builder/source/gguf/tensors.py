@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from functools import partial
+from itertools import product
 from typing import Any
 
 import torch
@@ -10,7 +11,13 @@ from transformers import PreTrainedModel
 
 from aotpack.builder.source.gguf.config import APPLIED_TENSORS
 from aotpack.builder.source.gguf.file import GgufFile
-from aotpack.builder.source.stored import Readers
+from aotpack.builder.source.stored import Reader, Readers
+
+# llama.cpp's converter joins these pairs of Qwen3.5's. The key gives the second's number of rows.
+_JOINED = {
+    "attn_qkv_gate": ("attn_qkv", "attn_gate", "ssm.inner_size"),
+    "ssm_beta_alpha": ("ssm_beta", "ssm_alpha", "ssm.time_step_rank"),
+}
 
 
 def gguf_tensors(file: GgufFile, model: PreTrainedModel) -> tuple[Readers, list[Any]]:
@@ -21,7 +28,7 @@ def gguf_tensors(file: GgufFile, model: PreTrainedModel) -> tuple[Readers, list[
     from transformers import modeling_gguf_pytorch_utils as older
     from transformers.integrations.gguf import utils as newer
 
-    stored = {key: read for key, read in file.readers.items() if key not in APPLIED_TENSORS}
+    stored = {key: read for key, read in _apart(file).items() if key not in APPLIED_TENSORS}
     if newer.is_gguf_arch_supported(file.architecture):
         return stored, newer.get_gguf_conversion_mapping(file.architecture, model.config)
     kind: Any = older.TENSOR_PROCESSORS.get(file.architecture, older.TensorProcessor)
@@ -31,6 +38,20 @@ def gguf_tensors(file: GgufFile, model: PreTrainedModel) -> tuple[Readers, list[
     for key, read in stored.items():
         sources[names.get(key) or names.get(key.removesuffix(".weight")) or key][key] = read
     return {name: partial(_processed, processor, names, x) for name, x in sources.items()}, []
+
+
+def _apart(file: GgufFile) -> Readers:
+    readers = dict(file.readers)
+    for key, (joined, (first, second, size)) in product(file.readers, _JOINED.items()):
+        if key.endswith(f".{joined}.weight"):
+            read, rows = readers.pop(key), file.metadata[f"{file.architecture}.{size}"]
+            readers[key.replace(joined, first)] = partial(_rows, read, slice(-rows))
+            readers[key.replace(joined, second)] = partial(_rows, read, slice(-rows, None))
+    return readers
+
+
+def _rows(read: Reader, rows: slice) -> Tensor:
+    return read()[rows]
 
 
 def _processed(processor: Any, names: dict[str, str], sources: Readers) -> Tensor:

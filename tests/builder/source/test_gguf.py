@@ -1,5 +1,7 @@
 """GGUF files, against the checkpoints that they were made of."""
 
+import shutil
+
 import numpy as np
 import pytest
 import torch
@@ -78,6 +80,8 @@ def test_a_rounded_file_builds_to_the_logits_of_transformers(kind, source, tmp_p
 
 @pytest.mark.parametrize("name", ["qwen3", "llama"])
 def test_the_tokenizer_template_and_defaults_come_from_the_file(name, source, tmp_path):
+    for file in source("phi3" if name == "qwen3" else "qwen3").glob("*token*"):
+        shutil.copy(file, tmp_path)  # of another model
     metadata = {"general.sampling.temp": 0.5, "tokenizer.ggml.eot_token_id": 300}
     write_gguf(source(name), tmp_path / "model.gguf", **metadata)
     ours, original = (
@@ -87,6 +91,20 @@ def test_the_tokenizer_template_and_defaults_come_from_the_file(name, source, tm
     assert ours.chat["templates"] == original.chat["templates"]
     assert {300, *original.end_token_ids} <= set(ours.end_token_ids)
     assert ours.sampling_defaults == {"temperature": 0.5}
+
+
+def test_a_split_brings_what_its_name_implies_whatever_the_architecture(source, tmp_path):
+    def tokenizer(split):
+        start = {"tokenizer.ggml.bos_token_id": 0, "tokenizer.ggml.pre": split}
+        write_gguf(source("qwen2"), tmp_path / "model.gguf", **start)
+        return read_text_settings(Checkpoint(tmp_path / "model.gguf")).tokenizer
+
+    qwen, llama3 = map(tokenizer, ("qwen2", "llama-bpe"))
+    words = [[word for word, _ in x.pre_tokenizer.pre_tokenize_str("2024")] for x in (qwen, llama3)]
+    assert words == [["2", "0", "2", "4"], ["202", "4"]]
+    assert (qwen.encode("").ids, llama3.encode("").ids) == ([], [0])
+    assert (qwen.model.ignore_merges, llama3.model.ignore_merges) == (False, True)
+    assert qwen.encode("e\N{COMBINING ACUTE ACCENT}").ids == qwen.encode("é").ids
 
 
 def test_an_adapter_is_merged_into_a_file(source, tmp_path):
