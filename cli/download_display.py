@@ -13,20 +13,20 @@ import click
 from aotpack.runtime.sizes import format_size
 
 if TYPE_CHECKING:
-    from aotpack.runtime.package.download import Watcher
+    from aotpack.runtime.package.hub_client import Watcher
 
 _SECONDS_BETWEEN_LOG_LINES = 10
 _CLEAR_LINE = "\r\x1b[K"
 
 
-def progress_line(received: int, total: int | None, seconds: float) -> str:
+def download_status(received: int, total: int | None, seconds: float) -> str:
     parts = [format_size(received) + (f" of {format_size(total)}" if total else "")]
     if received and seconds:
         speed = received / seconds
         parts.append(f"{format_size(speed)}/s")
         if total:
             parts.append(f"{timedelta(seconds=round((total - received) / speed))} left")
-    return f"Downloading: {', '.join(parts)}"
+    return ", ".join(parts)
 
 
 @contextmanager
@@ -45,7 +45,7 @@ def displaying_download() -> Iterator["Watcher"]:
             afterwards.callback(signal.signal, signal.SIGTERM, before)
             afterwards.callback(click.echo, nl=is_live, err=True)  # ends the live line
         began = began or now
-        line = progress_line(received, total, now - began)
+        line = f"Downloading: {download_status(received, total, now - began)}"
         if is_live:
             click.echo(_CLEAR_LINE + line, nl=False, err=True)
         elif is_first or received == total or now - logged >= _SECONDS_BETWEEN_LOG_LINES:

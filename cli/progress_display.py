@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.text import Text
 
 from aotpack.builder import Progress
-from aotpack.runtime.sizes import format_size
+from aotpack.cli.download_display import download_status
 
 _SECONDS_BETWEEN_LINES = 10
 _SMALLEST_SHOWN = 1 << 20  # bytes of a download
@@ -18,13 +18,10 @@ _SMALLEST_SHOWN = 1 << 20  # bytes of a download
 
 class _Status(rich.progress.ProgressColumn):
     def render(self, task: rich.progress.Task) -> Text:
-        parts = []
-        if task.fields.get("in_bytes"):
-            of_total = f" of {format_size(int(task.total))}" if task.total else ""
-            parts.append(format_size(int(task.completed)) + of_total)
-            parts += [f"{format_size(int(task.speed))}/s"] if task.speed else []
-        elif task.total and not task.finished:
-            parts.append(f"{task.percentage:.0f}%")
+        if task.fields["in_bytes"]:
+            seconds = task.finished_time or task.elapsed or 0
+            return Text(download_status(int(task.completed), int(task.total or 0), seconds))
+        parts = [f"{task.percentage:.0f}%"] if task.total and not task.finished else []
         if task.time_remaining:
             parts.append(f"{timedelta(seconds=int(task.time_remaining))} left")
         return Text(", ".join(parts))

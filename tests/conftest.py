@@ -70,6 +70,23 @@ def package(store, checkpoint):
 
 
 @pytest.fixture(scope="session")
+def certificate(tmp_path_factory):
+    from support.package_host import write_certificate
+
+    return write_certificate(tmp_path_factory.mktemp("certificate"))
+
+
+@pytest.fixture
+def own_hub(certificate, tmp_path, monkeypatch):
+    """A host of files that the hub's client takes for the hub."""
+    from support.package_host import hosting, standing_for_the_hub
+
+    with hosting(certificate) as host:
+        monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
+        yield from standing_for_the_hub(host, tmp_path / "hub", monkeypatch)
+
+
+@pytest.fixture(scope="session")
 def tiny_package(package):
     return package("qwen3", "int8")
 

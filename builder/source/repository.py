@@ -4,14 +4,15 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
-from typing import Any, Self
 
 import huggingface_hub as hub
 from huggingface_hub import errors as hub_errors
 
 from aotpack.builder.errors import BuildError
 from aotpack.builder.progress import Progress
+from aotpack.runtime.package.hub_client import counter_class, without_logs
 
 _SETTINGS = (".json", ".jinja", ".txt", ".model")
 # sentence-transformers numbers its modules' folders.
@@ -83,33 +84,9 @@ class Repository:
         self._download(mark, revision)
 
     def _download(self, name: str, revision: str | None) -> Path:
-        bar: Any = type("Bar", (_DownloadBar,), {"progress": self._progress, "file": name})
-        with _explained(self.name, revision):
+        bar = counter_class(partial(self._progress.download, name))
+        with _explained(self.name, revision), without_logs():
             return Path(hub.hf_hub_download(self.name, name, revision=revision, tqdm_class=bar))
-
-
-class _DownloadBar:
-    """Stands where the hub's client expects tqdm."""
-
-    progress: Progress
-    file: str
-
-    def __init__(self, total: int | None = None, initial: int = 0, **_: Any) -> None:
-        self.total, self.n = total, 0
-        self.update(initial)
-
-    def update(self, amount: int) -> None:
-        self.n += amount
-        self.progress.download(self.file, self.n, self.total)
-
-    def _ignore(self, *_: Any, **__: Any) -> None:
-        pass
-
-    # With update_transfer, the client makes one bar for a file instead of two.
-    update_transfer = set_transfer_postfix_str = set_postfix_str = close = __exit__ = _ignore
-
-    def __enter__(self) -> Self:
-        return self
 
 
 class _UnreachableError(BuildError):

@@ -20,7 +20,7 @@ from aotpack.runtime.package.mappings import MemoryFile, SharedMapping, private_
 from aotpack.runtime.package.trust import expected_digest
 
 if TYPE_CHECKING:
-    from aotpack.runtime.package.download import Watcher
+    from aotpack.runtime.package.hub_client import Watcher
 
 # A ZIP local header, of which only the lengths of the name and the extra field matter here.
 LOCAL_HEADER = struct.Struct("<26xHH")

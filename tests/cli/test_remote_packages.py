@@ -16,21 +16,20 @@ from types import SimpleNamespace
 
 import pytest
 from click.testing import CliRunner
-from huggingface_hub import close_session, constants, file_download
+from huggingface_hub import constants
 from model_signing import signing
 
-from aotpack.cli.download_display import progress_line
+from aotpack.cli.download_display import download_status
 from aotpack.cli.main import main
 from aotpack.runtime import LLM, AsyncLLM, OptionError, PackageError
 from aotpack.runtime.package import Package
-from support.package_host import hosting, write_certificate, write_key_pair
+from support.package_host import CHUNK, hosting, write_certificate, write_key_pair
 from support.server import COMMAND, serving, wait_until
 
 FIXTURE = Path(__file__).parents[1] / "fixtures" / "format-1.pkg"
 CONTENT = FIXTURE.read_bytes()
 DIGEST = hashlib.sha256(CONTENT).hexdigest()
 OTHER_DIGEST = "0" * 64
-CHUNK = 1 << 16
 ON_THE_HUB = "/us/models/resolve/main/m.pkg"
 
 
@@ -46,11 +45,6 @@ def failure(*arguments):
     return message
 
 
-@pytest.fixture(scope="module")
-def certificate(tmp_path_factory):
-    return write_certificate(tmp_path_factory.mktemp("certificate"))
-
-
 @pytest.fixture(autouse=True)
 def cache(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
@@ -58,24 +52,9 @@ def cache(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def host(certificate, monkeypatch):
-    """It is the hub too. The client reads in small chunks, and does not wait to try again."""
-    with hosting(certificate) as host:
-        host.files = {"/m.pkg": CONTENT, ON_THE_HUB: CONTENT}
-        monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
-        monkeypatch.setenv("HF_TOKEN", "hf_ours")
-        for name, value in {
-            "HUGGINGFACE_CO_URL_TEMPLATE": host.url + "/{repo_id}/resolve/{revision}/{filename}",
-            "HF_HUB_OFFLINE": False,
-            "HF_HUB_DISABLE_TELEMETRY": False,
-            "DOWNLOAD_CHUNK_SIZE": CHUNK,
-        }.items():
-            monkeypatch.setattr(constants, name, value)
-        no_waiting = SimpleNamespace(sleep=lambda _: None)
-        monkeypatch.setattr(file_download, "time", no_waiting)
-        close_session()  # the next one trusts the certificate
-        yield host
-        close_session()
+def host(own_hub):
+    own_hub.files = {"/m.pkg": CONTENT, ON_THE_HUB: CONTENT}
+    return own_hub
 
 
 @pytest.fixture
@@ -305,9 +284,9 @@ def test_a_signature_names_the_extra_that_it_needs(signed, monkeypatch):
 
 
 def test_progress_gives_bytes_speed_and_time_left():
-    expected = "Downloading: 10.0 MiB of 140.0 MiB, 2.0 MiB/s, 0:01:05 left"
-    assert progress_line(10 << 20, 140 << 20, 5) == expected
-    assert progress_line(10 << 20, None, 5) == "Downloading: 10.0 MiB, 2.0 MiB/s"
+    expected = "10.0 MiB of 140.0 MiB, 2.0 MiB/s, 0:01:05 left"
+    assert download_status(10 << 20, 140 << 20, 5) == expected
+    assert download_status(10 << 20, None, 5) == "10.0 MiB, 2.0 MiB/s"
 
 
 def test_the_server_takes_a_url_and_gives_its_digest(host, tiny_package, monkeypatch):

@@ -1,16 +1,21 @@
 """A loopback HTTPS server of files, which also answers as the hub does."""
 
 import datetime
+import hashlib
 import ipaddress
 import ssl
 import threading
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
+from huggingface_hub import close_session, constants, file_download, hf_api
 
+CHUNK = 1 << 14  # what the client reads at a time, in tests
+COMMIT = "c0ffee" * 6 + "0000"
 PEM = serialization.Encoding.PEM
 
 
@@ -45,8 +50,14 @@ class _Handler(BaseHTTPRequestHandler):
         asked = self.headers["Range"] if host.resumes else None
         start = int(asked.removeprefix("bytes=").rstrip("-")) if asked else 0
         part = {"Content-Range": f"bytes {start}-{len(content) - 1}/{len(content)}"}
-        self._begin(*((206, part) if asked else (200, {})), length=len(content) - start)
-        return self.wfile.write(content[start : next(host.drops, None)])
+        version = {"X-Repo-Commit": COMMIT, "ETag": hashlib.sha256(content).hexdigest()}
+        self._begin(*((206, part) if asked else (200, version)), length=len(content) - start)
+        if self.command == "GET":
+            with suppress(OSError):  # the client may have given up
+                self.wfile.write(content[start : next(host.drops, None)])
+        return None
+
+    do_HEAD = do_GET
 
     def _begin(self, status, headers, length):
         self.send_response(status)
@@ -73,3 +84,21 @@ def hosting(certificate):
             yield host
         finally:
             host.shutdown()
+
+
+def standing_for_the_hub(host, cache, monkeypatch):
+    """The client reads in small chunks, and does not wait to try again."""
+    monkeypatch.setenv("HF_TOKEN", "hf_ours")
+    for name, value in {
+        "HUGGINGFACE_CO_URL_TEMPLATE": host.url + "/{repo_id}/resolve/{revision}/{filename}",
+        "HF_HUB_CACHE": str(cache),
+        "HF_HUB_OFFLINE": False,
+        "HF_HUB_DISABLE_TELEMETRY": False,
+        "DOWNLOAD_CHUNK_SIZE": CHUNK,
+    }.items():
+        monkeypatch.setattr(constants, name, value)
+    monkeypatch.setattr(hf_api.api, "endpoint", host.url)
+    monkeypatch.setattr(file_download, "time", SimpleNamespace(sleep=lambda _: None))
+    close_session()  # the next one trusts the certificate
+    yield host
+    close_session()

@@ -27,8 +27,6 @@ def fetch(model, revision=None):
 for model in ("us/gated", "us/absent", "us/broken", "not/a/folder", "us/open"):
     fetch(model)
 fetch("us/open", "v9")
-fetch("us/adapted")
-fetch("us/lora")
 huggingface_hub.constants.HF_HUB_OFFLINE = True
 fetch("us/open")
 fetch("us/other")
@@ -48,9 +46,6 @@ class Hub(BaseHTTPRequestHandler):
             status = 400
         elif self.path.startswith("/api/"):
             names = ("config.json", "model.safetensors", "theirs.py", "onnx/config.json")
-            if "adapted" in self.path or "lora" in self.path:
-                base = names if "adapted" in self.path else ()
-                names = (*base, "adapter_config.json", "adapter_model.safetensors")
             siblings = [{"rfilename": name} for name in names]
             body = json.dumps({"id": "us/open", "sha": COMMIT, "siblings": siblings}).encode()
         self.send_response(status)
@@ -87,8 +82,6 @@ def answers(tmp_path_factory):
                 "neither a folder nor a hub id",
                 f"{COMMIT} config.json",
                 "no revision 'v9'",
-                "us/adapted holds an adapter",
-                "us/lora holds an adapter",
                 f"{COMMIT} config.json",
                 "cannot fetch us/other from the hub",
             ]
