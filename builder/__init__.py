@@ -4,6 +4,8 @@ import os
 
 # The hub's client reads this when it is first imported.
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
+# peft imports any bitsandbytes that is installed, which on some CPUs would fetch native code.
+os.environ.setdefault("LOCAL_KERNELS", f"kernels-community/quantization-bitsandbytes={os.devnull}")
 
 from aotpack.builder.errors import BuildError, UnsupportedModelError, VerificationError
 from aotpack.builder.pipeline import build

@@ -8,8 +8,6 @@ import pytest
 from filelock import FileLock
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
-# On some CPUs, importing bitsandbytes would fetch this from the hub. Now it is just not found.
-os.environ["LOCAL_KERNELS"] = f"kernels-community/quantization-bitsandbytes={os.devnull}"
 IS_WORKER = "PYTEST_XDIST_WORKER" in os.environ
 if IS_WORKER:
     os.environ["OMP_NUM_THREADS"] = "1"  # torch's threads would spin against the other workers

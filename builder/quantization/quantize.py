@@ -100,10 +100,10 @@ def _keep_levels(graphs: Mapping[str, Graph]) -> bool:
     """
     kept = set()
     for matrix in _int4_matrices(graphs):
-        fits = [(grid := x.grid()) and grid.fits_int4(matrix.centered) for x in matrix.parts]
-        if False in fits:
+        grids = [grid for part in matrix.parts if (grid := part.grid())]
+        if not all(grid.fits_int4(matrix.centered) for grid in grids):
             return False
-        if all(fits):
+        if len(grids) == len(matrix.parts):
             kept.add(matrix)
     if kept:
         _widen(graphs, _int4_matrices(graphs) - kept)

@@ -39,15 +39,16 @@ class Checkpoint:
         self.lora = Lora(self.files) if self.files.adapter else None
         if self.lora:
             self.lora.set_task(self.config)
-        self.pooling = find_pooling(self.files, self.config, convert)
+        adapted_to_classify = bool(self.lora and self.lora.classifies)
+        self.pooling = find_pooling(self.files, self.config, convert, adapted_to_classify)
         self.is_encoder = bool(self.pooling) and is_encoder(self.config)
         self.model_class = model_class(self.config, self.pooling)
         if self.lora:
             self.lora.set_vocab_size(self.config, make_on_meta(self.model_class, self.config))
         self.skeleton = make_skeleton(self.model_class, self.config)
         self._refuse_transposed_levels()
-        adapter = adapter_class(self.config)
-        self.vision = adapter(self.files.folder, self.skeleton) if adapter else None
+        vision = adapter_class(self.config)
+        self.vision = vision(self.files.folder, self.skeleton) if vision else None
         self._originals: dict[tuple[object, ...], Weight] = {}
         buffers = dict(self.skeleton.named_buffers(remove_duplicate=False))
         self._unsaved_buffers = buffers.keys() - self.skeleton.state_dict().keys()

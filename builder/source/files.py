@@ -17,10 +17,8 @@ from aotpack.builder.source.repository import Repository
 CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
 
 # In the order in which transformers prefers them.
-_WEIGHTS = (
-    *("model.safetensors", "model.safetensors.index.json"),
-    *("pytorch_model.bin", "pytorch_model.bin.index.json"),
-)
+_WHOLE_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
+_WEIGHTS = tuple(name + end for name in _WHOLE_WEIGHTS for end in ("", ".index.json"))
 _ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 _DISTRIBUTED = "shard-?????-model-?????-of-?????.safetensors"
 
@@ -78,7 +76,7 @@ class CheckpointFiles:
     def module_weight_file(self, folder: str) -> Path:
         """That of one of sentence-transformers' modules."""
         owner = next((x for x in self.repositories if x.has(f"{folder}/{CONFIG}")), self.base)
-        return owner.fetch(_first_in(owner, tuple(f"{folder}/{name}" for name in _WEIGHTS[::2])))
+        return owner.fetch(_first_in(owner, tuple(f"{folder}/{name}" for name in _WHOLE_WEIGHTS)))
 
     def _open_adapter(self, lora: Location) -> Repository:
         name, _, revision = (lora, "", "") if Path(lora).exists() else str(lora).partition("@")

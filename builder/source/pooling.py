@@ -18,14 +18,16 @@ _SCORE_ACTIVATIONS = {"Identity": "none", "Sigmoid": "sigmoid", "Softmax": "soft
 
 
 def find_pooling(
-    files: CheckpointFiles, config: PreTrainedConfig, convert: Convert
+    files: CheckpointFiles, config: PreTrainedConfig, convert: Convert, adapted_to_classify: bool
 ) -> Pooling | None:
     """None for a model that generates text."""
     if convert not in ("embed", None):
         raise OptionError(f"--convert takes only embed, not {convert!r}")
     kind = sentence_modules.model_kind(files)
     if kind == "SentenceTransformer":
-        return sentence_modules.read_embedder(files)
+        if convert or not adapted_to_classify:
+            return sentence_modules.read_embedder(files)
+        kind = None
     named = config.architectures or []
     base = transformers.MODEL_MAPPING.get(type(config), None)
     if convert or (not kind and named == [getattr(base, "__name__", None)]):

@@ -103,7 +103,7 @@ class TensorStore:
             elif name in self._expected:
                 self._sources[name] = _Source([key], partial(_as_stored, key))
             elif not (
-                self._is_of_a_head(name)
+                is_of_a_head(name, self._model)
                 or any(re.search(known, name) for known in expected_extras)
                 # GPTQ's writers once gave every layer a bias.
                 or (key.endswith(".bias") and not self._stored[key]().any())
@@ -117,12 +117,6 @@ class TensorStore:
                 name = first.replace(converter.target_patterns[0], target)
                 convert = partial(self._convert, converter, first, by_key, name)
                 self._sources[name] = _Source(list(by_key), convert)
-
-    def _is_of_a_head(self, name: str) -> bool:
-        """An embedder is the bare model, and leaves out whatever head it was trained with."""
-        model = self._model
-        child = name.removeprefix(f"{model.base_model_prefix}.").partition(".")[0]
-        return model.base_model is model and getattr(model, child, None) is None
 
     def _convert(
         self, rule: Any, first: str, patterns: dict[str, str], name: str, read: Mapping[str, Reader]
@@ -144,6 +138,12 @@ class TensorStore:
             elif tied not in read or read[tied]().equal(read[source]()):
                 originals[tied] = source
         return originals
+
+
+def is_of_a_head(name: str, model: PreTrainedModel) -> bool:
+    """An embedder is the bare model, and leaves out whatever head it was trained with."""
+    child = name.removeprefix(f"{model.base_model_prefix}.").partition(".")[0]
+    return model.base_model is model and getattr(model, child, None) is None
 
 
 def _as_stored(key: str, read: Mapping[str, Reader]) -> Tensor:

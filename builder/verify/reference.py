@@ -5,7 +5,7 @@ from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -24,8 +24,12 @@ _SHARE_OF_MEMORY = 0.5
 
 
 class Reference(ABC):
-    description: ClassVar[str]
     model: Any
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.description = "transformers, float32"
+        if checkpoint.quantization:
+            self.description += ", on the weights as aotpack dequantized them"
 
     @abstractmethod
     def round_weights(self, rounding: Rounding) -> None: ...
@@ -46,9 +50,8 @@ class Reference(ABC):
 
 
 class WholeReference(Reference):
-    description = "transformers, float32"
-
     def __init__(self, checkpoint: Checkpoint, unmerged: bool = False) -> None:
+        super().__init__(checkpoint)
         load: Callable[..., Any] = partial(
             checkpoint.model_class.from_pretrained,
             config=checkpoint.config,
@@ -65,7 +68,8 @@ class WholeReference(Reference):
         store = checkpoint.tensors
         read = checkpoint.adapted_model().unmerged_readers() if unmerged else store.readers()
         self.model = load(None, state_dict={name: _widened(read[name]()) for name in read})
-        if unmerged and checkpoint.lora:
+        if unmerged:
+            assert checkpoint.lora
             checkpoint.lora.load_onto(self.model)
 
     def round_weights(self, rounding: Rounding) -> None:
@@ -77,9 +81,9 @@ class WholeReference(Reference):
 class LayerwiseReference(Reference):
     """Holds a layer's weights only while that layer runs."""
 
-    description = "transformers, float32, a layer at a time"
-
     def __init__(self, checkpoint: Checkpoint, unmerged: bool = False) -> None:
+        super().__init__(checkpoint)
+        self.description += ", a layer at a time"
         self._original = checkpoint.tensors.original
         self._rounding: Rounding = lambda name, values: values
         if unmerged:

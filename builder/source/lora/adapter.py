@@ -1,7 +1,7 @@
 """What an adapter changes in its base's config, and how peft puts it on a model."""
 
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -9,9 +9,10 @@ import transformers
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from aotpack.builder.errors import BuildError
-from aotpack.builder.source.files import ADAPTER_CONFIG, CheckpointFiles
+from aotpack.builder.source.files import ADAPTER_CONFIG, CONFIG, CheckpointFiles
+from aotpack.builder.source.json_files import read_json
 from aotpack.builder.source.lora.names import ModuleNames
-from aotpack.builder.source.lora.settings import read_settings
+from aotpack.builder.source.lora.settings import read_settings, refuse_rescaled_experts
 from aotpack.builder.source.stored import readers_of
 
 _CLASSES_BY_TASK = {
@@ -28,6 +29,9 @@ class Lora:
         self._settings = read_settings(files.adapter.folder / ADAPTER_CONFIG)
         self._stored = readers_of([files.adapter_weight_file()])
         self._shapes = {key: read().shape for key, read in self._stored.items()}
+        refuse_rescaled_experts(self._settings, self._stored)
+        self.classifies = self._settings.get("task_type") == "SEQ_CLS"
+        self._trained_config = files.adapter.folder / CONFIG
 
     def set_task(self, config: PreTrainedConfig) -> None:
         """A base that was saved to generate, or to fill masks, may be adapted to another task."""
@@ -37,6 +41,11 @@ class Lora:
         labels = [shape[0] for key, shape in self._shapes.items() if key.endswith(_CLASSIFIERS)]
         if labels and labels[0] != config.num_labels:
             config.num_labels = labels[0]
+        trained = read_json(self._trained_config) if self.classifies else {}
+        if problem := trained.get("problem_type"):
+            config.problem_type = problem
+        if isinstance(names := trained.get("id2label"), dict) and len(names) == config.num_labels:
+            config.id2label = {i: str(names.get(str(i), f"LABEL_{i}")) for i in range(len(names))}
 
     def set_vocab_size(self, config: PreTrainedConfig, model: PreTrainedModel) -> None:
         """peft saves the whole embedding, if training resized it."""
@@ -56,10 +65,15 @@ class Lora:
         from peft.tuners.tuners_utils import BaseTunerLayer
         from peft.utils.other import AuxiliaryTrainingWrapper
 
-        names, on_meta = ModuleNames(model), model.device.type == "meta"
-        tensors = {names.of_tensor(key): read() for key, read in self._stored.items()}
+        names, on_meta = ModuleNames(model, self._stored), model.device.type == "meta"
+        tensors = {current: self._stored[key]() for key, current in names.keys.items()}
+        # Of the tasks, only this one changes the model: peft saves its head.
+        task = "SEQ_CLS" if self.classifies and model.base_model is not model else None
+        self._refuse_new_biases(tensors, model)
         with self._explained():
-            adapted = peft.get_peft_model(model, self._config(names), low_cpu_mem_usage=on_meta)
+            settings = names.in_settings(self._settings | {"task_type": task})
+            config = peft.LoraConfig(**settings, inference_mode=True)
+            adapted = peft.get_peft_model(model, config, low_cpu_mem_usage=on_meta)
             for layer in adapted.modules():
                 if isinstance(layer, BaseTunerLayer):  # it would move its tensors to meta
                     layer._move_adapter_to_device_of_base_layer = lambda *_, **__: None  # type: ignore[method-assign]
@@ -78,13 +92,12 @@ class Lora:
         if missing := [key for key in result.missing_keys if ".lora_" in key]:
             raise self._mismatch(f"it lacks {_plain(missing[0])}")
 
-    def _config(self, names: ModuleNames) -> Any:
-        from peft import LoraConfig
-
-        # Of the tasks, only this one changes the model: peft saves its head.
-        task = "SEQ_CLS" if self._settings.get("task_type") == "SEQ_CLS" else None
-        arguments: dict[str, Any] = names.in_settings(self._settings) | {"task_type": task}
-        return LoraConfig(**arguments, inference_mode=True)
+    def _refuse_new_biases(self, keys: Iterable[str], model: PreTrainedModel) -> None:
+        held = model.state_dict()
+        for key in keys:
+            path, has_bias, _ = _plain(key).partition(".lora_B.bias")
+            if has_bias and f"{path}.bias" not in held:
+                raise self._mismatch(f"it sets lora_bias, and {path} has no bias to merge it into")
 
     @contextmanager
     def _explained(self) -> Iterator[None]:

@@ -1,5 +1,7 @@
 """Reads adapter_config.json, and refuses what merging would get wrong."""
 
+import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +32,8 @@ def read_settings(file: Path) -> dict[str, Any]:
             f"the adapter's peft_type is {method!r}, and only LORA can be merged here, with rsLoRA "
             f"and DoRA. {_ADVICE}"
         )
-    refused = [name for name in settings.keys() - _APPLIED - _FOR_TRAINING if settings[name]]
+    unknown = settings.keys() - _APPLIED - _FOR_TRAINING
+    refused = [name for name in unknown if settings[name] and not name.startswith("unsloth_")]
     if settings.get("init_lora_weights", True) not in _PLAIN_INITIALIZATIONS:
         refused.append("init_lora_weights")
     if refused:
@@ -39,3 +42,15 @@ def read_settings(file: Path) -> dict[str, Any]:
             f"the adapter sets {name} to {settings[name]!r:.60}, which is not supported. {_ADVICE}"
         )
     return {name: value for name, value in settings.items() if name in _APPLIED}
+
+
+def refuse_rescaled_experts(settings: dict[str, Any], stored_keys: Iterable[str]) -> None:
+    """peft stacks the adapters that transformers 4 had on each expert. It gives the stack the plain
+    alpha / r, whatever these settings say."""
+    if any(re.search(r"\.experts\.\d+\.", key) for key in stored_keys):
+        for name in ("use_rslora", "rank_pattern", "alpha_pattern"):
+            if settings.get(name):
+                raise UnsupportedModelError(
+                    f"the adapter has tensors for each expert and sets {name}, which peft does not "
+                    f"carry over to stacked ones. {_ADVICE} Use the transformers that trained it."
+                )

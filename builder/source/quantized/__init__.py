@@ -20,7 +20,9 @@ def take_method(config: PreTrainedConfig) -> Method | None:
         return None
     if not isinstance(settings, dict):
         raise BuildError("quantization_config in config.json must be an object")
-    if (name := str(settings.get("quant_method")).lower()) not in METHODS:
+    # bitsandbytes came first, and its early checkpoints name no method.
+    implied = Bitsandbytes.name if "load_in_8bit" in settings else None
+    if (name := str(settings.get("quant_method", implied)).lower()) not in METHODS:
         raise UnsupportedModelError(
             f"unknown quant_method {settings.get('quant_method')!r} in quantization_config. Build "
             f"from the original model, or from one of these forms: {', '.join(METHODS)}."

@@ -23,7 +23,7 @@ class CompressedTensors(Method):
     name = "compressed-tensors"
 
     def __init__(self, settings: Mapping[str, Any]) -> None:
-        from compressed_tensors.quantization import QuantizationScheme
+        from compressed_tensors.quantization import QuantizationScheme, preset_name_to_scheme
 
         super().__init__(settings)
         if transforms := settings.get("transform_config"):
@@ -32,16 +32,19 @@ class CompressedTensors(Method):
             raise self.refuse("the sparsity format", sparse)
         self._schemes: list[Any] = []
         for name, group in (settings.get("config_groups") or {}).items():
-            if not group.get("weights"):
-                continue
-            if (form := group.get("format") or settings.get("format")) not in _FORMATS:
-                raise self.refuse("format", form)
-            # The library has dropped activation order, which `levels` reads from the tensors.
-            weights = group["weights"] | {"actorder": None}
             try:
+                if isinstance(group, list):  # the targets of one of the library's presets
+                    group = preset_name_to_scheme(name, group).model_dump()
+                if not group.get("weights"):
+                    continue
+                if (form := group.get("format") or settings.get("format")) not in _FORMATS:
+                    raise self.refuse("format", form)
+                # The library has dropped activation order, which `levels` reads from the tensors.
+                weights = group["weights"] | {"actorder": None}
                 scheme = QuantizationScheme(targets=group["targets"], weights=weights, format=form)
-            except (KeyError, ValueError) as error:
-                raise BuildError(f"{name} in quantization_config is not valid: {error}") from None
+            except (KeyError, ValueError, TypeError, AttributeError) as error:
+                reason = " ".join(str(error).partition(" [type=")[0].split())
+                raise BuildError(f"{name} in quantization_config is not valid: {reason}") from None
             self._schemes.append(scheme)
 
     def layer_of(self, key: str) -> Layer | None:

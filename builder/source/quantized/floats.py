@@ -67,8 +67,8 @@ class Bitsandbytes(Method):
 
     def __init__(self, settings: Mapping[str, Any]) -> None:
         super().__init__(settings)
-        if not settings.get("load_in_4bit"):
-            raise self.refuse("load_in_8bit", settings.get("load_in_8bit"))
+        if settings.get("load_in_8bit"):
+            raise self.refuse("load_in_8bit", settings["load_in_8bit"])
 
     def layer_of(self, key: str) -> Layer | None:
         weight, found, _ = key.partition(".quant_state.bitsandbytes__")

@@ -38,9 +38,9 @@ class Awq(_Packed):
 
     def __init__(self, settings: Mapping[str, Any]) -> None:
         super().__init__(settings)
-        usual = {"bits": 4, "version": "gemm", "format": "gemm", "zero_point": True}
-        for setting, value in usual.items():
-            if str(settings.get(setting, value)).lower() != str(value).lower():
+        layouts = dict.fromkeys(("version", "format", "checkpoint_format"), "gemm")
+        for setting, usual in (layouts | {"bits": "4", "zero_point": "true"}).items():
+            if settings.get(setting) is not None and str(settings[setting]).lower() != usual:
                 raise self.refuse(setting, settings[setting])
 
     def layer_of(self, key: str) -> Layer | None:
@@ -82,10 +82,16 @@ class Gptq(_Packed):
         if bits not in (2, 4, 8):
             raise self.refuse("bits", bits)
         if self._form.lower() == "gptq":
-            # The first form stores each zero point less one. Its writers subtract from the whole
+            # The first form stores each zero point less one. GPTQModel subtracts from the whole
             # word, so that a zero point of 0 borrows from the next.
             zeros = zeros + sum(1 << shift for shift in range(0, _WORD_BITS, bits))
         inputs = len(words) * _WORD_BITS // bits
         order = parts.get("g_idx", in_order(inputs, self.settings.get("group_size")))
         levels, zero_points = unpack(words.T, bits, inputs), unpack(zeros, bits, outputs).T
+        # A symmetric layer has every zero point in the middle, unless its form is misnamed.
+        if any((zero_points == 2 ** (bits - 1) + off).all() for off in (-1, 1)) and bits > 2:
+            raise ValueError(
+                f"its zero points are one off for checkpoint_format {self._form!r}. The forms are "
+                "gptq and gptq_v2."
+            )
         return Levels(levels, zero_points, parts["scales"].T, order.long(), bits)

@@ -1,5 +1,6 @@
 """LoRA adapters, against the unmerged models that peft saved them from."""
 
+import itertools
 import json
 import shutil
 
@@ -24,6 +25,7 @@ from support import reference
 from support.adapters import NEW_TOKENS, PROJECTIONS, load_base, write_adapter
 from support.checkpoints import VOCAB_SIZE
 from support.pictures import noise
+from support.pooling_checkpoints import write_pooling_model
 
 slow = pytest.mark.slow
 INPUTS = {"input_ids": torch.tensor([[5, 9, 200, 31, 7, 474, 5, 88]])}
@@ -139,7 +141,18 @@ def test_an_adapter_on_the_tower_of_qwen_vl(name, checkpoint, tmp_path):
     assert result.logprobs[0] == pytest.approx(expected.max().item(), abs=2e-4)
 
 
-def test_an_adapter_with_the_names_that_qwen_vl_once_had(checkpoint, tmp_path):
+@pytest.mark.parametrize(
+    "old",
+    [
+        {"alpha_pattern": {"model.layers.0.self_attn.q_proj": 3}},
+        {
+            "alpha_pattern": {r"^model\.layers\.0\..*": 3},
+            "target_modules": r"visual.*qkv|model\.layers.*q_proj",
+        },
+    ],
+    ids=["names", "expressions"],
+)
+def test_an_adapter_with_the_names_that_qwen_vl_once_had(old, checkpoint, tmp_path):
     targets, alphas = ["qkv", "q_proj"], {"model.language_model.layers.0.self_attn.q_proj": 3}
     write_adapter(checkpoint("qwen2_5_vl"), tmp_path, target_modules=targets, alpha_pattern=alphas)
     names = ["visual.blocks.1.attn.qkv", "language_model.layers.0.self_attn.q_proj"]
@@ -150,7 +163,7 @@ def test_an_adapter_with_the_names_that_qwen_vl_once_had(checkpoint, tmp_path):
         for key, tensor in load_file(file).items()
     }
     save_file(renamed, file)
-    edit_config(tmp_path, alpha_pattern={"model.layers.0.self_attn.q_proj": 3})
+    edit_config(tmp_path, **old)
     tensors = Checkpoint(tmp_path).tensors
     assert all(
         tensors.read(f"model.{x}.weight").equal(y) for x, y in zip(names, expected, strict=True)
@@ -168,10 +181,85 @@ def test_an_adapter_makes_a_classifier_of_a_model_that_generates(checkpoint, tmp
         np.testing.assert_allclose(scores, model(**INPUTS).logits.softmax(-1), atol=1e-5)
 
 
-def test_an_embedder_leaves_out_the_head_that_its_adapter_was_trained_with(adapter):
-    name = "layers.0.self_attn.q_proj.weight"
-    bare = Checkpoint(adapter, convert="embed").tensors.read(name)
-    assert bare.equal(Checkpoint(adapter).tensors.read(f"model.{name}"))
+def test_a_classifier_takes_its_labels_from_the_adapter_even_on_an_embedder(tmp_path):
+    base = write_pooling_model("bert_embedder", tmp_path / "base")
+    labels = {"id2label": {0: "a", 1: "b", 2: "c"}, "problem_type": "multi_label_classification"}
+    model = load_base(base, transformers.AutoModelForSequenceClassification, **labels)
+    model.config.save_pretrained(tuned := tmp_path / "tuned")
+    settings = {"target_modules": ["query", "pooler.dense"], "task_type": "SEQ_CLS"}
+    model = write_adapter(base, tuned, model, **settings)
+    source = Checkpoint(tuned)
+    assert (source.pooling.activation, source.config.id2label) == ("sigmoid", labels["id2label"])
+    with torch.no_grad():
+        expected = model(**INPUTS).logits[0]
+    np.testing.assert_allclose(WholeReference(source).logits(INPUTS), expected, atol=1e-5)
+    assert WholeReference(Checkpoint(tuned, convert="embed")).model.pooler is None
+
+
+@pytest.mark.parametrize(
+    ("base", "settings"),
+    [
+        ("llama", {"modules_to_save": ["lm_head"]}),
+        ("llama", {"target_modules": ["lm_head", "q_proj"]}),
+        ("llama", {"target_modules": r"model\..*q_proj", "alpha_pattern": {r"^model\..*0.*": 3}}),
+        ("llama", {"exclude_modules": r"model\.layers\.1.*", "rank_pattern": {"v_proj": 2}}),
+        (
+            "qwen3_moe",
+            {
+                "target_modules": ["q_proj"],
+                "target_parameters": [f"model.layers.1.{name}" for name in EXPERTS],
+                "alpha_pattern": {r"^model\..*gate_up_proj": 3},
+            },
+        ),
+    ],
+    ids=str,
+)
+def test_an_embedder_leaves_out_the_head_that_it_was_adapted_with(
+    base, settings, checkpoint, tmp_path
+):
+    with torch.no_grad():
+        trained = write_adapter(checkpoint(base), tmp_path, **settings).get_base_model().model
+        expected = trained(**INPUTS).last_hidden_state[0]
+    rows = WholeReference(Checkpoint(tmp_path, convert="embed")).hidden_rows(INPUTS)
+    np.testing.assert_allclose(rows, expected, atol=1e-4)
+
+
+def test_experts_that_were_adapted_one_by_one(checkpoint, tmp_path):
+    """As under transformers 4, which kept each expert in modules of its own."""
+    base = checkpoint("qwen3_moe")
+    plain, tensors, updates = Checkpoint(base), {}, {}
+    hidden, inner = plain.config.hidden_size, plain.config.moe_intermediate_size
+    shapes = {"gate": (inner, hidden), "up": (inner, hidden), "down": (hidden, inner)}
+    for path in (x for x, _ in plain.skeleton.named_modules() if x.endswith(".experts")):
+        for expert, kind in itertools.product(range(plain.config.num_experts), shapes):
+            a, b = torch.randn(4, shapes[kind][1]), torch.randn(shapes[kind][0], 4)
+            stem = f"base_model.model.{path}.{expert}.{kind}_proj"
+            tensors |= {f"{stem}.lora_A.weight": a, f"{stem}.lora_B.weight": b}
+            updates[expert, kind] = 2 * b @ a
+    save_file(tensors, tmp_path / "adapter_model.safetensors")
+    targets = [f"experts.{kind}_proj" for kind in shapes]
+    peft.LoraConfig(r=4, lora_alpha=8, target_modules=targets).save_pretrained(tmp_path)
+    name = f"{path}.gate_up_proj"
+    update = Checkpoint(base, lora=tmp_path).tensors.read(name) - plain.tensors.read(name)
+    torch.testing.assert_close(update[1], torch.cat([updates[1, "gate"], updates[1, "up"]]))
+    edit_config(tmp_path, use_rslora=True)
+    with pytest.raises(BuildError, match="for each expert and sets use_rslora"):
+        Checkpoint(base, lora=tmp_path)
+
+
+def test_a_resized_embedding_that_was_not_saved_gets_a_warning(checkpoint, tmp_path):
+    write_adapter(checkpoint("llama"), tmp_path, **GROWN)
+    assert not list(caveats(Checkpoint(tmp_path)))
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    tokenizer.add_tokens([f"<{number}>" for number in range(99)])
+    tokenizer.save_pretrained(tmp_path)
+    assert "save_embedding_layers" in next(caveats(Checkpoint(tmp_path)))
+
+
+def test_a_bias_with_nowhere_to_go_is_refused(checkpoint, tmp_path):
+    write_adapter(checkpoint("qwen3"), tmp_path, lora_bias=True)
+    with pytest.raises(BuildError, match=r"lora_bias, and model\.layers\.0.* has no bias"):
+        forecast(tmp_path)
 
 
 def test_the_base_may_be_named_given_or_beside_it(adapter, checkpoint, tmp_path):
@@ -189,11 +277,12 @@ def test_the_base_may_be_named_given_or_beside_it(adapter, checkpoint, tmp_path)
     file.unlink()
     assert merged(adapter).equal(expected)
 
-    edit_config(adapter, base_model_name_or_path="/elsewhere/other")
+    edit_config(adapter, base_model_name_or_path="/elsewhere/other", unsloth_fixed=True)
     assert merged(base, lora=adapter).equal(expected)
     assert "trained on /elsewhere/other" in next(caveats(Checkpoint(base, lora=adapter)))
     shutil.copytree(base, adapter, dirs_exist_ok=True)
     assert merged(adapter).equal(expected)
+    assert "merged already" in next(caveats(Checkpoint(adapter)))
     with pytest.raises(BuildError, match="holds an adapter already"):
         Checkpoint(adapter, lora=adapter)
 

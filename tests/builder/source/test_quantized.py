@@ -1,6 +1,7 @@
 """Checkpoints that come quantized, against their dequantized models."""
 
 import json
+import shutil
 from functools import partial
 
 import pytest
@@ -176,6 +177,7 @@ def test_kept_levels_lose_next_to_nothing_and_verify_again(target, written, tmp_
     path = build(folder, weights="int4", target=target, output=tmp_path / "out.pkg")
     manifest = Package.open(path).manifest
     assert manifest["source"]["quantization"] == "gptq"
+    assert "as aotpack dequantized them" in manifest["verification"]["reference"]
     assert manifest["verification"]["kl_divergence"] < 0.003
     result = CliRunner().invoke(main, ["verify", str(path), "--model", str(folder)])
     assert result.exit_code == 0, result.output
@@ -202,10 +204,33 @@ _LAYER = "model.layers.0.mlp.up_proj"
 
 
 @pytest.mark.parametrize(
+    ("form", "settings"),
+    [
+        ("awq", {"quant_method": "AWQ", "format": None}),
+        ("nf4", {"load_in_4bit": True, "load_in_8bit": False}),
+        (
+            "W8A8",
+            {"quant_method": "compressed-tensors", "format": "int-quantized"}
+            | {"config_groups": {"W8A8": ["Linear"]}},
+        ),
+    ],
+)
+def test_other_ways_to_write_the_settings(form, settings, written, tmp_path):
+    folder, model = written(form)
+    file = shutil.copytree(folder, tmp_path / "model") / "config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"quantization_config": settings}))
+    weight = Checkpoint(file.parent).tensors.read(f"{_LAYER}.weight")
+    assert weight.float().equal(model.get_parameter(f"{_LAYER}.weight"))
+
+
+@pytest.mark.parametrize(
     ("write", "settings", "change", "message"),
     [
         (forms.write_gptq, {"checkpoint_format": "marlin"}, {}, "checkpoint_format 'marlin'"),
         (forms.write_gptq, {"bits": 3}, {}, "bits 3"),
+        (FORMS["gptq, symmetric"][1], {"checkpoint_format": "gptq_v2"}, {}, "are one off"),
+        (forms.write_awq, {"checkpoint_format": "gemv"}, {}, "checkpoint_format 'gemv'"),
+        (FORMS["W4A16"][1], {"config_groups": {"a": {"weights": 4}}}, {}, "a in quant.* not valid"),
         (forms.write_gptq, {}, {"qzeros": None}, rf"lacks the tensor {_LAYER}\.qzeros"),
         (forms.write_awq, {}, {"scales": torch.ones(1, 24)}, rf"{_LAYER}\.weight has shape"),
         (forms.write_awq, {}, {"qzeros": torch.ones(1, 32)}, "do not fit together as awq's do"),
