@@ -13,6 +13,7 @@ from aotpack.builder.capture.programs import capture_programs
 from aotpack.builder.graph import weight_of
 from aotpack.builder.quantization import quantize
 from aotpack.builder.source.checkpoint import Checkpoint
+from aotpack.builder.source.quantized import METHODS
 from aotpack.builder.weights import Matrix
 from aotpack.cli.main import main
 from aotpack.runtime.package import Package
@@ -116,6 +117,33 @@ def _dequantizing(folder):
     return {
         "quantization_config": AutoQuantizationConfig.from_dict(settings | {"dequantize": True})
     }
+
+
+@pytest.mark.parametrize(
+    ("method", "words", "zeros"),
+    [
+        (
+            "awq",
+            "75316420 a8649753 db97ca86 0ecafdb9 31fd20ec 6420531f 97538642 ca86b975",
+            "b975a864",
+        ),
+        (
+            "gptq",
+            "52fc9630 630da741 741eb852 852fc963 9630da74 a741eb85 b852fc96 c9630da7",
+            "a9876543",
+        ),
+    ],
+)
+def test_words_that_autoawq_and_autogptq_packed(method, words, zeros):
+    """From the packers of AutoAWQ 0.2.9 and AutoGPTQ 0.7.1, given the levels below."""
+    words, zeros = (
+        torch.tensor([[int(word, 16) for word in text.split()]]).int() for text in (words, zeros)
+    )
+    words = words.T if method == "awq" else words
+    parts = {"qweight": words, "qzeros": zeros, "scales": torch.ones(1, 8)}
+    outputs, inputs = torch.arange(8)[:, None], torch.arange(8)
+    expected = (outputs + 3 * inputs) % 16 - (outputs + 4)
+    assert METHODS[method]({"bits": 4}).values(None, parts).equal(expected.float())
 
 
 def test_compressed_tensors_with_activation_order(written, tmp_path):
