@@ -34,7 +34,7 @@ class Repository:
         self._progress = progress
         if Path(model).is_dir():
             if revision:
-                raise BuildError(f"a revision is for a hub id, and {model} is a folder")
+                raise BuildError(f"--revision is for a hub id, and {model} is a folder")
             self.folder = Path(model)
             self.name = Path(os.path.abspath(model)).name  # noqa: PTH100 - a link keeps its name
             self._first_of(marks, {file.name for file in self.folder.iterdir()})

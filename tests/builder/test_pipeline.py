@@ -131,7 +131,7 @@ def test_a_default_that_keeps_photos_whole_is_told_before_the_weights_are_fetche
     file.write_text(json.dumps(json.loads(file.read_text()) | {"max_pixels": 12845056}))
     progress, warnings = Progress(), []
     progress.warn = warnings.append
-    with pytest.raises(BuildError, match=r"no model\.safetensors"):
+    with pytest.raises(BuildError, match=r"no weights: none of model\.safetensors"):
         build(folder, output=tmp_path / "out.pkg", max_pixels=max_pixels, progress=progress)
     assert sum("--max-pixels 1000000" in warning for warning in warnings) == count
 
