@@ -9,10 +9,17 @@ from aotpack.runtime.engine.request import Request
 
 
 class BlockPool:
-    """A block is in use, or evictable (free, with its hash kept), or blank."""
+    """A block is in use, or evictable (free, with its hash kept), or blank.
 
-    def __init__(self, size: int) -> None:
+    A block's first use faults its pages in, which is wasted on a prefix that never comes back.
+    So past `soft_limit` blocks, the pool evicts rather than touch more. The first prompt that
+    misses because of this lifts the limit.
+    """
+
+    def __init__(self, size: int, soft_limit: int | None = None) -> None:
         self.size = size
+        self._soft_limit = size if soft_limit is None else soft_limit
+        self._evicted_early: OrderedDict[bytes, None] = OrderedDict()  # the oldest first
         self._ref_counts: Counter[int] = Counter()
         self._evictable: OrderedDict[int, None] = OrderedDict()  # least recently used first
         self._blank: list[int] = []
@@ -30,6 +37,9 @@ class BlockPool:
         blocks = []
         for digest in hashes:
             if digest not in self._block_of:
+                if digest in self._evicted_early:
+                    self._soft_limit = self.size
+                    self._evicted_early.clear()
                 break
             blocks.append(self._block_of[digest])
         return blocks
@@ -69,10 +79,14 @@ class BlockPool:
     def _take(self) -> int:
         if self._blank:
             return self._blank.pop()
-        if self._untouched < self.size:
+        untouched = self.size - self._untouched
+        if untouched and (self._untouched < self._soft_limit or not self._evictable):
             self._untouched += 1
             return self._untouched - 1
         block, _ = self._evictable.popitem(last=False)
+        self._evicted_early[self._hash_of[block]] = None
+        while len(self._evicted_early) > untouched:  # the whole pool would have lost these too
+            self._evicted_early.popitem(last=False)
         self.evict(block)
         return block
 

@@ -14,6 +14,7 @@ from aotpack.runtime.targets import DeviceMemoryExecutor, Executor, RecurrentExe
 DEFAULT_CACHE_BYTES = 4 << 30
 DEFAULT_SHARE_OF_MEMORY = 0.25
 DEFAULT_SHARE_OF_DEVICE = 0.75  # the rest is for a step's activations, and a tower's
+SOFT_LIMIT_TOKENS = 4096
 
 logger = logging.getLogger("aotpack")
 
@@ -34,6 +35,14 @@ def allocate_cache(executor: Executor, manifest: Manifest, options: EngineOption
         recurrent.allocate_state(size.slots)
     executor.allocate_cache(size.blocks)
     return size
+
+
+def soft_limit(executor: Executor, options: EngineOptions) -> int | None:
+    """`BlockPool`'s. There is none where the size was asked for, or the memory is a device's."""
+    is_on_host = not executor.max_blocks and _free_device_memory(executor) is None
+    if is_on_host and options.kv_cache_memory is None:
+        return SOFT_LIMIT_TOKENS // executor.block_size
+    return None
 
 
 def resolve_max_model_len(options: EngineOptions, model_limit: int) -> int:
@@ -91,9 +100,13 @@ def _budget(options: EngineOptions, executor: Executor, pages: int, state_bytes:
 
 
 def _default_and_most_memory(executor: Executor) -> tuple[int, int]:
-    if hasattr(executor, "free_memory"):
-        free = cast(DeviceMemoryExecutor, executor).free_memory()
-        if free is not None:
-            return int(free * DEFAULT_SHARE_OF_DEVICE), free
+    if (free := _free_device_memory(executor)) is not None:
+        return int(free * DEFAULT_SHARE_OF_DEVICE), free
     usable = usable_memory()
     return int(min(DEFAULT_CACHE_BYTES, usable * DEFAULT_SHARE_OF_MEMORY)), usable
+
+
+def _free_device_memory(executor: Executor) -> int | None:
+    if hasattr(executor, "free_memory"):
+        return cast(DeviceMemoryExecutor, executor).free_memory()
+    return None

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from aotpack.runtime.engine import long_rope
 from aotpack.runtime.engine.block_pool import BlockPool
-from aotpack.runtime.engine.cache_size import allocate_cache
+from aotpack.runtime.engine.cache_size import allocate_cache, soft_limit
 from aotpack.runtime.engine.model_runner import ModelRunner, Outcome
 from aotpack.runtime.engine.request import Request
 from aotpack.runtime.engine.scheduler import Chunk
@@ -30,7 +30,7 @@ class Engine:
         self.max_model_len = cache.max_model_len
         self.runner = ModelRunner(executor, package, options.max_num_batched_tokens)
         self.scheduler = long_rope.scheduler_class(manifest["model"])(
-            BlockPool(cache.blocks),
+            BlockPool(cache.blocks, soft_limit(executor, options) if cache.blocks else None),
             self.runner.encoder_cache,
             block_size=executor.block_size if cache.blocks else None,
             token_budget=options.max_num_batched_tokens,

@@ -44,6 +44,16 @@ def test_a_devices_free_memory_takes_the_place_of_the_hosts(free, options, expec
     assert cache_size.size_cache(EngineOptions(**options), executor, 100000)[:2] == expected
 
 
+def test_only_a_default_cache_in_the_hosts_memory_has_a_soft_limit():
+    def limit(options, max_blocks=None, **device):
+        executor = SimpleNamespace(block_size=16, max_blocks=max_blocks, **device)
+        return cache_size.soft_limit(executor, EngineOptions(**options))
+
+    assert limit({}) == limit({}, free_memory=lambda: None) == 256
+    assert limit({"kv_cache_memory": "1G"}) is None
+    assert limit({}, max_blocks=9000) is None and limit({}, free_memory=lambda: MIB) is None
+
+
 @pytest.mark.parametrize(
     ("options", "block_bytes", "expected"),
     [

@@ -68,7 +68,7 @@ def content(request, token_ids, position):
 class Simulation:
     def __init__(self, blocks=64, block_size=4, budget=32, running=8, images=(32, 16), **options):
         self.scheduler = Scheduler(
-            BlockPool(blocks),
+            BlockPool(blocks, options.pop("soft_limit", None)),
             EncoderCache(*images),
             block_size=block_size,
             token_budget=budget,
@@ -190,6 +190,7 @@ def test_invariants_hold_and_every_request_ends(kind, seed):
             running=rng.choice([1, 3, 16]),
             images=(rng.choice([4, 13, 100]), rng.choice([4, 16])),
             prefix_caching=kind != "recurrent" and rng.random() < 0.8,
+            soft_limit=blocks // 3 if seed % 2 else None,
         )
         simulation.recurrent = kind == "recurrent"
         scheduler = simulation.scheduler
@@ -270,6 +271,33 @@ def test_the_stalest_prefix_is_evicted_tail_first():
         simulation.run(Scripted(ids))
     simulation.run(oldest := Scripted([1] * 5))
     assert oldest.cached_tokens == 4
+
+
+def test_prompts_that_never_come_back_touch_no_more_blocks_and_a_shared_prefix_stays():
+    simulation = Simulation(soft_limit=8)
+    requests = [Scripted([0] * 8 + [own] * 9) for own in range(1, 20)]
+    for request in requests:
+        simulation.run(request)
+    assert {block for block, _ in simulation.pages} == set(range(8))
+    assert [request.cached_tokens for request in requests] == [0] + [8] * 18
+
+
+def test_a_conversation_outgrows_the_soft_limit_and_still_hits():
+    simulation, ids = Simulation(soft_limit=2), []
+    for turn in range(8):
+        simulation.run(request := Scripted(ids + [turn] * 7))
+        assert request.cached_tokens == max(0, len(ids) - 4)
+        ids = request.token_ids
+
+
+def test_the_first_miss_that_the_soft_limit_causes_lifts_it():
+    simulation = Simulation(soft_limit=4)
+    rounds = [[Scripted([user] * 13) for user in range(5)] for _ in range(3)]
+    for requests in rounds:
+        for request in requests:
+            simulation.run(request)
+    assert rounds[1][0].cached_tokens == 0
+    assert [request.cached_tokens for request in rounds[2]] == [12] * 5
 
 
 def test_an_image_is_encoded_once_however_many_steps_and_requests_use_it():
