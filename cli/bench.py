@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 @click.command(context_settings={"default_map": {"max_num_seqs": 16}})
 @click.argument("file")
-@integer_option("--rounds", 3, "The median round is reported.")
+@integer_option("--rounds", 3, "The median over them is reported.")
 @click.option("--profile", is_flag=True, help="Also give the time in each kind of op.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 @engine_options

@@ -7,6 +7,7 @@ from aotpack.runtime.package import Package
 from aotpack.runtime.package.tasks import main_program
 
 _BITS = {"f32": 32, "bf16": 16, "f16": 16, "int8": 8.25, "int4": 4.25}  # with their scales
+_CENTERED_INT4_BITS = 4.5  # its groups are half the size
 
 
 class Cost(NamedTuple):
@@ -22,7 +23,8 @@ def cost_of(package: Package) -> Cost:
     for node in graph["nodes"]:
         for matrix, share in _matrices(node, widths):
             weights = share * math.prod(matrix["shape"])
-            step_bytes += weights * _BITS[matrix["format"]] / 8
+            bits = _CENTERED_INT4_BITS if matrix.get("centered") else _BITS[matrix["format"]]
+            step_bytes += weights * bits / 8
             operations["outputs" if node["rows"] == "outputs" else "tokens"] += 2 * weights
     return Cost(step_bytes, operations["tokens"], operations["outputs"])
 

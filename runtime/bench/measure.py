@@ -5,15 +5,17 @@ import resource
 import sys
 import time
 from collections import Counter
+from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import median
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
 from aotpack.runtime.api.llm import LLM
-from aotpack.runtime.bench.cost import cost_of
+from aotpack.runtime.bench.cost import Cost, cost_of
 from aotpack.runtime.bench.workloads import Workload, workloads
 from aotpack.runtime.package import Package
 from aotpack.runtime.params.sampling import SamplingParams
@@ -24,7 +26,7 @@ class MeasuredExecutor(Protocol):
     """What an executor may add, for `aotpack bench`."""
 
     def ceilings(self) -> tuple[float, float]:
-        """The most bytes read, and int8 operations done, in a second."""
+        """The most bytes read, and int8 operations done, in a second now. Asked after each run."""
 
     def profiling(self) -> AbstractContextManager[Counter[str]]:
         """What it yields gets the nanoseconds spent in each kind of op, when the block ends."""
@@ -51,11 +53,16 @@ class Result:
 @dataclass(frozen=True, kw_only=True)
 class Report:
     device: str
-    bytes_per_second: float | None
+    bytes_per_second: float | None  # the median of all readings
     int8_operations_per_second: float | None
     workloads: dict[str, Result]
     time_to_first_token: float  # of the prefill workload
     peak_memory: int
+
+
+class _Ceilings(NamedTuple):
+    bandwidth: float | None
+    int8_peak: float | None
 
 
 class _Run(NamedTuple):
@@ -67,34 +74,57 @@ class _Run(NamedTuple):
 def measure(package: Package, options: dict[str, Any], rounds: int, profile: bool) -> Report:
     with _Bench(package, **options) as bench:
         chosen = workloads("generate" in bench.tasks, bench.max_model_len)
-        bench.run(chosen[0], profile=False)  # brings the weights into memory
-        runs = [[bench.run(workload, profile) for workload in chosen] for _ in range(rounds)]
+        for workload in chosen:  # brings the weights and the cache into memory
+            bench.run(workload, profile=False)
         peak_memory = _peak_memory()  # before the ceilings, which take memory of their own
-        bandwidth, peak = bench.ceilings()
+        # A shared machine's speed drifts, so each run is held to the readings on either side of it.
+        readings = [bench.ceilings()]
+        runs: dict[str, list[tuple[_Run, _Ceilings]]] = {workload.name: [] for workload in chosen}
+        for workload in chosen * rounds:
+            run = bench.run(workload, profile)
+            readings.append(bench.ceilings())
+            runs[workload.name].append((run, _middle(readings[-2:])))
         device = bench.device
 
-    cost, results = cost_of(package), {}
-    for workload, own in zip(chosen, zip(*runs, strict=True), strict=True):
-        seconds, steps, ops = sorted(own, key=lambda run: run.seconds)[rounds // 2]
-        outputs = sum(workload.answers) or len(workload.prompts)
-        tokens = sum(workload.prompts) + outputs - len(workload.prompts)
-        operations = tokens * cost.token_operations + outputs * cost.output_operations
-        results[workload.name] = Result(
-            requests=workload.describe(),
-            seconds=seconds,
-            tokens_per_second=workload.tokens / seconds,
-            bandwidth_share=bandwidth and steps * cost.step_bytes / seconds / bandwidth,
-            int8_peak_share=peak and operations / seconds / peak,
-            op_seconds=None if ops is None else {op: t / 1e9 for op, t in ops.most_common() if t},
-        )
+    cost, typical = cost_of(package), _middle(readings)
+    results = {workload.name: _result(workload, runs[workload.name], cost) for workload in chosen}
     return Report(
         device=device,
-        bytes_per_second=bandwidth,
-        int8_operations_per_second=peak,
+        bytes_per_second=typical.bandwidth,
+        int8_operations_per_second=typical.int8_peak,
         workloads=results,
         time_to_first_token=results["prefill"].seconds,
         peak_memory=peak_memory,
     )
+
+
+def _result(workload: Workload, runs: list[tuple[_Run, _Ceilings]], cost: Cost) -> Result:
+    seconds, _, ops = sorted((run for run, _ in runs), key=lambda run: run.seconds)[len(runs) // 2]
+    outputs = sum(workload.answers) or len(workload.prompts)
+    tokens = sum(workload.prompts) + outputs - len(workload.prompts)
+    operations = tokens * cost.token_operations + outputs * cost.output_operations
+    return Result(
+        requests=workload.describe(),
+        seconds=seconds,
+        tokens_per_second=workload.tokens / seconds,
+        bandwidth_share=_median(
+            bandwidth and run.steps * cost.step_bytes / run.seconds / bandwidth
+            for run, (bandwidth, _) in runs
+        ),
+        int8_peak_share=_median(
+            peak and operations / run.seconds / peak for run, (_, peak) in runs
+        ),
+        op_seconds=None if ops is None else {op: t / 1e9 for op, t in ops.most_common() if t},
+    )
+
+
+def _middle(readings: list[_Ceilings]) -> _Ceilings:
+    return _Ceilings(*map(_median, zip(*readings, strict=True)))
+
+
+def _median(values: Iterable[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return median(known) if known else None
 
 
 class _Bench(LLM):
@@ -103,11 +133,12 @@ class _Bench(LLM):
         executor = self._frontend.engine.executor
         return executor if isinstance(executor, MeasuredExecutor) else None
 
-    def ceilings(self) -> tuple[float | None, float | None]:
+    def ceilings(self) -> _Ceilings:
         if self.measured:
-            return self.measured.ceilings()
+            return _Ceilings(*self.measured.ceilings())
         executor = self._frontend.engine.executor
-        return executor.bandwidth() if isinstance(executor, BandwidthExecutor) else None, None
+        bandwidth = executor.bandwidth() if isinstance(executor, BandwidthExecutor) else None
+        return _Ceilings(bandwidth, None)
 
     def run(self, workload: Workload, profile: bool) -> _Run:
         """The prompts are random and salted, so that the prefix cache finds nothing."""

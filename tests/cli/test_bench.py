@@ -4,13 +4,24 @@ import json
 from types import SimpleNamespace
 
 import pytest
+import torch
 from click.testing import CliRunner
 from safetensors.torch import load_file
 
+from aotpack.builder.quantization.formats import FORMAT_BITS, encode
 from aotpack.cli.bench import bench
+from aotpack.runtime.bench import measure
 from aotpack.runtime.bench.cost import cost_of
 from aotpack.runtime.package import Package
 from aotpack.runtime.replay import has_experts
+from aotpack.targets.cpu.run import ceilings
+from aotpack.targets.cpu.run.executor import CpuExecutor
+
+
+@pytest.fixture(autouse=True)
+def short_readings(monkeypatch):
+    monkeypatch.setattr(ceilings, "_READING_SECONDS", 0)
+    monkeypatch.setattr(ceilings, "_LARGER_THAN_CACHES", 8 << 20)
 
 
 def run(*arguments):
@@ -22,13 +33,54 @@ def run(*arguments):
 def test_the_figures_agree_with_each_other(tiny_package):
     report = json.loads(run(tiny_package, "--json", "--profile", "--max-model-len", 64).stdout)
     assert list(report["workloads"]) == ["prefill", "decode", "serve"]
-    decode, cost = report["workloads"]["decode"], cost_of(Package.open(tiny_package))
+    decode = report["workloads"]["decode"]
     assert decode["requests"] == "1 x 8 in, 32 out"
     assert decode["tokens_per_second"] == pytest.approx(32 / decode["seconds"])
-    read = decode["bandwidth_share"] * report["bytes_per_second"] * decode["seconds"]
-    assert read == pytest.approx(32 * cost.step_bytes)
+    assert report["bytes_per_second"] > 0 and report["int8_operations_per_second"] > 0
+    assert decode["bandwidth_share"] > 0 and decode["int8_peak_share"] > 0
     assert {"paged_attention", "embedding"} < decode["op_seconds"].keys()
     assert 0 < sum(decode["op_seconds"].values()) < decode["seconds"]
+
+
+def test_a_share_is_of_the_machine_as_it_was_during_the_run(tiny_package, monkeypatch):
+    """Every step reads at 85% of a bandwidth that rises, run by run, to many times its start."""
+    package, machine = Package.open(tiny_package), SimpleNamespace(now=0.0, readings=0)
+    step_bytes, run_step = cost_of(package).step_bytes, CpuExecutor.run
+
+    def read_ceilings(executor):
+        machine.readings += 1
+        return machine.readings * 1e9, machine.readings * 1e11
+
+    def step(executor, program, inputs):
+        stall = 10 if machine.readings == 5 else 1  # in the second round's decode alone
+        machine.now += stall * step_bytes / (0.85 * (machine.readings + 0.5) * 1e9)
+        return run_step(executor, program, inputs)
+
+    monkeypatch.setattr(CpuExecutor, "ceilings", read_ceilings)
+    monkeypatch.setattr(CpuExecutor, "run", step)
+    monkeypatch.setattr(measure, "time", SimpleNamespace(perf_counter=lambda: machine.now))
+    report = measure.measure(package, {"max_model_len": 8}, rounds=3, profile=False)
+    shares = [result.bandwidth_share for result in report.workloads.values()]
+    assert shares == pytest.approx([0.85] * 3)
+    assert (report.bytes_per_second, report.int8_operations_per_second) == (5.5e9, 5.5e11)
+
+
+def test_a_reading_is_the_rate_kept_up_and_not_that_of_the_best_moment(monkeypatch):
+    clock = iter([0, 0.01, 0.06, 0.12])
+    monkeypatch.setattr(ceilings, "_READING_SECONDS", 0.1)
+    monkeypatch.setattr(ceilings, "time", SimpleNamespace(perf_counter=lambda: next(clock)))
+    assert ceilings.sustained_rate(lambda: 4) == pytest.approx(3 * 4 / 0.12)
+
+
+@pytest.mark.parametrize(("form", "centered"), [("int8", False), ("int4", False), ("int4", True)])
+def test_a_matrix_costs_its_levels_and_its_scales(form, centered):
+    weight = {"shape": [16, 128], "format": form} | ({"centered": True} if centered else {})
+    node = {"name": "y", "op": "linear", "width": 16, "rows": "tokens"}
+    graph = {"nodes": [node | {"arguments": {"weight": weight}}]}
+    package = SimpleNamespace(manifest={"programs": {"decoder": {}}}, json=lambda _: graph)
+    encoded = encode(torch.ones(16, 128), form, centered)
+    levels = encoded.values.numel() * FORMAT_BITS[form] / 8
+    assert cost_of(package).step_bytes == levels + encoded.scales.nbytes
 
 
 def test_the_cost_is_that_of_the_checkpoints_matrices(package, checkpoint):
