@@ -229,9 +229,8 @@ def _node_to_json(node: fx.Node) -> dict[str, Any]:
         weight = weight_of(argument)
         weight_format = weight.format if isinstance(weight, Matrix) else "f32"
         described = {"weight": weight.name, "shape": weight.shape, "format": weight_format}
-        if weight_format == "int4":
-            described |= {mark: True for mark in ("centered", "kept") if getattr(weight, mark)}
-        return described
+        marks = ("centered", "kept", "rotated") if isinstance(weight, Matrix) else ()
+        return described | {mark: True for mark in marks if getattr(weight, mark)}
 
     arguments = fx.map_arg(node.kwargs, reference)
     return {**_spec(node.name, value_of(node)), "op": op_name(node), "arguments": arguments}

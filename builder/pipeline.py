@@ -85,7 +85,7 @@ def _compile(
         _warn_of_large_images(spec["vision"]["max_pixels"], progress)
 
     progress.stage("Fetching the weights")
-    quantize_graphs(graphs, checkpoint, weights, progress, backend.centered_int4)
+    quantize_graphs(graphs, checkpoint, weights, progress, backend.forms)
     if unused := checkpoint.base_tensors.unused:
         progress.warn(f"config.json has no place for {len(unused)} tensors, such as {unused[0]}.")
     writer.add(TOKENIZER, text.tokenizer.to_str().encode())

@@ -8,7 +8,8 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from aotpack.builder.quantization.formats import Encoded, Grid, encode, stacked
+from aotpack.builder.quantization.formats import Encoded, Grid, encode, row_chunks, stacked
+from aotpack.builder.quantization.rotation import unrotate
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,6 +103,7 @@ class Matrix:
     calibrated: Calibrated | None = None
     centered: bool = False  # it is int4, and encodes as `CenteredInt4`
     kept: bool = False  # it is int4, with the levels that its checkpoint has
+    rotated: bool = False  # it encodes its rows as `rotate` leaves them, and int8 as `RowInt8`
 
     @classmethod
     def of(cls, weight: "Weight | Matrix") -> "Matrix":
@@ -125,10 +127,16 @@ class Matrix:
         values = part.read().reshape(-1, self.shape[1])
         if self.kept and (grid := part.grid()):
             return grid.as_int4(values, self.centered)
-        return encode(values, self.format, self.centered)
+        return encode(values, self.format, self.centered, self.rotated)
 
     def values(self) -> Tensor:
-        return self.encoded().decode()
+        return self._decoded(self.encoded())
+
+    def _decoded(self, encoded: Encoded) -> Tensor:
+        values = encoded.decode()
+        for rows in row_chunks(*values.shape) if self.rotated else ():
+            values[rows] = unrotate(values[rows])
+        return values
 
     def whole(self) -> Weight:
         return Weight(self.name, self.shape, self.values)
@@ -136,10 +144,10 @@ class Matrix:
     def rounded_part(self, index: int) -> Tensor:
         """What the source model must hold in that part's place, to compute as the graph does."""
         if not self.calibrated:
-            return self._encoded_part(self.parts[index]).decode()
+            return self._decoded(self._encoded_part(self.parts[index]))
         start = Matrix(self.parts[:index]).shape[0] if index else 0
         rows = slice(start, start + Matrix.of(self.parts[index]).shape[0])
-        values = self.calibrated.encoded.rows(rows).decode()
+        values = self._decoded(self.calibrated.encoded.rows(rows))
         return values.div_(self.calibrated.output_factors[rows, None]).div_(
             self.calibrated.input_factors
         )

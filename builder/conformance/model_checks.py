@@ -10,7 +10,7 @@ from unittest import mock
 import numpy as np
 import torch
 
-from aotpack.builder.quantization.quantize import has_int4_that_is
+from aotpack.builder.quantization.forms import Forms
 from aotpack.builder.source.checkpoint import Checkpoint
 from aotpack.builder.verify.again import quantized_graphs, source_of
 from aotpack.builder.verify.check import rounding_of
@@ -56,9 +56,7 @@ def limit_on(path: Path, device: str | None) -> float:
 
 def rounded_reference(package: Package, checkpoint: Checkpoint) -> Reference:
     reference = load_reference(checkpoint)
-    graphs = quantized_graphs(
-        checkpoint, package.manifest["weights"], has_int4_that_is("centered", package)
-    )
+    graphs = quantized_graphs(checkpoint, package.manifest["weights"], Forms.of(package))
     reference.round_weights(rounding_of(graphs))
     return reference
 

@@ -18,7 +18,6 @@ from aotpack.builder.lowering.backend import Backend
 from aotpack.builder.ops import PAGED_ATTENTIONS
 from aotpack.builder.package_writer import writing
 from aotpack.builder.progress import Progress
-from aotpack.builder.quantization.quantize import center_int4_linears
 from aotpack.runtime.package import Package
 from aotpack.runtime.package.manifest import FORMAT_VERSION, Manifest
 from aotpack.runtime.params.engine import EngineOptions
@@ -67,7 +66,7 @@ class CompiledCases:
         target_options: Mapping[str, str | int] | None = None,
     ) -> None:
         backend = Backend(target, weights, target_options or {}, Progress())
-        self._weights, self._centered_int4 = weights, backend.centered_int4
+        self._weights, self._forms = weights, backend.forms
         graphs = {name: self._case(name).graph for name in names}
         implementations = backend.prepare(graphs)
         with writing(path) as writer:
@@ -110,8 +109,7 @@ class CompiledCases:
 
     def _case(self, name: str) -> OpCase:
         case = make_case(name, self._weights)
-        if self._centered_int4:
-            center_int4_linears({name: case.graph})
+        self._forms.apply({name: case.graph})
         return case
 
 

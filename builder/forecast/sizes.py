@@ -48,4 +48,6 @@ def _bytes_of(weight: Weight | Matrix) -> int:
     if weight.format in FLOAT_FORMATS:
         return outputs * inputs * bits // 8
     group = group_size(weight.centered)
+    if weight.rotated and weight.format == "int8":
+        return outputs * (-(-inputs // group) * group + _FLOAT_BYTES)
     return outputs * -(-inputs // group) * (group * bits // 8 + _SCALE_BYTES)

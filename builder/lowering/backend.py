@@ -11,6 +11,7 @@ from aotpack.builder.ops import OPS
 from aotpack.builder.passes.dump import dump_graph, dumping, run_passes
 from aotpack.builder.passes.residual_streams import scale_residual_streams
 from aotpack.builder.progress import Progress
+from aotpack.builder.quantization.forms import Forms
 from aotpack.runtime import targets
 from aotpack.runtime.errors import OptionError, PluginError
 
@@ -36,7 +37,10 @@ class Backend:
         compiler: type[Compiler] = targets.resolve(target.compiler, name)
         self.compiler = compiler(weights, self.options, self.lowerings)
         self.float16_activations: bool = getattr(self.compiler, "float16_activations", False)
-        self.centered_int4: bool = getattr(self.compiler, "centered_int4", False)
+        self.forms = Forms(
+            centered_int4=getattr(self.compiler, "centered_int4", False),
+            rotated_for=getattr(self.compiler, "rotated_for", ()),
+        )
 
     def prepare(self, graphs: Mapping[str, Graph]) -> dict[str, str]:
         """Leaves only ops that have a lowering. Returns which implementation each op got."""

@@ -8,10 +8,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from aotpack.builder.quantization.rotation import rotate
+
 FLOAT_FORMATS = {"f32": torch.float32, "bf16": torch.bfloat16, "f16": torch.float16}
 FORMAT_BITS = {"f32": 32, "bf16": 16, "f16": 16, "int8": 8, "int4": 4}
 
-# Inputs that share a scale. One scale for a whole row doubles a small model's loss.
+# Inputs that share a scale. One for a whole row is enough only for rotated int8.
 GROUP = 64
 INT4_TOP, INT4_MIDDLE = 15, 8
 # So that a kernel may keep a scale in 12 bits, and its zero point in the other 4.
@@ -20,6 +22,10 @@ _INT4_SPANS = torch.linspace(0.83, 1.01, 10)  # shares of a group's range that a
 # Shares of a group's largest weight that the longer side of a centered grid may reach.
 _CENTERED_SPANS = torch.linspace(0.8, 1.16, 10)
 _INT8_TOP = 127
+# AVX2 sums the products of every other pair of 32 inputs in 16 bits. So that they fit, the levels
+# of those 16 weights are held to this L2 norm.
+_INT8_NORM = 208
+_NORM_OF_ROUNDING = 2
 _CHUNK_ELEMENTS = 1 << 20
 
 
@@ -53,6 +59,14 @@ class Encoded(NamedTuple):
 class CenteredInt4(Encoded):
     """For kernels that take no zero points. Each is 8, or 7, which is 8 with the levels mirrored
     and the scale negated. Groups of half the size more than make up for that."""
+
+
+class RowInt8(Encoded):
+    """With one float32 scale a row, a product stays an integer to its end."""
+
+    @property
+    def group(self) -> int:
+        return self.values.shape[1]
 
 
 class Grid(NamedTuple):
@@ -95,13 +109,26 @@ def stacked(parts: Sequence[Encoded]) -> Encoded:
     )
 
 
-def encode(matrix: Tensor, weight_format: str, centered: bool = False) -> Encoded:
+def encode(
+    matrix: Tensor, weight_format: str, centered: bool = False, rotated: bool = False
+) -> Encoded:
     """Rounds each weight to the nearest that the format has."""
     if weight_format in FLOAT_FORMATS:
         return Encoded(matrix.to(FLOAT_FORMATS[weight_format]))
-    to_int4 = partial(_round_to_int4, centered=centered)
-    rounding = _round_to_int8 if weight_format == "int8" else to_int4
-    return stacked([rounding(matrix[rows].float()) for rows in row_chunks(*matrix.shape)])
+    to_int8 = _round_rows_to_int8 if rotated else _round_to_int8
+    rounding = to_int8 if weight_format == "int8" else partial(_round_to_int4, centered=centered)
+    chunks = (matrix[rows].float() for rows in row_chunks(*matrix.shape))
+    return stacked([rounding(rotate(chunk) if rotated else chunk) for chunk in chunks])
+
+
+def _round_rows_to_int8(matrix: Tensor) -> Encoded:
+    squares = in_groups(matrix.double().square(), 32).unflatten(2, (8, 4)).sum(dim=2)
+    norms = (squares[..., ::2] + squares[..., 1::2]).amax(dim=(1, 2)).sqrt().float()
+    scales = (matrix.abs().amax(dim=1) / _INT8_TOP).maximum(
+        norms / (_INT8_NORM - _NORM_OF_ROUNDING)
+    )[:, None]
+    divisors = scales.clamp_min(torch.finfo(torch.float32).tiny)
+    return RowInt8((matrix / divisors).round_().to(torch.int8), scales)
 
 
 def _round_to_int8(matrix: Tensor) -> Encoded:

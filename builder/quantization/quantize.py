@@ -2,18 +2,18 @@
 
 from collections.abc import Container, Mapping
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any
 
 from torch import fx
 
-from aotpack.builder.graph import Graph, arguments_of, op_name, weight_of
+from aotpack.builder.graph import Graph, arguments_of, weight_of
 from aotpack.builder.passes.simplify import is_router
 from aotpack.builder.progress import Progress
 from aotpack.builder.quantization.calibration.calibrate import calibrate
 from aotpack.builder.quantization.formats import INT4_SCALE_RANGE, INT4_TOP
+from aotpack.builder.quantization.forms import Forms
 from aotpack.builder.source.checkpoint import Checkpoint
 from aotpack.builder.weights import Matrix
-from aotpack.runtime.package import Package
 
 
 def quantize_graphs(
@@ -21,13 +21,12 @@ def quantize_graphs(
     checkpoint: Checkpoint,
     weight_format: str,
     progress: Progress,
-    centered_int4: bool = False,
+    forms: Forms,
 ) -> None:
     assign_formats(graphs, checkpoint, weight_format)
+    forms.apply(graphs)
     if weight_format != "int4":
         return
-    if centered_int4:
-        center_int4_linears(graphs)
     if checkpoint.quantization:
         progress.stage(f"Comparing the levels of {checkpoint.quantization} with int4's")
         if _keep_levels(graphs):
@@ -57,23 +56,6 @@ def assign_formats(graphs: Mapping[str, Graph], checkpoint: Checkpoint, weight_f
             node.meta["weight"] = Matrix(parts, weight_format)
     if weight_format == "int4":
         _widen(graphs, _unfit_for_int4(graphs, checkpoint) & _int4_matrices(graphs))
-
-
-def center_int4_linears(graphs: Mapping[str, Graph]) -> None:
-    """Not a matrix that another op reads too: verification gives transformers one rounding."""
-    nodes = [node for graph in graphs.values() for node in graph.weights()]
-    elsewhere = {weight_of(n) for n in nodes if any(op_name(user) != "linear" for user in n.users)}
-    for node in nodes:
-        matrix = weight_of(node)
-        if isinstance(matrix, Matrix) and matrix.format == "int4" and matrix not in elsewhere:
-            node.meta["weight"] = replace(matrix, centered=True)
-
-
-def has_int4_that_is(mark: Literal["centered", "kept"], package: Package) -> bool:
-    graphs = (package.json(f"graphs/{name}.json") for name in package.manifest["programs"])
-    nodes = (node for graph in graphs for node in graph["nodes"])
-    arguments = (argument for node in nodes for argument in node["arguments"].values())
-    return any(isinstance(argument, dict) and mark in argument for argument in arguments)
 
 
 def is_calibrated(checkpoint: Checkpoint, weight_format: str) -> bool:
@@ -107,7 +89,7 @@ def _keep_levels(graphs: Mapping[str, Graph]) -> bool:
             kept.add(matrix)
     if kept:
         _widen(graphs, _int4_matrices(graphs) - kept)
-        _change(graphs, kept, kept=True)
+        _change(graphs, kept, kept=True, rotated=False)
     return bool(kept)
 
 

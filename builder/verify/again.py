@@ -6,7 +6,8 @@ from aotpack.builder.graph import Graph
 from aotpack.builder.lowering.backend import Backend
 from aotpack.builder.passes.residual_streams import has_scaled_streams, scale_residual_streams
 from aotpack.builder.progress import Progress, naming_failures
-from aotpack.builder.quantization.quantize import has_int4_that_is, is_calibrated, quantize_graphs
+from aotpack.builder.quantization.forms import Forms, ops_marked
+from aotpack.builder.quantization.quantize import is_calibrated, quantize_graphs
 from aotpack.builder.source.checkpoint import Checkpoint
 from aotpack.builder.source.files import Location
 from aotpack.builder.source.pooling import Convert
@@ -36,10 +37,10 @@ def _verify(package: Package, model: str, lora: str | None, progress: Progress) 
     built, given = manifest["source"]["architecture"], checkpoint.model_class.__name__
     if built != given:
         raise VerificationError(f"{package.name} was built from {built}, and {model} is {given}")
-    if is_calibrated(checkpoint, weights) and not has_int4_that_is("kept", package):
+    if is_calibrated(checkpoint, weights) and not ops_marked("kept", package):
         return verify_calibrated(package, backend.compiler.variants(package), checkpoint, progress)
     progress.stage("Exporting the model")
-    graphs = quantized_graphs(checkpoint, weights, has_int4_that_is("centered", package))
+    graphs = quantized_graphs(checkpoint, weights, Forms.of(package))
     # An older package's streams are not scaled, and it must be judged as it is.
     if "vision" in graphs and has_scaled_streams(package.json("graphs/vision.json")):
         scale_residual_streams(graphs["vision"])
@@ -60,9 +61,7 @@ def source_of(
     return Checkpoint(model, revisions.get(model), convert, lora, progress)
 
 
-def quantized_graphs(
-    checkpoint: Checkpoint, weights: str, centered_int4: bool = False
-) -> dict[str, Graph]:
+def quantized_graphs(checkpoint: Checkpoint, weights: str, forms: Forms) -> dict[str, Graph]:
     graphs = capture_programs(checkpoint)
-    quantize_graphs(graphs, checkpoint, weights, Progress(), centered_int4)
+    quantize_graphs(graphs, checkpoint, weights, Progress(), forms)
     return graphs

@@ -46,6 +46,7 @@ def quantize_in_order(
                     factors = hessian.smoothing_factors(weight)
                 encoded = gptq_round(weight, hessian, drift, factors)
                 del hessian, drift
+                matrix = replace(matrix, rotated=False)
             else:
                 encoded = matrix.encoded()
             encoded = encoded._replace(values=model.store.keep(encoded.values))

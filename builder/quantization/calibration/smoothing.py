@@ -60,6 +60,10 @@ def _with_rows_multiplied(matrix: Matrix, factors: Tensor) -> Matrix:
     calibrated = matrix.calibrated
     assert calibrated and calibrated.encoded.scales is not None
     wanted = calibrated.encoded.scales * factors[:, None]
-    scales = int4_scales(wanted) if matrix.format == "int4" else wanted.bfloat16()
+    scales = (
+        int4_scales(wanted)
+        if matrix.format == "int4"
+        else wanted.to(calibrated.encoded.scales.dtype)
+    )
     encoded = calibrated.encoded._replace(scales=scales)
     return replace(matrix, calibrated=replace(calibrated, encoded=encoded, output_factors=factors))

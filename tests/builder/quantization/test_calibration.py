@@ -19,6 +19,7 @@ from aotpack.builder.quantization.calibration.interpreter import Interpreter
 from aotpack.builder.quantization.calibration.linalg import FAST, add_gram, solve_lower
 from aotpack.builder.quantization.calibration.offload import Offloader
 from aotpack.builder.quantization.formats import INT4_SCALE_RANGE, encode, in_groups
+from aotpack.builder.quantization.forms import Forms
 from aotpack.builder.source.checkpoint import Checkpoint
 from aotpack.builder.source.text_settings import read_text_settings
 from aotpack.builder.verify.again import quantized_graphs, verify_against
@@ -55,7 +56,7 @@ def calibrated(checkpoint):
     @functools.cache
     def get(name):
         source = Checkpoint(checkpoint(name))
-        return source, quantized_graphs(source, "int4")
+        return source, quantized_graphs(source, "int4", Forms())
 
     return get
 
@@ -116,7 +117,7 @@ def test_drift_pulls_a_matrix_towards_the_wanted_outputs():
 )
 def test_the_interpreter_equals_transformers_whole_and_by_token(name, checkpoint):
     source = Checkpoint(checkpoint(name))
-    graph = quantized_graphs(source, "int8")["decoder"]
+    graph = quantized_graphs(source, "int8", Forms())["decoder"]
     model = Interpreter(graph, Offloader(False), name == "phi3")
     expected, cache = logits_of(source, ids=IDS), model.new_cache(*IDS.shape)
     steps = [model.run(model.inputs(IDS[:, [at]], at), cache) for at in range(IDS.shape[1])]
@@ -143,7 +144,8 @@ def test_calibration_beats_rounding(calibrated, monkeypatch):
     monkeypatch.setattr(quantize, "calibrate", lambda *_: None)
     ids = torch.randint(400, (8, 64), generator=torch.Generator().manual_seed(2))
     original, ours, plain = (
-        logits_of(source, each, ids) for each in (None, graphs, quantized_graphs(source, "int4"))
+        logits_of(source, each, ids)
+        for each in (None, graphs, quantized_graphs(source, "int4", Forms()))
     )
     assert kl_divergence(original, ours) < 0.9 * kl_divergence(original, plain)
 
@@ -185,7 +187,7 @@ def test_balancing_leaves_the_function_as_it_was(name, calibrated):
 def test_sensitive_matrices_get_the_int8_share(tmp_path, monkeypatch):
     monkeypatch.setattr(calibrate, "INT8_SHARE", 0.25)
     source = Checkpoint(write_text_model("llama", tmp_path, mlp_bias=True))
-    graphs = quantized_graphs(source, "int4")
+    graphs = quantized_graphs(source, "int4", Forms())
     sizes = {
         m: math.prod(m.shape) for m in matrices(graphs["decoder"]) if m.name != "lm_head.weight"
     }
@@ -202,7 +204,7 @@ def test_spilling_to_files_gives_the_same_weights_again(calibrated, monkeypatch,
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     first, again = (
         {m.name: m for m in matrices(each["decoder"]) if m.calibrated}
-        for each in (graphs, quantized_graphs(source, "int4"))
+        for each in (graphs, quantized_graphs(source, "int4", Forms()))
     )
     assert len(first) == 8 and all(
         first[name].values().equal(again[name].values()) for name in first
@@ -222,7 +224,7 @@ def test_what_int4_cannot_hold_stays_int8(checkpoint, monkeypatch):
     read = source.tensors.read
     huge = "encoder.layer.0.output.dense.weight"
     monkeypatch.setattr(source.tensors, "read", lambda n: read(n) * (1e4 if n == huge else 1))
-    found = matrices(quantized_graphs(source, "int4")["encoder"])
+    found = matrices(quantized_graphs(source, "int4", Forms())["encoder"])
     assert [matrix.name for matrix in found if matrix.format == "int8"] == [huge]
     assert sum(matrix.format == "int4" for matrix in found) > 4
 

@@ -12,6 +12,7 @@ from aotpack.builder import BuildError, Progress, build
 from aotpack.builder.capture.programs import capture_programs
 from aotpack.builder.graph import weight_of
 from aotpack.builder.quantization import quantize
+from aotpack.builder.quantization.forms import Forms
 from aotpack.builder.source.checkpoint import Checkpoint
 from aotpack.builder.source.quantized import METHODS
 from aotpack.builder.weights import Matrix
@@ -80,7 +81,7 @@ def int4_matrices(source, monkeypatch, centered=False):
     """With the warnings, or "calibrated" for each call of that."""
     graphs, events = capture_programs(source), Warnings()
     monkeypatch.setattr(quantize, "calibrate", lambda *_: events.append("calibrated"))
-    quantize.quantize_graphs(graphs, source, "int4", events, centered)
+    quantize.quantize_graphs(graphs, source, "int4", events, Forms(centered_int4=centered))
     weights = map(weight_of, graphs["decoder"].weights())
     return [x for x in weights if isinstance(x, Matrix) and x.format == "int4"], events
 

@@ -1,0 +1,49 @@
+"""The forms of rounded matrix that a target may ask for, in place of the plain one."""
+
+from collections.abc import Container, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+from aotpack.builder.graph import Graph, op_name, weight_of
+from aotpack.builder.quantization.formats import FLOAT_FORMATS
+from aotpack.builder.weights import Matrix
+from aotpack.runtime.package import Package
+
+
+@dataclass(frozen=True)
+class Forms:
+    centered_int4: bool = False  # for linear layers
+    rotated_for: Container[str] = ()  # the ops that take rotated matrices
+
+    @classmethod
+    def of(cls, package: Package) -> Self:
+        """As it was built, whatever its target and the plugins ask for today."""
+        return cls(bool(ops_marked("centered", package)), ops_marked("rotated", package))
+
+    def apply(self, graphs: Mapping[str, Graph]) -> None:
+        """Every op that reads a matrix must take its form: verification gives transformers one
+        rounding."""
+        nodes = [node for graph in graphs.values() for node in graph.weights()]
+        readers: dict[object, set[str]] = {}
+        for node in nodes:
+            readers.setdefault(weight_of(node), set()).update(str(op_name(x)) for x in node.users)
+        for node in nodes:
+            matrix = weight_of(node)
+            if isinstance(matrix, Matrix) and matrix.format not in FLOAT_FORMATS:
+                ops = readers[matrix]
+                node.meta["weight"] = replace(
+                    matrix,
+                    centered=self.centered_int4 and matrix.format == "int4" and ops == {"linear"},
+                    rotated=all(op in self.rotated_for for op in ops),
+                )
+
+
+def ops_marked(mark: str, package: Package) -> set[str]:
+    """The ops of the package that have a matrix which is "centered", "kept" or "rotated"."""
+    return {op for op, argument in _arguments(package) if mark in argument}
+
+
+def _arguments(package: Package) -> Iterator[tuple[str, dict[str, Any]]]:
+    for name in package.manifest["programs"]:
+        for node in package.json(f"graphs/{name}.json")["nodes"]:
+            yield from ((node["op"], x) for x in node["arguments"].values() if isinstance(x, dict))
