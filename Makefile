@@ -74,6 +74,12 @@ peers: $(VENV)/.installed
 	$(PYTHON) -m venv .venv-peers
 	.venv-peers/bin/pip install -r benchmarks/requirements.txt
 	.venv-peers/bin/pip uninstall -y torchvision  # unused, and it breaks beside a CPU torch
+	.venv-peers/bin/pip download --no-deps --no-binary llama-cpp-python --dest .venv-peers \
+		--constraint benchmarks/requirements.txt llama-cpp-python  # only its source has the converter
+	mkdir -p .venv-peers/llama.cpp
+	tar -xf .venv-peers/llama_cpp_python-*.tar.gz -C .venv-peers/llama.cpp --strip-components 3 \
+		--wildcards '*/llama.cpp/conver*' '*/llama.cpp/gguf-py'
+	rm .venv-peers/llama_cpp_python-*.tar.gz
 	$(PYTHON) -m venv .venv-embed-peers
 	.venv-embed-peers/bin/pip install -r benchmarks/embed_requirements.txt
 

@@ -21,6 +21,12 @@ THREADS = len(os.sched_getaffinity(0))
 Prompts = Sequence[list[int]]
 
 
+def ensure_gguf(source: str, form: str, path: Path, *flags: str) -> None:
+    if not path.exists():
+        command = [sys.executable, Path(__file__).with_name("to_gguf.py"), source, form, path]
+        subprocess.run([*command, *flags], check=True, stdout=sys.stderr)
+
+
 class LlamaCpp:
     """libllama, compiled for this CPU, under a minimal continuous-batching loop."""
 
@@ -29,23 +35,16 @@ class LlamaCpp:
 
         self.lib = lib
         lib.llama_backend_init()
-        if not path.exists():
-            from to_gguf import convert
-
-            convert(Path(source), path.with_suffix(".f16"))
-            options = lib.llama_model_quantize_default_params()
-            options.ftype = getattr(lib, f"LLAMA_FTYPE_MOSTLY_{form}")
-            lib.llama_model_quantize(bytes(path.with_suffix(".f16")), bytes(path), options)
-            path.with_suffix(".f16").unlink()
-        model = lib.llama_model_load_from_file(bytes(path), lib.llama_model_default_params())
+        ensure_gguf(source, form, path)
+        self.model = lib.llama_model_load_from_file(bytes(path), lib.llama_model_default_params())
         options = lib.llama_context_default_params()
         options.n_ctx, options.n_seq_max = 512 * (CONCURRENCY + 1), CONCURRENCY
         if is_long:  # each sequence gets an equal share of n_ctx
             options.n_ctx, options.n_seq_max = LONG_PROMPT + 4 * LONG_ANSWER, 1
         options.n_threads = options.n_threads_batch = THREADS
-        self.context = lib.llama_init_from_model(model, options)
+        self.context = lib.llama_init_from_model(self.model, options)
         self.memory = lib.llama_get_memory(self.context)
-        self.vocab = lib.llama_vocab_n_tokens(lib.llama_model_get_vocab(model))
+        self.vocab = lib.llama_vocab_n_tokens(lib.llama_model_get_vocab(self.model))
         self.batch = lib.llama_batch_init(2048, 0, 1)
 
     def step(self, rows: list[tuple[int, int, int, bool]]) -> list[np.ndarray]:
@@ -172,6 +171,8 @@ class Transformers:
 
 
 class Aotpack:
+    """With its default settings, and as many requests at once as the peers have."""
+
     def __init__(
         self, source: str, form: str, path: Path, is_long: bool = False, device: str | None = None
     ) -> None:
@@ -181,20 +182,21 @@ class Aotpack:
             command = [Path(sys.executable).with_name("aotpack"), "build", source]
             subprocess.run([*command, "--weights", form, "-o", path], check=True, stdout=sys.stderr)
         self.params = partial(SamplingParams, temperature=0, ignore_eos=True)
-        # Neither peer keeps a prefix cache.
-        self.llm = LLM(
-            path,
-            device=device,
-            threads=THREADS,
-            max_num_seqs=CONCURRENCY,
-            enable_prefix_caching=False,
-        )
+        self.llm = LLM(path, device=device, threads=THREADS, max_num_seqs=CONCURRENCY)
 
     def generate(self, prompts: Prompts, outputs: Sequence[int]) -> None:
         self.llm.generate(prompts, [self.params(max_tokens=count) for count in outputs])
+        self.require_no_cache_hits()
 
     def token_times(self, prompt: list[int], count: int) -> list[float]:
-        return [time.perf_counter() for _ in self.llm.stream(prompt, self.params(max_tokens=count))]
+        stream = self.llm.stream(prompt, self.params(max_tokens=count))
+        times = [time.perf_counter() for _ in stream]
+        self.require_no_cache_hits()
+        return times
+
+    def require_no_cache_hits(self) -> None:
+        if hits := self.llm.stats().prefix_cache_hits:
+            raise RuntimeError(f"{hits} tokens came from the prefix cache, which no peer keeps")
 
     def logits(self, tokens: list[int]) -> np.ndarray:
         return self.llm.logits(tokens)

@@ -4,15 +4,23 @@ import argparse
 from contextlib import ExitStack
 from statistics import median
 
+from compare import spread
+from releases import pinned
 from workers import Worker, checkpoint_folder, model_cache
 
-DEFAULT_ENGINES = ("aotpack:int8", "transformers:bfloat16", "openvino:int8")
+DEFAULT_ENGINES = ("aotpack:int8", "llama.cpp:Q8_0", "transformers:bfloat16", "openvino:int8")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", help="the hub id or the folder of a vision model")
-    parser.add_argument("engines", nargs="*", default=DEFAULT_ENGINES, help="ours, then the peers")
+    parser.add_argument(
+        "engines",
+        nargs="*",
+        type=pinned,
+        default=DEFAULT_ENGINES,
+        help="ours, then the peers and any aotpack@REVISION:FORMAT",
+    )
     parser.add_argument("--size", default="1024x768")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument(
@@ -36,10 +44,10 @@ def main() -> None:
         results = [turns[index] or {"tokens": "", "seconds": args.patience} for turns in rounds]
         over = "" if all(turns[index] for turns in rounds) else "over "
         seconds = median(result["seconds"] for result in results)
-        ratio = median(
-            r["seconds"] / turns[0]["seconds"] for r, turns in zip(results, rounds, strict=True)
+        ratio = spread(
+            [r["seconds"] / turns[0]["seconds"] for r, turns in zip(results, rounds, strict=True)]
         )
-        print(f"| {name} | {results[0]['tokens']} | {over}{seconds:.1f} | {over}{ratio:.2f} |")
+        print(f"| {name} | {results[0]['tokens']} | {over}{seconds:.2f} | {over}{ratio} |")
 
 
 if __name__ == "__main__":

@@ -16,8 +16,9 @@ from typing import Any
 import numpy as np
 from engines import Aotpack
 from gpu_engines import Vllm
+from mtmd import Mtmd
 from PIL import Image
-from workers import answer_questions
+from workers import answer_questions, engine_of
 
 QUESTION = "Describe this image."
 
@@ -33,6 +34,11 @@ def aotpack(source: Path, form: str, path: Path, device: str | None) -> Ask:
     engine = Aotpack(str(source), form, path, device=device)
     params = engine.params(max_tokens=1)
     return lambda picture: len(engine.llm.chat(messages(picture), params)[0].prompt_token_ids)
+
+
+def llama_cpp(source: Path, form: str, path: Path, device: str | None) -> Ask:
+    engine = Mtmd(source, form, path)
+    return lambda picture: engine.first_token(messages(picture), picture)[0]
 
 
 def transformers(source: Path, form: str, path: Path, device: str | None) -> Ask:
@@ -100,9 +106,15 @@ def openvino(source: Path, form: str, path: Path, device: str | None) -> Ask:
 
 
 def load(source: str, name: str, folder: str, device: str | None = None) -> Callable[[str], Any]:
-    kind, form = name.split(":")
-    engines = {"aotpack": aotpack, "transformers": transformers, "openvino": openvino, "vllm": vllm}
-    ask = engines[kind](Path(source), form, Path(folder, f"{kind}-{form}"), device)
+    kind, form, path = engine_of(name, folder)
+    engines = {
+        "aotpack": aotpack,
+        "llama.cpp": llama_cpp,
+        "openvino": openvino,
+        "transformers": transformers,
+        "vllm": vllm,
+    }
+    ask = engines[kind](Path(source), form, path, device)
 
     def measure(question: str) -> dict[str, float]:
         size, seed = question.split()

@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 from statistics import median
 
-from compare import ratios
+from compare import peers_among, ratios
 from matplotlib import pyplot
 
 COLORS = {"prefill": "#2a6f97", "decode": "#e09f3e", "serve": "#588157"}
@@ -18,6 +18,7 @@ def main() -> None:
     parser.add_argument("picture", type=Path)
     args = parser.parse_args()
     runs = [json.loads(line) for line in args.rounds.read_text().splitlines()]
+    runs = [run for run in runs if peers_among(run["engines"])]
     formats = list(dict.fromkeys(run["engines"][0] for run in runs))
     figure, panels = pyplot.subplots(
         1, len(formats), figsize=(9, 3.2), sharey=True, squeeze=False, layout="constrained"
@@ -25,7 +26,7 @@ def main() -> None:
     for panel, ours in zip(panels[0], formats, strict=True):
         own = [run for run in runs if run["engines"][0] == ours]
         for shift, (workload, color) in enumerate(COLORS.items(), -1):
-            found = [ratios(run["rounds"], workload) for run in own]
+            found = [ratios(run["rounds"], workload, peers_among(run["engines"])) for run in own]
             middles = [median(each) for each in found]
             spans = [[median(e) - min(e) for e in found], [max(e) - median(e) for e in found]]
             places = [index + shift * BAR for index in range(len(own))]

@@ -10,22 +10,18 @@ from typing import Any
 
 import numpy as np
 from engines import ENGINES
-from workers import answer_questions
+from workers import answer_questions, engine_of
 from workload import Text, long_speeds, quality, speed
 
 
 def load(model: str, source: str, name: str, folder: str, setting: str) -> Callable[[str], Any]:
-    kind, form = name.split(":")
-    path = Path(folder, f"{kind.replace('.', '')}-{form}")
+    kind, form, path = engine_of(name, folder)
     engine = ENGINES[kind](source, form, path, setting == "long")
     text = Text.of(model)
     reference = Path(folder, "float32-logits.npy")
 
     def measure(question: str) -> dict[str, float]:
         if question != "quality":
-            # Start over before the text runs out, with an offset that no cached prefix matches.
-            if text.cursor > len(text.tokens) - 8192:
-                text.cursor = 1 + text.cursor % 61
             if question == "long":
                 return long_speeds(engine.token_times, text)
             return {question: speed(engine.generate, text, question)}

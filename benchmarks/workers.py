@@ -10,6 +10,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Self
 
+import releases
+
 HERE = Path(__file__).parent
 CACHE = Path.home() / ".cache" / "aotpack-benchmarks"
 PEERS_PYTHON = HERE.parent / ".venv-peers" / "bin" / "python"
@@ -30,6 +32,9 @@ class Worker:
         self.name = name
         is_ours = name.startswith(("aotpack", "transformers"))
         python = python or (Path(sys.executable) if is_ours else PEERS_PYTHON)
+        environment = os.environ | QUIET
+        if commit := releases.revision_of(name):
+            environment["PYTHONPATH"] = str(releases.export(commit, CACHE))
         with (CACHE / "engines.log").open("a") as log:
             self._process = subprocess.Popen(
                 [python, HERE / script, *map(str, arguments)],
@@ -37,7 +42,7 @@ class Worker:
                 stdout=subprocess.PIPE,
                 stderr=log,
                 text=True,
-                env=os.environ | QUIET,
+                env=environment,
             )
         self._answer()
 
@@ -77,6 +82,14 @@ def answer_questions(load: Callable[..., Callable[[str], Any]]) -> None:
     print("{}", file=answers)
     for line in sys.stdin:
         print(json.dumps(answer(line.strip())), file=answers)
+
+
+def engine_of(name: str, folder: str) -> tuple[str, str, Path]:
+    """In a worker: the kind of engine, its format, and where its converted model is kept."""
+    kind, form = name.split(":")
+    if commit := releases.revision_of(name):
+        releases.require_imported(commit)
+    return kind.partition("@")[0], form, Path(folder, f"{kind.replace('.', '')}-{form}")
 
 
 def checkpoint_folder(model: str) -> Path:
