@@ -209,7 +209,8 @@ def test_closing_gives_the_memory_back(name, weights, sm, served):
 
 
 def test_bench_gives_a_share_of_the_devices_bandwidth(run, package):
-    record = run("bench", package("qwen3", "int8", "cuda"), sm=90)
+    # The mock makes each reading's copies for real, and they are smaller on a small device.
+    record = run("bench", package("qwen3", "int8", "cuda"), sm=90, memory=256 * MIB)
     assert record.bytes_per_second > 0 and record.workloads.decode.bandwidth_share > 0
     assert record.workloads.decode.int8_peak_share is None
     assert not record.faults and record.memory <= MIB
