@@ -13,13 +13,9 @@ from aotpack.runtime.api.llm import LLM
 from aotpack.runtime.errors import RequestError
 from aotpack.runtime.package import Package
 from aotpack.runtime.package.tasks import Task, require_task
-from aotpack.runtime.params.engine import (
-    DEFAULT_MAX_IMAGES,
-    EngineOptions,
-    parse_image_limit,
-    parse_speculative_config,
-)
+from aotpack.runtime.params.engine import DEFAULT_MAX_IMAGES, EngineOptions, parse_image_limit
 from aotpack.runtime.params.sampling import SamplingParams
+from aotpack.runtime.params.speculative import parse_speculative_config
 from aotpack.runtime.sizes import parse_size
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
@@ -92,7 +88,8 @@ engine_options = _together(
     _json_option(
         "--speculative-config",
         parse_speculative_config,
-        '{"method": "ngram"} guesses tokens from earlier text, and checks several a step.',
+        'Guess tokens, and check several a step: {"method": "ngram"} from earlier text, or '
+        '{"method": "draft_model", "model": "small.pkg"} with a small model.',
     ),
     click.option(
         "--split-special-tokens",

@@ -1,12 +1,15 @@
 """A loaded package with its engine running: what the Python API and the server share."""
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 from functools import cached_property, partial
 from numbers import Integral
 from typing import TYPE_CHECKING
 
+from aotpack.runtime.api.draft_package import open_draft_package
 from aotpack.runtime.engine.cache_size import resolve_max_model_len
 from aotpack.runtime.engine.core import Engine
+from aotpack.runtime.engine.draft_model import DraftModel
 from aotpack.runtime.engine.evaluation import Evaluation
 from aotpack.runtime.engine.generation import Generation
 from aotpack.runtime.engine.grammars.constraint import Grammar
@@ -40,12 +43,18 @@ class Frontend:
         self.prompts = InputProcessor(package, options)
         longest = resolve_max_model_len(options, self.model["max_model_len"])
         is_encoder = main_program(self.manifest) == "encoder"
-        executor = open_executor(package, options.for_executor(longest if is_encoder else 0))
-        try:
-            self.thread = EngineThread(partial(Engine, executor, package, options))
-        except BaseException:
-            executor.close()
-            raise
+        draft_package = open_draft_package(package, self.prompts.tokenizer, options)
+        with ExitStack() as on_failure:
+            executor = open_executor(package, options.for_executor(longest if is_encoder else 0))
+            on_failure.callback(executor.close)
+            draft = None
+            if draft_package:
+                draft = DraftModel(
+                    open_executor(draft_package, options.for_executor()), draft_package
+                )
+                on_failure.callback(draft.executor.close)
+            self.thread = EngineThread(partial(Engine, executor, package, options, draft))
+            on_failure.pop_all()
         self.engine = self.thread.engine
 
     def generations(

@@ -25,16 +25,27 @@ class CacheSize(NamedTuple):
     slots: int  # requests that may run at once, each with its recurrent state if there is any
 
 
-def allocate_cache(executor: Executor, manifest: Manifest, options: EngineOptions) -> CacheSize:
+def allocate_cache(
+    executor: Executor, manifest: Manifest, options: EngineOptions, draft: Executor | None = None
+) -> CacheSize:
     model_limit = manifest["model"]["max_model_len"]
     if main_program(manifest) == "encoder":
         return CacheSize(0, resolve_max_model_len(options, model_limit), options.max_num_seqs)
     recurrent = cast(RecurrentExecutor, executor) if is_recurrent(manifest) else None
-    size = size_cache(options, executor, model_limit, recurrent.state_bytes if recurrent else 0)
+    state_bytes = recurrent.state_bytes if recurrent else 0
+    size = size_cache(options, executor, model_limit, state_bytes, draft)
     if recurrent:
         recurrent.allocate_state(size.slots)
     executor.allocate_cache(size.blocks)
     return size
+
+
+def allocate_draft_cache(draft: Executor, tokens: int) -> int:
+    """As many tokens as the main model's cache has, which `size_cache` left room for."""
+    blocks = max(1, tokens // draft.block_size)
+    blocks = min(blocks, draft.max_blocks or blocks)
+    draft.allocate_cache(blocks)
+    return blocks
 
 
 def soft_limit(executor: Executor, options: EngineOptions) -> int | None:
@@ -53,13 +64,20 @@ def resolve_max_model_len(options: EngineOptions, model_limit: int) -> int:
 
 
 def size_cache(
-    options: EngineOptions, executor: Executor, model_limit: int, state_bytes: int = 0
+    options: EngineOptions,
+    executor: Executor,
+    model_limit: int,
+    state_bytes: int = 0,
+    draft: Executor | None = None,
 ) -> CacheSize:
-    """Pages and state slots share one budget."""
+    """Pages, state slots and a draft model's pages share one budget."""
     length = resolve_max_model_len(options, model_limit)
     needed = -(-length // executor.block_size)
-    pages = needed * executor.block_bytes  # of one sequence
-    budget = _budget(options, executor, pages, state_bytes)
+    block_bytes = executor.block_bytes
+    if draft:
+        block_bytes += -(-draft.block_bytes * executor.block_size // draft.block_size)
+    pages = needed * block_bytes  # of one sequence
+    budget = _budget(options, executor, block_bytes, pages, state_bytes)
 
     slots = options.max_num_seqs
     if state_bytes:
@@ -71,7 +89,7 @@ def size_cache(
             f"the cache is too small: one request's state needs {format_size(state_bytes)}. "
             "Raise --kv-cache-memory."
         )
-    blocks = left // executor.block_bytes if pages else needed * slots
+    blocks = left // block_bytes if pages else needed * slots
 
     capacity = blocks * executor.block_size
     if capacity < length and (options.max_model_len or not blocks):
@@ -87,11 +105,13 @@ def size_cache(
     return CacheSize(blocks, min(length, capacity), slots)
 
 
-def _budget(options: EngineOptions, executor: Executor, pages: int, state_bytes: int) -> int:
+def _budget(
+    options: EngineOptions, executor: Executor, block_bytes: int, pages: int, state_bytes: int
+) -> int:
     if options.kv_cache_memory is not None:
         return parse_size(options.kv_cache_memory, "--kv-cache-memory")
     if executor.max_blocks:
-        return executor.max_blocks * executor.block_bytes + options.max_num_seqs * state_bytes
+        return executor.max_blocks * block_bytes + options.max_num_seqs * state_bytes
     allowance, most = _default_and_most_memory(executor)
     sequence = pages + state_bytes
     budget = min(allowance, sequence * options.max_num_seqs)

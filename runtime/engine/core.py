@@ -5,7 +5,8 @@ from collections.abc import Iterable, Sequence
 
 from aotpack.runtime.engine import long_rope
 from aotpack.runtime.engine.block_pool import BlockPool
-from aotpack.runtime.engine.cache_size import allocate_cache, soft_limit
+from aotpack.runtime.engine.cache_size import allocate_cache, allocate_draft_cache, soft_limit
+from aotpack.runtime.engine.draft_model import DraftModel, DraftModelProposer
 from aotpack.runtime.engine.model_runner import ModelRunner, Outcome
 from aotpack.runtime.engine.request import Request
 from aotpack.runtime.engine.scheduler import Chunk
@@ -23,10 +24,16 @@ logger = logging.getLogger("aotpack")
 class Engine:
     """Only `stats` is thread-safe. `EngineThread` makes every other call."""
 
-    def __init__(self, executor: Executor, package: Package, options: EngineOptions) -> None:
+    def __init__(
+        self,
+        executor: Executor,
+        package: Package,
+        options: EngineOptions,
+        draft: DraftModel | None = None,
+    ) -> None:
         manifest, recurrent = package.manifest, is_recurrent(package.manifest)
-        cache = allocate_cache(executor, manifest, options)
-        self.executor = executor
+        cache = allocate_cache(executor, manifest, options, draft.executor if draft else None)
+        self.executor, self._draft = executor, draft
         self.max_model_len = cache.max_model_len
         self.runner = ModelRunner(executor, package, options.max_num_batched_tokens)
         self.scheduler = long_rope.scheduler_class(manifest["model"])(
@@ -37,7 +44,12 @@ class Engine:
             max_running=cache.slots,
             prefix_caching=options.enable_prefix_caching and not recurrent,
         )
-        self.spec_decoder = SpecDecoder(options.speculative_config, recurrent)
+        proposer = None
+        if draft:
+            blocks = allocate_draft_cache(draft.executor, cache.blocks * executor.block_size)
+            pool = BlockPool(blocks, soft_limit(draft.executor, options))
+            proposer = DraftModelProposer(draft, pool, package, self.scheduler)
+        self.spec_decoder = SpecDecoder(options.speculative_config, recurrent, proposer)
         self.requests: set[Request] = set()
         self._prompt_tokens = self._generation_tokens = 0
 
@@ -51,9 +63,15 @@ class Engine:
             self._remove(request)
 
     def step(self) -> None:
+        self.spec_decoder.before_step()
         chunks = self.scheduler.schedule()
         outcomes = self.runner.run(chunks)
         self._update(chunks, outcomes)
+
+    def close(self) -> None:
+        if self._draft:
+            self._draft.executor.close()
+        self.executor.close()
 
     def stats(self) -> Stats:
         scheduler = self.scheduler
@@ -101,4 +119,5 @@ class Engine:
 
     def _remove(self, request: Request) -> None:
         self.scheduler.remove(request)
+        self.spec_decoder.remove(request)
         self.requests.remove(request)

@@ -39,11 +39,11 @@ class Generation(Request):
         if params.prompt_logprobs is not None:
             self.first_wanted = 0
         self._stream = stream
-        self._stop_ids = {*params.stop_token_ids, *(() if params.ignore_eos else end_ids)}
+        self.stop_ids = {*params.stop_token_ids, *(() if params.ignore_eos else end_ids)}
         self._max_length = max_model_len
         if params.max_tokens is not None:
             self._max_length = min(max_model_len, len(self.token_ids) + params.max_tokens)
-        self._sampler = Sampler(params, index, self.token_ids, self._stop_ids)
+        self._sampler = Sampler(params, index, self.token_ids, self.stop_ids)
         self._constraint = Constraint(grammar) if grammar else None
         self._raw_logits: Array | None = None  # while a draw is under way, for its logprobs
         self._detokenizer = Detokenizer(tokenizer, self.token_ids, params.skip_special_tokens)
@@ -75,6 +75,10 @@ class Generation(Request):
             self._sampler.adjust(output[row])
         return self._sampler.next_draw(row)
 
+    def fork_sampling(self) -> tuple[Sampler, Constraint | None]:
+        """Copies, with which a draft model can draw the next tokens as this will."""
+        return self._sampler.fork(), self._constraint.fork() if self._constraint else None
+
     def append(self, token: int) -> None:
         if token == NOT_FINITE:
             raise EngineError(NOT_FINITE_MESSAGE)
@@ -90,7 +94,7 @@ class Generation(Request):
             self._unreported.top_logprobs.append(top)
             self._raw_logits = None
 
-        if token in self._stop_ids:
+        if token in self.stop_ids:
             self._finish("stop", token if token in self.params.stop_token_ids else None)
             return
         self._write(self._detokenizer.push(token))

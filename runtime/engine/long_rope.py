@@ -40,9 +40,14 @@ class _LongRopeScheduler(Scheduler):
     def advance(self, chunk: Chunk, rejected: int = 0) -> None:
         super().advance(chunk, rejected)
         request = chunk.request
-        if (room := self._threshold - len(request.token_ids)) >= 0:
-            del request.drafts[room:]  # those past the threshold would get the wrong frequencies
-        elif request.extra_hash_key != _LONG and not request.finished:
+        is_long = len(request.token_ids) > self._threshold
+        if is_long and request.extra_hash_key != _LONG and not request.finished:
             # Its cached keys have the short frequencies, so it computes them again.
             request.extra_hash_key, request.block_hashes = _LONG, []
             self.requeue(request)
+
+    def _with_drafts(self, chunks: list[Chunk], budget: int) -> list[Chunk]:
+        for request, *_ in chunks:
+            if (room := self._threshold - len(request.token_ids)) >= 0:
+                del request.drafts[room:]  # those past the threshold need the other frequencies
+        return super()._with_drafts(chunks, budget)

@@ -1,5 +1,6 @@
 """A request's sampling state and logits processors: bias, penalties and `min_tokens`."""
 
+import copy
 import hashlib
 import math
 import os
@@ -75,6 +76,11 @@ class Sampler:
         if self._penalized and token not in self._seen:
             self._seen.add(token)
             self._seen_ids = np.append(self._seen_ids, token)
+
+    def fork(self) -> "Sampler":
+        fork = copy.copy(self)
+        fork._seen, fork._counts = self._seen.copy(), self._counts.copy()
+        return fork
 
     @cached_property
     def _biases(self) -> tuple[Array, Array]:

@@ -114,4 +114,4 @@ class EngineThread:
         for request in list(self.engine.requests):
             request.fail(failure)
         self.engine.requests.clear()
-        self.engine.executor.close()
+        self.engine.close()

@@ -43,9 +43,15 @@ class Package:
         *,
         private: bool = False,
         sha256: str | None = None,
+        public_key: Location | None = None,
     ) -> None:
-        """`manifest` stands in for the one that the builder has yet to append."""
+        """`manifest` stands in for the one that the builder has yet to append.
+
+        `public_key` is the one that was found to have signed `sha256`.
+        """
         self.name = name
+        # How it was opened. A package that runs beside it is held to the same.
+        self.is_private, self.is_pinned, self.public_key = private, sha256 is not None, public_key
         self._shared: SharedMapping | None = None
         try:
             # Only a copy is sure to be the same when it is hashed, parsed and run.
@@ -90,7 +96,8 @@ class Package:
         """
         remote = remote_file(path)
         digest = expected_digest(remote or path, sha256, public_key, signature)
-        read = partial(cls._read, name=str(remote or path), private=private, sha256=digest)
+        name = str(remote or path)
+        read = partial(cls._read, name=name, private=private, sha256=digest, public_key=public_key)
         if not remote:
             return read(path)
         if not digest and not only_to_inspect:
@@ -110,10 +117,10 @@ class Package:
         return package
 
     @classmethod
-    def _read(cls, path: Location, name: str, private: bool, sha256: str | None) -> Self:
+    def _read(cls, path: Location, name: str, **keywords: Any) -> Self:
         try:
             with Path(path).open("rb") as file:
-                return cls(file, name, private=private, sha256=sha256)
+                return cls(file, name, **keywords)
         except OSError as error:
             raise PackageError(f"cannot read {path}: {error.strerror}") from None
 

@@ -1,5 +1,6 @@
 """Masks one completion's logits by a compiled grammar, on the engine's thread."""
 
+import copy
 import time
 from collections import deque
 from dataclasses import dataclass
@@ -78,6 +79,11 @@ class Constraint:
             self._stage = _Stage.THINKING if self._stage is _Stage.UNDECIDED else _Stage.ANSWERING
         else:
             self._answer([token])
+
+    def fork(self) -> "Constraint":
+        fork = copy.copy(self)
+        fork._matcher, fork._last_thoughts = self._matcher.deep_copy(), self._last_thoughts.copy()
+        return fork
 
     def _think(self, token: int) -> None:
         thinking = self._grammar.thinking

@@ -44,6 +44,13 @@ def test_a_devices_free_memory_takes_the_place_of_the_hosts(free, options, expec
     assert cache_size.size_cache(EngineOptions(**options), executor, 100000)[:2] == expected
 
 
+def test_a_draft_models_pages_share_the_budget_whatever_their_size():
+    main = SimpleNamespace(block_size=16, block_bytes=3 * MIB, max_blocks=None)
+    draft = SimpleNamespace(block_size=32, block_bytes=2 * MIB)
+    options = EngineOptions(kv_cache_memory="40M")
+    assert cache_size.size_cache(options, main, 100000, draft=draft)[:2] == (10, 160)
+
+
 def test_only_a_default_cache_in_the_hosts_memory_has_a_soft_limit():
     def limit(options, max_blocks=None, **device):
         executor = SimpleNamespace(block_size=16, max_blocks=max_blocks, **device)

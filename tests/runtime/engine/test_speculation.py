@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from aotpack.runtime import LLM, OptionError, SamplingParams, StructuredOutputsParams
-from aotpack.runtime.engine.spec_decode import NgramProposer
+from aotpack.runtime.engine.ngram_proposer import NgramProposer
 from aotpack.runtime.package import Package
-from aotpack.runtime.params.engine import SpeculativeConfig, parse_speculative_config
+from aotpack.runtime.params.speculative import NgramConfig, parse_speculative_config
 from support.server import serving
 
 NGRAM = {"method": "ngram", "prompt_lookup_min": 1}
@@ -130,7 +130,7 @@ def test_the_server_streams_accepted_drafts_and_counts_them(plain, tiny_package)
 
 def test_the_longest_match_wins_and_then_the_latest():
     def draft(ids, room=2):
-        return NgramProposer(SpeculativeConfig(7, 2, 4)).propose(ids, room, requests=1)
+        return NgramProposer(NgramConfig(7, 2, 4)).propose(ids, room, requests=1)
 
     assert draft([1, 2, 3, 7, 8, 2, 3, 5, 6, 1, 2, 3]) == [7, 8]
     assert draft([2, 3, 7, 8, 2, 3, 5, 6, 2, 3]) == [5, 6]
@@ -140,7 +140,7 @@ def test_the_longest_match_wins_and_then_the_latest():
 
 def test_drafts_stop_while_they_miss_and_come_back_when_they_would_hit():
     def lengths(tokens, requests):
-        drafter = NgramProposer(SpeculativeConfig())
+        drafter = NgramProposer(NgramConfig())
         return [len(drafter.propose(tokens[:end], 99, requests)) for end in range(1, len(tokens))]
 
     misleading = [token for other in range(3, 103) for token in (1, 2, other)]
@@ -157,6 +157,10 @@ def test_drafts_stop_while_they_miss_and_come_back_when_they_would_hit():
         ({"method": "ngram", "model": "a"}, "no model"),
         ({"method": "ngram", "num_speculative_tokens": 0}, "num_speculative_tokens"),
         ({"method": "ngram", "prompt_lookup_min": 3, "prompt_lookup_max": 2}, "above"),
+        ({"method": "draft_model"}, 'needs "model"'),
+        ({"method": "draft_model", "model": 3}, "model must be a path"),
+        ({"method": "draft_model", "model": "a", "sha256": ""}, "sha256 must be 64"),
+        ({"method": "draft_model", "model": "a", "prompt_lookup_min": 1}, "no prompt_lookup_min"),
     ],
 )
 def test_a_bad_setting_is_named(config, message):
