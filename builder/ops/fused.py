@@ -23,11 +23,7 @@ def linear_with_epilogue(
     activation: str | None,
     gated: bool,
     residual: Tensor | None,
-    quantized_input: bool,
-    quantize_for: str | None,
 ) -> Tensor:
-    """With `quantize_for`, the result is kept only as the integers that a matrix of that format
-    multiplies, and its one reader has `quantized_input`. That reader would round it the same."""
     y = functional.linear(x, weight, bias)
     if activation:
         y = (activations.gated_activation if gated else activations.activation)(y, activation)

@@ -13,7 +13,6 @@ EMULATED_AVX512 = InstructionSet(
     str(Path(__file__).parents[1] / "targets" / "cpu" / "emulated_avx512.h"),
     "x86_64",
     ("avx2", "fma"),
-    byte_activations=True,
 )
 
 

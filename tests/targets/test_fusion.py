@@ -61,13 +61,6 @@ def test_cpu_fuses_only_what_nothing_else_needs_first(function, expected):
     assert kernels(fused(cpu, function)) == expected
 
 
-@pytest.mark.parametrize(("weights", "written_as"), [("f32", None), ("int8", "int8")])
-def test_cpu_writes_integers_between_two_quantized_layers(weights, written_as):
-    first, second = fused(cpu, mlp, weights).calls("linear_with_norm", LINEAR)
-    assert first.kwargs["quantize_for"] == written_as
-    assert second.kwargs["quantized_input"] == bool(written_as)
-
-
 def test_an_op_that_a_plugin_overrides_is_not_fused():
     graph = fused(cpu, mlp, rms_norm=lambda *_, **__: None)
     assert kernels(graph) == ["rms_norm", LINEAR, LINEAR]

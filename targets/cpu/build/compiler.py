@@ -14,6 +14,7 @@ from aotpack.runtime.package import Package
 from aotpack.targets.cpu.build.attention import BLOCK_SIZE
 from aotpack.targets.cpu.build.codegen import generate
 from aotpack.targets.cpu.build.library import add_c_library
+from aotpack.targets.cpu.build.lowerings import LOWERINGS
 from aotpack.targets.cpu.build.toolchain import (
     PLATFORMS,
     InstructionSet,
@@ -33,6 +34,8 @@ class CpuCompiler:
         self._weights = weights
         self._platforms = _platforms(str(options["platform"]))
         self._cache_bits = _cache_bits(options["kv_cache_dtype"], weights)
+        # A plugin's lowering gets the plain form.
+        self.rotated_for = {op for op, lower in LOWERINGS.items() if lowerings.get(op) is lower}
 
     def check(self, graphs: Mapping[str, Graph]) -> None:
         generate(graphs, self._lowerings, self._cache_bits)
@@ -72,33 +75,26 @@ class CpuCompiler:
         return settings
 
     def variants(self, package: Package) -> list[Variant]:
-        """This host's come first. Another platform's has for its proxy the one most like it."""
+        """This host's come first. Another platform's has this host's fastest for its proxy."""
         settings, missing = package.manifest["target_settings"], missing_features(package)
-        arithmetic = {each["variant"]: self._arithmetic(each) for each in settings["libraries"]}
-        runnable = [name for name, lacking in missing.items() if not lacking]
 
         def variant(name: str, device: str | None, by_proxy: bool = False) -> Variant:
             return Variant(
                 name=name,
-                arithmetic=arithmetic[name],
+                arithmetic=self._arithmetic(),
                 device=device,
                 by_proxy=by_proxy,
                 runs_on=device and f"the host's CPU ({device})",
             )
 
-        variants = [variant(name, None if lacking else name) for name, lacking in missing.items()]
+        own = [variant(name, None if lacking else name) for name, lacking in missing.items()]
         has_twin = "twin" in settings and settings["twin"]["platform"] == host_platform()
-        fallback = runnable[-1] if runnable else TWIN if has_twin else None
-        for name in (name for name in arithmetic if name not in missing):
-            proxy = next((n for n in runnable if arithmetic[n] == arithmetic[name]), fallback)
-            variants.append(variant(name, proxy, by_proxy=True))
-        return variants
+        proxy = next((each.device for each in own if each.device), TWIN if has_twin else None)
+        others = (x["variant"] for x in settings["libraries"] if x["variant"] not in missing)
+        return own + [variant(name, proxy, by_proxy=True) for name in others]
 
-    def _arithmetic(self, library: Library) -> Arithmetic:
-        instruction_sets = PLATFORMS[library["platform"]].instruction_sets
-        isa = next(isa for isa in instruction_sets if isa.name == library["variant"])
-        in_bytes = self._weights == "int4" or (self._weights == "int8" and isa.byte_activations)
-        if in_bytes or self._cache_bits == 8:
+    def _arithmetic(self) -> Arithmetic:
+        if self._weights in ("int8", "int4") or self._cache_bits == 8:
             return "int8"
         return "float32" if self._weights == "f32" else "float16"
 

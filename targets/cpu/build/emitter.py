@@ -123,16 +123,10 @@ class Emitter:
             stride = width_of(node)
             if gaps and stride % _ALIASING_WIDTH == 0:
                 stride += ALIGNMENT // 4
-            self.private_result(node, stride * 4)
-            self._places[node] = replace(self._places[node], stride=stride)
+            region = self._allocate(value_of(node).rows, stride * 4)
+            self._regions.add(region)
+            self._places[node] = Place(f"planned(f, {region})", stride, region=region)
         return self._places[node]
-
-    def private_result(self, node: fx.Node, row_bytes: int) -> str:
-        """Room for a result in a layout that only its readers know."""
-        region = self._allocate(value_of(node).rows, row_bytes)
-        self._regions.add(region)
-        self._places[node] = Place(f"planned(f, {region})", stride=0, region=region)
-        return self._places[node].base
 
     def output(self, index: int) -> Place:
         return Place(f"t[{len(self.inputs) + index}].data", width_of(self.outputs[index]))
@@ -156,9 +150,11 @@ class Emitter:
 
     def matrix(self, matrix: Matrix, gated: bool = False, stacked: int = 1) -> str:
         """The first of `stacked` equal matrices, each of which has whole panels of its own."""
+        matrix = self.weights.readable(matrix)
         outputs, inputs = matrix.shape
         panels = f"f->weights + {self.weights.panels(matrix, gated, stacked)}"
-        return f"{{&{FORMATS[matrix.format].symbol}, {panels}, {outputs // stacked}, {inputs}}}"
+        sizes = f"{outputs // stacked}, {inputs}, {self._literal(matrix.rotated)}"
+        return f"{{&{FORMATS[matrix.format].symbol}, {panels}, {sizes}}}"
 
     def reserve_pages(self, size: int) -> int:
         """The offset, in every block of the cache, of `size` bytes for one layer."""

@@ -4,10 +4,9 @@ from typing import Any
 
 from torch.fx import Node
 
-from aotpack.builder.graph import Graph, arguments_of, op_name, weight_of, width_of
+from aotpack.builder.graph import Graph, arguments_of, op_name, width_of
 from aotpack.builder.ops import ATTENTIONS, NORMS
 from aotpack.builder.passes.patterns import Call, Var, rule
-from aotpack.targets.cpu.build.packing import scratch_row_bytes
 
 _LINEAR = "linear_with_epilogue"
 
@@ -22,8 +21,7 @@ def _updated(graph: Graph, node: Node, linear: Node, **changes: Any) -> Node:
 
 @rule(Call("linear"))
 def _empty_epilogue(graph: Graph, node: Node) -> Node:
-    epilogue = {"activation": None, "gated": False, "residual": None, "quantize_for": None}
-    return _updated(graph, node, node, **epilogue, quantized_input=False)
+    return _updated(graph, node, node, activation=None, gated=False, residual=None)
 
 
 @rule(Call("activation", "gated_activation", x=_single_use(activation=None), kind=Var("kind")))
@@ -34,16 +32,6 @@ def _activation(graph: Graph, node: Node, linear: Node, kind: str) -> Node:
 @rule(Call("add", x=Var("residual"), other=_single_use(residual=None)))
 def _residual(graph: Graph, node: Node, linear: Node, residual: Node) -> Node | None:
     return None if residual is linear else _updated(graph, node, linear, residual=residual)
-
-
-@rule(Call(_LINEAR, x=_single_use(), weight=Var("weight")))
-def _quantize_between(graph: Graph, node: Node, linear: Node, weight: Node) -> Node | None:
-    """A layer whose only reader multiplies integers writes them, and no floats."""
-    matrix = weight_of(weight)
-    if node.kwargs["residual"] is linear or not scratch_row_bytes(matrix.format, width_of(linear)):
-        return None
-    linear.update_kwarg("quantize_for", matrix.format)
-    return _updated(graph, node, node, quantized_input=True)
 
 
 @rule(Call(_LINEAR, x=Call(*NORMS, name="norm")))
@@ -70,4 +58,4 @@ def _rotary(graph: Graph, node: Node, q: Node, k: Node, table: Node, head_dim: i
 
 
 # In the order of the epilogue: the activation comes before the residual.
-FUSIONS = (_empty_epilogue, _activation, _residual, _quantize_between, _norm, _rotary)
+FUSIONS = (_empty_epilogue, _activation, _residual, _norm, _rotary)

@@ -12,7 +12,7 @@ from aotpack.builder.weights import Matrix
 from aotpack.targets.cpu.build import attention, columns, latent, loops, recurrent
 from aotpack.targets.cpu.build.emitter import Emitter, Place
 from aotpack.targets.cpu.build.fusion import FUSIONS
-from aotpack.targets.cpu.build.packing import FORMATS, scratch_row_bytes
+from aotpack.targets.cpu.build.packing import scratch_row_bytes
 
 
 def _embedding(c: Emitter, node: Node, ids: Node, weight: Node) -> None:
@@ -35,31 +35,23 @@ def _linear(
     activation: str | None = None,
     gated: bool = False,
     residual: Node | None = None,
-    quantized_input: bool = False,
-    quantize_for: str | None = None,
     norm: tuple[str, Place] | None = None,
 ) -> None:
     """`norm` is the C of a norm to run first, and where that writes the layer's input."""
     matrix, (norm_call, source) = weight_of(weight), norm or (None, c.view(x))
-    if quantize_for:
-        quantized = c.private_result(node, scratch_row_bytes(quantize_for, width_of(node)))
-        out = {"quantized_out": f"{{&{FORMATS[quantize_for].symbol}, {quantized}}}"}
-    else:
-        out = {"out": str(c.result(node, gaps=True))}
-    row_bytes = scratch_row_bytes(matrix.format, width_of(x))
     c.call(
         "linear",
         "Linear",
         rows=c.rows(node),
-        **out,
-        x=None if quantized_input else source,
+        out=c.result(node, gaps=True),
+        x=source,
         norm=norm_call,
         residual=residual and c.view(residual),
         bias=bias and c.constant(c.weights.bias(weight_of(bias), gated)),
         weight=c.matrix(matrix, gated),
         activation=activation and activation.upper(),
         gated=gated,
-        scratch=source.base if quantized_input else c.scratch(node, row_bytes),
+        scratch=c.scratch(node, scratch_row_bytes(matrix.format, width_of(x))),
     )
 
 

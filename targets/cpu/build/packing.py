@@ -18,7 +18,7 @@ ALIGNMENT = 64
 _QUAD = 4
 _ZERO_POINT = 128
 _LOWEST_EXPONENT = 100  # of an int4 scale, with its bias
-_INPUT_GROUP_BYTES = 136
+_INPUT_GROUP_BYTES = 88
 
 
 @dataclass(frozen=True)
@@ -33,13 +33,19 @@ def _groups(inputs: int) -> int:
     return -(-inputs // GROUP)
 
 
+def _quantized_row_bytes(inputs: int) -> int:
+    """Enough for the layouts of both of the integer GEMMs."""
+    return _groups(inputs) * _INPUT_GROUP_BYTES + ALIGNMENT
+
+
 def _pack_floats(rows: Encoded) -> Tensor:
     return rows.values.view(-1, PANEL, rows.values.shape[1]).mT
 
 
 def _pack_int8(rows: Encoded) -> Tensor:
     assert rows.scales is not None
-    return _pack_groups(rows.scales, in_groups(rows.values).view(torch.uint8) ^ _ZERO_POINT)
+    levels = in_groups(rows.values).view(torch.uint8) ^ _ZERO_POINT
+    return _pack_groups(rows.scales, levels.flatten(1)[:, None])
 
 
 def _pack_int4(rows: Encoded) -> Tensor:
@@ -50,7 +56,7 @@ def _pack_int4(rows: Encoded) -> Tensor:
 
 
 def _pack_groups(headers: Tensor, levels: Tensor) -> Tensor:
-    """`headers` is [outputs, groups] of 16 bits, and `levels` [outputs, groups, bytes]."""
+    """`headers` is [outputs, groups] of scales, and `levels` [outputs, groups, bytes]."""
     quads = levels.view(torch.int32).unflatten(0, (-1, PANEL)).permute(0, 2, 3, 1).flatten(2)
     return torch.cat([_as_bytes(headers.unflatten(0, (-1, PANEL)).mT), _as_bytes(quads)], dim=-1)
 
@@ -64,15 +70,15 @@ FORMATS = {
     "bf16": PackedFormat("FORMAT_BF16", lambda inputs: inputs * PANEL * 2, _pack_floats),
     "int8": PackedFormat(
         "FORMAT_INT8",
-        lambda inputs: _groups(inputs) * PANEL * (2 + GROUP),
+        lambda inputs: PANEL * (4 + _groups(inputs) * GROUP),
         _pack_int8,
-        scratch_row_bytes=lambda inputs: _groups(inputs) * _INPUT_GROUP_BYTES,
+        scratch_row_bytes=_quantized_row_bytes,
     ),
     "int4": PackedFormat(
         "FORMAT_INT4",
         lambda inputs: _groups(inputs) * PANEL * (2 + GROUP // 2),
         _pack_int4,
-        scratch_row_bytes=lambda inputs: _groups(inputs) * _INPUT_GROUP_BYTES,
+        scratch_row_bytes=_quantized_row_bytes,
     ),
 }
 
@@ -106,6 +112,14 @@ class PackedWeights(WeightFile):
         super().__init__(alignment=ALIGNMENT)
         self.layouts: dict[int, dict[str, Any]] = {}  # by offset
         self._indices: dict[tuple[int, ...], Weight] = {}
+        self._rotated: dict[Matrix, Matrix] = {}
+
+    def readable(self, matrix: Matrix) -> Matrix:
+        """The kernels read int8 only rotated. A matrix that a plugin's op reads too is not, so it
+        is rounded again."""
+        if matrix.format != "int8" or matrix.rotated:
+            return matrix
+        return self._rotated.setdefault(matrix, Matrix((matrix.whole(),), "int8", rotated=True))
 
     def floats(self, weight: Weight) -> int:
         return self._add(

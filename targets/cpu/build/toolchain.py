@@ -18,7 +18,6 @@ class InstructionSet:
     header: str  # relative to native/
     cpu: str  # zig's name for the baseline
     features: tuple[str, ...] = ()  # as both zig and native/host.c name them
-    byte_activations: bool = False  # int8 weights meet 8-bit activations, and not 16-bit ones
 
 
 @dataclass(frozen=True)
@@ -35,8 +34,8 @@ PLATFORMS = {
     "linux-x86_64": Platform(
         "x86_64-linux-gnu.2.28",
         (
-            InstructionSet("avx512vnni", "isa/avx512vnni.h", "x86_64", _AVX512, True),
-            InstructionSet("avxvnni", "isa/avxvnni.h", "x86_64", (*_AVX2, "avxvnni"), True),
+            InstructionSet("avx512vnni", "isa/avx512vnni.h", "x86_64", _AVX512),
+            InstructionSet("avxvnni", "isa/avxvnni.h", "x86_64", (*_AVX2, "avxvnni")),
             InstructionSet("avx2", "isa/avx2.h", "x86_64", _AVX2),
             InstructionSet("portable", "isa/portable.h", "x86_64"),
         ),
@@ -44,12 +43,12 @@ PLATFORMS = {
     "linux-aarch64": Platform(
         "aarch64-linux-gnu.2.28",
         (
-            InstructionSet("dotprod", "isa/dotprod.h", "generic", ("dotprod",), True),
+            InstructionSet("dotprod", "isa/dotprod.h", "generic", ("dotprod",)),
             InstructionSet("neon", "isa/neon.h", "generic"),
         ),
     ),
     "macos-arm64": Platform(
-        "aarch64-macos", (InstructionSet("apple", "isa/dotprod.h", "apple_m1", (), True),)
+        "aarch64-macos", (InstructionSet("apple", "isa/dotprod.h", "apple_m1"),)
     ),
 }
 

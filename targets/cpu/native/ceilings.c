@@ -26,11 +26,9 @@ void aot_read_memory(aot_session *session, const void *memory, uint64_t bytes) {
 }
 
 #ifdef UNSIGNED_WEIGHTS
-#define WIDEST_DOT dot_bytes
-enum { DOT_DEPTH = 4 };
+#define BYTE_DOT dot_bytes
 #else
-#define WIDEST_DOT dot_words
-enum { DOT_DEPTH = 2 };
+#define BYTE_DOT dot_byte_pairs
 #endif
 
 static void multiply_task(const void *rounds, size_t) {
@@ -44,7 +42,7 @@ static void multiply_task(const void *rounds, size_t) {
     UNROLLED for (int v = 0; v < VECTORS; v++) w[v] = weights;
     UNROLLED for (int r = 0; r < TILE_ROWS; r++) {
       int32_t factor = x;
-      UNROLLED for (int v = 0; v < VECTORS; v++) sums[r][v] = WIDEST_DOT(sums[r][v], w[v], factor);
+      UNROLLED for (int v = 0; v < VECTORS; v++) sums[r][v] = BYTE_DOT(sums[r][v], w[v], factor);
     }
   }
   FOR_TILE(r, TILE_ROWS, v, VECTORS) do_not_optimize(sums[r][v]);
@@ -53,5 +51,5 @@ static void multiply_task(const void *rounds, size_t) {
 uint64_t aot_multiply_integers(aot_session *session, uint64_t rounds) {
   size_t threads = pool_threads(session->pool);
   pool_run(session->pool, multiply_task, &rounds, threads);
-  return threads * rounds * ACCUMULATORS * LANES * DOT_DEPTH * 2;
+  return threads * rounds * ACCUMULATORS * LANES * sizeof(int32_t) * 2;
 }

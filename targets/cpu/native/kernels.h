@@ -32,20 +32,14 @@ typedef struct {
   const WeightFormat *format;
   const uint8_t *panels;
   size_t outputs, inputs;
+  bool rotated;  // its rows are stored as hadamard.h leaves them
 } Matrix;
-
-// Activations, already quantized for a GEMM with weights of this format.
-typedef struct {
-  const WeightFormat *format;
-  void *data;
-} Quantized;
 
 // out = activation(x @ weight.T + bias) + residual
 typedef struct {
   size_t rows;
   View out, x, residual;    // the residual is optional
   const struct Norm *norm;  // optional: a fused norm, which writes each row of x
-  Quantized quantized_out;  // replaces `out` when its only reader is a linear layer
   Matrix weight;
   const float *bias;  // optional; padded and ordered like the panels' columns
   Activation activation;
@@ -53,7 +47,7 @@ typedef struct {
   // Of a GLU: a limit, unless 0, clamps both halves, and then the other half gains the offset.
   float limit, offset;
   bool squared;   // the activation's result is squared
-  void *scratch;  // x, quantized. With no x, it is an earlier layer's `quantized_out`.
+  void *scratch;  // for x, quantized
 } Linear;
 void linear(Pool *pool, const Linear *op);
 

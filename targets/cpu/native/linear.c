@@ -1,6 +1,7 @@
 // Linear layers (GEMM with a fused epilogue) and embeddings, over packed panels in any format.
 #include "formats/format.h"
 #include "functions.h"
+#include "hadamard.h"
 
 static const uint8_t *panel_of(const Matrix *weight, size_t index) {
   return weight->panels + index * weight->format->panel_bytes(weight->inputs);
@@ -8,11 +9,6 @@ static const uint8_t *panel_of(const Matrix *weight, size_t index) {
 
 INLINE size_t width_of(const Linear *op) { return op->weight.outputs / (op->gated ? 2 : 1); }
 INLINE size_t panel_width(const Linear *op) { return op->gated ? LANES : PANEL; }
-
-// Quantizing the output needs a whole group's absmax.
-INLINE size_t task_width(const Linear *op) {
-  return op->quantized_out.data ? GROUP : panel_width(op);
-}
 
 INLINE void activate_all(Activation kind, bool gated, size_t rows,
                          Floats products[][PANEL_VECTORS]) {
@@ -69,46 +65,45 @@ INLINE View subview(View view, size_t row, size_t column) {
 // Consecutive tasks take consecutive panels, so that a thread reads its weights sequentially.
 static void gemm_task(const void *job, size_t index) {
   const Linear *op = job;
-  const size_t width = width_of(op), across = ceil_div(width, task_width(op));
-  const size_t tiles = ceil_div(op->rows, TILE_ROWS), blocks = ceil_div(op->rows, BLOCK_ROWS);
-  const size_t down = index / across, first_column = index % across * task_width(op);
-  const size_t first_row = tiles * down / blocks * TILE_ROWS;
-  const size_t rows = min_size(tiles * (down + 1) / blocks * TILE_ROWS, op->rows) - first_row;
-  const size_t columns = min_size(width - first_column, task_width(op));
-
-  Floats staging[BLOCK_ROWS][GROUP / LANES];
-  const View out = op->quantized_out.data ? (View){(float *)staging, GROUP}
-                                          : subview(op->out, first_row, first_column);
+  const size_t across = ceil_div(width_of(op), panel_width(op)), down = index / across;
+  const size_t column = index % across * panel_width(op), height = op->weight.format->tile_rows;
+  const size_t tiles = ceil_div(op->rows, height), blocks = ceil_div(op->rows, BLOCK_ROWS);
   Block block;
-  block.first_row = first_row, block.rows = rows;
-  for (size_t i = 0; i < columns; i += panel_width(op)) {
-    block.panel = panel_of(&op->weight, (first_column + i) / panel_width(op));
-    block.out = subview(out, 0, i);
-    block.residual = subview(op->residual, first_row, first_column + i);
-    op->weight.format->gemm(op, &block);
-    epilogue(op, first_column + i, &block);
+  block.panel = panel_of(&op->weight, index % across);
+  block.first_row = tiles * down / blocks * height;
+  block.rows = min_size(tiles * (down + 1) / blocks * height, op->rows) - block.first_row;
+  block.out = subview(op->out, block.first_row, column);
+  block.residual = subview(op->residual, block.first_row, column);
+  op->weight.format->gemm(op, &block);
+  epilogue(op, column, &block);
+}
+
+static void quantize_row(const Linear *op, size_t row) {
+  for (size_t first = 0; first < op->weight.inputs; first += SPAN) {
+    const size_t count = min_size(op->weight.inputs - first, SPAN);
+    const size_t padded = ceil_div(count, GROUP) * GROUP;
+    _Alignas(Floats) float span[SPAN];
+    if (op->weight.rotated)
+      rotate_span(span, row_of(op->x, row) + first, first, count);
+    else
+      memcpy(span, row_of(op->x, row) + first, count * sizeof(float));
+    memset(span + count, 0, (padded - count) * sizeof(float));
+    op->weight.format->quantize_inputs(op, row, first, padded, span);
   }
-  if (op->quantized_out.data)
-    op->quantized_out.format->quantize_inputs(
-        op->quantized_out.data, &(Region){op->rows, width, first_row, rows, first_column, columns},
-        out);
 }
 
 static void prepare_row(const void *job, size_t row) {
   const Linear *op = job;
-  const size_t inputs = op->weight.inputs;
   if (op->norm) normalize_row(op->norm, row);
-  if (op->weight.format->quantize_inputs)
-    op->weight.format->quantize_inputs(op->scratch, &(Region){op->rows, inputs, row, 1, 0, inputs},
-                                       (View){row_of(op->x, row), 0});
+  if (op->weight.format->quantize_inputs) quantize_row(op, row);
 }
 
 static size_t task_count(const Linear *op) {
-  return ceil_div(op->rows, BLOCK_ROWS) * ceil_div(width_of(op), task_width(op));
+  return ceil_div(op->rows, BLOCK_ROWS) * ceil_div(width_of(op), panel_width(op));
 }
 
 void linear(Pool *pool, const Linear *op) {
-  if (op->norm || (op->x.data && op->weight.format->quantize_inputs))
+  if (op->norm || op->weight.format->quantize_inputs)
     pool_run_rows(pool, prepare_row, op, op->rows, op->weight.inputs);
   pool_run(pool, gemm_task, op, task_count(op));
 }
@@ -129,9 +124,11 @@ void linear_by_head(Pool *pool, const LinearByHead *op) {
 
 static void embed_row(const void *job, size_t row) {
   const Embedding *op = job;
-  size_t id = op->ids[row];
-  op->weight.format->dequantize_row(panel_of(&op->weight, id / PANEL), op->weight.inputs,
-                                    id % PANEL, row_of(op->out, row));
+  const size_t id = op->ids[row], width = op->weight.inputs;
+  float *out = row_of(op->out, row);
+  op->weight.format->dequantize_row(panel_of(&op->weight, id / PANEL), width, id % PANEL, out);
+  for (size_t first = 0; op->weight.rotated && first < width; first += SPAN)
+    unrotate_span(out + first, first, min_size(width - first, SPAN));
 }
 
 void embedding(Pool *pool, const Embedding *op) {

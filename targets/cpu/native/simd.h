@@ -13,8 +13,12 @@
 //
 // and otherwise:
 //
-//   dot_nibbles(sum, w, x)  adds to each 16-bit half of a lane the products of its two bytes, which
-//                           are below 16, with those of x
+//   dot_byte_pairs(sum, w, x)  adds to each 16-bit half of a lane the products of its two unsigned
+//                              bytes with those of x. A pair must fit in 16 bits; the sum may wrap.
+//
+// With a unit that multiplies whole matrices of bytes, it adds what formats/span_gemm.h calls:
+//
+//   MATRIX_ROWS, FEWEST_MATRIX_ROWS, multiply_matrices
 #pragma once
 
 #include "vectors.h"

@@ -14,18 +14,21 @@ INLINE int tile_vectors(int rows, int limit) {
 }
 
 // Calls function(rows, ...) with `rows` as a constant, so that its loops unroll into registers.
-#define WITH_CONSTANT_ROWS(rows, function, ...) \
-  switch (rows) {                               \
-    ROWS_CASE(1, function, __VA_ARGS__)         \
-    ROWS_CASE(2, function, __VA_ARGS__)         \
-    ROWS_CASE(3, function, __VA_ARGS__)         \
-    ROWS_CASE(4, function, __VA_ARGS__)         \
-    ROWS_CASE(5, function, __VA_ARGS__)         \
-    ROWS_CASE(6, function, __VA_ARGS__)         \
+#define WITH_CONSTANT_ROWS(rows, ...) WITH_ROWS_UP_TO(TILE_ROWS, rows, __VA_ARGS__)
+#define WITH_ROWS_UP_TO(most, rows, ...) \
+  switch (rows) {                        \
+    ROWS_CASE(most, 1, __VA_ARGS__)      \
+    ROWS_CASE(most, 2, __VA_ARGS__)      \
+    ROWS_CASE(most, 3, __VA_ARGS__)      \
+    ROWS_CASE(most, 4, __VA_ARGS__)      \
+    ROWS_CASE(most, 5, __VA_ARGS__)      \
+    ROWS_CASE(most, 6, __VA_ARGS__)      \
+    ROWS_CASE(most, 7, __VA_ARGS__)      \
+    ROWS_CASE(most, 8, __VA_ARGS__)      \
   }
-#define ROWS_CASE(rows, function, ...)                  \
-  case rows:                                            \
-    if (rows <= TILE_ROWS) function(rows, __VA_ARGS__); \
+#define ROWS_CASE(most, rows, function, ...)       \
+  case rows:                                       \
+    if (rows <= most) function(rows, __VA_ARGS__); \
     break;
 
 #define FOR_TILE(r, rows, v, vectors) \

@@ -50,7 +50,8 @@ INLINE void gemm(Element type, const Linear *op, Block *block) {
       out[i] = load_elements(type, panel + vector * LANES * element_bytes(type))[column % LANES];  \
     }                                                                                              \
   }                                                                                                \
-  const WeightFormat FORMAT_##type = {panel_bytes_##type, NULL, gemm_##type, dequantize_row_##type};
+  const WeightFormat FORMAT_##type = {TILE_ROWS, panel_bytes_##type, NULL, gemm_##type,            \
+                                      dequantize_row_##type};
 
 FLOAT_FORMAT(F32)
 FLOAT_FORMAT(BF16)

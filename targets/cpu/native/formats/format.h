@@ -8,21 +8,15 @@
 enum {
   PANEL = 32,
   PANEL_VECTORS = PANEL / LANES,
-  GROUP = 64,       // inputs that share a scale
+  GROUP = 64,       // a row is padded to whole groups of inputs
   BLOCK_ROWS = 96,  // rows that reuse a panel while it is in cache
   PREFETCH_BYTES = 4096,
 };
 
-// A submatrix. Its first column is a multiple of GROUP.
-typedef struct {
-  size_t all_rows, all_columns;
-  size_t first_row, rows, first_column, columns;
-} Region;
-
 // A block of the GEMM's output: some rows times one panel.
 typedef struct {
   const uint8_t *panel;
-  size_t first_row, rows;  // first_row is a multiple of TILE_ROWS
+  size_t first_row, rows;  // first_row is a multiple of the format's tile_rows
   View out, residual;      // from the block's first row and column; the residual is optional
   Floats products[BLOCK_ROWS][PANEL_VECTORS];
 } Block;
@@ -36,9 +30,11 @@ INLINE void prefetch_outputs(const Block *block, size_t first, size_t rows) {
 }
 
 struct WeightFormat {
+  size_t tile_rows;  // a divisor of BLOCK_ROWS
   size_t (*panel_bytes)(size_t inputs);
-  // Integer formats only: quantizes the part of a Linear's input that `x` holds.
-  void (*quantize_inputs)(void *quantized, const Region *region, View x);
+  // Integer formats only: quantizes one span of a row into the op's scratch. Zeros fill its last
+  // group, and `count` includes them.
+  void (*quantize_inputs)(const Linear *op, size_t row, size_t first, size_t count, const float *x);
   void (*gemm)(const Linear *op, Block *block);
   // One column of a panel, which is one row of the original matrix.
   void (*dequantize_row)(const uint8_t *panel, size_t inputs, size_t column, float *out);

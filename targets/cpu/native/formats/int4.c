@@ -1,7 +1,7 @@
 // W4A8: int4 weights with a scale and a zero point for every group, and int8 activations.
-#include "format.h"
+#include "integer.h"
 
-enum { QUAD = 4, OCTET = 8, LOWEST_EXPONENT = 100 };
+enum { OCTET = 8, LOWEST_EXPONENT = 100, HIGHEST_LEVEL = 15, SUBGROUP = GROUP, UNPACKS = true };
 
 typedef struct {
   // The high 12 bits are a bfloat16 scale, less LOWEST_EXPONENT. The low 4 are the zero point.
@@ -10,47 +10,77 @@ typedef struct {
   Bits octets[GROUP / OCTET][PANEL_VECTORS];
 } WeightGroup;
 
-typedef int8_t Quant;
-typedef Quant Quants __attribute__((ext_vector_type(LANES)));
-enum { QMAX = INT8_MAX };
-
 #define SCALE_BITS(header) ((header >> 4 << 16) + (LOWEST_EXPONENT << 23))
 
-INLINE Floats scales_of(const WeightGroup *group, int v) {
-  return BITS_AS(Floats, SCALE_BITS(CONVERT(Ints, group->headers[v])));
-}
+INLINE Ints header_of(const WeightGroup *group, int v) { return CONVERT(Ints, group->headers[v]); }
+INLINE Floats scales_of(Ints header) { return BITS_AS(Floats, SCALE_BITS(header)); }
 
 INLINE Ints step_weights(const WeightGroup *group, size_t step, int v) {
   return BITS_AS(Ints, group->octets[step / 2][v] >> (step % 2 * 4) & 0x0f0f0f0f);
 }
 
-INLINE Quants in_step_order(Quants x) { return x; }
-INLINE int32_t zero_point_term(int32_t total) { return (uint16_t)-total; }
+typedef struct {
+  float scale;
+  int32_t negated_total;  // in its low 16 bits
+} InputHeader;
 
-INLINE Ints subtract_zero_points(Ints sum, const WeightGroup *group, int v, int32_t offset) {
-  return dot_words(sum, CONVERT(Ints, group->headers[v]) & 15, offset);
+INLINE Ints init_sum(InputHeader) { return 0; }
+
+INLINE Ints subtract_zero_points(Ints sum, Ints header, InputHeader input) {
+  return dot_words(sum, header & 15, input.negated_total);
 }
 
-INLINE Ints init_sum(const WeightGroup *, int, int32_t) { return 0; }
+INLINE float scale_by_absmax(const Floats x[GROUP / LANES]) {
+  Ints largest = 0;
+  UNROLLED for (int v = 0; v < GROUP / LANES; v++) largest = absmax_update(largest, x[v]);
+  return absmax_reduce(largest) * (1.0f / INT8_MAX);
+}
 
 #ifdef UNSIGNED_WEIGHTS
 
-enum { SUBGROUP = 64 };
+#define input_scale scale_by_absmax
 #define accumulate dot_bytes
 #define finish_sum subtract_zero_points
 
 #else
 
-enum { SUBGROUP = 32 };  // the longest whose sums fit in 16 bits
-#define accumulate dot_nibbles
+// Each half of a lane sums 32 products in 16 bits. They fit if the activations' magnitudes add up
+// to no more than this, before each is rounded by up to a half.
+enum { INPUT_TOTAL = INT16_MAX / HIGHEST_LEVEL - GROUP / 4 };
 
-INLINE Ints finish_sum(Ints halves, const WeightGroup *group, int v, int32_t offset) {
-  return subtract_zero_points(dot_words(0, halves, 0x10001), group, v, offset);
+INLINE float input_scale(const Floats x[GROUP / LANES]) {
+  Floats magnitudes = 0;
+  UNROLLED for (int v = 0; v < GROUP / LANES; v++) magnitudes += __builtin_elementwise_abs(x[v]);
+  const FloatPair totals = BY_HALF(PLUS, magnitudes) * (1.0f / INPUT_TOTAL);
+  return LARGER(scale_by_absmax(x), LARGER(totals.x, totals.y));
+}
+
+#define accumulate dot_byte_pairs
+
+INLINE Ints finish_sum(Ints halves, Ints header, InputHeader input) {
+  return subtract_zero_points(dot_words(0, halves, 0x10001), header, input);
 }
 
 #endif
 
-#include "integer.h"
+INLINE InputHeader quantize_subgroup(int8_t *quants, const float *x) {
+  Floats values[GROUP / LANES];
+  memcpy(values, x, sizeof values);
+  const float scale = input_scale(values);
+  Ints totals = 0;
+  UNROLLED for (int v = 0; v < GROUP / LANES; v++) {
+    totals += round_to_bytes(quants + v * LANES, values[v] * inverse_scale(scale));
+  }
+  return (InputHeader){scale, (uint16_t)-__builtin_reduce_add(totals)};
+}
+
+#include "grouped_gemm.h"
+
+static void gemm(const Linear *op, Block *block) {
+  multiply(op, (const WeightGroup *)block->panel, block);
+}
+
+static size_t panel_bytes(size_t inputs) { return ceil_div(inputs, GROUP) * sizeof(WeightGroup); }
 
 static void dequantize_row(const uint8_t *panel, size_t inputs, size_t column, float *out) {
   for (size_t i = 0; i < inputs; i++) {
@@ -62,4 +92,4 @@ static void dequantize_row(const uint8_t *panel, size_t inputs, size_t column, f
   }
 }
 
-const WeightFormat FORMAT_INT4 = {panel_bytes, quantize_inputs, gemm, dequantize_row};
+const WeightFormat FORMAT_INT4 = {ROWS_AT_ONCE, panel_bytes, quantize_inputs, gemm, dequantize_row};

@@ -14,4 +14,4 @@ INLINE Ints dot_words(Ints sum, Ints weights, int32_t x) {
                 CONVERT(Ints, w.odd) * CONVERT(Ints, pair.odd));
 }
 
-#include "plain_nibbles.h"
+#include "plain_byte_pairs.h"
