@@ -141,7 +141,7 @@ def _round_to_int8(matrix: Tensor) -> Encoded:
 
 def _round_to_int4(matrix: Tensor, centered: bool) -> Encoded:
     groups = in_groups(matrix, group_size(centered))
-    grids = int4_grids(groups.flatten(0, 1).T.contiguous(), torch.ones(groups.shape[2]), centered)
+    grids = _nearest_grids(groups.flatten(0, 1).T.contiguous(), centered)
     scales, zero_points = (x.view(*groups.shape[:2], 1) for x in grids)
     levels = (groups / scales).round_().add_(zero_points).clamp_(0, INT4_TOP)
     return (CenteredInt4 if centered else Encoded)(
@@ -151,24 +151,25 @@ def _round_to_int4(matrix: Tensor, centered: bool) -> Encoded:
     )
 
 
-def int4_grids(groups: Tensor, importance: Tensor, centered: bool) -> tuple[Tensor, Tensor]:
-    """The scale and zero point for each column of `groups`, as floats.
-
-    A grid that clips the extremes is finer for the rest. Of several, this takes the one with the
-    least squared error, where each row counts by its `importance`.
-    """
+def int4_grids(groups: Tensor, centered: bool) -> tuple[Tensor, Tensor]:
+    """The scales and zero points worth trying for each column of `groups`, as floats [grids,
+    columns]. A grid that clips the extremes is finer for the rest."""
     low, high = groups.amin(dim=0).clamp_max(0), groups.amax(dim=0).clamp_min(0)
     if centered:
         scales = int4_scales(high.maximum(-low) / INT4_MIDDLE * _CENTERED_SPANS[:, None]).float()
-        zero_points = (INT4_MIDDLE - (high > -low).float()).expand_as(scales)
-    else:
-        scales = int4_scales((high - low) / INT4_TOP * _INT4_SPANS[:, None]).float()
-        zero_points = (INT4_TOP / 2 - (high + low) / 2 / scales).round_().clamp_(0, INT4_TOP)
+        return scales, (INT4_MIDDLE - (high > -low).float()).expand_as(scales)
+    scales = int4_scales((high - low) / INT4_TOP * _INT4_SPANS[:, None]).float()
+    return scales, (INT4_TOP / 2 - (high + low) / 2 / scales).round_().clamp_(0, INT4_TOP)
+
+
+def _nearest_grids(groups: Tensor, centered: bool) -> tuple[Tensor, Tensor]:
+    """For each column, the grid with the least squared error."""
+    (scales, zero_points), ones = int4_grids(groups, centered), torch.ones(len(groups))
     errors, steps, rounded = torch.empty_like(scales), *torch.empty(2, *groups.shape)
     for scale, zero_point, error in zip(scales, zero_points, errors, strict=True):
         torch.mul(groups, 1 / scale, out=steps)
         torch.round(steps, out=rounded).clamp_(-zero_point, INT4_TOP - zero_point)
-        torch.mv(rounded.sub_(steps).square_().T, importance, out=error)
+        torch.mv(rounded.sub_(steps).square_().T, ones, out=error)
     best = (errors * scales.square()).min(dim=0, keepdim=True).indices
     return scales.gather(0, best)[0], zero_points.gather(0, best)[0]
 

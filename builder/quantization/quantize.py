@@ -10,8 +10,9 @@ from aotpack.builder.graph import Graph, arguments_of, weight_of
 from aotpack.builder.passes.simplify import is_router
 from aotpack.builder.progress import Progress
 from aotpack.builder.quantization.calibration.calibrate import calibrate
-from aotpack.builder.quantization.formats import INT4_SCALE_RANGE, INT4_TOP
+from aotpack.builder.quantization.formats import INT4_SCALE_RANGE, INT4_TOP, row_chunks
 from aotpack.builder.quantization.forms import Forms
+from aotpack.builder.quantization.rotation import rotate
 from aotpack.builder.source.checkpoint import Checkpoint
 from aotpack.builder.weights import Matrix
 
@@ -113,5 +114,11 @@ def _unfit_for_int4(graphs: Mapping[str, Graph], checkpoint: Checkpoint) -> set[
 
 
 def _overflows(matrix: Matrix) -> bool:
+    """A rotation can gather a row into one weight. It can also spread a huge weight over its row,
+    where it would fit, and drown the others."""
     limit = INT4_SCALE_RANGE[1] * INT4_TOP / 2
-    return any(abs(end) > limit for part in matrix.parts for end in part.read().aminmax())
+    for values in (part.read().reshape(-1, matrix.shape[1]) for part in matrix.parts):
+        for chunk in (values[rows].float() for rows in row_chunks(*values.shape)):
+            if chunk.abs().max() > limit or (matrix.rotated and rotate(chunk).abs().max() > limit):
+                return True
+    return False

@@ -29,6 +29,7 @@ _PASSAGE = 128  # tokens. Two make a text: many short ones are faster to write, 
 _BATCH = 8  # passages
 _TOKENS_PER_INPUT = 5  # of the widest layer
 _MOST_BATCHES = 12
+_WITH_GRADIENTS = 16  # passages
 _BYTES_PER_WEIGHT = FAST.itemsize + 1  # its original and its level
 _SHARE_OF_MEMORY = 0.4
 
@@ -55,7 +56,7 @@ def calibrate(graph: Graph, checkpoint: Checkpoint, progress: Progress) -> None:
     starts = text.prompts(read_text_settings(checkpoint), count, width_of(graph.outputs[0]), length)
     passages = text.generate(model, starts, length, progress)
 
-    pairs = passages[:_BATCH].split(2)
+    pairs = passages[:_WITH_GRADIENTS].split(2)
     progress.stage("Finding the sensitive layers", total=len(pairs))
     sensitivities = measure_sensitivity(model, linears, pairs, progress)
     narrow = sum(prod(matrix.shape) for matrix in uses if matrix.format == "int4")

@@ -5,31 +5,37 @@ information: to second order, the KL divergence that a small error causes.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 
 import torch
 from torch import Tensor, fx
 from torch.nn import functional
 
-from aotpack.builder.graph import arguments_of, op_name
+from aotpack.builder.graph import arguments_of, matrix_of, op_name, width_of
 from aotpack.builder.progress import Progress
 from aotpack.builder.quantization.calibration.interpreter import Interpreter, Values
+from aotpack.builder.quantization.calibration.linalg import add_gram
+from aotpack.builder.quantization.calibration.offload import Offloader
 from aotpack.builder.quantization.formats import row_chunks
 
 _TINY = 1e-30
+_LONGEST_RUN = 1024  # outputs whose correlations are kept
 
 
 @dataclass(frozen=True)
 class Sensitivity:
     loss: float  # that int4 would cause for each weight, in no particular unit
     first_token: float  # the attention sink's squared gradient, over that of a usual token
+    # g.T @ g for each run of outputs, where g holds each token's gradient at unit length.
+    grams: list[Tensor] = field(default_factory=list)
 
 
 @dataclass
 class _Squares:
     """Sums of the squared gradient at a layer's output."""
 
+    grams: list[Tensor]
     by_position: Tensor | float = 0.0
     by_output: Tensor | float = 0.0
     by_input: Tensor | float = 0.0  # each token's, times the input's square
@@ -40,12 +46,18 @@ class _Squares:
         self.by_position += by_token.view(texts, -1).sum(dim=0)
         self.by_output += squares.sum(dim=0)
         self.by_input += by_token @ x.float().square()
+        if self.grams:
+            # At their own lengths, a few tokens would be the whole sample.
+            directions = gradient / by_token.clamp_min(_TINY).sqrt()[:, None]
+            runs = directions.split([len(gram) for gram in self.grams], dim=1)
+            for gram, run in zip(self.grams, runs, strict=True):
+                add_gram(gram, run)
 
 
 def measure_sensitivity(
     model: Interpreter, linears: list[fx.Node], batches: Sequence[Tensor], progress: Progress
 ) -> dict[fx.Node, Sensitivity]:
-    sums = {node: _Squares() for node in linears}
+    sums = {node: _Squares(_empty_grams(node, model.store)) for node in linears}
 
     def watch(texts: int, node: fx.Node, values: Values) -> None:
         if op_name(node) == "embedding":
@@ -70,6 +82,15 @@ def measure_sensitivity(
     }
 
 
+def _empty_grams(linear: fx.Node, store: Offloader) -> list[Tensor]:
+    """None before an activation function, which leaves the gradients all but uncorrelated."""
+    is_activated = all(op_name(x) in ("activation", "gated_activation") for x in linear.users)
+    if is_activated or matrix_of(linear).format != "int4":
+        return []
+    runs = torch.arange(width_of(linear)).tensor_split(-(-width_of(linear) // _LONGEST_RUN))
+    return [store.zeros((len(run), len(run)), torch.float32) for run in runs]
+
+
 def _sensitivity(squares: _Squares, weight: Tensor) -> Sensitivity:
     if not isinstance(squares.by_position, Tensor):  # only comparisons read the layer
         return Sensitivity(loss=0.0, first_token=1.0)
@@ -82,4 +103,4 @@ def _sensitivity(squares: _Squares, weight: Tensor) -> Sensitivity:
     # GPTQ compensates for outlier inputs, so they count for less than in a plain mean.
     input_power = by_input.sqrt().mean().square()
     loss = input_power * (by_output * row_squares).mean() / by_output.sum()
-    return Sensitivity(float(loss), float(by_position[0] / by_position[1:].mean()))
+    return Sensitivity(float(loss), float(by_position[0] / by_position[1:].mean()), squares.grams)

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from aotpack.builder.errors import BuildError
 from aotpack.builder.quantization.formats import FLOAT_FORMATS
 
 _HAS_BFLOAT16 = any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_bf16")))
@@ -10,6 +11,7 @@ _HAS_BFLOAT16 = any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_b
 FAST_FORMAT = "bf16" if _HAS_BFLOAT16 else "f32"
 FAST = FLOAT_FORMATS[FAST_FORMAT]
 _BAND = 512
+_RETRIES = 8
 
 
 def product(left: Tensor, right: Tensor) -> Tensor:
@@ -31,3 +33,25 @@ def add_gram(total: Tensor, x: Tensor) -> None:
     columns = x.T.contiguous()
     for start in range(0, len(total), _BAND):
         total[start:, start : start + _BAND] += columns[start:] @ x[:, start : start + _BAND]
+
+
+def mirrored(gram: Tensor, diagonal: Tensor) -> Tensor:
+    """Makes `gram` symmetric from its lower triangle, in place, with this diagonal."""
+    # A transpose is fast only as a copy.
+    gram.tril_(-1).add_(gram.T.contiguous()).diagonal().copy_(diagonal)
+    return gram
+
+
+def cholesky(gram: Tensor, order: Tensor) -> Tensor:
+    """The lower factor, with rows and columns in that order.
+
+    With an outlier token, the rounding error in `gram` can outweigh the usual damping. Each retry
+    doubles the diagonal.
+    """
+    gram = gram[order].gather(1, order.expand(gram.shape))
+    for _ in range(_RETRIES + 1):
+        factor, failure = torch.linalg.cholesky_ex(gram)
+        if not failure:
+            return factor  # type: ignore[no-any-return]
+        gram.diagonal().mul_(2)
+    raise BuildError("cannot calibrate: a layer's inputs are not finite. Try --weights int8.")

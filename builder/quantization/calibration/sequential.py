@@ -16,8 +16,14 @@ from aotpack.builder.quantization.calibration.fisher import Sensitivity
 from aotpack.builder.quantization.calibration.gptq import Hessian, gptq_round
 from aotpack.builder.quantization.calibration.interpreter import Interpreter, Values
 from aotpack.builder.quantization.calibration.linalg import FAST, add_gram, product
-from aotpack.builder.quantization.calibration.smoothing import can_smooth, divide_input
-from aotpack.builder.quantization.formats import FLOAT_FORMATS
+from aotpack.builder.quantization.calibration.smoothing import (
+    can_smooth,
+    divide_input,
+    equalizing_factors,
+    smoothing_factors,
+)
+from aotpack.builder.quantization.formats import FLOAT_FORMATS, Encoded
+from aotpack.builder.quantization.rotation import rotate
 from aotpack.builder.weights import Calibrated, Matrix
 
 # The share of the earlier layers' error that a layer compensates for. With all of it, the layer
@@ -41,14 +47,14 @@ def quantize_in_order(
             if matrix.format == "int4":
                 token_weights = torch.ones(batches[0].shape[1])
                 token_weights[0] = linears[node].first_token
-                hessian, drift = _hessian_and_drift(node, weight, original, rounded, token_weights)
-                if node in smoothed:
-                    factors = hessian.smoothing_factors(weight)
-                encoded = gptq_round(weight, hessian, drift, factors)
-                del hessian, drift
-                matrix = replace(matrix, rotated=False)
+                gram, drift = _gram_and_drift(node, weight, original, rounded, token_weights)
+                encoded, factors = round_linear(
+                    matrix, weight, gram, drift, linears[node].grams, node in smoothed
+                )
+                del gram, drift
             else:
                 encoded = matrix.encoded()
+            linears[node].grams.clear()
             encoded = encoded._replace(values=model.store.keep(encoded.values))
             calibrated = Calibrated(encoded, torch.ones(len(weight)), factors)
             set_matrix(node, replace(matrix, calibrated=calibrated))
@@ -57,6 +63,29 @@ def quantize_in_order(
     for node in smoothed:
         divide_input(model.graph, node)
     model.graph.prune()
+
+
+def round_linear(
+    matrix: Matrix,
+    weight: Tensor,
+    gram: Tensor,
+    drift: Tensor,
+    output_grams: Sequence[Tensor],
+    smooth: bool,
+) -> tuple[Encoded, Tensor]:
+    """`weight` in the form of int4 that `matrix` has, and the factors that its columns got."""
+    ones = torch.ones(weight.shape[1])
+    if not matrix.rotated:
+        hessian = Hessian(gram, matrix.centered)
+        factors = smoothing_factors(weight, hessian.importance()) if smooth else ones
+        return gptq_round(weight, hessian, drift, factors, output_grams), factors
+    factors = equalizing_factors(weight) if smooth else ones
+
+    def basis(x: Tensor) -> Tensor:
+        return rotate(x / factors)
+
+    hessian, drift = Hessian(gram, matrix.centered, basis), basis(drift.T.contiguous()).T
+    return gptq_round(rotate(weight * factors), hessian, drift, ones, output_grams), factors
 
 
 def _advance(
@@ -82,14 +111,14 @@ def _rounded_weights(node: fx.Node) -> dict[fx.Node, Tensor]:
     return results
 
 
-def _hessian_and_drift(
+def _gram_and_drift(
     node: fx.Node,
     weight: Tensor,
     original: list[Values],
     rounded: list[Values],
     token_weights: Tensor,
-) -> tuple[Hessian, Tensor]:
-    """The Hessian of the layer's inputs, and the drift that `gptq_round` takes."""
+) -> tuple[Tensor, Tensor]:
+    """x.T @ x for the layer's inputs, and the drift that `gptq_round` takes."""
     (outputs, inputs), source, residual = weight.shape, arguments_of(node)["x"], _residual(node)
     # The weights can meet the inputs' error token by token, or once at the end.
     by_token = residual is not None or 2 * outputs < inputs
@@ -106,7 +135,7 @@ def _hessian_and_drift(
             error += before[residual] - after[residual]
         drift += product(x.T, error.to(FAST).mul_(roots))
     drift = drift if by_token else product(drift, weight.T).float()
-    return Hessian(gram, matrix_of(node).centered), drift * _COMPENSATED
+    return gram, drift * _COMPENSATED
 
 
 def _residual(node: fx.Node) -> fx.Node | None:

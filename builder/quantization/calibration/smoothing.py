@@ -1,4 +1,4 @@
-"""Folds a linear layer's smoothing factors into the weights that produce its input, as in AWQ."""
+"""Scales a linear layer's columns, and folds the inverse into what feeds it, as in AWQ."""
 
 from collections.abc import Container
 from dataclasses import replace
@@ -20,6 +20,8 @@ from aotpack.builder.ops import NORMS
 from aotpack.builder.quantization.formats import int4_scales
 from aotpack.builder.weights import Matrix, Weight
 
+_WIDEST_FACTOR = 8
+
 
 def can_smooth(linear: fx.Node, calibrated: Container[fx.Node]) -> bool:
     """Whether its input comes from a norm or a gated layer, and goes nowhere else."""
@@ -30,6 +32,28 @@ def can_smooth(linear: fx.Node, calibrated: Container[fx.Node]) -> bool:
         return span_of(x) == width_of(x)
     source = arguments_of(x)["x"] if op_name(x) == "gated_activation" else None
     return source is not None and source in calibrated and len(source.users) == 1
+
+
+def smoothing_factors(weight: Tensor, importance: Tensor) -> Tensor:
+    """What to multiply each column by, so that those that matter get more of a group's range, and
+    those with large weights take less of it."""
+    return _bounded((importance.log() - _log_powers(weight)) / 4)
+
+
+def equalizing_factors(weight: Tensor) -> Tensor:
+    """For a matrix that will be rotated. All of its columns then share one error, which is least
+    if they are of one size."""
+    return _bounded(-_log_powers(weight) / 2)
+
+
+def _log_powers(weight: Tensor) -> Tensor:
+    squares = weight.float().square()
+    powers = torch.mv(squares.T, 1 / squares.mean(dim=1).clamp_min(1e-30))
+    return powers.clamp_min(1e-3 * powers.mean() + 1e-30).log()
+
+
+def _bounded(logs: Tensor) -> Tensor:
+    return (logs - logs.median()).exp().clamp(1 / _WIDEST_FACTOR, _WIDEST_FACTOR)
 
 
 def divide_input(graph: Graph, linear: fx.Node) -> None:

@@ -18,20 +18,24 @@ from aotpack.builder.quantization.calibration.gptq import Hessian, gptq_round
 from aotpack.builder.quantization.calibration.interpreter import Interpreter
 from aotpack.builder.quantization.calibration.linalg import FAST, add_gram, solve_lower
 from aotpack.builder.quantization.calibration.offload import Offloader
+from aotpack.builder.quantization.calibration.sequential import round_linear
+from aotpack.builder.quantization.calibration.smoothing import smoothing_factors
 from aotpack.builder.quantization.formats import INT4_SCALE_RANGE, encode, in_groups
 from aotpack.builder.quantization.forms import Forms
+from aotpack.builder.quantization.rotation import unrotate
 from aotpack.builder.source.checkpoint import Checkpoint
 from aotpack.builder.source.text_settings import read_text_settings
 from aotpack.builder.verify.again import quantized_graphs, verify_against
 from aotpack.builder.verify.check import rounding_of
 from aotpack.builder.verify.loss import kl_divergence
 from aotpack.builder.verify.reference import load_reference
-from aotpack.builder.weights import Matrix
+from aotpack.builder.weights import Matrix, Weight
 from aotpack.runtime.package import Package
 from aotpack.runtime.replay import relative_error
 from support.checkpoints import write_text_model
 from support.reference import SMOLLM
 
+ROTATED = Forms(rotated_for={"linear", "embedding", "routed_experts"})
 IDS = torch.randint(400, (2, 24), generator=torch.Generator().manual_seed(1))
 
 
@@ -54,9 +58,9 @@ def logits_of(source, graphs=None, ids=IDS[:1]):
 @pytest.fixture(scope="module")
 def calibrated(checkpoint):
     @functools.cache
-    def get(name):
+    def get(name, rotated=False):
         source = Checkpoint(checkpoint(name))
-        return source, quantized_graphs(source, "int4", Forms())
+        return source, quantized_graphs(source, "int4", ROTATED if rotated else Forms())
 
     return get
 
@@ -97,14 +101,49 @@ def test_compensation_and_balancing_each_cut_the_error_on_new_inputs():
         return gptq_round(weight, hessian, no_drift, factors).decode() / factors
 
     plain, ones = error(encode(weight, "int4").decode()), error(compensated(torch.ones(150)))
-    assert error(compensated(hessian.smoothing_factors(weight))) < 0.6 * ones < 0.6 * 0.7 * plain
+    assert (
+        error(compensated(smoothing_factors(weight, hessian.importance())))
+        < 0.6 * ones
+        < 0.6 * 0.7 * plain
+    )
 
 
-def test_drift_pulls_a_matrix_towards_the_wanted_outputs():
+def rounded_linear(weight, x, drift=None, output_grams=(), rotated=False, smooth=False):
+    matrix = Matrix((Weight.of("weight", weight),), "int4", rotated=rotated)
+    drift = torch.zeros_like(weight.T) if drift is None else drift
+    encoded, factors = round_linear(matrix, weight, x.T @ x, drift, output_grams, smooth)
+    return (unrotate(encoded.decode()) if rotated else encoded.decode()) / factors
+
+
+@pytest.mark.parametrize("rotated", [False, True])
+def test_drift_pulls_a_matrix_towards_the_wanted_outputs(rotated):
     x, weight, change = normal(2000, 70), normal(30, 70, seed=1), normal(30, 70, seed=2)
-    gram = x.T @ x
-    rounded = gptq_round(weight, Hessian(gram.clone()), gram @ change.T, torch.ones(70))
-    assert (rounded.decode() - weight - change).square().mean() < 0.1
+    weight[:, :9] *= 2  # so that the factors differ
+    rounded = rounded_linear(weight, x, x.T @ x @ change.T, rotated=rotated, smooth=True)
+    assert (rounded - weight - change).square().mean() < 0.1
+
+
+def test_rotation_helps_with_heavy_tails_and_smoothing_with_large_columns():
+    x, weight = normal(2000, 150), normal(50, 150, seed=1) ** 3
+
+    def error(**settings):
+        return (x @ (rounded_linear(weight, x, **settings) - weight).T).square().mean()
+
+    assert error(rotated=True) < 0.6 * error()
+    weight = normal(50, 150, seed=1)
+    weight[:, ::30] *= 8
+    x[:, ::30] /= 8
+    assert error(rotated=True, smooth=True) < 0.6 * error(rotated=True)
+
+
+def test_later_rows_steer_the_error_away_from_the_outputs_that_matter():
+    x, weight = normal(500, 70), normal(131, 70, seed=1)
+    runs = [normal(4, 66, seed=2), normal(4, 65, seed=3)]
+    plain, steered = (
+        torch.block_diag(*runs) @ (rounded_linear(weight, x, output_grams=grams) - weight) @ x.T
+        for grams in ([], [run.T @ run for run in runs])
+    )
+    assert steered.square().sum() < 0.4 * plain.square().sum()
 
 
 @pytest.mark.parametrize(
@@ -139,13 +178,16 @@ def test_the_text_is_drawn_from_the_model_after_its_openings(checkpoint):
     assert abs(entropy + logprobs.gather(2, ids[:, 21:, None]).mean()) < 0.2
 
 
-def test_calibration_beats_rounding(calibrated, monkeypatch):
-    source, graphs = calibrated("llama")
+@pytest.mark.parametrize("rotated", [False, True])
+def test_calibration_beats_rounding(rotated, calibrated, monkeypatch):
+    source, graphs = calibrated("llama", rotated)
+    assert {matrix.rotated for matrix in matrices(graphs["decoder"])} == {rotated}
+    forms = ROTATED if rotated else Forms()
     monkeypatch.setattr(quantize, "calibrate", lambda *_: None)
     ids = torch.randint(400, (8, 64), generator=torch.Generator().manual_seed(2))
     original, ours, plain = (
         logits_of(source, each, ids)
-        for each in (None, graphs, quantized_graphs(source, "int4", Forms()))
+        for each in (None, graphs, quantized_graphs(source, "int4", forms))
     )
     assert kl_divergence(original, ours) < 0.9 * kl_divergence(original, plain)
 
@@ -182,6 +224,10 @@ def assert_the_graph_equals_transformers_with_its_rounding(source, graphs):
 )
 def test_balancing_leaves_the_function_as_it_was(name, calibrated):
     assert_the_graph_equals_transformers_with_its_rounding(*calibrated(name))
+
+
+def test_rotation_after_smoothing_leaves_the_function_as_it_was(calibrated):
+    assert_the_graph_equals_transformers_with_its_rounding(*calibrated("llama", True))
 
 
 def test_sensitive_matrices_get_the_int8_share(tmp_path, monkeypatch):
@@ -227,6 +273,12 @@ def test_what_int4_cannot_hold_stays_int8(checkpoint, monkeypatch):
     found = matrices(quantized_graphs(source, "int4", Forms())["encoder"])
     assert [matrix.name for matrix in found if matrix.format == "int8"] == [huge]
     assert sum(matrix.format == "int4" for matrix in found) > 4
+
+
+def test_a_row_that_rotation_gathers_into_one_weight_overflows():
+    row = unrotate(200 * torch.eye(1, 256))
+    plain, rotated = (Matrix((Weight.of("row", row),), "int4", rotated=x) for x in (False, True))
+    assert quantize._overflows(rotated) and not quantize._overflows(plain)
 
 
 @pytest.mark.slow
