@@ -1,5 +1,6 @@
 """`build` and `verify`."""
 
+import os
 import signal
 import sys
 from collections.abc import Callable, Iterator
@@ -144,6 +145,9 @@ def builder_progress() -> Iterator["Progress"]:
         raise click.ClickException(
             f"this needs the builder, and {missing[0]} is not installed: {cure}"
         )
+    # Between ops PyTorch's threads would spin, which on a busy machine takes the core from the one
+    # that they wait for. OpenMP reads this when PyTorch is first imported.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     from aotpack.cli.progress_display import displaying_progress
 
     with displaying_progress() as progress:
