@@ -18,7 +18,7 @@ ALIGNMENT = 64
 _QUAD = 4
 _ZERO_POINT = 128
 _LOWEST_EXPONENT = 100  # of an int4 scale, with its bias
-_INPUT_GROUP_BYTES = 88
+_SPAN, _INPUT_SPAN_BYTES, _INPUT_GROUP_BYTES = 4096, 4160, 88
 
 
 @dataclass(frozen=True)
@@ -33,9 +33,13 @@ def _groups(inputs: int) -> int:
     return -(-inputs // GROUP)
 
 
-def _quantized_row_bytes(inputs: int) -> int:
-    """Enough for the layouts of both of the integer GEMMs."""
-    return _groups(inputs) * _INPUT_GROUP_BYTES + ALIGNMENT
+def _grouped_row_bytes(inputs: int) -> int:
+    return _groups(inputs) * _INPUT_GROUP_BYTES
+
+
+def _int8_row_bytes(inputs: int) -> int:
+    """Some variants quantize by spans, and the others by groups."""
+    return max(-(-inputs // _SPAN) * _INPUT_SPAN_BYTES, _grouped_row_bytes(inputs))
 
 
 def _pack_floats(rows: Encoded) -> Tensor:
@@ -72,13 +76,13 @@ FORMATS = {
         "FORMAT_INT8",
         lambda inputs: PANEL * (4 + _groups(inputs) * GROUP),
         _pack_int8,
-        scratch_row_bytes=_quantized_row_bytes,
+        scratch_row_bytes=_int8_row_bytes,
     ),
     "int4": PackedFormat(
         "FORMAT_INT4",
         lambda inputs: _groups(inputs) * PANEL * (2 + GROUP // 2),
         _pack_int4,
-        scratch_row_bytes=_quantized_row_bytes,
+        scratch_row_bytes=_grouped_row_bytes,
     ),
 }
 

@@ -34,6 +34,7 @@ PLATFORMS = {
     "linux-x86_64": Platform(
         "x86_64-linux-gnu.2.28",
         (
+            InstructionSet("amx", "isa/amx.h", "x86_64", (*_AVX512, "amx_tile", "amx_int8")),
             InstructionSet("avx512vnni", "isa/avx512vnni.h", "x86_64", _AVX512),
             InstructionSet("avxvnni", "isa/avxvnni.h", "x86_64", (*_AVX2, "avxvnni")),
             InstructionSet("avx2", "isa/avx2.h", "x86_64", _AVX2),
@@ -43,6 +44,7 @@ PLATFORMS = {
     "linux-aarch64": Platform(
         "aarch64-linux-gnu.2.28",
         (
+            InstructionSet("i8mm", "isa/i8mm.h", "generic", ("i8mm",)),
             InstructionSet("dotprod", "isa/dotprod.h", "generic", ("dotprod",)),
             InstructionSet("neon", "isa/neon.h", "generic"),
         ),

@@ -46,18 +46,44 @@ static aotpack_status check_features(const Native *native, VariantRecord variant
   return AOTPACK_OK;
 }
 
+// Checks the loaded variant against the next that this CPU runs, since its build may have had no
+// CPU that could run it.
+static aotpack_status check_results(const Native *native, const Description *d,
+                                    aotpack_error *error) {
+  __typeof__(aot_agrees_with) *agrees_with = dlsym(native->library, "aot_agrees_with");
+  const VariantRecord *next = native->variant + 1, *end = d->variants.items + d->variants.count;
+  while (next < end && check_features(native, *next, NULL) != AOTPACK_OK) next++;
+  if (next == end || !agrees_with) return AOTPACK_OK;
+  Native other = {};
+  aotpack_status status = load(&other, d, next, error);
+  __typeof__(aot_probe) *probe = status == AOTPACK_OK ? dlsym(other.library, "aot_probe") : NULL;
+  if (probe && !agrees_with(probe))
+    status = fail(error, AOTPACK_UNSUPPORTED,
+                  "on this CPU the %s variant does not give the results of %s",
+                  native->variant->name, next->name);
+  if (other.library) dlclose(other.library);
+  return status;
+}
+
+static aotpack_status load_variant(Native *native, const Description *d,
+                                   const VariantRecord *variant, aotpack_error *error) {
+  TRY(check_features(native, *variant, error));
+  if (variant != native->variant) TRY(load(native, d, variant, error));
+  return check_results(native, d, error);
+}
+
 static aotpack_status load_best(Native *native, const Description *d, const char *name,
                                 aotpack_error *error) {
   // The last variant runs on any CPU of the platform, so it does the feature detection.
   const VariantRecord *last = &d->variants.items[d->variants.count - 1];
   TRY(load(native, d, last, error));
   for (const VariantRecord *variant = d->variants.items; variant <= last; variant++) {
-    if (name ? strcmp(name, variant->name) : check_features(native, *variant, NULL) != AOTPACK_OK)
-      continue;
-    TRY(check_features(native, *variant, error));
-    return variant == last ? AOTPACK_OK : load(native, d, variant, error);
+    if (name && strcmp(name, variant->name)) continue;
+    aotpack_error reason;
+    aotpack_status status = load_variant(native, d, variant, &reason);
+    if (status == AOTPACK_UNSUPPORTED && !name && variant < last) continue;
+    return status == AOTPACK_OK ? status : fail(error, status, "%s", reason.message);
   }
-  if (!name) return check_features(native, *last, error);
   return fail(error, AOTPACK_INVALID_ARGUMENT, "this model has no variant %s for %s", name,
               d->model->platform);
 }

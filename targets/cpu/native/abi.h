@@ -13,6 +13,8 @@
 #define AOT_CAN_PROFILE (1u << 1)
 // It has aot_sample.
 #define AOT_CAN_SAMPLE (1u << 2)
+// It has aot_probe and aot_agrees_with.
+#define AOT_CAN_PROBE (1u << 3)
 
 typedef struct {
   uint32_t size;
@@ -59,6 +61,12 @@ AOT_EXPORT const aot_info *aot_describe(void);
 
 // Whether this CPU and its operating system offer a feature such as "avx2".
 AOT_EXPORT int aot_host_has(const char *feature);
+
+// The first runs a small fixed computation, and returns 0 if it has no memory. The second says
+// whether its results are those of another variant of the same package, but for rounding.
+#define AOT_PROBE_RESULTS 2752
+AOT_EXPORT int aot_probe(float *results);
+AOT_EXPORT int aot_agrees_with(int (*other_probe)(float *results));
 
 // Functions that can fail return a static message, or NULL on success.
 AOT_EXPORT const char *aot_open(const aot_options *options, aot_session **session);

@@ -5,19 +5,23 @@
 
 #if defined(__x86_64__)
 #include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 
-enum { EAX, EBX, ECX };
-enum { YMM_STATE = 0x06, ZMM_STATE = 0xe6 };
+enum { EAX, EBX, ECX, EDX };
+enum { YMM_STATE = 0x06, ZMM_STATE = 0xe6, TILE_STATE = 0x60000 };
+enum { ARCH_REQ_XCOMP_PERM = 0x1023, XFEATURE_XTILEDATA = 18 };
 
 static const struct {
   const char *name;
   unsigned leaf, subleaf, reg, bit, state;
 } FEATURES[] = {
-    {"fma", 1, 0, ECX, 12, YMM_STATE},      {"f16c", 1, 0, ECX, 29, YMM_STATE},
-    {"avx2", 7, 0, EBX, 5, YMM_STATE},      {"avx512f", 7, 0, EBX, 16, ZMM_STATE},
-    {"avx512dq", 7, 0, EBX, 17, ZMM_STATE}, {"avx512bw", 7, 0, EBX, 30, ZMM_STATE},
-    {"avx512vl", 7, 0, EBX, 31, ZMM_STATE}, {"avx512vnni", 7, 0, ECX, 11, ZMM_STATE},
-    {"avxvnni", 7, 1, EAX, 4, YMM_STATE},
+    {"fma", 1, 0, ECX, 12, YMM_STATE},       {"f16c", 1, 0, ECX, 29, YMM_STATE},
+    {"avx2", 7, 0, EBX, 5, YMM_STATE},       {"avx512f", 7, 0, EBX, 16, ZMM_STATE},
+    {"avx512dq", 7, 0, EBX, 17, ZMM_STATE},  {"avx512bw", 7, 0, EBX, 30, ZMM_STATE},
+    {"avx512vl", 7, 0, EBX, 31, ZMM_STATE},  {"avx512vnni", 7, 0, ECX, 11, ZMM_STATE},
+    {"avxvnni", 7, 1, EAX, 4, YMM_STATE},    {"amx_tile", 7, 0, EDX, 24, TILE_STATE},
+    {"amx_int8", 7, 0, EDX, 25, TILE_STATE},
 };
 
 // A wide register is usable only if the operating system saves it.
@@ -28,13 +32,18 @@ static unsigned saved_state(void) {
   return low;
 }
 
+// Linux lets a process use AMX only once it has asked.
+static int may_use(unsigned state) {
+  if ((saved_state() & state) != state) return 0;
+  return state != TILE_STATE || !syscall(SYS_arch_prctl, ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA);
+}
+
 int aot_host_has(const char *feature) {
   for (size_t i = 0; i < sizeof FEATURES / sizeof *FEATURES; i++) {
     unsigned r[4];
     if (strcmp(feature, FEATURES[i].name)) continue;
     return __get_cpuid_count(FEATURES[i].leaf, FEATURES[i].subleaf, r, r + 1, r + 2, r + 3) &&
-           (r[FEATURES[i].reg] >> FEATURES[i].bit & 1) &&
-           (saved_state() & FEATURES[i].state) == FEATURES[i].state;
+           (r[FEATURES[i].reg] >> FEATURES[i].bit & 1) && may_use(FEATURES[i].state);
   }
   return 0;
 }
@@ -47,7 +56,10 @@ int aot_host_has(const char *feature) { return !strcmp(feature, "dotprod"); }
 #else
 #include <sys/auxv.h>
 
+enum { I8MM_BIT = 1 << 13 };  // older C libraries have no name for it
+
 int aot_host_has(const char *feature) {
+  if (!strcmp(feature, "i8mm")) return (getauxval(AT_HWCAP2) & I8MM_BIT) != 0;
   return !strcmp(feature, "dotprod") && getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
 }
 

@@ -103,8 +103,9 @@ static size_t task_count(const Linear *op) {
 }
 
 void linear(Pool *pool, const Linear *op) {
+  // It makes several passes over a row.
   if (op->norm || op->weight.format->quantize_inputs)
-    pool_run_rows(pool, prepare_row, op, op->rows, op->weight.inputs);
+    pool_run_rows(pool, prepare_row, op, op->rows, 4 * op->weight.inputs);
   pool_run(pool, gemm_task, op, task_count(op));
 }
 

@@ -142,7 +142,7 @@ static void run_row_group(const void *job, size_t index) {
 }
 
 void pool_run_rows(Pool *pool, Task *row_task, const void *job, size_t rows, size_t width) {
-  size_t most_rows = ELEMENTS_PER_TASK / width + 1;
+  size_t most_rows = (ELEMENTS_PER_TASK + width - 1) / width;
   RowGroups all = {row_task, job, rows, (rows + most_rows - 1) / most_rows};
   pool_run(pool, run_row_group, &all, all.groups);
 }

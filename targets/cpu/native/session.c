@@ -6,8 +6,9 @@
 #include "session.h"
 
 const aot_info *aot_describe(void) {
-  static const aot_info info = {sizeof info, AOT_ABI_VERSION,
-                                AOT_CAN_CHECK_INPUTS | AOT_CAN_PROFILE | AOT_CAN_SAMPLE};
+  static const aot_info info = {
+      sizeof info, AOT_ABI_VERSION,
+      AOT_CAN_CHECK_INPUTS | AOT_CAN_PROFILE | AOT_CAN_SAMPLE | AOT_CAN_PROBE};
   return &info;
 }
 

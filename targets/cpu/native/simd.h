@@ -16,12 +16,14 @@
 //   dot_byte_pairs(sum, w, x)  adds to each 16-bit half of a lane the products of its two unsigned
 //                              bytes with those of x. A pair must fit in 16 bits; the sum may wrap.
 //
-// With a unit that multiplies whole matrices of bytes, it adds what formats/span_gemm.h calls:
+// With a unit that multiplies whole matrices of bytes, it adds:
 //
-//   MATRIX_ROWS, FEWEST_MATRIX_ROWS, multiply_matrices
+//   MATRIX_ROWS, FEWEST_MATRIX_ROWS           the rows of its tile, and the fewest that it pays for
+//   multiply_matrices(rows, in, ahead, sums)  dot_bytes' sums. It may read rows up to a multiple
+//   of 16. claim_matrix_unit(), release_matrix_unit()
 #pragma once
 
-#include "vectors.h"
+#include "operands.h"
 // The instruction set's header needs those types.
 #include AOT_ISA
 

@@ -28,17 +28,5 @@ typedef uint16_t Halves __attribute__((ext_vector_type(LANES)));
     loaded;                                  \
   })
 
-// Each tile prefetches part of the weights that come next, so that memory reads overlap arithmetic.
-typedef struct {
-  uintptr_t address;
-  size_t stride;
-} Prefetcher;
-
-INLINE void prefetch(Prefetcher *ahead, int count) {
-  UNROLLED for (int i = 0; i < count; i++, ahead->address += ahead->stride) {
-    __builtin_prefetch((const void *)ahead->address);
-  }
-}
-
 INLINE Floats load(const float *from) { return LOAD(Floats, from); }
 INLINE void store(float *to, Floats x) { memcpy(to, &x, sizeof x); }

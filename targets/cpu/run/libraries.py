@@ -1,6 +1,8 @@
 """Chooses among a package's native libraries."""
 
+import logging
 import platform
+from collections.abc import Sequence
 from typing import TypedDict
 
 from aotpack.runtime.errors import OptionError, PackageError
@@ -10,6 +12,8 @@ from aotpack.targets.cpu.run import native
 # The device of a cross-build's check route: the same programs, compiled for the build's host.
 TWIN = "twin"
 PLATFORM_NAMES = ("linux-x86_64", "linux-aarch64", "macos-arm64")
+
+logger = logging.getLogger("aotpack")
 
 
 class Library(TypedDict):
@@ -47,7 +51,7 @@ def missing_features(package: Package) -> dict[str, list[str]]:
 
 
 def choose_library(package: Package, device: str | None) -> Library:
-    """The fastest that this CPU can run, unless `device` names a variant."""
+    """The fastest that this CPU runs correctly, unless `device` names a variant."""
     twin: Library | None = package.manifest["target_settings"].get("twin")
     if device == TWIN and twin and twin["platform"] == host_platform():
         return twin
@@ -58,8 +62,14 @@ def choose_library(package: Package, device: str | None) -> Library:
             f"{package.name} was built for {', '.join(sorted(built))}, and this host is "
             f"{host_platform()}. {_advice()}"
         )
+    runnable = [each for each in _for_this_platform(package) if not missing[each["variant"]]]
     if device in (None, "cpu"):
-        device = next((name for name, lacking in missing.items() if not lacking), list(missing)[-1])
+        while fault := _disagreement(package, runnable):
+            logger.warning("%s, so it is not used", fault)
+            del runnable[0]
+        if runnable:
+            return runnable[0]
+        device = list(missing)[-1]
     if device not in missing:
         raise OptionError(
             f"--device {device} is not among this package's: cpu, {', '.join(missing)}"
@@ -68,7 +78,22 @@ def choose_library(package: Package, device: str | None) -> Library:
         raise PackageError(
             f"the {device} variant needs {', '.join(missing[device])}, which this CPU lacks"
         )
-    return next(library for library in _for_this_platform(package) if library["variant"] == device)
+    runnable = runnable[[each["variant"] for each in runnable].index(device) :]
+    if fault := _disagreement(package, runnable):
+        raise PackageError(fault)
+    return runnable[0]
+
+
+def _disagreement(package: Package, runnable: Sequence[Library]) -> str | None:
+    """Checks the first against the next, since its build may have had no CPU that could run it."""
+    if len(runnable) < 2:
+        return None
+    first, second = (native.load(bytes(package.view(each["member"]))) for each in runnable[:2])
+    can_probe = first.aot_describe().contents.capabilities & native.CAN_PROBE
+    if not can_probe or first.aot_agrees_with(second.aot_probe):
+        return None
+    names = [each["variant"] for each in runnable]
+    return f"on this CPU the {names[0]} variant does not give the results of {names[1]}"
 
 
 def _advice() -> str:

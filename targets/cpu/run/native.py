@@ -12,7 +12,7 @@ from typing import Any
 from aotpack.runtime.errors import PackageError
 
 ABI_VERSION = 1
-CAN_SAMPLE = 1 << 2
+CAN_SAMPLE, CAN_PROBE = 1 << 2, 1 << 3
 
 # What each step passes is packed as bytes. A step leaves the CPU's caches cold, and then ctypes'
 # structures cost several times more.
@@ -37,6 +37,7 @@ class Options(ctypes.Structure):
 _FUNCTIONS: dict[str, tuple[Any, list[Any]]] = {
     "aot_describe": (POINTER(Info), []),
     "aot_host_has": (c_int, [c_char_p]),
+    "aot_agrees_with": (c_int, [c_void_p]),
     "aot_open": (c_char_p, [POINTER(Options), POINTER(c_void_p)]),
     "aot_workspace_bytes": (c_uint64, [c_uint32, c_uint64]),
     "aot_run": (c_char_p, [c_void_p, c_char_p]),

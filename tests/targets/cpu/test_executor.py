@@ -88,7 +88,9 @@ def test_every_variant_verifies_and_gives_identical_logits_in_every_way(checkpoi
         path = build(checkpoint("qwen3_vl_moe"), output=tmp_path / "all.pkg")
     variants = Package.open(path).manifest["verification"]["variants"]
     executed = [variant["name"] for variant in variants if variant["status"] == "executed"]
-    assert executed[0].endswith("avx512vnni") and {"avx2", "portable"} <= set(executed)
+    assert {"avx512vnni", "avx2", "portable"} <= {
+        name.removeprefix("emulated-") for name in executed
+    }
     for device in executed:
         results = five_ways(path, prompts_for(path), device)
         assert all(outputs == results["alone"] for outputs in results.values()), device

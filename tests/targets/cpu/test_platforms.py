@@ -18,7 +18,7 @@ from support.emulation import emulating
 from support.instruction_sets import is_x86
 
 pytestmark = pytest.mark.skipif(not is_x86(), reason="it cross-builds from x86")
-ARM_CORES = {"neoverse-n1": "dotprod", "cortex-a72": "neon"}
+ARM_CORES = {"max": "i8mm", "neoverse-n1": "dotprod", "cortex-a72": "neon"}
 ARM = {"platform": "linux-aarch64"}
 
 
@@ -82,7 +82,7 @@ def test_a_cross_build_is_verified_by_its_twin_and_never_falls_back_to_it(arm_pa
         ARM_CORES.values(), "by proxy"
     )
     printed = CliRunner().invoke(main, ["inspect", str(arm_package)]).stdout
-    assert "on the host's CPU (twin), by proxy for dotprod" in printed
+    assert "on the host's CPU (twin), by proxy for i8mm" in printed
     assert replay(package, "twin").startswith("twin is ")
     with pytest.raises(PackageError, match=r"linux-aarch64.*--platform linux-x86_64"):
         LLM(arm_package)

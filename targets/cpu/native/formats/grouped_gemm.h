@@ -15,9 +15,7 @@ enum {
   SUBGROUPS = GROUP / SUBGROUP,
   SUB_STEPS = SUBGROUP / QUAD,
   STEPS = GROUP / QUAD,
-  FEW_REGISTERS = ACCUMULATORS < 2 * TILE_ROWS * PANEL_VECTORS,
-  // With few registers, a wider tile, a longer loop body or unpacking in a tall tile would spill.
-  TALLEST_WIDE_TILE = FEW_REGISTERS ? ACCUMULATORS / PANEL_VECTORS - 1 : TILE_ROWS,
+  // With few registers, a longer loop body or unpacking in a tall tile would spill.
   UNROLLED_STEPS = !FEW_REGISTERS ? SUB_STEPS
   : UNPACKS                       ? 4
                                   : 8,
@@ -89,7 +87,7 @@ INLINE void gemm_subgroup(int rows, int vectors, int first, int sub, const Weigh
 
 INLINE void gemm_tile(int rows, Chunk *chunk, const InputGroup *x,
                       Floats products[][PANEL_VECTORS]) {
-  const int vectors = rows > TALLEST_WIDE_TILE ? 1 : PANEL_VECTORS;
+  const int vectors = gemm_vectors(rows);
   Floats in_registers[TILE_ROWS][PANEL_VECTORS];
   Floats(*totals)[PANEL_VECTORS] = FEW_REGISTERS ? products : in_registers;
   if (chunk->first_group) {

@@ -3,7 +3,15 @@
 
 #include "format.h"
 
-enum { QUAD = 4 };  // the inputs in one lane
+enum {
+  QUAD = 4,  // the inputs in one lane
+  FEW_REGISTERS = ACCUMULATORS < 2 * TILE_ROWS * PANEL_VECTORS,
+};
+
+// A tile as wide as the panel needs a register for its second vector of weights too.
+INLINE int gemm_vectors(int rows) {
+  return rows * PANEL_VECTORS < ACCUMULATORS ? PANEL_VECTORS : 1;
+}
 
 // Integers have no NaN, so the scale carries it. A row so small that its squares would underflow
 // counts as zeros.

@@ -1,29 +1,15 @@
 // The int8 GEMM for CPUs with a byte dot product. Activations have one scale for a whole SPAN, so
 // the inner loop only multiplies. A span's integer sum is exact, and spans are added in order, so
 // neither tiling nor a matrix unit changes a result.
-#include "../hadamard.h"
 
 enum {
-  SPAN_TILE_ROWS = ACCUMULATORS >= 8 * PANEL_VECTORS ? 8 : TILE_ROWS,
-  STEP_BYTES = PANEL * QUAD,
+  SPAN_TILE_ROWS = FEW_REGISTERS ? TILE_ROWS : 8,
   CARRIED_ZERO_POINT = UNSIGNED_WEIGHTS ? ZERO_POINT : 0,
 };
 
-// One span of one row's quantized activations. Stored as [rows][spans].
-typedef struct {
-  float scale;
-  int32_t zero_point_term;
-  _Alignas(CACHE_LINE) int8_t quants[];
-} InputSpan;
-
-INLINE size_t row_bytes(const Linear *op) {
-  const size_t inputs = op->weight.inputs;
-  return ceil_div(inputs, SPAN) * sizeof(InputSpan) + ceil_div(inputs, GROUP) * GROUP;
-}
-
+// The scratch is [spans][rows].
 INLINE InputSpan *span_at(const Linear *op, size_t row, size_t first) {
-  const size_t offset = row * row_bytes(op) + first + first / SPAN * sizeof(InputSpan);
-  return (InputSpan *)((uint8_t *)op->scratch + offset);
+  return (InputSpan *)op->scratch + first / SPAN * op->rows + row;
 }
 
 static void quantize_inputs(const Linear *op, size_t row, size_t first, size_t count,
@@ -38,31 +24,40 @@ static void quantize_inputs(const Linear *op, size_t row, size_t first, size_t c
   span->zero_point_term = -CARRIED_ZERO_POINT * __builtin_reduce_add(totals);
 }
 
-// One span of some rows, and of one panel.
+// One span of some rows, times one panel.
 typedef struct {
-  const int8_t *quants;  // of the first row
-  size_t row_bytes, steps;
-  const Ints *weights;
-} Operands;
+  Operands in;
+  Prefetcher ahead;
+  bool is_first;
+  Floats (*products)[PANEL_VECTORS];
+} Tile;
 
-INLINE void dot_tile(int rows, Operands in, Prefetcher *shared, Ints sums[][PANEL_VECTORS]) {
-  const int vectors = tile_vectors(rows, PANEL_VECTORS);
-  Prefetcher ahead = *shared;
+INLINE void add_sum(const Tile *tile, size_t row, int v, Ints sum) {
+  const InputSpan *span = tile->in.rows + row;
+  const Floats product = CONVERT(Floats, sum + span->zero_point_term) * span->scale;
+  tile->products[row][v] = tile->is_first ? product : tile->products[row][v] + product;
+}
+
+INLINE void dot_tile(int rows, Tile *tile) {
+  const int vectors = gemm_vectors(rows);
+  const Operands in = tile->in;
+  Prefetcher ahead = tile->ahead;
   ROLLED for (int first = 0; first < PANEL_VECTORS; first += vectors) {
-    Ints tile[SPAN_TILE_ROWS][PANEL_VECTORS];
-    FOR_TILE(r, rows, v, vectors) tile[r][v] = 0;
-    _Pragma("clang loop unroll_count(2)") for (size_t step = 0; step < in.steps; step++) {
+    Ints sums[SPAN_TILE_ROWS][PANEL_VECTORS];
+    FOR_TILE(r, rows, v, vectors) sums[r][v] = 0;
+    ROLLED for (size_t steps = 0; steps < in.steps; steps += 2)
+        UNROLLED for (int i = 0; i < 2; i++) {
       prefetch(&ahead, vectors);
       FOR_TILE(r, rows, v, vectors) {
-        Ints weights = in.weights[step * PANEL_VECTORS + first + v];
+        Ints weights = in.weights[steps + i][first + v];
         if (!UNSIGNED_WEIGHTS) weights ^= (int32_t)0x80808080;
-        int32_t x = LOAD(int32_t, in.quants + r * in.row_bytes + step * QUAD);
-        tile[r][v] = dot_bytes(tile[r][v], weights, x);
+        int32_t x = LOAD(int32_t, in.rows[r].quants + (steps + i) * QUAD);
+        sums[r][v] = dot_bytes(sums[r][v], weights, x);
       }
     }
-    FOR_TILE(r, rows, v, vectors) sums[r][first + v] = tile[r][v];
+    FOR_TILE(r, rows, v, vectors) add_sum(tile, r, first + v, sums[r][v]);
   }
-  *shared = ahead;
+  tile->ahead = ahead;
 }
 
 #ifdef MATRIX_ROWS
@@ -71,35 +66,45 @@ enum { ROWS_AT_ONCE = MATRIX_ROWS };
 enum { ROWS_AT_ONCE = SPAN_TILE_ROWS };
 #endif
 
-static void sum_products(size_t rows, Operands in, Prefetcher *ahead, Ints sums[][PANEL_VECTORS]) {
+static void multiply_tile(size_t rows, Tile *tile) {
 #ifdef MATRIX_ROWS
-  if (rows >= FEWEST_MATRIX_ROWS)
-    return multiply_matrices(rows, in.quants, in.row_bytes, in.weights, in.steps, ahead, sums);
+  if (rows >= FEWEST_MATRIX_ROWS) {
+    Ints sums[MATRIX_ROWS][PANEL_VECTORS];
+    multiply_matrices(rows, tile->in, &tile->ahead, sums);
+    for (size_t r = 0; r < rows; r++)
+      UNROLLED for (int v = 0; v < PANEL_VECTORS; v++) add_sum(tile, r, v, sums[r][v]);
+    return;
+  }
 #endif
-  WITH_ROWS_UP_TO(SPAN_TILE_ROWS, rows, dot_tile, in, ahead, sums);
+  WITH_ROWS_UP_TO(SPAN_TILE_ROWS, rows, dot_tile, tile);
 }
 
-static void multiply(const Linear *op, const WeightGroup *groups, Block *block) {
+static void multiply_spans(const Linear *op, const WeightGroup *groups, Block *block) {
   const size_t inputs = ceil_div(op->weight.inputs, GROUP) * GROUP;
   const size_t tiles = ceil_div(block->rows, ROWS_AT_ONCE);
   for (size_t first = 0; first < inputs; first += SPAN) {
-    Operands in = {NULL, row_bytes(op), min_size(inputs - first, SPAN) / QUAD,
-                   (const Ints *)(groups + first / GROUP)};
-    Prefetcher ahead = {
-        (uintptr_t)in.weights + (tiles == 1 ? PREFETCH_BYTES : in.steps * STEP_BYTES),
-        ceil_div(CACHE_LINE, tiles)};
+    const size_t count = min_size(inputs - first, SPAN);
+    const WeightGroup *weights = groups + first / GROUP;
+    Tile tile = {{NULL, weights->quads, count / QUAD}, .is_first = !first};
+    tile.ahead.address = (uintptr_t)weights + (tiles == 1 ? PREFETCH_BYTES : count * PANEL);
+    tile.ahead.stride = ceil_div(CACHE_LINE, tiles);
     for (size_t top = 0; top < block->rows; top += ROWS_AT_ONCE) {
       const size_t rows = min_size(block->rows - top, ROWS_AT_ONCE);
-      if (first + SPAN >= inputs) prefetch_outputs(block, top, rows);
-      Ints sums[ROWS_AT_ONCE][PANEL_VECTORS];
-      in.quants = span_at(op, block->first_row + top, first)->quants;
-      sum_products(rows, in, &ahead, sums);
-      for (size_t r = 0; r < rows; r++) UNROLLED for (int v = 0; v < PANEL_VECTORS; v++) {
-          const InputSpan *span = span_at(op, block->first_row + top + r, first);
-          Floats *total = &block->products[top + r][v];
-          Floats product = CONVERT(Floats, sums[r][v] + span->zero_point_term) * span->scale;
-          *total = first ? *total + product : product;
-        }
+      if (first + count == inputs) prefetch_outputs(block, top, rows);
+      tile.in.rows = span_at(op, block->first_row + top, first);
+      tile.products = block->products + top;
+      multiply_tile(rows, &tile);
     }
   }
+}
+
+static void multiply(const Linear *op, const WeightGroup *groups, Block *block) {
+#ifdef MATRIX_ROWS
+  const bool uses_unit = block->rows >= FEWEST_MATRIX_ROWS;
+  if (uses_unit) claim_matrix_unit();
+  multiply_spans(op, groups, block);
+  if (uses_unit) release_matrix_unit();
+#else
+  multiply_spans(op, groups, block);
+#endif
 }

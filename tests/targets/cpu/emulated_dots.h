@@ -1,5 +1,4 @@
-// The real AVX-512 header, with its few instructions written out as Intel documents them. It lets
-// an AVX2 machine run that variant's tiles, layouts and 8-bit activations.
+// The VNNI instructions, written out as Intel documents them, for a machine with only AVX2.
 #include <immintrin.h>
 
 INLINE Ints emulated_round(Floats x) {
@@ -26,4 +25,13 @@ INLINE Ints emulated_words(Ints sum, Ints a, Ints b) {
 #define _mm512_dpbusd_epi32(sum, a, b) emulated_bytes((Ints)(sum), (Ints)(a), (Ints)(b))
 #define _mm512_dpwssd_epi32(sum, a, b) (__m512i) emulated_words((Ints)(sum), (Ints)(a), (Ints)(b))
 
-#include "isa/avx512vnni.h"
+INLINE Ints widened(__m256i half) {
+  Ints whole = 0;
+  whole.lo = (typeof(whole.lo))half;
+  return whole;
+}
+
+#define _mm256_dpbusd_avx_epi32(sum, a, b) \
+  (__m256i) emulated_bytes(widened(sum), widened(a), widened(b)).lo
+#define _mm256_dpwssd_avx_epi32(sum, a, b) \
+  (__m256i) emulated_words(widened(sum), widened(a), widened(b)).lo

@@ -1,0 +1,3 @@
+// The real header over emulated instructions, so that its tiles and layouts run on AVX2.
+#include "emulated_dots.h"
+#include "isa/avxvnni.h"
