@@ -1,4 +1,4 @@
-"""Rotated integer layers on inputs that are hard for them, and the variants that no CPU here has."""
+"""Rotated integer layers on inputs that are hard for them, and variants that few CPUs can run."""
 
 import logging
 from contextlib import closing
@@ -10,7 +10,6 @@ import torch
 from aotpack.builder import build
 from aotpack.builder.conformance.op_cases import CASES, make_case
 from aotpack.builder.conformance.op_checks import CompiledCases
-from aotpack.builder.quantization.formats import encode
 from aotpack.builder.quantization.rotation import rotate, unrotate
 from aotpack.builder.weights import Matrix, Weight
 from aotpack.runtime import LLM, PackageError
@@ -99,22 +98,16 @@ def test_no_sum_overflows_when_weights_and_inputs_line_up(compiled):
             assert error.max() < 0.02, (variant.name, name)
 
 
-@pytest.mark.parametrize("size", [300, 10_000])
+@pytest.mark.parametrize("size", [1, 300, 10_000])
 @pytest.mark.parametrize("column", [7, 4100])
-def test_a_huge_activation_costs_its_row_less_than_in_unrotated_groups(size, column, compiled):
-    """Qwen's reach some thousands, where the rest are about 1."""
+def test_a_huge_activation_adds_nothing_to_the_relative_error(size, column, compiled):
+    """With a scale for each 64 and no rotation, one of 300 makes the error 0.016 to 0.018."""
     x = torch.randn(30, INPUTS, generator=torch.Generator().manual_seed(1))
     x[:, column] = size
     expected = x @ GAUSSIAN.T
-    in_groups = encode(x, "int8").decode() @ encode(GAUSSIAN, "int8").decode().T
     for variant in compiled.variants:
         error = results(compiled, variant, x)[0][:, : len(GAUSSIAN)] - expected
-        print(
-            variant.name,
-            error.norm() / expected.norm(),
-            (in_groups - expected).norm() / expected.norm(),
-        )
-        assert error.norm() < 0.02 * expected.norm(), variant.name
+        assert error.norm() < 0.014 * expected.norm(), variant.name
 
 
 @on_x86

@@ -65,6 +65,10 @@ def test_every_op_has_work_for_64_threads(counting_package, capfd):
         (tower,) = steps("vision", lambda: llm.chat([{"role": "user", "content": picture}], params))
         prefill, *_, alone = steps("decoder", lambda: llm.generate([[7] * 4000], params))
         *_, batch = steps("decoder", lambda: llm.generate([[n] * 8 for n in range(16)], params))
-    for each in (tower, prefill, alone, batch):
-        print(each)
-    assert 0
+    # A chunk of a prompt that yields no token leaves its last layer no rows, and so no tasks.
+    for label, counts in tower + prefill:
+        assert all(count >= THREADS for count in counts if count), label
+    # In decode the other ops have a few rows of work, which one thread does sooner.
+    for step in (alone, batch):
+        heavy = [max(n) for label, n in step if label.startswith(("linear", "paged_attention"))]
+        assert len(heavy) == 6 and min(heavy) >= THREADS, step
