@@ -4,6 +4,7 @@ Applied to weights and activations alike, it changes no product. The cpu target'
 does the same to activations.
 """
 
+import math
 from collections.abc import Iterator
 from functools import cache
 
@@ -57,4 +58,4 @@ def _matrix(size: int) -> Tensor:
     if size == 1:
         return torch.ones(1, 1)
     half = _matrix(size // 2).sign()
-    return torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]), half) / size**0.5
+    return torch.kron(torch.tensor([[1.0, 1.0], [1.0, -1.0]]), half) / math.sqrt(size)

@@ -25,5 +25,5 @@ TARGET = Target(
             name="kv_cache_dtype", help="auto, or int8 for half of the memory.", default="auto"
         ),
     ),
-    hardware="x86-64 has run on hardware, Linux on Arm under qemu, and macOS not at all",
+    hardware="x86-64 has run on hardware (AMX in emulation), Arm Linux under qemu, and macOS never",
 )
