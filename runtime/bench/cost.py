@@ -23,10 +23,15 @@ def cost_of(package: Package) -> Cost:
     for node in graph["nodes"]:
         for matrix, share in _matrices(node, widths):
             weights = share * math.prod(matrix["shape"])
-            bits = _CENTERED_INT4_BITS if matrix.get("centered") else _BITS[matrix["format"]]
-            step_bytes += weights * bits / 8
+            step_bytes += weights * _bits(matrix) / 8
             operations["outputs" if node["rows"] == "outputs" else "tokens"] += 2 * weights
     return Cost(step_bytes, operations["tokens"], operations["outputs"])
+
+
+def _bits(matrix: dict[str, Any]) -> float:
+    if matrix["format"] == "int8" and matrix.get("rotated"):
+        return 8 + _BITS["f32"] / int(matrix["shape"][1])  # one scale a row
+    return _CENTERED_INT4_BITS if matrix.get("centered") else _BITS[matrix["format"]]
 
 
 def _matrices(node: dict[str, Any], widths: dict[str, int]) -> list[tuple[Any, float]]:
