@@ -229,7 +229,7 @@ def _node_to_json(node: fx.Node) -> dict[str, Any]:
         weight = weight_of(argument)
         weight_format = weight.format if isinstance(weight, Matrix) else "f32"
         described = {"weight": weight.name, "shape": weight.shape, "format": weight_format}
-        marks = ("centered", "kept", "rotated") if isinstance(weight, Matrix) else ()
+        marks = ("calibrated", "centered", "kept", "rotated") if isinstance(weight, Matrix) else ()
         return described | {mark: True for mark in marks if getattr(weight, mark)}
 
     arguments = fx.map_arg(node.kwargs, reference)

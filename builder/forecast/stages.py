@@ -12,7 +12,7 @@ from aotpack.builder.graph import Graph, value_of
 from aotpack.builder.lowering.backend import Backend
 from aotpack.builder.progress import Progress, naming_failures
 from aotpack.builder.quantization.calibration.calibrate import INT8_SHARE
-from aotpack.builder.quantization.quantize import assign_formats, is_calibrated
+from aotpack.builder.quantization.quantize import assign_formats
 from aotpack.builder.source.caveats import caveats
 from aotpack.builder.source.checkpoint import Checkpoint
 from aotpack.builder.source.pooling import Convert
@@ -135,7 +135,7 @@ def _footprint(
 ) -> Footprint:
     assign_formats(graphs, checkpoint, weights)
     backend.forms.apply(graphs)
-    widened = INT8_SHARE if is_calibrated(checkpoint, weights) else 0
+    widened = INT8_SHARE if weights == "int4" else 0
     size = sizes.weight_bytes(graphs, widened)
     return Footprint(
         package=size + tokenizer_bytes,

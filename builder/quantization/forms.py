@@ -39,7 +39,7 @@ class Forms:
 
 
 def ops_marked(mark: str, package: Package) -> set[str]:
-    """The ops of the package that have a matrix which is "centered", "kept" or "rotated"."""
+    """The package's ops with a matrix that is "calibrated", "centered", "kept" or "rotated"."""
     return {op for op, argument in _arguments(package) if mark in argument}
 
 

@@ -23,6 +23,7 @@ def quantize_graphs(
     weight_format: str,
     progress: Progress,
     forms: Forms,
+    calibrating: bool = True,
 ) -> None:
     assign_formats(graphs, checkpoint, weight_format)
     forms.apply(graphs)
@@ -39,8 +40,8 @@ def quantize_graphs(
             "--weights int8 loses far less."
         )
     _widen(graphs, {matrix for matrix in _int4_matrices(graphs) if _overflows(matrix)})
-    if is_calibrated(checkpoint, weight_format):
-        calibrate(graphs["decoder"], checkpoint, progress)
+    if calibrating:
+        calibrate(graphs, checkpoint, progress)
 
 
 def assign_formats(graphs: Mapping[str, Graph], checkpoint: Checkpoint, weight_format: str) -> None:
@@ -57,11 +58,6 @@ def assign_formats(graphs: Mapping[str, Graph], checkpoint: Checkpoint, weight_f
             node.meta["weight"] = Matrix(parts, weight_format)
     if weight_format == "int4":
         _widen(graphs, _unfit_for_int4(graphs, checkpoint) & _int4_matrices(graphs))
-
-
-def is_calibrated(checkpoint: Checkpoint, weight_format: str) -> bool:
-    """Only a model that writes text can be. One that keeps its levels need not be."""
-    return weight_format == "int4" and not checkpoint.pooling
 
 
 def _is_rounded(node: fx.Node, parameters: Container[str]) -> bool:
@@ -105,7 +101,7 @@ def _change(graphs: Mapping[str, Graph], matrices: Container[object], **changes:
 
 
 def _unfit_for_int4(graphs: Mapping[str, Graph], checkpoint: Checkpoint) -> set[object]:
-    """A vision tower, which text cannot calibrate, and the LM head, whose error no later layer can
+    """A vision tower, which is not calibrated, and the LM head, whose error no later layer can
     compensate for."""
     nodes = list(graphs["vision"].weights()) if "vision" in graphs else []
     if not checkpoint.pooling:

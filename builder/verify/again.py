@@ -7,7 +7,7 @@ from aotpack.builder.lowering.backend import Backend
 from aotpack.builder.passes.residual_streams import has_scaled_streams, scale_residual_streams
 from aotpack.builder.progress import Progress, naming_failures
 from aotpack.builder.quantization.forms import Forms, ops_marked
-from aotpack.builder.quantization.quantize import is_calibrated, quantize_graphs
+from aotpack.builder.quantization.quantize import quantize_graphs
 from aotpack.builder.source.checkpoint import Checkpoint
 from aotpack.builder.source.files import Location
 from aotpack.builder.source.pooling import Convert
@@ -37,14 +37,21 @@ def _verify(package: Package, model: str, lora: str | None, progress: Progress) 
     built, given = manifest["source"]["architecture"], checkpoint.model_class.__name__
     if built != given:
         raise VerificationError(f"{package.name} was built from {built}, and {model} is {given}")
-    if is_calibrated(checkpoint, weights) and not ops_marked("kept", package):
+    if _is_calibrated(package):
         return verify_calibrated(package, backend.compiler.variants(package), checkpoint, progress)
     progress.stage("Exporting the model")
-    graphs = quantized_graphs(checkpoint, weights, Forms.of(package))
+    graphs = quantized_graphs(checkpoint, weights, Forms.of(package), calibrating=False)
     # An older package's streams are not scaled, and it must be judged as it is.
     if "vision" in graphs and has_scaled_streams(package.json("graphs/vision.json")):
         scale_residual_streams(graphs["vision"])
     return verify_package(package, backend, checkpoint, graphs, progress)
+
+
+def _is_calibrated(package: Package) -> bool:
+    """Older packages mark no matrix so. Of those, the int4 ones that write text are."""
+    if "pooling" in package.manifest["model"]:
+        return bool(ops_marked("calibrated", package))
+    return package.manifest["weights"] == "int4" and not ops_marked("kept", package)
 
 
 def source_of(
@@ -61,7 +68,9 @@ def source_of(
     return Checkpoint(model, revisions.get(model), convert, lora, progress)
 
 
-def quantized_graphs(checkpoint: Checkpoint, weights: str, forms: Forms) -> dict[str, Graph]:
+def quantized_graphs(
+    checkpoint: Checkpoint, weights: str, forms: Forms, calibrating: bool = True
+) -> dict[str, Graph]:
     graphs = capture_programs(checkpoint)
-    quantize_graphs(graphs, checkpoint, weights, Progress(), forms)
+    quantize_graphs(graphs, checkpoint, weights, Progress(), forms, calibrating)
     return graphs

@@ -23,7 +23,7 @@ from aotpack.runtime.package import Package
 from aotpack.runtime.package.manifest import VariantRecord, Verification
 from aotpack.runtime.replay import has_experts, relative_error
 
-# How far another variant's arithmetic may raise the recorded KL divergence.
+# How far another variant's arithmetic may raise the recorded loss.
 _LOSS_FACTOR, _LOSS_MARGIN = 1.25, 0.01
 
 
@@ -47,8 +47,10 @@ def verify_calibrated(
     record["reference"], record["measured_on"] = reference.description, runnable[0].name
     record_loss(record, cases, originals, run_package(package, runnable[0].device, cases))
     for now, then in ((record, recorded), (record.get("image"), recorded.get("image"))):
-        if now and then:
-            _hold_loss(now["kl_divergence"], then["kl_divergence"])
+        if now and then and "kl_divergence" in then:
+            _hold_loss("KL divergence", now["kl_divergence"], then["kl_divergence"])
+    if "cosine" in recorded:
+        _hold_loss("cosine distance", 1 - record["cosine"], 1 - recorded["cosine"])
     warn_of_loss(record, package.manifest["weights"], progress)
     progress.advance()
 
@@ -74,9 +76,9 @@ def verify_calibrated(
     return record
 
 
-def _hold_loss(measured: float, recorded: float) -> None:
+def _hold_loss(name: str, measured: float, recorded: float) -> None:
     if not measured <= recorded * _LOSS_FACTOR + _LOSS_MARGIN:
         raise VerificationError(
-            f"verification failed: the KL divergence from this checkpoint is {measured}, and the "
-            f"build recorded {recorded}. Was the package built from it?"
+            f"verification failed: the {name} from this checkpoint is {measured:.4g}, and the "
+            f"build recorded {recorded:.4g}. Was the package built from it?"
         )

@@ -1,4 +1,4 @@
-"""Runs a decoder's graph in PyTorch on texts of equal length: fast, roughly, and differentiably."""
+"""Runs a model's graph in PyTorch on texts of equal length: fast, roughly, and differentiably."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -22,6 +22,7 @@ from aotpack.builder.graph import (
 )
 from aotpack.builder.quantization.calibration.linalg import FAST, FAST_FORMAT
 from aotpack.builder.quantization.calibration.offload import Offloader
+from aotpack.builder.quantization.calibration.texts import Texts
 from aotpack.builder.weights import Matrix, Weight
 
 Values = dict[fx.Node, Tensor]
@@ -35,14 +36,12 @@ class Interpreter:
         self.store = store
         self.calls = graph.calls()
         self._inputs = {node.name: node for node in graph.inputs}
-        self._axes = torch.ones(width_of(self._inputs["positions"]), dtype=torch.int64)
-        self._axes[-1] = not has_long_rope  # LongRoPE's second axis is 0 in short texts
+        self._has_long_rope = has_long_rope
         self._weights: dict[Weight | Matrix, Tensor] = {}
         last_users = {operand: node for node in self.calls for operand in node.all_input_nodes}
+        kept = {*graph.inputs, *graph.outputs}
         self._spent = {
-            node: [
-                x for x in node.all_input_nodes if last_users[x] is node and x.op != "placeholder"
-            ]
+            node: [x for x in node.all_input_nodes if last_users[x] is node and x not in kept]
             for node in self.calls
         }
 
@@ -62,20 +61,27 @@ class Interpreter:
             if operand.op == "get_attr":
                 self._weights.pop(_unrounded(operand), None)
 
-    def inputs(self, ids: Tensor, start: int = 0) -> Values:
-        """For the tokens [texts, count] that follow `start` others in each text."""
-        texts, count = ids.shape
-        rows = torch.arange(ids.numel())[:, None]
+    def inputs(self, texts: Texts, start: int = 0) -> Values:
+        """For tokens that follow `start` others in each text."""
+        count, rows = texts.ids.shape[1], torch.arange(texts.ids.numel())[:, None]
+        bounds = torch.arange(len(texts) + 1)[:, None] * count
+        axes = torch.ones(width_of(self._inputs["positions"]), dtype=torch.int64)
+        axes[-1] = not self._has_long_rope  # LongRoPE's second axis is 0 in short texts
         known = {
-            "token_ids": ids.reshape(-1, 1),
-            "positions": (start + rows % count) * self._axes,
+            "token_ids": texts.ids.reshape(-1, 1),
+            "positions": (start + rows % count) * axes,
             "output_rows": rows,
-            "query_starts": torch.arange(texts + 1)[:, None] * count,
-            "context_lengths": torch.full((texts, 1), start + count),
-            "state_slots": torch.arange(texts)[:, None],
+            "query_starts": bounds,
+            "cu_seqlens": bounds,
+            "context_lengths": torch.full((len(texts), 1), start + count),
+            "state_slots": torch.arange(len(texts))[:, None],
             "image_rows": torch.zeros_like(rows),
+            "token_types": torch.zeros_like(rows),
         }
-        if features := self._inputs.get("image_features"):
+        known |= {name: known[name] + x.flatten(0, 1) for name, x in texts.added.items()}
+        if texts.image_features is not None:
+            known["image_features"] = texts.image_features
+        elif features := self._inputs.get("image_features"):
             known["image_features"] = torch.zeros(1, width_of(features))
         return {node: known.get(name, torch.empty(0)) for name, node in self._inputs.items()}
 
@@ -97,13 +103,14 @@ class Interpreter:
         cache: Cache | None = None,
         watch: Callable[[fx.Node, Values], None] | None = None,
     ) -> Tensor:
-        """The logits. `watch` sees each result while its operands are still there."""
+        """The outputs, side by side. `watch` sees each result while its operands remain."""
         for node in self.calls:
             values[node] = self.call(node, values, cache)
             if watch:
                 watch(node, values)
             self.forget(node, values)
-        return values[self.graph.outputs[0]]
+        first, *others = (values[node] for node in self.graph.outputs)
+        return torch.cat([first, *others], dim=1) if others else first
 
     def call(
         self,
@@ -217,7 +224,19 @@ def _attention(
     return result.reshape(q.shape).transpose(1, 2).reshape(texts * count, -1)
 
 
+def _encoder_attention(
+    q: Tensor, k: Tensor, v: Tensor, cu_seqlens: Tensor, head_dim: int, scale: float
+) -> Tensor:
+    """The op's reference holds all of a picture's scores, in fresh memory for each layer."""
+    attend = partial(functional.scaled_dot_product_attention, scale=scale, enable_gqa=True)
+    lengths = cu_seqlens[:, 0].diff().tolist()
+    heads = (x.to(FAST).reshape(1, len(x), -1, head_dim).transpose(1, 2) for x in (q, k, v))
+    texts = zip(*(x.split(lengths, dim=2) for x in heads), strict=True)
+    return torch.cat([attend(*text) for text in texts], dim=2)[0].transpose(0, 1).flatten(1)
+
+
 _BODIES: dict[str, Callable[..., Tensor]] = {
     "embedding": _embedding,
     "linear": _linear,
+    "mm_encoder_attention": _encoder_attention,
 }

@@ -1,4 +1,4 @@
-"""Rounds a decoder's linear layers in order, each compensating for the earlier ones' error.
+"""Rounds a model's linear layers in order, each compensating for the earlier ones' error.
 
 The text goes through the original model and the rounded one side by side, an op at a time. A layer
 is fitted to turn the rounded model's inputs into the original's outputs.
@@ -22,6 +22,7 @@ from aotpack.builder.quantization.calibration.smoothing import (
     equalizing_factors,
     smoothing_factors,
 )
+from aotpack.builder.quantization.calibration.texts import Texts
 from aotpack.builder.quantization.formats import FLOAT_FORMATS, Encoded
 from aotpack.builder.quantization.rotation import rotate
 from aotpack.builder.weights import Calibrated, Matrix
@@ -34,19 +35,18 @@ _COMPENSATED = 0.4
 def quantize_in_order(
     model: Interpreter,
     linears: Mapping[fx.Node, Sensitivity],
-    batches: Sequence[Tensor],
+    batches: Sequence[Texts],
     progress: Progress,
 ) -> None:
     """Gives each of `linears` its calibrated matrix, in the format that it has."""
-    original, rounded = ([model.inputs(ids) for ids in batches] for _ in range(2))
+    original, rounded = ([model.inputs(batch) for batch in batches] for _ in range(2))
     smoothed = [n for n in linears if matrix_of(n).format == "int4" and can_smooth(n, linears)]
     for node in model.calls[: model.calls.index(max(linears)) + 1]:
         if node in linears:
             matrix, weight = matrix_of(node), model.weight(arguments_of(node)["weight"])
             factors = torch.ones(weight.shape[1])
             if matrix.format == "int4":
-                token_weights = torch.ones(batches[0].shape[1])
-                token_weights[0] = linears[node].first_token
+                token_weights = [_token_weights(x, linears[node].first_token) for x in batches]
                 gram, drift = _gram_and_drift(node, weight, original, rounded, token_weights)
                 encoded, factors = round_linear(
                     matrix, weight, gram, drift, linears[node].grams, node in smoothed
@@ -111,22 +111,26 @@ def _rounded_weights(node: fx.Node) -> dict[fx.Node, Tensor]:
     return results
 
 
+def _token_weights(batch: Texts, first: float) -> Tensor:
+    weights = torch.ones(batch.ids.shape[1])
+    weights[0] = first
+    return weights
+
+
 def _gram_and_drift(
     node: fx.Node,
     weight: Tensor,
     original: list[Values],
     rounded: list[Values],
-    token_weights: Tensor,
+    token_weights: Sequence[Tensor],
 ) -> tuple[Tensor, Tensor]:
     """x.T @ x for the layer's inputs, and the drift that `gptq_round` takes."""
     (outputs, inputs), source, residual = weight.shape, arguments_of(node)["x"], _residual(node)
     # The weights can meet the inputs' error token by token, or once at the end.
     by_token = residual is not None or 2 * outputs < inputs
     gram, drift = torch.zeros(inputs, inputs), torch.zeros(inputs, outputs if by_token else inputs)
-    for before, after in zip(original, rounded, strict=True):
-        roots = (
-            token_weights.sqrt().repeat(len(after[source]) // len(token_weights))[:, None].to(FAST)
-        )
+    for before, after, weights in zip(original, rounded, token_weights, strict=True):
+        roots = weights.sqrt().repeat(len(after[source]) // len(weights))[:, None].to(FAST)
         x, error = after[source].to(FAST) * roots, before[source] - after[source]
         add_gram(gram, x)
         if by_token:

@@ -13,13 +13,14 @@ from aotpack.builder.errors import BuildError, VerificationError
 from aotpack.builder.graph import weight_of
 from aotpack.builder.progress import Progress
 from aotpack.builder.quantization import quantize
-from aotpack.builder.quantization.calibration import calibrate, text
+from aotpack.builder.quantization.calibration import calibrate, sampling
 from aotpack.builder.quantization.calibration.gptq import Hessian, gptq_round
 from aotpack.builder.quantization.calibration.interpreter import Interpreter
 from aotpack.builder.quantization.calibration.linalg import FAST, add_gram, solve_lower
 from aotpack.builder.quantization.calibration.offload import Offloader
 from aotpack.builder.quantization.calibration.sequential import round_linear
 from aotpack.builder.quantization.calibration.smoothing import smoothing_factors
+from aotpack.builder.quantization.calibration.texts import Texts
 from aotpack.builder.quantization.formats import INT4_SCALE_RANGE, encode, in_groups
 from aotpack.builder.quantization.forms import Forms
 from aotpack.builder.quantization.rotation import unrotate
@@ -159,8 +160,8 @@ def test_the_interpreter_equals_transformers_whole_and_by_token(name, checkpoint
     graph = quantized_graphs(source, "int8", Forms())["decoder"]
     model = Interpreter(graph, Offloader(False), name == "phi3")
     expected, cache = logits_of(source, ids=IDS), model.new_cache(*IDS.shape)
-    steps = [model.run(model.inputs(IDS[:, [at]], at), cache) for at in range(IDS.shape[1])]
-    for logits in (model.run(model.inputs(IDS)), torch.stack(steps, dim=1).flatten(0, 1)):
+    steps = [model.run(model.inputs(Texts(IDS[:, [at]]), at), cache) for at in range(IDS.shape[1])]
+    for logits in (model.run(model.inputs(Texts(IDS))), torch.stack(steps, dim=1).flatten(0, 1)):
         error = relative_error(logits.float().numpy(), expected.numpy())
         assert error < (0.05 if torch.bfloat16 == FAST else 1e-4)
 
@@ -168,10 +169,12 @@ def test_the_interpreter_equals_transformers_whole_and_by_token(name, checkpoint
 def test_the_text_is_drawn_from_the_model_after_its_openings(checkpoint):
     source = Checkpoint(checkpoint("llama"))
     settings = read_text_settings(source)
-    starts = text.prompts(settings, 16, 475, 64)
+    starts = sampling.prompts(settings, 16, 475, 64)
     assert starts[1][:-1] == [source.tokenizer.bos_token_id] and len(starts[0]) > 2
     model = Interpreter(capture_programs(source)["decoder"], Offloader(False))
-    ids = text.generate(model, starts, 64, Progress())
+    texts = sampling.unwritten(starts, 64)
+    sampling.generate(model, texts, Progress())
+    ids = texts.ids
     assert [row[: len(start)] for row, start in zip(ids.tolist(), starts, strict=True)] == starts
     logprobs = logits_of(source, ids=ids).view(16, 64, -1).log_softmax(dim=-1)[:, 20:-1]
     entropy = -(logprobs.exp() * logprobs).sum(dim=-1).mean()
@@ -179,15 +182,14 @@ def test_the_text_is_drawn_from_the_model_after_its_openings(checkpoint):
 
 
 @pytest.mark.parametrize("rotated", [False, True])
-def test_calibration_beats_rounding(rotated, calibrated, monkeypatch):
+def test_calibration_beats_rounding(rotated, calibrated):
     source, graphs = calibrated("llama", rotated)
     assert {matrix.rotated for matrix in matrices(graphs["decoder"])} == {rotated}
     forms = ROTATED if rotated else Forms()
-    monkeypatch.setattr(quantize, "calibrate", lambda *_: None)
     ids = torch.randint(400, (8, 64), generator=torch.Generator().manual_seed(2))
     original, ours, plain = (
         logits_of(source, each, ids)
-        for each in (None, graphs, quantized_graphs(source, "int4", forms))
+        for each in (None, graphs, quantized_graphs(source, "int4", forms, calibrating=False))
     )
     assert kl_divergence(original, ours) < 0.9 * kl_divergence(original, plain)
 
@@ -270,7 +272,7 @@ def test_what_int4_cannot_hold_stays_int8(checkpoint, monkeypatch):
     read = source.tensors.read
     huge = "encoder.layer.0.output.dense.weight"
     monkeypatch.setattr(source.tensors, "read", lambda n: read(n) * (1e4 if n == huge else 1))
-    found = matrices(quantized_graphs(source, "int4", Forms())["encoder"])
+    found = matrices(quantized_graphs(source, "int4", Forms(), calibrating=False)["encoder"])
     assert [matrix.name for matrix in found if matrix.format == "int8"] == [huge]
     assert sum(matrix.format == "int4" for matrix in found) > 4
 

@@ -12,6 +12,7 @@ from aotpack.builder.quantization.calibration import interpreter
 from aotpack.builder.quantization.calibration.fisher import measure_sensitivity
 from aotpack.builder.quantization.calibration.interpreter import Interpreter
 from aotpack.builder.quantization.calibration.offload import Offloader
+from aotpack.builder.quantization.calibration.texts import Texts
 from aotpack.builder.quantization.formats import FLOAT_FORMATS
 from aotpack.builder.weights import Matrix, Weight
 from aotpack.runtime.replay import relative_error
@@ -56,12 +57,12 @@ class Decoder(OpCase):
 
 def assert_equals_the_ops_whole_and_by_token(model, limit):
     texts, length = IDS.shape
-    inputs = {node.name: x for node, x in model.inputs(IDS).items()}
+    inputs = {node.name: x for node, x in model.inputs(Texts(IDS)).items()}
     inputs["block_table"] = torch.arange(texts)[:, None]
     inputs["cache"] = torch.zeros(1, 2, texts, length, WIDTH)
     (expected,), cache = model.graph.evaluate(inputs), model.new_cache(texts, length)
-    steps = [model.run(model.inputs(IDS[:, [at]], at), cache) for at in range(length)]
-    for result in (model.run(model.inputs(IDS)), torch.stack(steps, dim=1).flatten(0, 1)):
+    steps = [model.run(model.inputs(Texts(IDS[:, [at]]), at), cache) for at in range(length)]
+    for result in (model.run(model.inputs(Texts(IDS))), torch.stack(steps, dim=1).flatten(0, 1)):
         assert relative_error(result.float().numpy(), expected.numpy()) < limit
 
 
@@ -111,7 +112,7 @@ def test_positions_stay_exact_through_a_float32_matrix():
     positions = d.op("to_float", 1, x=d.positions)
     ones = Matrix((Weight.of("ones", torch.ones(1, 1)),))
     model = d.ending_in(d.op("linear", 1, x=positions, weight=ones, bias=None))
-    assert model.run(model.inputs(IDS[:1, :2], 1001)).flatten().tolist() == [1001, 1002]
+    assert model.run(model.inputs(Texts(IDS[:1, :2]), 1001)).flatten().tolist() == [1001, 1002]
 
 
 def test_an_infinite_branch_that_where_drops_changes_no_sensitivity():
@@ -127,7 +128,7 @@ def test_an_infinite_branch_that_where_drops_changes_no_sensitivity():
         only_compared = d.linear(d.x, WIDTH, WIDTH, bias=False)
         chosen = d.pointwise("where", is_negative, steep, d.x)
         model = d.ending_in(d.pointwise("add", chosen, d.pointwise("less", only_compared, d.x)))
-        found = measure_sensitivity(model, [d.x, only_compared], [IDS], Progress())
+        found = measure_sensitivity(model, [d.x, only_compared], [Texts(IDS)], Progress())
         return [each.loss for each in found.values()]
 
     loss, unfelt = sensitivities(1e4)

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 import torch
-from torch import Tensor
 
 from aotpack.builder.errors import BuildError
 from aotpack.builder.progress import Progress
 from aotpack.builder.quantization.calibration.interpreter import Interpreter
+from aotpack.builder.quantization.calibration.texts import Texts
 from aotpack.builder.source.text_settings import TextSettings
 from aotpack.runtime.errors import RequestError
 from aotpack.runtime.inputs.chat_template import ChatTemplate
@@ -37,14 +37,16 @@ def prompts(text: TextSettings, count: int, vocab_size: int, length: int) -> lis
     ]
 
 
-def generate(
-    model: Interpreter, starts: Sequence[list[int]], length: int, progress: Progress
-) -> Tensor:
-    """[texts, length] tokens, sampled from the model's unaltered distribution."""
-    random, cache = torch.Generator().manual_seed(0), model.new_cache(len(starts), length)
-    ids = torch.tensor([start + [-1] * (length - len(start)) for start in starts])
-    for position in range(1, length):
-        logits = model.run(model.inputs(ids[:, position - 1, None], position - 1), cache)
+def unwritten(starts: Sequence[list[int]], length: int) -> Texts:
+    return Texts(torch.tensor([start + [-1] * (length - len(start)) for start in starts]))
+
+
+def generate(model: Interpreter, texts: Texts, progress: Progress) -> None:
+    """Replaces each id of -1 with one sampled from the model's unaltered distribution."""
+    ids, random = texts.ids, torch.Generator().manual_seed(0)
+    cache = model.new_cache(*ids.shape)
+    for position in range(1, ids.shape[1]):
+        logits = model.run(model.inputs(texts[:, position - 1 : position], position - 1), cache)
         bounds = logits.softmax(dim=-1, dtype=torch.float32).cumsum_(dim=-1)
         if not bounds[:, -1].isfinite().all():
             raise BuildError("the model's logits are not finite: the weights are broken")
@@ -52,4 +54,3 @@ def generate(
         drawn = torch.searchsorted(bounds, draws)[:, 0]
         ids[:, position] = torch.where(ids[:, position] < 0, drawn, ids[:, position])
         progress.advance()
-    return ids
