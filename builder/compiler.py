@@ -42,7 +42,7 @@ class Compiler(Protocol):
     scales a vision tower's residual streams into range, and verifies it on a large picture.
 
     One that sets `centered_int4 = True` gets its linear layers' int4 as `formats.CenteredInt4`.
-    One that names ops in `rotated_for` gets their integer matrices `rotated`.
+    `rotated_for` names the ops whose matrices are to be rotated. It is not for plugins.
 
     One may have a method `cache_bytes_per_token(graphs)`, which `aotpack check` then reports in
     place of its own estimate, and `plain_ops(graphs)`, which names the ops for which some layer

@@ -3,13 +3,14 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Self
 
 import torch
 from torch import Tensor
 
 from aotpack.builder.quantization.formats import Encoded, Grid, encode, row_chunks, stacked
-from aotpack.builder.quantization.rotation import unrotate
+from aotpack.builder.quantization.rotation import quieting, unrotate
 
 
 @dataclass(frozen=True, eq=False)
@@ -104,6 +105,7 @@ class Matrix:
     centered: bool = False  # it is int4, and encodes as `CenteredInt4`
     kept: bool = False  # it is int4, with the levels that its checkpoint has
     rotated: bool = False  # it encodes its rows as `rotate` leaves them, and int8 as `RowInt8`
+    norm_weight: Weight | None = None  # of the norm that feeds it, if it is rotated
 
     @classmethod
     def of(cls, weight: "Weight | Matrix") -> "Matrix":
@@ -127,7 +129,16 @@ class Matrix:
         values = part.read().reshape(-1, self.shape[1])
         if self.kept and (grid := part.grid()):
             return grid.as_int4(values, self.centered)
-        return encode(values, self.format, self.centered, self.rotated)
+        factors = self.smoothing.values() if self.smoothing else None
+        return encode(values, self.format, self.centered, self.rotated, factors)
+
+    @cached_property
+    def smoothing(self) -> Weight | None:
+        """For rotated int8: the factors that its inputs get, and that its columns were divided by.
+        Calibration finds better ones for int4."""
+        if self.format != "int8" or not (norm := self.norm_weight):
+            return None
+        return Weight(f"smoothing({norm.name})", norm.shape, lambda: quieting(norm.values()))
 
     def values(self) -> Tensor:
         return self._decoded(self.encoded())
@@ -136,7 +147,7 @@ class Matrix:
         values = encoded.decode()
         for rows in row_chunks(*values.shape) if self.rotated else ():
             values[rows] = unrotate(values[rows])
-        return values
+        return values.mul_(self.smoothing.values()) if self.smoothing else values
 
     def whole(self) -> Weight:
         return Weight(self.name, self.shape, self.values)

@@ -110,14 +110,20 @@ def stacked(parts: Sequence[Encoded]) -> Encoded:
 
 
 def encode(
-    matrix: Tensor, weight_format: str, centered: bool = False, rotated: bool = False
+    matrix: Tensor,
+    weight_format: str,
+    centered: bool = False,
+    rotated: bool = False,
+    divisors: Tensor | None = None,
 ) -> Encoded:
-    """Rounds each weight to the nearest that the format has."""
+    """Rounds each weight to the nearest that the format has. `divisors` are for the columns."""
     if weight_format in FLOAT_FORMATS:
         return Encoded(matrix.to(FLOAT_FORMATS[weight_format]))
     to_int8 = _round_rows_to_int8 if rotated else _round_to_int8
     rounding = to_int8 if weight_format == "int8" else partial(_round_to_int4, centered=centered)
     chunks = (matrix[rows].float() for rows in row_chunks(*matrix.shape))
+    if divisors is not None:
+        chunks = (chunk / divisors for chunk in chunks)
     return stacked([rounding(rotate(chunk) if rotated else chunk) for chunk in chunks])
 
 

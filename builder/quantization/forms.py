@@ -4,9 +4,18 @@ from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from aotpack.builder.graph import Graph, op_name, weight_of
+from aotpack.builder.graph import (
+    Graph,
+    arguments_of,
+    matrix_of,
+    op_name,
+    span_of,
+    weight_of,
+    width_of,
+)
+from aotpack.builder.ops import NORMS
 from aotpack.builder.quantization.formats import FLOAT_FORMATS
-from aotpack.builder.weights import Matrix
+from aotpack.builder.weights import Matrix, Weight
 from aotpack.runtime.package import Package
 
 
@@ -27,15 +36,25 @@ class Forms:
         readers: dict[object, set[str]] = {}
         for node in nodes:
             readers.setdefault(weight_of(node), set()).update(str(op_name(x)) for x in node.users)
+        norm_weights = dict(_norm_weights(graphs))
         for node in nodes:
             matrix = weight_of(node)
             if isinstance(matrix, Matrix) and matrix.format not in FLOAT_FORMATS:
                 ops = readers[matrix]
+                rotated = all(op in self.rotated_for for op in ops)
                 node.meta["weight"] = replace(
                     matrix,
                     centered=self.centered_int4 and matrix.format == "int4" and ops == {"linear"},
-                    rotated=all(op in self.rotated_for for op in ops),
+                    rotated=rotated,
+                    norm_weight=norm_weights.get(matrix) if rotated else None,
                 )
+
+
+def _norm_weights(graphs: Mapping[str, Graph]) -> Iterator[tuple[Matrix, Weight]]:
+    for linear in (node for graph in graphs.values() for node in graph.calls("linear")):
+        x = arguments_of(linear)["x"]
+        if op_name(x) in NORMS and span_of(x) == width_of(x):
+            yield matrix_of(linear), weight_of(arguments_of(x)["weight"])
 
 
 def ops_marked(mark: str, package: Package) -> set[str]:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 _SHORTEST_RUN, _LONGEST_RUN = 16, 4096
 _WIDEST_FACTOR = 64
+_LOUDEST, _SMOOTHING_STRENGTH = 1024, 0.75
 _GOLDEN_RATIO = 0x9E3779B1  # in 32 bits
 
 
@@ -23,6 +24,16 @@ def rotate(x: Tensor) -> Tensor:
 
 def unrotate(x: Tensor) -> Tensor:
     return _hadamard(x).mul_(_signs(x.shape[-1]))
+
+
+def quieting(norm_weight: Tensor) -> Tensor:
+    """Factors for the inputs that a norm makes loud, as in SmoothQuant.
+
+    Rotation gives every column of a matrix the same error, and a loud input would magnify its own.
+    """
+    sizes = norm_weight.abs()
+    loudness = (sizes / sizes.median().clamp_min(1e-30)).clamp(1, _LOUDEST)
+    return loudness.pow(-_SMOOTHING_STRENGTH)
 
 
 @cache

@@ -153,8 +153,14 @@ class Emitter:
         matrix = self.weights.readable(matrix)
         outputs, inputs = matrix.shape
         panels = f"f->weights + {self.weights.panels(matrix, gated, stacked)}"
-        sizes = f"{outputs // stacked}, {inputs}, {self._literal(matrix.rotated)}"
-        return f"{{&{FORMATS[matrix.format].symbol}, {panels}, {sizes}}}"
+        return self.struct(
+            format=f"&{FORMATS[matrix.format].symbol}",
+            panels=panels,
+            outputs=outputs // stacked,
+            inputs=inputs,
+            rotated=matrix.rotated,
+            smoothing=matrix.smoothing and self.constant(self.weights.floats(matrix.smoothing)),
+        )
 
     def reserve_pages(self, size: int) -> int:
         """The offset, in every block of the cache, of `size` bytes for one layer."""

@@ -6,12 +6,12 @@
 static const uint32_t GOLDEN_RATIO = 0x9e3779b1;
 
 // Column i takes the top bit of i * i * GOLDEN_RATIO, which is found by finite differences.
-static void flip_signs(float *out, const float *x, size_t first, size_t count) {
+static void flip_signs(float *x, size_t first, size_t count) {
   const Bits columns = CONVERT(Bits, LANE_NUMBERS) + (uint32_t)first;
   Bits hash = columns * columns * GOLDEN_RATIO, step = (2 * columns + LANES) * LANES * GOLDEN_RATIO;
   for (size_t i = 0; i < count; i += LANES) {
     Bits flipped = BITS_AS(Bits, load_up_to(x + i, count - i)) ^ (hash & 0x80000000);
-    store_up_to(out + i, BITS_AS(Floats, flipped), count - i);
+    store_up_to(x + i, BITS_AS(Floats, flipped), count - i);
     hash += step, step += 2 * LANES * LANES * GOLDEN_RATIO;
   }
 }
@@ -56,12 +56,12 @@ static void transform(float *x, size_t count) {
   }
 }
 
-void rotate_span(float *out, const float *x, size_t first, size_t count) {
-  flip_signs(out, x, first, count);
-  transform(out, count);
+void rotate_span(float *x, size_t first, size_t count) {
+  flip_signs(x, first, count);
+  transform(x, count);
 }
 
 void unrotate_span(float *x, size_t first, size_t count) {
   transform(x, count);
-  flip_signs(x, x, first, count);
+  flip_signs(x, first, count);
 }

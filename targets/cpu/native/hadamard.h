@@ -7,5 +7,5 @@
 enum { SPAN = 4096 };
 
 // `x` is the span of a row that starts at column `first`, and has `count` columns.
-void rotate_span(float *out, const float *x, size_t first, size_t count);
+void rotate_span(float *x, size_t first, size_t count);
 void unrotate_span(float *x, size_t first, size_t count);

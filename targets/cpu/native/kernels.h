@@ -32,7 +32,8 @@ typedef struct {
   const WeightFormat *format;
   const uint8_t *panels;
   size_t outputs, inputs;
-  bool rotated;  // its rows are stored as hadamard.h leaves them
+  bool rotated;            // its rows are stored as hadamard.h leaves them
+  const float *smoothing;  // optional: a factor for each input, by which its column was divided
 } Matrix;
 
 // out = activation(x @ weight.T + bias) + residual

@@ -13,9 +13,11 @@ from aotpack.builder.conformance.op_checks import CompiledCases
 from aotpack.builder.quantization.rotation import rotate, unrotate
 from aotpack.builder.weights import Matrix, Weight
 from aotpack.runtime import LLM, PackageError
+from aotpack.runtime.package import Package
 from aotpack.runtime.params.engine import EngineOptions
 from aotpack.runtime.targets import open_executor
 from support.c_library import LibraryError, Model, unpack
+from support.checkpoints import edit_tensors, write_text_model
 from support.instruction_sets import is_x86, with_emulated_avx512, with_variants
 
 INPUTS = 4096 + 512 + 16 + 5  # a second span, several runs, and columns that fill none
@@ -32,6 +34,7 @@ PATTERNS = torch.stack(
     ]
 )
 WEIGHTS = torch.cat([GAUSSIAN, unrotate(PATTERNS)])
+READERS_OF_NORMS = ("q_proj", "k_proj", "v_proj", "gate_proj", "up_proj")
 on_x86 = pytest.mark.skipif(not is_x86(), reason="it emulates other x86 CPUs")
 
 
@@ -108,6 +111,22 @@ def test_a_huge_activation_adds_nothing_to_the_relative_error(size, column, comp
     for variant in compiled.variants:
         error = results(compiled, variant, x)[0][:, : len(GAUSSIAN)] - expected
         assert error.norm() < 0.014 * expected.norm(), variant.name
+
+
+def test_channels_that_a_norm_makes_loud_cost_little(tmp_path):
+    """The layers' columns are as much smaller, so the model is the same. Without smoothing, it
+    fails verification."""
+
+    def enlarge(tensors):
+        for name, x in tensors.items():
+            if name.endswith(("layernorm.weight", "model.norm.weight")):
+                x[3] *= 500
+            elif name.split(".")[-2] in (*READERS_OF_NORMS, "lm_head"):
+                x[:, 3] /= 500
+
+    model = write_text_model("llama", tmp_path / "llama", tie_word_embeddings=False)
+    path = build(edit_tensors(model, enlarge), output=tmp_path / "loud.pkg")
+    assert Package.open(path).manifest["verification"]["kl_divergence"] < 0.02
 
 
 @on_x86
