@@ -9,6 +9,8 @@ from aotpack.builder.errors import UnsupportedModelError
 from aotpack.builder.graph import PAGING, op_name, weight_of, width_of
 from aotpack.builder.lowering.weight_file import round_up
 from aotpack.builder.ops import ENCODER_ATTENTIONS, PAGED_ATTENTIONS
+from aotpack.builder.quantization.formats import FLOAT_FORMATS
+from aotpack.builder.weights import Matrix
 from aotpack.targets.cpu.build.emitter import CachedLayer, Emitter
 from aotpack.targets.cpu.build.smoothing import smoothing_factors
 
@@ -75,7 +77,14 @@ def _encoder_attention(
         bounds=c.tensor(cu_seqlens),
         window=op.get("window"),
         scratch=c.scratch(node, 2 * _cached_row_bytes(c, op["k"], op["head_dim"])),
+        in_bytes=c.program == "vision" and not (bias or op.get("window")) and _has_integers(node),
     )
+
+
+def _has_integers(node: Node) -> bool:
+    """Whether the graph's layers round to 8 bits already, which loses more than attention will."""
+    weights = (weight_of(x) for x in node.graph.find_nodes(op="get_attr"))
+    return any(isinstance(x, Matrix) and x.format not in FLOAT_FORMATS for x in weights)
 
 
 def _shared_fields(c: Emitter, node: Node, op: Mapping[str, Any]) -> dict[str, object]:

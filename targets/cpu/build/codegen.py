@@ -31,7 +31,7 @@ def generate(
 ) -> Generated:
     weights = PackedWeights()
     programs = {
-        name: _lower(*RULES.apply(name, graph, lowerings), weights, cache_bits)
+        name: _lower(name, *RULES.apply(name, graph, lowerings), weights, cache_bits)
         for name, graph in graphs.items()
     }
     # An odd number of pages, or one head's keys in every block would share a few cache sets.
@@ -57,11 +57,15 @@ def generate(
 
 
 def _lower(
-    graph: Graph, lowerings: Mapping[str, Lowering], weights: PackedWeights, cache_bits: int
+    program: str,
+    graph: Graph,
+    lowerings: Mapping[str, Lowering],
+    weights: PackedWeights,
+    cache_bits: int,
 ) -> Emitter:
     overridden = {name for name in lowerings if lowerings[name] is not RULES.built_in.get(name)}
     fuse_loops(graph, keep=overridden)
-    c = Emitter(graph, weights, cache_bits)
+    c = Emitter(program, graph, weights, cache_bits)
     done: set[fx.Node] = set()
     for node in graph.calls():
         lowerings[str(op_name(node))](c, node, **node.kwargs)

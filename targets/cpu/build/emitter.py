@@ -56,7 +56,8 @@ def float_literal(x: float) -> str:
 class Emitter:
     """What a lowering writes its kernel call with."""
 
-    def __init__(self, graph: Graph, weights: PackedWeights, cache_bits: int) -> None:
+    def __init__(self, program: str, graph: Graph, weights: PackedWeights, cache_bits: int) -> None:
+        self.program = program
         self.weights = weights
         self.cache_bits = cache_bits
         self.workspace = Workspace()

@@ -27,3 +27,7 @@ typedef struct {
 // Writes each row's key and value to the cache, unless they are there, and then attends. The
 // sequences' rows are contiguous.
 void attention(Pool *pool, const Attention *op, const Sequence *sequences, size_t count);
+
+// One segment in 8 bits, if `suits_tower_attention`. That takes a byte dot product.
+bool suits_tower_attention(const EncoderAttention *op, size_t rows);
+void tower_attention(Pool *pool, const EncoderAttention *op, size_t first_row, size_t rows);

@@ -202,5 +202,6 @@ typedef struct {
   aot_tensor bounds;
   size_t window;     // 0 for none
   uint8_t *scratch;  // pages for twice the rows, in whole blocks
+  bool in_bytes;     // long segments may take tower_attention.c, which has no window or bias
 } EncoderAttention;
 void mm_encoder_attention(Pool *pool, const EncoderAttention *op);

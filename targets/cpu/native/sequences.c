@@ -68,11 +68,18 @@ void mm_encoder_attention(Pool *pool, const EncoderAttention *op) {
     size_t count = 0, used = 0;
     for (; next < segments && count < MAX_SEQUENCES; next++) {
       size_t rows = starts[next + 1] - starts[next], blocks = ceil_div(rows, BLOCK);
-      if (used + blocks > 2 * ceil_div(op->attention.rows, BLOCK)) break;
+      if (suits_tower_attention(op, rows) ||
+          used + blocks > 2 * ceil_div(op->attention.rows, BLOCK))
+        break;
       Pages pages = {op->scratch + used * op->attention.kv_heads * page, page, blocks * page, NULL};
       sequences[count++] = (Sequence){starts[next], rows, 0, pages, false, op->window, 0};
       used += blocks;
     }
-    attention(pool, &op->attention, sequences, count);
+    if (count) {
+      attention(pool, &op->attention, sequences, count);
+    } else {
+      tower_attention(pool, op, starts[next], starts[next + 1] - starts[next]);
+      next++;
+    }
   }
 }
