@@ -4,14 +4,17 @@
 #include "simd.h"
 
 static const uint32_t GOLDEN_RATIO = 0x9e3779b1;
+enum { WIDEST_RADIX = ACCUMULATORS > 8 ? 8 : 4 };
 
 // Column i takes the top bit of i * i * GOLDEN_RATIO, which is found by finite differences.
-static void flip_signs(float *x, size_t first, size_t count) {
+static void flip_signs(float *out, const float *x, const float *factors, size_t first,
+                       size_t count) {
   const Bits columns = CONVERT(Bits, LANE_NUMBERS) + (uint32_t)first;
   Bits hash = columns * columns * GOLDEN_RATIO, step = (2 * columns + LANES) * LANES * GOLDEN_RATIO;
   for (size_t i = 0; i < count; i += LANES) {
-    Bits flipped = BITS_AS(Bits, load_up_to(x + i, count - i)) ^ (hash & 0x80000000);
-    store_up_to(x + i, BITS_AS(Floats, flipped), count - i);
+    Floats value = load_up_to(x + i, count - i);
+    if (factors) value *= load_up_to(factors + first + i, count - i);
+    store_up_to(out + i, BITS_AS(Floats, BITS_AS(Bits, value) ^ (hash & 0x80000000)), count - i);
     hash += step, step += 2 * LANES * LANES * GOLDEN_RATIO;
   }
 }
@@ -28,12 +31,16 @@ INLINE Floats mix_lanes(Floats x) {
   return butterfly(x, x.s89abcdef01234567, 8);
 }
 
-// Mixes each `radix` vectors that lie `distance` columns apart.
-INLINE void mix_vectors(int radix, float *x, size_t count, size_t distance) {
-  for (float *start = x; start < x + count; start += radix * distance)
+// Mixes each `radix` vectors that lie `distance` columns apart. A run's first pass also scales each
+// vector, and mixes its lanes.
+INLINE void mix_vectors(int radix, bool is_first, float *x, size_t run, size_t distance) {
+  const float scale = 1 / __builtin_sqrtf(run);
+  for (float *start = x; start < x + run; start += radix * distance)
     for (float *at = start; at < start + distance; at += LANES) {
-      Floats v[4];
-      UNROLLED for (int i = 0; i < radix; i++) v[i] = load(at + i * distance);
+      Floats v[8];
+      UNROLLED for (int i = 0; i < radix; i++) {
+        v[i] = is_first ? mix_lanes(load(at + i * distance) * scale) : load(at + i * distance);
+      }
       UNROLLED for (int bit = 1; bit < radix; bit *= 2) UNROLLED for (int i = 0; i < radix; i++) {
         if (i & bit) continue;
         Floats sum = v[i] + v[i + bit];
@@ -43,25 +50,32 @@ INLINE void mix_vectors(int radix, float *x, size_t count, size_t distance) {
     }
 }
 
+// The widest pass that is left of a run. Gives the next one's distance.
+INLINE size_t mix_once(bool is_first, float *x, size_t run, size_t distance) {
+  const size_t radix = min_size(run / distance, WIDEST_RADIX);
+  if (radix == 8) mix_vectors(8, is_first, x, run, distance);
+  if (radix == 4) mix_vectors(4, is_first, x, run, distance);
+  if (radix == 2) mix_vectors(2, is_first, x, run, distance);
+  if (radix == 1) mix_vectors(1, is_first, x, run, distance);
+  return radix * distance;
+}
+
 // The runs are powers of two, the longest first. The columns that fill no vector stay as they are.
 static void transform(float *x, size_t count) {
-  for (size_t run = SPAN; run >= LANES; run /= 2) {
-    if (!(count & run)) continue;
-    const float scale = 1 / __builtin_sqrtf(run);
-    for (size_t i = 0; i < run; i += LANES) store(x + i, mix_lanes(load(x + i) * scale));
-    size_t distance = LANES;
-    for (; 4 * distance <= run; distance *= 4) mix_vectors(4, x, run, distance);
-    if (distance < run) mix_vectors(2, x, run, distance);
-    x += run;
+  while (count >= LANES) {
+    const size_t run = 1u << (31 - __builtin_clz(count));
+    for (size_t distance = mix_once(true, x, run, LANES); distance < run;)
+      distance = mix_once(false, x, run, distance);
+    x += run, count -= run;
   }
 }
 
-void rotate_span(float *x, size_t first, size_t count) {
-  flip_signs(x, first, count);
-  transform(x, count);
+void rotate_span(float *out, const float *x, const float *factors, size_t first, size_t count) {
+  flip_signs(out, x, factors, first, count);
+  transform(out, count);
 }
 
-void unrotate_span(float *x, size_t first, size_t count) {
+void unrotate_span(float *x, const float *factors, size_t first, size_t count) {
   transform(x, count);
-  flip_signs(x, first, count);
+  flip_signs(x, x, factors, first, count);
 }

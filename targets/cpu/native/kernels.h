@@ -33,7 +33,7 @@ typedef struct {
   const uint8_t *panels;
   size_t outputs, inputs;
   bool rotated;            // its rows are stored as hadamard.h leaves them
-  const float *smoothing;  // optional: a factor for each input, by which its column was divided
+  const float *smoothing;  // optional, if rotated: what each input's column was divided by
 } Matrix;
 
 // out = activation(x @ weight.T + bias) + residual

@@ -78,20 +78,16 @@ static void gemm_task(const void *job, size_t index) {
   epilogue(op, column, &block);
 }
 
-static void smooth(float *out, const float *x, const Matrix *weight, size_t first, size_t count) {
-  for (size_t i = 0; i < count; i += LANES) {
-    Floats factors = weight->smoothing ? load_up_to(weight->smoothing + first + i, count - i) : 1;
-    store_up_to(out + i, load_up_to(x + i, count - i) * factors, count - i);
-  }
-}
-
 static void quantize_row(const Linear *op, size_t row) {
   for (size_t first = 0; first < op->weight.inputs; first += SPAN) {
     const size_t count = min_size(op->weight.inputs - first, SPAN);
     const size_t padded = ceil_div(count, GROUP) * GROUP;
     _Alignas(Floats) float span[SPAN];
-    smooth(span, row_of(op->x, row) + first, &op->weight, first, count);
-    if (op->weight.rotated) rotate_span(span, first, count);
+    const float *x = row_of(op->x, row) + first;
+    if (op->weight.rotated)
+      rotate_span(span, x, op->weight.smoothing, first, count);
+    else
+      memcpy(span, x, count * sizeof(float));
     memset(span + count, 0, (padded - count) * sizeof(float));
     op->weight.format->quantize_inputs(op, row, first, padded, span);
   }
@@ -99,6 +95,9 @@ static void quantize_row(const Linear *op, size_t row) {
 
 static void prepare_row(const void *job, size_t row) {
   const Linear *op = job;
+  // The next row is likely in another core's cache, and arrives while this one is worked on.
+  for (size_t i = 0; row + 1 < op->rows && i < op->weight.inputs; i += LANES)
+    __builtin_prefetch(row_of(op->norm ? op->norm->x : op->x, row + 1) + i);
   if (op->norm) normalize_row(op->norm, row);
   if (op->weight.format->quantize_inputs) quantize_row(op, row);
 }
@@ -134,8 +133,7 @@ static void embed_row(const void *job, size_t row) {
   float *out = row_of(op->out, row);
   op->weight.format->dequantize_row(panel_of(&op->weight, id / PANEL), width, id % PANEL, out);
   for (size_t first = 0; op->weight.rotated && first < width; first += SPAN)
-    unrotate_span(out + first, first, min_size(width - first, SPAN));
-  if (op->weight.smoothing) smooth(out, out, &op->weight, 0, width);
+    unrotate_span(out + first, op->weight.smoothing, first, min_size(width - first, SPAN));
 }
 
 void embedding(Pool *pool, const Embedding *op) {

@@ -68,7 +68,7 @@ static float quantize_head(const Attention *op, const float *x, const Floats *ce
   Floats head[WIDEST_HEAD / LANES];
   for (size_t v = 0; v < vectors; v++)
     head[v] = load_up_to(x + v * LANES, op->head_dim - v * LANES) - centre[v];
-  rotate_span((float *)head, 0, op->head_dim);
+  rotate_span((float *)head, (float *)head, NULL, 0, op->head_dim);
   Ints largest = 0, totals = 0;
   for (size_t v = 0; v < vectors; v++) largest = absmax_update(largest, head[v]);
   const float scale = absmax_reduce(largest) * (1.0f / INT8_MAX), inverse = inverse_scale(scale);
