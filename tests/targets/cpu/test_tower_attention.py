@@ -25,7 +25,9 @@ WITHOUT_BYTE_DOTS = {"avx2", "portable", "neon"}
 def tower(case):
     op, table = case.graph.add_op, case.floats("table", HEAD_DIM)
     q, k, v = (case.floats(name, WIDTH) for name in "qkv")
-    layer = op("linear", 32, x=v, weight=Matrix((Weight.of("w", torch.eye(32, WIDTH)),), "int8"), bias=None)
+    layer = op(
+        "linear", 32, x=v, weight=Matrix((Weight.of("w", torch.eye(32, WIDTH)),), "int8"), bias=None
+    )
     q, k = (op("apply_rotary_emb", WIDTH, x=x, table=table, head_dim=HEAD_DIM) for x in (q, k))
     bounds = case.graph.add_input("cu_seqlens", Value(Rows("bounds"), 1, "int32"))
     settings = {"cu_seqlens": bounds, "head_dim": HEAD_DIM, "scale": HEAD_DIM**-0.5}

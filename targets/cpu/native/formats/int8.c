@@ -74,14 +74,14 @@ INLINE Floats scales_of(Ints) { return 1; }
 
 #include "grouped_gemm.h"
 
-#endif
-
 static void gemm(const Linear *op, Block *block) {
   const Panel *panel = (const Panel *)block->panel;
   multiply(op, panel->groups, block);
   for (size_t r = 0; r < block->rows; r++)
     UNROLLED for (int v = 0; v < PANEL_VECTORS; v++) block->products[r][v] *= panel->scales[v];
 }
+
+#endif
 
 static size_t panel_bytes(size_t inputs) {
   return sizeof(Panel) + ceil_div(inputs, GROUP) * sizeof(WeightGroup);

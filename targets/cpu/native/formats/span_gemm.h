@@ -4,6 +4,7 @@
 
 enum {
   SPAN_TILE_ROWS = FEW_REGISTERS ? TILE_ROWS : 8,
+  SPARSENESS = 2 * PANEL_VECTORS,  // one prefetch for each two steps, and not one for each load
   CARRIED_ZERO_POINT = UNSIGNED_WEIGHTS ? ZERO_POINT : 0,
 };
 
@@ -29,16 +30,18 @@ typedef struct {
   Operands in;
   Prefetcher ahead;
   bool is_first;
+  const Floats *scales;  // of the weights
   Floats (*products)[PANEL_VECTORS];
 } Tile;
 
 INLINE void add_sum(const Tile *tile, size_t row, int v, Ints sum) {
   const InputSpan *span = tile->in.rows + row;
-  const Floats product = CONVERT(Floats, sum + span->zero_point_term) * span->scale;
+  const Floats product =
+      CONVERT(Floats, sum + span->zero_point_term) * span->scale * tile->scales[v];
   tile->products[row][v] = tile->is_first ? product : tile->products[row][v] + product;
 }
 
-INLINE void dot_tile(int rows, Tile *tile) {
+INLINE void dot_tile(int rows, bool is_one_of_many, Tile *tile) {
   const int vectors = gemm_vectors(rows);
   const Operands in = tile->in;
   Prefetcher ahead = tile->ahead;
@@ -47,7 +50,7 @@ INLINE void dot_tile(int rows, Tile *tile) {
     FOR_TILE(r, rows, v, vectors) sums[r][v] = 0;
     ROLLED for (size_t steps = 0; steps < in.steps; steps += 2)
         UNROLLED for (int i = 0; i < 2; i++) {
-      prefetch(&ahead, vectors);
+      prefetch(&ahead, is_one_of_many ? !i : vectors);
       FOR_TILE(r, rows, v, vectors) {
         Ints weights = in.weights[steps + i][first + v];
         if (!UNSIGNED_WEIGHTS) weights ^= (int32_t)0x80808080;
@@ -76,16 +79,24 @@ static void multiply_tile(size_t rows, Tile *tile) {
     return;
   }
 #endif
-  WITH_ROWS_UP_TO(SPAN_TILE_ROWS, rows, dot_tile, tile);
+  // Many tiles share the prefetching, so each can spend fewer of its loads on it.
+  if (!FEW_REGISTERS && rows == SPAN_TILE_ROWS && tile->ahead.stride <= CACHE_LINE / SPARSENESS) {
+    tile->ahead.stride *= SPARSENESS;
+    dot_tile(SPAN_TILE_ROWS, true, tile);
+    tile->ahead.stride /= SPARSENESS;
+    return;
+  }
+  WITH_ROWS_UP_TO(SPAN_TILE_ROWS, rows, dot_tile, false, tile);
 }
 
-static void multiply_spans(const Linear *op, const WeightGroup *groups, Block *block) {
+static void multiply_spans(const Linear *op, Block *block) {
+  const Panel *panel = (const Panel *)block->panel;
   const size_t inputs = ceil_div(op->weight.inputs, GROUP) * GROUP;
   const size_t tiles = ceil_div(block->rows, ROWS_AT_ONCE);
   for (size_t first = 0; first < inputs; first += SPAN) {
     const size_t count = min_size(inputs - first, SPAN);
-    const WeightGroup *weights = groups + first / GROUP;
-    Tile tile = {{NULL, weights->quads, count / QUAD}, .is_first = !first};
+    const WeightGroup *weights = panel->groups + first / GROUP;
+    Tile tile = {{NULL, weights->quads, count / QUAD}, .is_first = !first, .scales = panel->scales};
     tile.ahead.address = (uintptr_t)weights + (tiles == 1 ? PREFETCH_BYTES : count * PANEL);
     tile.ahead.stride = ceil_div(CACHE_LINE, tiles);
     for (size_t top = 0; top < block->rows; top += ROWS_AT_ONCE) {
@@ -98,13 +109,13 @@ static void multiply_spans(const Linear *op, const WeightGroup *groups, Block *b
   }
 }
 
-static void multiply(const Linear *op, const WeightGroup *groups, Block *block) {
+static void gemm(const Linear *op, Block *block) {
 #ifdef MATRIX_ROWS
   const bool uses_unit = block->rows >= FEWEST_MATRIX_ROWS;
   if (uses_unit) claim_matrix_unit();
-  multiply_spans(op, groups, block);
+  multiply_spans(op, block);
   if (uses_unit) release_matrix_unit();
 #else
-  multiply_spans(op, groups, block);
+  multiply_spans(op, block);
 #endif
 }
