@@ -3,14 +3,13 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Self
 
 import torch
 from torch import Tensor
 
 from aotpack.builder.quantization.formats import Encoded, Grid, encode, row_chunks, stacked
-from aotpack.builder.quantization.rotation import quieting, unrotate
+from aotpack.builder.quantization.rotation import unrotate
 
 
 @dataclass(frozen=True, eq=False)
@@ -105,7 +104,7 @@ class Matrix:
     centered: bool = False  # it is int4, and encodes as `CenteredInt4`
     kept: bool = False  # it is int4, with the levels that its checkpoint has
     rotated: bool = False  # it encodes its rows as `rotate` leaves them, and int8 as `RowInt8`
-    norm_weight: Weight | None = None  # of the norm that feeds it, if it is rotated
+    quieting: Weight | None = None  # factors for the inputs that its norm makes loud
 
     @classmethod
     def of(cls, weight: "Weight | Matrix") -> "Matrix":
@@ -132,13 +131,11 @@ class Matrix:
         factors = self.smoothing.values() if self.smoothing else None
         return encode(values, self.format, self.centered, self.rotated, factors)
 
-    @cached_property
+    @property
     def smoothing(self) -> Weight | None:
         """For rotated int8: the factors that its inputs get, and that its columns were divided by.
         Calibration finds better ones for int4."""
-        if self.format != "int8" or not (norm := self.norm_weight):
-            return None
-        return Weight(f"smoothing({norm.name})", norm.shape, lambda: quieting(norm.values()))
+        return self.quieting if self.rotated and self.format == "int8" else None
 
     def values(self) -> Tensor:
         return self._decoded(self.encoded())

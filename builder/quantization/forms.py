@@ -15,6 +15,7 @@ from aotpack.builder.graph import (
 )
 from aotpack.builder.ops import NORMS
 from aotpack.builder.quantization.formats import FLOAT_FORMATS
+from aotpack.builder.quantization.rotation import quieting
 from aotpack.builder.weights import Matrix, Weight
 from aotpack.runtime.package import Package
 
@@ -27,7 +28,10 @@ class Forms:
     @classmethod
     def of(cls, package: Package) -> Self:
         """As it was built, whatever its target and the plugins ask for today."""
-        return cls(bool(ops_marked("centered", package)), ops_marked("rotated", package))
+        rotated_for = ops_marked("rotated", package)
+        if "linear" in rotated_for and "patch_conv" not in dict(_arguments(package)):
+            rotated_for.add("patch_conv")  # any was decomposed into a linear layer
+        return cls(bool(ops_marked("centered", package)), rotated_for)
 
     def apply(self, graphs: Mapping[str, Graph]) -> None:
         """Every op that reads a matrix must take its form: verification gives transformers one
@@ -40,14 +44,18 @@ class Forms:
         for node in nodes:
             matrix = weight_of(node)
             if isinstance(matrix, Matrix) and matrix.format not in FLOAT_FORMATS:
-                ops = readers[matrix]
-                rotated = all(op in self.rotated_for for op in ops)
+                ops, norm = readers[matrix], norm_weights.get(matrix)
                 node.meta["weight"] = replace(
                     matrix,
                     centered=self.centered_int4 and matrix.format == "int4" and ops == {"linear"},
-                    rotated=rotated,
-                    norm_weight=norm_weights.get(matrix) if rotated else None,
+                    rotated=all(op in self.rotated_for for op in ops),
+                    quieting=norm and _quieting(norm, is_embedding="embedding" in ops),
                 )
+
+
+def _quieting(norm: Weight, is_embedding: bool) -> Weight:
+    name = f"smoothing({norm.name})"
+    return Weight(name, norm.shape, lambda: quieting(norm.values(), is_embedding))
 
 
 def _norm_weights(graphs: Mapping[str, Graph]) -> Iterator[tuple[Matrix, Weight]]:

@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 _SHORTEST_RUN, _LONGEST_RUN = 16, 4096
-_WIDEST_FACTOR = 64
-_LOUDEST, _SMOOTHING_STRENGTH = 1024, 0.75
+_LARGEST_MATRIX = 64
+_SMOOTHING_STRENGTH = 0.75
+_LOUDEST, _LOUDEST_IN_EMBEDDING = 1024, 16
 _GOLDEN_RATIO = 0x9E3779B1  # in 32 bits
 
 
@@ -26,13 +27,15 @@ def unrotate(x: Tensor) -> Tensor:
     return _hadamard(x).mul_(_signs(x.shape[-1]))
 
 
-def quieting(norm_weight: Tensor) -> Tensor:
+def quieting(norm_weight: Tensor, is_embedding: bool) -> Tensor:
     """Factors for the inputs that a norm makes loud, as in SmoothQuant.
 
     Rotation gives every column of a matrix the same error, and a loud input would magnify its own.
+    A tied embedding gets less, since its rows are also looked up, and only lose by it there.
     """
+    loudest = _LOUDEST_IN_EMBEDDING if is_embedding else _LOUDEST
     sizes = norm_weight.abs()
-    loudness = (sizes / sizes.median().clamp_min(1e-30)).clamp(1, _LOUDEST)
+    loudness = (sizes / sizes.median().clamp_min(1e-30)).clamp(1, loudest)
     return loudness.pow(-_SMOOTHING_STRENGTH)
 
 
@@ -59,7 +62,7 @@ def _run_lengths(width: int) -> Iterator[int]:
 
 def _mixed(run: Tensor) -> Tensor:
     """A Hadamard matrix is the Kronecker product of two smaller ones."""
-    inner = min(run.shape[-1], _WIDEST_FACTOR)
+    inner = min(run.shape[-1], _LARGEST_MATRIX)
     square = torch.unflatten(run, -1, (-1, inner)) @ _matrix(inner)
     return (_matrix(square.shape[-2]) @ square).flatten(-2)
 

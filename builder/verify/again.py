@@ -48,7 +48,7 @@ def _verify(package: Package, model: str, lora: str | None, progress: Progress) 
 
 
 def _is_calibrated(package: Package) -> bool:
-    """Older packages mark no matrix so. Of those, the int4 ones that write text are."""
+    """A model that writes text goes by its format, since older packages lack the mark."""
     if "pooling" in package.manifest["model"]:
         return bool(ops_marked("calibrated", package))
     return package.manifest["weights"] == "int4" and not ops_marked("kept", package)

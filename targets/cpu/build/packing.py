@@ -123,7 +123,8 @@ class PackedWeights(WeightFile):
         is rounded again."""
         if matrix.format != "int8" or matrix.rotated:
             return matrix
-        return self._rotated.setdefault(matrix, Matrix((matrix.whole(),), "int8", rotated=True))
+        rotated = Matrix((matrix.whole(),), "int8", rotated=True, quieting=matrix.quieting)
+        return self._rotated.setdefault(matrix, rotated)
 
     def floats(self, weight: Weight) -> int:
         return self._add(

@@ -64,7 +64,7 @@ AOT_EXPORT int aot_host_has(const char *feature);
 
 // The first runs a small fixed computation, and returns 0 if it has no memory. The second says
 // whether its results are those of another variant of the same package, but for rounding.
-#define AOT_PROBE_RESULTS 2752
+#define AOT_PROBE_RESULTS 2240
 AOT_EXPORT int aot_probe(float *results);
 AOT_EXPORT int aot_agrees_with(int (*other_probe)(float *results));
 

@@ -6,9 +6,9 @@
 static const uint32_t GOLDEN_RATIO = 0x9e3779b1;
 enum { WIDEST_RADIX = ACCUMULATORS > 8 ? 8 : 4 };
 
-// Column i takes the top bit of i * i * GOLDEN_RATIO, which is found by finite differences.
-static void flip_signs(float *out, const float *x, const float *factors, size_t first,
-                       size_t count) {
+// Column i's sign is the top bit of i * i * GOLDEN_RATIO, which is found by finite differences.
+static void scale_and_flip(float *out, const float *x, const float *factors, size_t first,
+                           size_t count) {
   const Bits columns = CONVERT(Bits, LANE_NUMBERS) + (uint32_t)first;
   Bits hash = columns * columns * GOLDEN_RATIO, step = (2 * columns + LANES) * LANES * GOLDEN_RATIO;
   for (size_t i = 0; i < count; i += LANES) {
@@ -71,11 +71,11 @@ static void transform(float *x, size_t count) {
 }
 
 void rotate_span(float *out, const float *x, const float *factors, size_t first, size_t count) {
-  flip_signs(out, x, factors, first, count);
+  scale_and_flip(out, x, factors, first, count);
   transform(out, count);
 }
 
 void unrotate_span(float *x, const float *factors, size_t first, size_t count) {
   transform(x, count);
-  flip_signs(x, x, factors, first, count);
+  scale_and_flip(x, x, factors, first, count);
 }

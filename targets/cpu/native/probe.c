@@ -5,8 +5,8 @@
 #include "formats/format.h"
 #include "page.h"
 
-// More rows than any tile has, and inputs that end within a group.
-enum { ROWS = 43, INPUTS = 80, PADDED_INPUTS = 2 * GROUP, BLOCKS = (ROWS + BLOCK - 1) / BLOCK };
+// Whole tiles, then too few rows for a matrix unit; and inputs that end within a group.
+enum { ROWS = 35, INPUTS = 80, PADDED_INPUTS = 2 * GROUP, BLOCKS = (ROWS + BLOCK - 1) / BLOCK };
 _Static_assert(2 * ROWS * PANEL == AOT_PROBE_RESULTS, "a layer's results, and then attention's");
 
 // The results are of about size 1. Variants round differently, which moves one by about 0.01.

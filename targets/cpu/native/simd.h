@@ -19,8 +19,8 @@
 // With a unit that multiplies whole matrices of bytes, it adds:
 //
 //   MATRIX_ROWS, FEWEST_MATRIX_ROWS           the rows of its tile, and the fewest that it pays for
-//   multiply_matrices(rows, in, ahead, sums)  dot_bytes' sums. It may read rows up to a multiple
-//   of 16. claim_matrix_unit(), release_matrix_unit()
+//   multiply_matrices(rows, in, ahead, sums)  dot_bytes' sums, which may read rows in sixteens
+//   claim_matrix_unit(), release_matrix_unit()
 #pragma once
 
 #include "operands.h"

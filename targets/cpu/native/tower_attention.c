@@ -24,6 +24,8 @@ enum {
   HIGHEST_PROB = UNSIGNED_WEIGHTS ? UINT8_MAX : INT8_MAX,
 };
 
+_Static_assert(KEYS <= 128, "a ragged tile fits the scratch");
+
 // One head's keys and values for KEYS tokens. A short tile repeats its last key, with no value.
 typedef struct {
   float *key_scales;
@@ -39,11 +41,14 @@ typedef struct {
   uint8_t *tiles;  // [kv_heads][tiles]
 } Segment;
 
-INLINE size_t tile_bytes(size_t dim) { return 2 * ((KEYS + dim) * sizeof(float) + KEYS * dim); }
+// The scratch has 4 * (dim + 4) bytes or more for each head of each row, in whole blocks of rows.
+// That is enough, even for a segment that is one row longer than a tile.
+INLINE size_t kv_tile_bytes(size_t dim) { return 2 * ((KEYS + dim) * sizeof(float) + KEYS * dim); }
 
 INLINE Tile tile_at(const Segment *segment, size_t index) {
   const size_t dim = padded_dim(segment->op);
-  float *scales = (float *)(segment->tiles + index * tile_bytes(dim)), *columns = scales + 2 * KEYS;
+  float *scales = (float *)(segment->tiles + index * kv_tile_bytes(dim)),
+        *columns = scales + 2 * KEYS;
   int32_t *keys = (int32_t *)(columns + 2 * dim);
   return (Tile){scales, (int32_t *)scales + KEYS, columns, columns + dim,
                 keys,   keys + KEYS * dim / QUAD};

@@ -2,15 +2,23 @@
 
 import logging
 from contextlib import closing
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 
 from aotpack.builder import build
+from aotpack.builder.conformance.op_case import OpCase
 from aotpack.builder.conformance.op_cases import CASES, make_case
 from aotpack.builder.conformance.op_checks import CompiledCases
+from aotpack.builder.graph import matrix_of
+from aotpack.builder.lowering import backend
+from aotpack.builder.lowering.backend import find_lowerings
+from aotpack.builder.progress import Progress
+from aotpack.builder.quantization.forms import Forms, ops_marked
 from aotpack.builder.quantization.rotation import rotate, unrotate
+from aotpack.builder.verify.again import verify_against
 from aotpack.builder.weights import Matrix, Weight
 from aotpack.runtime import LLM, PackageError
 from aotpack.runtime.package import Package
@@ -113,7 +121,8 @@ def test_a_huge_activation_adds_nothing_to_the_relative_error(size, column, comp
         assert error.norm() < 0.014 * expected.norm(), variant.name
 
 
-def test_channels_that_a_norm_makes_loud_cost_little(tmp_path):
+@pytest.mark.parametrize("overriding", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_channels_that_a_norm_makes_loud_cost_little(overriding, tmp_path, monkeypatch):
     """The layers' columns are as much smaller, so the model is the same. Without smoothing, it
     fails verification."""
 
@@ -124,9 +133,37 @@ def test_channels_that_a_norm_makes_loud_cost_little(tmp_path):
             elif name.split(".")[-2] in (*READERS_OF_NORMS, "lm_head"):
                 x[:, 3] /= 500
 
+    def with_an_override(target, warn):
+        lowerings, providers = find_lowerings(target, warn)
+        return lowerings | {"linear": partial(lowerings["linear"])}, providers
+
+    if overriding:
+        monkeypatch.setattr(backend, "find_lowerings", with_an_override)
     model = write_text_model("llama", tmp_path / "llama", tie_word_embeddings=False)
-    path = build(edit_tensors(model, enlarge), output=tmp_path / "loud.pkg")
-    assert Package.open(path).manifest["verification"]["kl_divergence"] < 0.02
+    package = Package.open(build(edit_tensors(model, enlarge), output=tmp_path / "loud.pkg"))
+    assert ("linear" in ops_marked("rotated", package)) != overriding
+    assert overriding or package.manifest["verification"]["kl_divergence"] < 0.02
+
+
+def test_a_loud_norm_leaves_a_tied_embedding_its_precision():
+    case, table = OpCase("tied", "int8"), GAUSSIAN[:, :1024]
+    matrix, loud = Matrix((Weight.of("table", table),), "int8"), torch.ones(1024)
+    loud[:4] = 500
+    op = case.graph.add_op
+    rows = op("embedding", 1024, ids=case.integers("ids", 1, len(table)), weight=matrix)
+    normed = op("rms_norm", 1024, x=rows, weight=Weight.of("norm", loud), epsilon=1e-6)
+    head = op("linear", len(table), x=normed, weight=matrix, bias=None)
+    Forms(rotated_for={"embedding", "linear"}).apply({"tied": case.graph})
+    assert matrix_of(head).smoothing.values().min() < 0.2
+    assert (matrix_of(head).values() - table).norm() < 0.012 * table.norm()
+
+
+@pytest.mark.slow
+def test_verifying_a_vision_model_again_rounds_it_as_its_build_did(checkpoint, tmp_path):
+    with with_variants("portable"):
+        package = Package.open(build(checkpoint("qwen3_vl"), output=tmp_path / "x.pkg"))
+    again = verify_against(package, str(checkpoint("qwen3_vl")), Progress())
+    assert again["variants"] == package.manifest["verification"]["variants"]
 
 
 @on_x86

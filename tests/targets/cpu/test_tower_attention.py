@@ -92,6 +92,16 @@ def test_it_is_close_to_the_reference(compiled, make):
         assert errors.mean() < 0.03 and errors.max() < 0.1, variant.name
 
 
+@pytest.mark.slow
+def test_a_ragged_tile_fits_the_least_scratch(compiled, tmp_path):
+    inputs = {name: x[:129] for name, x in ordinary().items()} | {"cu_seqlens": column([0, 129])}
+    options = {"target": "cpu", "weights": "int8", "target_options": {"kv_cache_dtype": "int8"}}
+    with with_emulated_avx512():
+        small = CompiledCases(["vision"], tmp_path / "x.pkg", **options)
+    for variant in (x for x in small.variants if x.name not in WITHOUT_BYTE_DOTS):
+        np.testing.assert_array_equal(*(attend(x, variant, inputs) for x in (small, compiled)))
+
+
 def test_only_a_towers_long_segments_take_8_bits(compiled):
     for variant in compiled.variants:
         tower, text = (attend(compiled, variant, ordinary(), x) for x in ("vision", "encoder"))
