@@ -40,16 +40,20 @@ class Forms:
         readers: dict[object, set[str]] = {}
         for node in nodes:
             readers.setdefault(weight_of(node), set()).update(str(op_name(x)) for x in node.users)
-        norm_weights = dict(_norm_weights(graphs))
+        # Made once for each matrix, so that a tied one stays equal to itself, and is stored once.
+        factors = {
+            matrix: _quieting(norm, is_embedding="embedding" in readers[matrix])
+            for matrix, norm in _norm_weights(graphs)
+        }
         for node in nodes:
             matrix = weight_of(node)
             if isinstance(matrix, Matrix) and matrix.format not in FLOAT_FORMATS:
-                ops, norm = readers[matrix], norm_weights.get(matrix)
+                ops = readers[matrix]
                 node.meta["weight"] = replace(
                     matrix,
                     centered=self.centered_int4 and matrix.format == "int4" and ops == {"linear"},
                     rotated=all(op in self.rotated_for for op in ops),
-                    quieting=norm and _quieting(norm, is_embedding="embedding" in ops),
+                    quieting=factors.get(matrix),
                 )
 
 

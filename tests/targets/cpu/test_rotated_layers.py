@@ -154,6 +154,7 @@ def test_a_loud_norm_leaves_a_tied_embedding_its_precision():
     normed = op("rms_norm", 1024, x=rows, weight=Weight.of("norm", loud), epsilon=1e-6)
     head = op("linear", len(table), x=normed, weight=matrix, bias=None)
     Forms(rotated_for={"embedding", "linear"}).apply({"tied": case.graph})
+    assert matrix_of(head) == matrix_of(rows)
     assert matrix_of(head).smoothing.values().min() < 0.2
     assert (matrix_of(head).values() - table).norm() < 0.012 * table.norm()
 
