@@ -62,7 +62,7 @@ AOT_EXPORT const aot_info *aot_describe(void);
 // Whether this CPU and its operating system offer a feature such as "avx2".
 AOT_EXPORT int aot_host_has(const char *feature);
 
-// The first runs a small fixed computation, and returns 0 if it has no memory. The second says
+// The first runs a small fixed computation, and returns 0 if it cannot run. The second says
 // whether its results are those of another variant of the same package, but for rounding.
 #define AOT_PROBE_RESULTS 2240
 AOT_EXPORT int aot_probe(float *results);

@@ -4,6 +4,7 @@
 
 #include "formats/format.h"
 #include "page.h"
+#include "session.h"
 
 // Whole tiles, then too few rows for a matrix unit; and inputs that end within a group.
 enum { ROWS = 35, INPUTS = 80, PADDED_INPUTS = 2 * GROUP, BLOCKS = (ROWS + BLOCK - 1) / BLOCK };
@@ -39,6 +40,7 @@ static void run_attention(Pool *pool, View x, View out) {
 }
 
 int aot_probe(float *results) {
+  if (!host_has_our_features()) return 0;
   Pool *pool = pool_start(1);
   InputSpan *scratch = aligned_alloc(CACHE_LINE, BLOCKS * BLOCK * sizeof *scratch);
   const bool has_memory = pool && scratch;
@@ -52,6 +54,7 @@ int aot_probe(float *results) {
 }
 
 int aot_agrees_with(int (*other_probe)(float *results)) {
+  if (!host_has_our_features()) return 1;  // aot_open refuses it, and gives the true reason
   float ours[AOT_PROBE_RESULTS], theirs[AOT_PROBE_RESULTS];
   if (!aot_probe(ours) || !other_probe(theirs)) return 0;
   for (size_t i = 0; i < AOT_PROBE_RESULTS; i++)

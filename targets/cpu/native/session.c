@@ -12,8 +12,7 @@ const aot_info *aot_describe(void) {
   return &info;
 }
 
-// Checked again here: if the host's list is wrong, the first kernel would die of SIGILL.
-static bool host_has_our_features(void) {
+bool host_has_our_features(void) {
   static const char *const features[] = {AOT_FEATURES NULL};
   for (const char *const *feature = features; *feature; feature++)
     if (!aot_host_has(*feature)) return false;
