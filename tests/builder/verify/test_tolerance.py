@@ -23,7 +23,8 @@ def test_a_model_that_magnifies_rounding_builds_and_still_shows_a_fault(tmp_path
     )
     with with_emulated_avx512():
         path = build(folder, output=tmp_path / "out.pkg")
-        variant = Package.open(path).manifest["verification"]["variants"][0]
+        record = Package.open(path).manifest["verification"]
+        (variant,) = (each for each in record["variants"] if each["name"] == record["measured_on"])
         assert ERROR_LIMITS["int8"] < variant["compilation_error"] < variant["limit"]
 
         right = LOWERINGS["paged_attention"]
