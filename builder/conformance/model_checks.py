@@ -10,9 +10,13 @@ from unittest import mock
 import numpy as np
 import torch
 
+from aotpack.builder.capture.programs import capture_programs
+from aotpack.builder.lowering.backend import Backend
+from aotpack.builder.progress import Progress
 from aotpack.builder.quantization.forms import Forms
+from aotpack.builder.quantization.quantize import quantize_graphs
 from aotpack.builder.source.checkpoint import Checkpoint
-from aotpack.builder.verify.again import quantized_graphs, source_of
+from aotpack.builder.verify.again import source_of
 from aotpack.builder.verify.check import rounding_of
 from aotpack.builder.verify.reference import Reference, load_reference
 from aotpack.runtime import LLM, CompletionOutput, RequestOutput, SamplingParams
@@ -55,8 +59,12 @@ def limit_on(path: Path, device: str | None) -> float:
 
 
 def rounded_reference(package: Package, checkpoint: Checkpoint) -> Reference:
+    manifest, progress = package.manifest, Progress()
+    weights, graphs = manifest["weights"], capture_programs(checkpoint)
+    # With the ops that the build had: the least change in arithmetic gives another calibration.
+    Backend(manifest["target"], weights, manifest["target_options"], progress).prepare(graphs)
+    quantize_graphs(graphs, checkpoint, weights, progress, Forms.of(package))
     reference = load_reference(checkpoint)
-    graphs = quantized_graphs(checkpoint, package.manifest["weights"], Forms.of(package))
     reference.round_weights(rounding_of(graphs))
     return reference
 

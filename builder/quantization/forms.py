@@ -13,7 +13,7 @@ from aotpack.builder.graph import (
     weight_of,
     width_of,
 )
-from aotpack.builder.ops import NORMS
+from aotpack.builder.ops import NORMS, OPS
 from aotpack.builder.quantization.formats import FLOAT_FORMATS
 from aotpack.builder.quantization.rotation import quieting
 from aotpack.builder.weights import Matrix, Weight
@@ -28,10 +28,10 @@ class Forms:
     @classmethod
     def of(cls, package: Package) -> Self:
         """As it was built, whatever its target and the plugins ask for today."""
-        rotated_for = ops_marked("rotated", package)
-        if "linear" in rotated_for and "patch_conv" not in dict(_arguments(package)):
-            rotated_for.add("patch_conv")  # any was decomposed into a linear layer
-        return cls(bool(ops_marked("centered", package)), rotated_for)
+        rotated, present = ops_marked("rotated", package), dict(_arguments(package))
+        # An op that the package lacks was decomposed, and its matrices went to its parts.
+        decomposed = {x for x, op in OPS.items() if x not in present and rotated & set(op.parts)}
+        return cls(bool(ops_marked("centered", package)), rotated | decomposed)
 
     def apply(self, graphs: Mapping[str, Graph]) -> None:
         """Every op that reads a matrix must take its form: verification gives transformers one

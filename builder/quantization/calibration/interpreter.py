@@ -238,5 +238,6 @@ def _encoder_attention(
 _BODIES: dict[str, Callable[..., Tensor]] = {
     "embedding": _embedding,
     "linear": _linear,
+    "patch_conv": _linear,
     "mm_encoder_attention": _encoder_attention,
 }

@@ -66,6 +66,12 @@ def assert_equals_the_ops_whole_and_by_token(model, limit):
         assert relative_error(result.float().numpy(), expected.numpy()) < limit
 
 
+def test_a_patch_convolution(limit):
+    case = Decoder()
+    patches = case.op("patch_conv", WIDTH, x=case.x, weight=case.matrix(WIDTH, WIDTH), bias=None)
+    assert_equals_the_ops_whole_and_by_token(case.ending_in(patches), limit)
+
+
 @pytest.mark.parametrize(
     "settings",
     [

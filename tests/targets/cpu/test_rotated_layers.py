@@ -160,10 +160,11 @@ def test_a_loud_norm_leaves_a_tied_embedding_its_precision():
 
 
 @pytest.mark.slow
-def test_verifying_a_vision_model_again_rounds_it_as_its_build_did(checkpoint, tmp_path):
+def test_verifying_again_rounds_patches_and_experts_as_the_build_did(checkpoint, tmp_path):
+    source = checkpoint("qwen3_vl_moe")
     with with_variants("portable"):
-        package = Package.open(build(checkpoint("qwen3_vl"), output=tmp_path / "x.pkg"))
-    again = verify_against(package, str(checkpoint("qwen3_vl")), Progress())
+        package = Package.open(build(source, output=tmp_path / "x.pkg"))
+    again = verify_against(package, str(source), Progress())
     assert again["variants"] == package.manifest["verification"]["variants"]
 
 
