@@ -29,13 +29,25 @@ static void limit_and_offset(const Linear *op, size_t rows, Floats products[][PA
   }
 }
 
+INLINE void store_outputs(const Block *block, size_t columns) {
+  const View out = block->out, residual = block->residual;
+  const size_t rows = block->rows;
+  for (size_t r = 0; r < rows; r++) UNROLLED for (size_t i = 0; i < PANEL; i += LANES) {
+      if (i >= columns) break;
+      Floats y = block->products[r][i / LANES];
+      if (residual.data) y += load_up_to(row_of(residual, r) + i, columns - i);
+      store_up_to(row_of(out, r) + i, y, columns - i);
+    }
+}
+
 static void epilogue(const Linear *op, size_t column, Block *block) {
   const size_t rows = block->rows;
   Floats(*products)[PANEL_VECTORS] = block->products;
   if (op->bias) {
-    const float *bias = op->bias + column / panel_width(op) * PANEL;
+    Floats bias[PANEL_VECTORS];
+    memcpy(bias, op->bias + column / panel_width(op) * PANEL, sizeof bias);
     for (size_t r = 0; r < rows; r++)
-      UNROLLED for (size_t v = 0; v < PANEL_VECTORS; v++) products[r][v] += load(bias + v * LANES);
+      UNROLLED for (size_t v = 0; v < PANEL_VECTORS; v++) products[r][v] += bias[v];
   }
   if (op->limit || op->offset) limit_and_offset(op, rows, products);
   // The common activations get their own loops, with no branch inside.
@@ -43,19 +55,18 @@ static void epilogue(const Linear *op, size_t column, Block *block) {
     activate_all(SILU, true, rows, products);
   else if (op->activation == GELU && !op->gated)
     activate_all(GELU, false, rows, products);
+  else if (op->activation == GELU_TANH && !op->gated)
+    activate_all(GELU_TANH, false, rows, products);
   else if (op->activation != IDENTITY || op->gated)
     activate_all(op->activation, op->gated, rows, products);
   for (size_t r = 0; op->squared && r < rows; r++)
     UNROLLED for (size_t v = 0; v < PANEL_VECTORS; v++) products[r][v] *= products[r][v];
 
   const size_t columns = min_size(width_of(op) - column, panel_width(op));
-  const View out = block->out, residual = block->residual;
-  for (size_t r = 0; r < rows; r++) UNROLLED for (size_t i = 0; i < PANEL; i += LANES) {
-      if (i >= columns) break;
-      Floats y = products[r][i / LANES];
-      if (residual.data) y += load_up_to(row_of(residual, r) + i, columns - i);
-      store_up_to(row_of(out, r) + i, y, columns - i);
-    }
+  if (columns == PANEL)
+    store_outputs(block, PANEL);
+  else
+    store_outputs(block, columns);
 }
 
 INLINE View subview(View view, size_t row, size_t column) {

@@ -22,15 +22,8 @@ typedef struct {
 
 // For x up to 0. Exactly 1 at 0, and exactly 0 far below, where squares would be subnormal.
 INLINE Floats vexp2(Floats x) {
-  const float taylor[] = {
-      1.5403530e-4f, 1.3333558e-3f, 9.6181291e-3f, 5.5504109e-2f, 0.24022651f, 0.69314718f, 1};
-  const int first_term = QUANTIZED ? 2 : 0;  // quantization loses more than these two terms
-  Floats shifted = x + (0x1.8p23f + 127), rest = x - (shifted - (0x1.8p23f + 127));
-  Floats series = taylor[first_term];
-  UNROLLED for (int i = first_term + 1; i < 7; i++) series =
-      fused_multiply_add(series, rest, taylor[i]);
-  return x < (QUANTIZED ? -36.f : -126.f) ? 0
-                                          : series * BITS_AS(Floats, BITS_AS(Bits, shifted) << 23);
+  const int degree = QUANTIZED ? 4 : 6;  // quantization loses more than the last two terms
+  return x < (QUANTIZED ? -36.f : -126.f) ? 0 : power_of_two(x, degree);
 }
 
 // Calls function(rows, vectors, at, ...) over the vectors from `first` to `end`, in wide tiles.

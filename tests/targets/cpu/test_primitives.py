@@ -104,6 +104,10 @@ def each_function(case):
     ]
 
 
+def gelu_tanh(case):
+    return [case.graph.add_op("activation", WIDTH, x=case.floats("x", WIDTH), kind="gelu_tanh")]
+
+
 def rankings(case):
     op, x = case.graph.add_op, case.floats("x", 40)
     return [
@@ -125,7 +129,7 @@ def lookups(case):
 
 @pytest.fixture(scope="module")
 def compiled(tmp_path_factory):
-    cases = {case.__name__: case for case in (chains, each_function, rankings, lookups)}
+    cases = {case.__name__: case for case in (chains, each_function, gelu_tanh, rankings, lookups)}
     path = tmp_path_factory.mktemp("primitives") / "cases.pkg"
     with pytest.MonkeyPatch.context() as patch:
         for name, case in cases.items():
@@ -225,6 +229,14 @@ def test_each_function_keeps_its_digits_at_every_size(compiled):
     x = as_rows(np.concatenate([sizes, -sizes]))
     for y in (np.full_like(x, 2), np.full_like(x, 3), np.full_like(x, -0.5)):
         assert_like_torch(compiled, "each_function", {"x": x, "y": y}, rtol=2e-6)
+
+
+def test_gelu_tanh_is_right_at_every_size(compiled):
+    sizes = np.concatenate([np.logspace(-44, 38.5, 3000), np.linspace(0, 12, 3000), [np.nan]])
+    x = as_rows(np.concatenate([sizes, -sizes]))
+    wanted = torch.nn.functional.gelu(torch.from_numpy(x).double(), approximate="tanh")
+    for (result,) in on_each_variant(compiled, "gelu_tanh", {"x": x}):
+        np.testing.assert_allclose(result, wanted, rtol=2e-6, atol=1e-9)
 
 
 def test_a_nan_ranks_first_and_is_the_maximum(compiled):
