@@ -19,15 +19,17 @@ INLINE Floats exponential(Floats x) {
   return x < -87 ? 0 : series * BITS_AS(Floats, (exponent + 127) << 23);
 }
 
-// exp2(x) for x from -126 to 127, by a Taylor series of `degree` up to 6. Exactly 1 at 0.
-INLINE Floats power_of_two(Floats x, int degree) {
-  const float taylor[] = {
-      1, 0.69314718f, 0.24022651f, 5.5504109e-2f, 9.6181291e-3f, 1.3333558e-3f, 1.5403530e-4f};
+static const float EXP2_TAYLOR[] = {
+    1, 0.69314718f, 0.24022651f, 5.5504109e-2f, 9.6181291e-3f, 1.3333558e-3f, 1.5403530e-4f};
+
+// exp2(x) for x from -126 to 127, and 0 at -127. `terms` are those of a polynomial for exp2 between
+// -0.5 and 0.5, from the constant up.
+INLINE Floats power_of_two(Floats x, const float *terms, int degree) {
   // The addition rounds x, and leaves the result's exponent in the low bits.
   Floats shifted = x + (0x1.8p23f + 127), rest = x - (shifted - (0x1.8p23f + 127));
-  Floats series = taylor[degree];
+  Floats series = terms[degree];
   UNROLLED for (int i = degree - 1; i >= 0; i--) {
-    series = fused_multiply_add(series, rest, taylor[i]);
+    series = fused_multiply_add(series, rest, terms[i]);
   }
   return series * BITS_AS(Floats, BITS_AS(Bits, shifted) << 23);
 }
@@ -50,7 +52,7 @@ INLINE Floats normal_cdf(Floats x) {
 INLINE Floats gelu_tanh(Floats x) {
   const float slope = -1.59576912f * LOG2_E;
   const Floats power = x * fused_multiply_add(x * x, 0.044715f * slope, slope);
-  return power > 127 ? 0 : x / (1 + power_of_two(max_of(-126, power), 6));
+  return power > 127 ? 0 : x / (1 + power_of_two(max_of(-126, power), EXP2_TAYLOR, 6));
 }
 
 INLINE Floats activate(Activation kind, Floats x) {

@@ -63,6 +63,7 @@ static void epilogue(const Linear *op, size_t column, Block *block) {
     UNROLLED for (size_t v = 0; v < PANEL_VECTORS; v++) products[r][v] *= products[r][v];
 
   const size_t columns = min_size(width_of(op) - column, panel_width(op));
+  // With a constant width, the bounds checks compile away.
   if (columns == PANEL)
     store_outputs(block, PANEL);
   else

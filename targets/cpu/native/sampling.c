@@ -27,12 +27,8 @@ INLINE const float *bucket_of(const Row *row, size_t bucket) {
 // exp((logits - max) / temperature): exactly 1 at the max, and exactly 0 at minus infinity. The
 // relative error of 3e-6 is too small to matter, and it is twice as fast as exponential().
 INLINE Floats softmax_weights(const Row *row, Floats logits, float max) {
-  const float to_exponent = 0x1.8p23f + 127;  // rounds to an integer, biased, in the lowest bits
-  const float terms[] = {0.0559064267f, 0.240240986f, 0.693124193f, 1};
-  Floats power = max_of((logits - max) * row->logit_scale, -127);
-  Floats whole = power + to_exponent, rest = power - (whole - to_exponent), series = 0.00958285314f;
-  UNROLLED for (int i = 0; i < 4; i++) series = fused_multiply_add(series, rest, terms[i]);
-  return series * BITS_AS(Floats, BITS_AS(Bits, whole) << 23);
+  const float terms[] = {1, 0.693124193f, 0.240240986f, 0.0559064267f, 0.00958285314f};
+  return power_of_two(max_of((logits - max) * row->logit_scale, -127), terms, 4);
 }
 
 // False if there is a NaN, or the max is infinite. `weights`, if given, gets each bucket's weight

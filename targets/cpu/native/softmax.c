@@ -23,7 +23,7 @@ typedef struct {
 // For x up to 0. Exactly 1 at 0, and exactly 0 far below, where squares would be subnormal.
 INLINE Floats vexp2(Floats x) {
   const int degree = QUANTIZED ? 4 : 6;  // quantization loses more than the last two terms
-  return x < (QUANTIZED ? -36.f : -126.f) ? 0 : power_of_two(x, degree);
+  return x < (QUANTIZED ? -36.f : -126.f) ? 0 : power_of_two(x, EXP2_TAYLOR, degree);
 }
 
 // Calls function(rows, vectors, at, ...) over the vectors from `first` to `end`, in wide tiles.

@@ -182,11 +182,8 @@ static void score(const Attention *op, const Queries *queries, Tile tile, size_t
 
 // HIGHEST_PROB * exp2(x), for x up to 0. Its error of 0.2% is less than the rounding that follows.
 INLINE Floats prob_levels(Floats x) {
-  x = max_of(-64, x);
-  const Floats shifted = x + (0x1.8p23f + 127), rest = x - (shifted - (0x1.8p23f + 127));
-  const Floats slope = fused_multiply_add(rest, 0.23986f * HIGHEST_PROB, 0.70294f * HIGHEST_PROB);
-  const Floats power = BITS_AS(Floats, BITS_AS(Bits, shifted) << 23);
-  return fused_multiply_add(rest, slope, HIGHEST_PROB) * power;
+  const float terms[] = {HIGHEST_PROB, 0.70294f * HIGHEST_PROB, 0.23986f * HIGHEST_PROB};
+  return power_of_two(max_of(-64, x), terms, 2);
 }
 
 static void softmax(Queries *queries, size_t count, Probs *probs) {
