@@ -41,6 +41,10 @@ class CheckProgram:
     def allocate(self, name: str, shape: Sequence[int], dtype: str) -> None:
         self._constants[name] = np.zeros(shape, helper.tensor_dtype_to_np_dtype(ONNX_TYPES[dtype]))
 
+    def copy_row(self, names: Sequence[str], source: int, target: int) -> None:
+        for table in (self._constants[name] for name in names):
+            table[target] = table[source]
+
     def run(self, step: Step) -> list[Array]:
         values: dict[str, Array | None] = {**self._constants, **step.arrays}
         with np.errstate(over="ignore", invalid="ignore"):

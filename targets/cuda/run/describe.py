@@ -16,6 +16,7 @@ def describe(package: Package) -> Description:
         weight_bytes=sum(len(package.view(f"cuda/{name}.data")) for name in programs),
         cache_bytes_per_token=cache_bytes_per_token(settings),
         state_bytes=state_bytes(settings),
+        can_copy_state=True,
     )
 
 

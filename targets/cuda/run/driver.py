@@ -5,7 +5,7 @@ import math
 import sys
 import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from ctypes import byref, c_char_p, c_int, c_size_t, c_uint64, c_void_p
 from functools import cache, cached_property
@@ -66,6 +66,17 @@ class Driver:
     def fill_with_zeros(self, address: int, size: int) -> None:
         with _context_of(self._device):
             _call("cuMemsetD8_v2", c_uint64(address), 0, c_size_t(size))
+            _call("cuCtxSynchronize")
+
+    def copy(self, spans: Iterable[tuple[int, int, int]]) -> None:
+        """Each is a source, a target and a size, on the device.
+
+        ONNX Runtime's stream and these copies do not wait for each other, so the host waits.
+        """
+        with _context_of(self._device):
+            _call("cuCtxSynchronize")
+            for source, target, size in spans:
+                _call("cuMemcpyDtoD_v2", c_uint64(target), c_uint64(source), c_size_t(size))
             _call("cuCtxSynchronize")
 
     def bandwidth(self) -> float:

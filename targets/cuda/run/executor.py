@@ -31,6 +31,9 @@ class Program(Protocol):
     def allocate(self, name: str, shape: Sequence[int], dtype: str) -> None:
         """Zeros for an input that stays from one step to the next."""
 
+    def copy_row(self, names: Sequence[str], source: int, target: int) -> None:
+        """Within each of those inputs."""
+
     def run(self, step: Step) -> list[Array]: ...
 
 
@@ -38,6 +41,8 @@ class CudaExecutor:
     """ONNX Runtime's errors share no base but `Exception`, so that is what is caught here."""
 
     max_blocks: int | None = None
+    max_slots: int | None = None
+    can_copy_state = True
 
     def __init__(self, package: Package, options: ExecutorOptions) -> None:
         ort.disable_telemetry_events()  # in case it was imported before its switch was set
@@ -104,6 +109,11 @@ class CudaExecutor:
                 for state in self._states[name]:
                     shape = [slots + EXTRA_STATE_ROWS, *state["shape"]]
                     program.allocate(state["name"], shape, state["dtype"])
+
+    def copy_state(self, source: int, target: int) -> None:
+        for name, program in self._programs.items():
+            if tables := [state["name"] for state in self._states[name]]:
+                program.copy_row(tables, source + EXTRA_STATE_ROWS, target + EXTRA_STATE_ROWS)
 
     def run(self, program: str, inputs: Mapping[str, Array]) -> list[Array]:
         step = make_step(self._specs[program], inputs, self._step_inputs[program], self._pages)

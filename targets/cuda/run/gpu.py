@@ -99,6 +99,11 @@ class Gpu:
         self.driver.fill_with_zeros(pages.data_ptr(), pages.tensor_size_in_bytes())
         return pages
 
+    def copy_row(self, tables: Sequence[Any], source: int, target: int) -> None:
+        """In each table, which stays at the address that CUDA graphs were captured with."""
+        rows = ((x.data_ptr(), x.tensor_size_in_bytes() // x.shape()[0]) for x in tables)
+        self.driver.copy((at + source * size, at + target * size, size) for at, size in rows)
+
     def bind_inputs(
         self, binding: Any, arrays: Mapping[str, Array]
     ) -> Callable[[Mapping[str, Array]], None]:

@@ -52,6 +52,9 @@ class GpuProgram:
         self._replays = {}
         self._kept[name] = self._gpu.allocate_pages(self._session, shape, dtype)
 
+    def copy_row(self, names: Sequence[str], source: int, target: int) -> None:
+        self._gpu.copy_row([self._kept[name] for name in names], source, target)
+
     def run(self, step: Step) -> list[Array]:
         if step.batch and self._captures:
             outputs = self._replay(step, step.batch)

@@ -21,5 +21,6 @@ def describe(package: Package) -> Description:
         weight_bytes=len(package.view(WEIGHTS)),
         cache_bytes_per_token=index["block_bytes"] / index["block_size"],
         state_bytes=index["state_bytes"],
+        can_copy_state=True,
         facts=facts,
     )

@@ -18,6 +18,7 @@ from aotpack.targets.program_inputs import given_inputs, rows_of, sizes_of
 from aotpack.targets.tpu.run import index, modules, padding
 from aotpack.targets.tpu.run.chips import restrain_libtpu
 from aotpack.targets.tpu.run.index import AXIS, WEIGHTS, Bucket, CacheLayer, StoredArray, is_stepped
+from aotpack.targets.tpu.run.slots import copy_slot
 
 restrain_libtpu()
 _NO_MEMORY = (MemoryError, jax.errors.JaxRuntimeError)
@@ -38,6 +39,7 @@ class PjrtExecutor:
     """An `Executor`, but for `find_device` and `open_devices`, which a target adds."""
 
     max_blocks: int | None = None
+    can_copy_state = True
 
     device: str
 
@@ -48,6 +50,7 @@ class PjrtExecutor:
         self.block_size = self.index["block_size"]
         self.block_bytes = self.index["block_bytes"]
         self.state_bytes = self.index["state_bytes"]
+        self.max_slots: int | None = self.index["slots"]
         self._check_limits(options)
         self.device, self.devices = self.open_devices(options.device, self.index["shards"])
         self._mesh = Mesh(np.array(self.devices), (AXIS,))
@@ -93,6 +96,11 @@ class PjrtExecutor:
         except _NO_MEMORY:
             size = format_size(self.index["slots"] * self.state_bytes)
             raise PackageError(f"no memory on {self.device} for {size} of state") from None
+        self.copy_state(0, 0)  # compiles it, so that no request waits for that
+
+    def copy_state(self, source: int, target: int) -> None:
+        for tables in filter(None, self._states.values()):
+            tables[:] = copy_slot(tables, source, target)
 
     def executable(self, program: str, number: int) -> Any:
         """Loads a bucket when it is first asked for."""

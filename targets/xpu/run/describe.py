@@ -19,6 +19,7 @@ def describe(package: Package) -> Description:
         weight_bytes=sum(len(package.view(f"xpu/{name}.bin")) for name in programs),
         cache_bytes_per_token=keys_and_values * element_bytes,
         state_bytes=sum(_state_elements(package, name) for name in programs) * element_bytes,
+        can_copy_state=True,
     )
 
 

@@ -11,6 +11,7 @@ from aotpack.runtime.package import Package
 from aotpack.runtime.replay import has_experts
 from aotpack.runtime.targets import Array, ExecutorOptions
 from aotpack.targets.executor_errors import allocating_cache, require_layout
+from aotpack.targets.xpu.run.inputs import EXTRA_STATE_ROWS
 from aotpack.targets.xpu.run.ir import read_model
 from aotpack.targets.xpu.run.program import Program, total_bytes
 
@@ -23,6 +24,8 @@ logger = logging.getLogger("aotpack")
 
 class XpuExecutor:
     max_blocks: int | None = None
+    max_slots: int | None = None
+    can_copy_state = True
 
     def __init__(self, package: Package, options: ExecutorOptions) -> None:
         settings = package.manifest["target_settings"]
@@ -64,8 +67,12 @@ class XpuExecutor:
     def allocate_state(self, slots: int) -> None:
         with allocating_cache(slots * self.state_bytes, self.device, RuntimeError, MemoryError):
             for program in self._programs.values():
-                shapes = program.state_shapes(slots + 1)
+                shapes = program.state_shapes(slots + EXTRA_STATE_ROWS)
                 program.keep({name: self._zeros(*form) for name, form in shapes.items()})
+
+    def copy_state(self, source: int, target: int) -> None:
+        for program in self._programs.values():
+            program.copy_state_row(source + EXTRA_STATE_ROWS, target + EXTRA_STATE_ROWS)
 
     def run(self, program: str, inputs: Mapping[str, Array]) -> list[Array]:
         try:

@@ -7,6 +7,7 @@ import numpy as np
 from aotpack.runtime.targets import Array
 from aotpack.targets.program_inputs import past_lengths, state_rows
 
+EXTRA_STATE_ROWS = 1  # before the slots, a table has a row that stays zeros
 # How often a state is also saved before a step's end. With 0, some kernels would save none at all.
 _NEVER = 1 << 30
 
@@ -55,7 +56,7 @@ def _slots(inputs: Mapping[str, Array]) -> dict[str, Array]:
     starts = inputs["query_starts"][:, 0]
     return {
         "query_starts": starts,
-        "rows": np.stack(state_rows(inputs, first_slot_row=1), axis=1).ravel(),
+        "rows": np.stack(state_rows(inputs, first_slot_row=EXTRA_STATE_ROWS), axis=1).ravel(),
         "row_starts": np.arange(len(starts)) * 2,
         "past_lengths": past_lengths(inputs),
         "intervals": np.full(len(starts) - 1, _NEVER),

@@ -57,6 +57,11 @@ class Program:
         for name, tensor in tensors.items():
             self._request.set_tensor(name, tensor)
 
+    def copy_state_row(self, source: int, target: int) -> None:
+        """On a GPU too, a copy has ended when it returns."""
+        for table in (self._cache[name] for name in self._state_ports):
+            _rows(table, target, 1).copy_from(_rows(table, source, 1))
+
     def run(self, inputs: Mapping[str, Array], block_size: int) -> list[Array]:
         arrays = dict(inputs)
         for source in self._sources:
@@ -83,15 +88,20 @@ class Program:
         for layer in self._plain_layers:
             cache = self._cache[f"rows.{layer}"]
             new = self._request.get_tensor(f"new_rows.{layer}").data
-            part = ov.RemoteTensor if isinstance(cache, ov.RemoteTensor) else ov.Tensor
             for rows, slot in runs:
-                end = [slot + rows.stop - rows.start, new.shape[1]]
-                place = part(cache, ov.Coordinate([slot, 0]), ov.Coordinate(end))
-                place.copy_from(ov.Tensor(new[rows]))
+                _rows(cache, slot, rows.stop - rows.start).copy_from(ov.Tensor(new[rows]))
 
 
 def total_bytes(shapes: Shapes) -> int:
     return sum(int(dtype.size) * math.prod(shape) for dtype, shape in shapes.values())
+
+
+def _rows(tensor: Any, first: int, count: int) -> Any:
+    """A view, in the tensor's own memory."""
+    view = ov.RemoteTensor if isinstance(tensor, ov.RemoteTensor) else ov.Tensor
+    _, *row = tensor.get_shape()
+    start, end = [first, *[0] * len(row)], [first + count, *row]
+    return view(tensor, ov.Coordinate(start), ov.Coordinate(end))
 
 
 def _row_shape(port: Any) -> list[int]:

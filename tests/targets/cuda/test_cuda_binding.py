@@ -39,6 +39,10 @@ class HostDriver:
     def fill_with_zeros(self, address, size):
         ctypes.memset(address, 0, size)
 
+    def copy(self, spans):
+        for source, target, size in spans:
+            ctypes.memmove(target, source, size)
+
     def read(self, address, shape):
         floats = np.empty(shape, np.float32)
         ctypes.memmove(floats.ctypes.data, address, floats.nbytes)

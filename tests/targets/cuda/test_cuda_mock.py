@@ -154,6 +154,7 @@ def test_the_mock_sees_each_rule_broken(run):
     assert run("break_rules", sm=90).faults == [
         "a copy out of bounds",
         "a host copy during capture",
+        "a kernel beside a copy that nobody waited for",
         "a replay of freed memory",
         "a synchronization during capture",
         "an allocation during capture",
@@ -214,6 +215,13 @@ def test_bench_gives_a_share_of_the_devices_bandwidth(run, package):
     assert record.bytes_per_second > 0 and record.workloads.decode.bandwidth_share > 0
     assert record.workloads.decode.int8_peak_share is None
     assert not record.faults and record.memory <= MIB
+
+
+def test_a_state_is_copied_on_the_gpu_before_the_next_step_starts(run, package):
+    record = run("resume_and_copy", package("qwen3_next", "int8", "cuda"), sm=90)
+    assert record.cached == [0, 256]
+    assert record.rows == [[[0], [1], [4], [3], [4], [5]]] * 4
+    assert record.replays and not record.faults
 
 
 def test_pinned_memory_is_used_again_only_when_nobody_holds_it(run):

@@ -46,6 +46,7 @@ CUresult fill(void *address, int byte, size_t size, CUstream stream);
 CUstream create_stream(void);
 CUresult destroy_stream(CUstream stream);
 CUresult synchronize(CUstream stream);
+void leave_copy_running(void);
 bool is_capturing(CUstream stream);
 void forbid_in_capture(const char *action);
 void begin_capture(CUstream stream);

@@ -165,6 +165,7 @@ CUresult cuMemcpyDtoH(void *to, CUdeviceptr from, size_t size) {
 }
 
 CUresult cuMemcpyDtoD(CUdeviceptr to, CUdeviceptr from, size_t size) {
+  leave_copy_running();
   return cuMemcpyDtoDAsync(to, from, size, NULL);
 }
 

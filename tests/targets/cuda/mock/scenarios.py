@@ -109,6 +109,22 @@ def read_and_keep():
     return {"reused": [x.ctypes.data == first for x in kept], "kept": [x.tolist() for x in kept]}
 
 
+def resume_and_copy(path):
+    """Serves a prompt twice. Then numbers the rows of each table of states, and copies a slot."""
+    with LLM(path, device="cuda", max_num_seqs=2) as llm:
+        results = [llm.generate([[5] * 300], _greedy(3))[0] for _ in range(2)]
+        executor = llm._frontend.engine.executor
+        kept = executor._programs["decoder"]._kept
+        tables = [table for name, table in kept.items() if name.startswith("state.")]
+        for table in tables:
+            shape = table.shape()
+            rows = np.arange(shape[0]).repeat(np.prod(shape[1:])).reshape(shape)
+            table.update_inplace(rows.astype(table.numpy().dtype))
+        executor.copy_state(2, 0)
+        rows = [[np.unique(row).tolist() for row in table.numpy()[:6]] for table in tables]
+    return {"cached": [x.num_cached_tokens for x in results], "rows": rows} | take_activity()
+
+
 def load(path):
     try:
         LLM(path, device="cuda").close()
@@ -150,6 +166,9 @@ def break_rules():
     driver.cuMemcpyHtoD_v2(buffer, host, c_size_t(9))
     driver.cuModuleGetFunction(byref(kernel), None, b"kernel")
     driver.cuLaunchKernel(kernel, 1, 1, 1, 1024, 2, 1, 0, stream, None, None)
+    driver.cuMemcpyDtoD_v2(buffer, buffer, size)
+    driver.cuLaunchKernel(kernel, 1, 1, 1, 1, 1, 1, 0, stream, None, None)
+    driver.cuCtxSynchronize()
     runtime.cudaStreamBeginCapture(stream, 0)
     driver.cuMemAlloc_v2(byref(c_void_p()), size)
     driver.cuMemcpyDtoHAsync_v2(host, buffer, size, stream)

@@ -23,6 +23,15 @@ struct CUgraph_st {
 static CUgraph captured;
 static CUstream captured_stream;
 
+// One within the device returns before it ends, and ONNX Runtime's streams do not wait for it.
+static bool is_copy_running;
+
+void leave_copy_running(void) { is_copy_running = true; }
+
+static void forbid_beside_copy(void) {
+  if (is_copy_running) record_fault("a kernel beside a copy that nobody waited for");
+}
+
 CUstream create_stream(void) { return calloc(1, sizeof(struct CUstream_st)); }
 
 static void check_stream(CUstream stream) {
@@ -41,6 +50,7 @@ CUresult destroy_stream(CUstream stream) {
 CUresult synchronize(CUstream stream) {
   check_stream(stream);
   if (!stream || is_capturing(stream)) forbid_in_capture("a synchronization");
+  if (!stream) is_copy_running = false;
   return CUDA_SUCCESS;
 }
 
@@ -65,6 +75,7 @@ CUgraph end_capture(void) {
 
 void replay(CUgraph graph) {
   forbid_in_capture("a replay");
+  forbid_beside_copy();
   record("replay", "");
   for (const Node *node = graph->nodes; node < graph->nodes + graph->count; node++) {
     if (node->kernel) {
@@ -88,6 +99,7 @@ static bool capture(Node node, CUstream stream) {
 }
 
 void enqueue_kernel(const char *name, CUstream stream) {
+  if (stream) forbid_beside_copy();
   if (!capture((Node){.kernel = name}, stream)) record("launched", name);
 }
 
