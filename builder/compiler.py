@@ -47,6 +47,9 @@ class Compiler(Protocol):
     One may have a method `cache_bytes_per_token(graphs)`, which `aotpack check` then reports in
     place of its own estimate, and `plain_ops(graphs)`, which names the ops for which some layer
     gets no fused kernel.
+
+    One whose `takes_cache_groups(decoder)` says so may get attention layers with several block
+    tables. Each table's layers fill a block alone, and a window's old blocks are freed.
     """
 
     def __init__(

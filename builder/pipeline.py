@@ -92,7 +92,10 @@ def _compile(
     writer.add_json(CHAT, text.chat)
     for member, content in documents.items():
         writer.add(member, content)
-    for program, graph in graphs.items():
+    compiled, groups = backend.split_cache(graphs, spec["max_model_len"])
+    if groups:
+        spec["cache_groups"] = groups
+    for program, graph in compiled.items():
         dump_graph(program, "quantize", graph)
         writer.add_json(f"graphs/{program}.json", graph.to_json())
     manifest = Manifest(
@@ -102,10 +105,10 @@ def _compile(
         target=backend.target.name,
         weights=weights,
         model=spec,
-        programs={program: graph.signature() for program, graph in graphs.items()},
+        programs={program: graph.signature() for program, graph in compiled.items()},
         ops=implementations,
         target_options=backend.options,
-        target_settings=compiler.compile(graphs, writer, progress),
+        target_settings=compiler.compile(compiled, writer, progress),
         members=writer.members,
         verification={"verified": False, "variants": []},
     )

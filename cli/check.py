@@ -64,7 +64,8 @@ def _describe(footprint: "Footprint | AotpackError", tokens: int) -> str:
         return f"refused: {footprint}"
     parts = [f"weights {format_size(footprint.weights)}"]
     if footprint.cache_per_token:
-        parts.append(f"cache {format_size(footprint.cache_per_token)} a token")
+        less = ", less past a window" if any(footprint.windows) else ""
+        parts.append(f"cache {format_size(footprint.cache_per_token)} a token{less}")
     if footprint.state:
         parts.append(f"state {format_size(footprint.state)} a request")
     package, memory = format_size(footprint.package), format_size(footprint.memory(tokens))

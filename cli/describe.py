@@ -1,7 +1,7 @@
 """`inspect`."""
 
 import json
-from collections.abc import Mapping
+from collections import Counter
 from typing import Any
 
 import click
@@ -10,6 +10,7 @@ from aotpack.cli.options import take_package, trust_options
 from aotpack.cli.report import Rows, print_rows, verification_rows
 from aotpack.runtime.errors import AotpackError
 from aotpack.runtime.package import Package
+from aotpack.runtime.package.cache_groups import cache_groups
 from aotpack.runtime.package.manifest import Manifest, ModelSpec, Origin, PoolingSpec, Source
 from aotpack.runtime.package.tasks import is_recurrent, main_program, tasks_of
 from aotpack.runtime.package.working_set import working_bytes
@@ -32,8 +33,8 @@ def inspect(file: str, as_json: bool, **trust: Any) -> None:
         manifest["verification"].pop("sample", None)  # a thousand numbers, for `verify` alone
         click.echo(json.dumps({**manifest, "sha256": package.sha256}, indent=2))
         return
-    settled_options, needs = _ask_the_target(package)
-    options = {**manifest["target_options"], **settled_options}
+    found, needs = _ask_the_target(package)
+    options = {**manifest["target_options"], **(found.options if found else {})}
     print_rows(
         [
             *_source_rows(manifest["source"]),
@@ -45,7 +46,8 @@ def inspect(file: str, as_json: bool, **trust: Any) -> None:
             ("Context", f"{model['max_model_len']} tokens"),
             ("Vocabulary", f"{model['vocab_size']} tokens"),
             *_image_rows(model),
-            *_task_rows(manifest),
+            *_task_rows(model),
+            *_prefix_caching_rows(manifest, found),
             ("Format", f"version {manifest['format_version']}, by {manifest['producer']}"),
             *_op_rows(manifest["ops"]),
             *verification_rows(manifest["verification"]),
@@ -73,24 +75,32 @@ def _origin_rows(origin: Origin) -> Rows:
     return [(name, text) for name, text in rows if text]
 
 
-def _ask_the_target(package: Package) -> tuple[Mapping[str, str], Rows]:
-    """What its build options came to, and what it needs in order to run."""
+def _ask_the_target(package: Package) -> tuple[Description | None, Rows]:
+    """Its description, if it gives one, and what the package needs in order to run."""
     name = package.manifest["target"]
     try:
         if not (describer := find_target(name).describer):
-            return {}, [("Memory", f"not stated by the {name} target"), *_working_rows(package)]
+            return None, [("Memory", f"not stated by the {name} target"), *_working_rows(package)]
         found: Description = resolve(describer, name)(package)
-        return found.options, [*_memory_rows(package, found), *found.facts.items()]
+        return found, [*_memory_rows(package, found), *found.facts.items()]
     except AotpackError as error:
-        return {}, [("Memory", f"unknown: {error}")]
+        return None, [("Memory", f"unknown: {error}")]
     except Exception as error:  # a plugin's own code reads members that may be damaged, or newer
-        return {}, [("Memory", f"unknown: the {name} target cannot read this package ({error!r})")]
+        reason = f"the {name} target cannot read this package ({error!r})"
+        return None, [("Memory", f"unknown: {reason}")]
 
 
 def _memory_rows(package: Package, found: Description) -> Rows:
     rows = [("Memory, weights", format_size(found.weight_bytes)), *_working_rows(package)]
-    if cache := found.cache_bytes_per_token * _TOKENS:
-        rows.append(("Memory, cache", f"{format_size(cache)} for each {_TOKENS:,} tokens"))
+    paged = (group for group in cache_groups(package.manifest) if group["kind"] != "recurrent")
+    for window, groups in Counter(group.get("window") for group in paged).items():
+        token_bytes = found.cache_bytes_per_token * groups
+        if window:
+            size = format_size(token_bytes * window)
+            rows.append((f"Memory, window of {window:,}", f"about {size} for each request"))
+        elif token_bytes:
+            size = format_size(token_bytes * _TOKENS)
+            rows.append(("Memory, cache", f"{size} for each {_TOKENS:,} tokens"))
     if found.state_bytes:
         rows.append(("Memory, state", f"{format_size(found.state_bytes)} for each request"))
     return rows
@@ -112,8 +122,7 @@ def _working_rows(package: Package) -> Rows:
     return rows
 
 
-def _task_rows(manifest: Manifest) -> Rows:
-    model = manifest["model"]
+def _task_rows(model: ModelSpec) -> Rows:
     rows = [("Tasks", ", ".join(tasks_of(model)))]
     if pooling := model.get("pooling"):
         steps = f"{pooling['method']}, activation {pooling['activation']}"
@@ -124,11 +133,21 @@ def _task_rows(manifest: Manifest) -> Rows:
     else:
         defaults = [f"{name} {value}" for name, value in model["sampling_defaults"].items()]
         rows.append(("Sampling defaults", ", ".join(defaults) or "none"))
-    if is_recurrent(manifest):
-        rows.append(("Prefix caching", "off, as is speculation: the model has recurrent state"))
-    elif main_program(manifest) == "decoder":
-        rows.append(("Prefix caching", "on"))
     return rows
+
+
+def _prefix_caching_rows(manifest: Manifest, found: Description | None) -> Rows:
+    if main_program(manifest) != "decoder":
+        return []
+    target, how = manifest["target"], "on"
+    if is_recurrent(manifest):
+        if not (found and found.can_copy_state):
+            return [("Prefix caching", f"off, as is speculation, unless {target} can copy state")]
+        how = "on, from snapshots of the recurrent state"
+    logits = f"may differ from a cold run's by rounding, as {target} is not batch invariant"
+    if found and found.is_batch_invariant:
+        logits = "identical to a cold run's"
+    return [("Prefix caching", how), ("Logits after a hit", logits)]
 
 
 def _prompt_rows(pooling: PoolingSpec) -> Rows:

@@ -67,8 +67,10 @@ class Description:
     """What `aotpack inspect` says of a package, and only its target can read."""
 
     weight_bytes: int
-    cache_bytes_per_token: float
+    cache_bytes_per_token: float  # in one cache group
     state_bytes: int = 0  # of the recurrent layers, for one request
+    can_copy_state: bool = False  # its executor is a `SnapshotExecutor`
+    is_batch_invariant: bool = False  # no bit of a result depends on its batch, chunks or a hit
     options: Mapping[str, str] = field(default_factory=dict)  # what one such as "host" came to
     facts: Mapping[str, str] = field(default_factory=dict)  # more rows, by their titles
 
@@ -121,6 +123,16 @@ class RecurrentExecutor(Executor, Protocol):
     def allocate_state(self, slots: int) -> None: ...
 
 
+class SnapshotExecutor(RecurrentExecutor, Protocol):
+    """What that may add, so that a recurrent model gets prefix caching and speculation."""
+
+    can_copy_state: bool
+    max_slots: int | None  # where their number was fixed at build time
+
+    def copy_state(self, source: int, target: int) -> None:
+        """From one slot to another. It is called between steps."""
+
+
 class DeviceMemoryExecutor(Executor, Protocol):
     """What an executor adds if its cache is not in the host's memory."""
 
@@ -147,6 +159,39 @@ class SamplingExecutor(Executor, Protocol):
 
     def sample(self, logits: Array, draws: Sequence[Draw]) -> list[int]:
         """A token for each draw, from logits that `run` gave."""
+
+
+class LaunchedStep(Protocol):
+    def wait(self, rows: int) -> tuple[Array, list[int]]:
+        """The first `rows` rows of the output, and a token for each draw."""
+
+
+class LaunchingExecutor(Executor, Protocol):
+    """What an executor may add, to draw tokens on its device, while Python does other work."""
+
+    can_launch: bool
+
+    def launch(
+        self, program: str, inputs: Mapping[str, Array], draws: Sequence[Draw]
+    ) -> LaunchedStep:
+        """Starts a step, and returns at once. The next call that it gets is the step's `wait`."""
+
+
+class PausedRun(Protocol):
+    def resume(self, seconds: float) -> list[Array] | None:
+        """Gives it about that long, and always some progress. Returns the outputs at the end."""
+
+    def cancel(self) -> None:
+        """Stops it, if it has not ended."""
+
+
+class PausingExecutor(Executor, Protocol):
+    """What an executor may add, so that steps go on while a vision tower runs."""
+
+    can_pause: bool
+
+    def begin(self, program: str, inputs: Mapping[str, Array]) -> PausedRun:
+        """As `run`, but other programs may run between its calls. There is one at a time."""
 
 
 def target_names() -> list[str]:

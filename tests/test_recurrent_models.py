@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -29,7 +30,7 @@ TEXT_ONLY_MOE = pytest.param("qwen3_5_moe_text", marks=slow)
 )
 def test_f32_equals_transformers_in_every_way(name, checkpoint, package):
     ways = reference.assert_every_way_equals_transformers(package(name), checkpoint(name))
-    assert ways == ["alone", "batched", "in used slots", "chunked", "preempted"]
+    assert ways == ["alone", "batched", "cached", "chunked", "preempted"]
 
 
 @pytest.mark.parametrize("name", ["qwen3_next", pytest.param("mamba2", marks=slow)])
@@ -57,6 +58,23 @@ def test_images_equal_transformers_wherever_they_are_cut(name, checkpoint, packa
     assert results[0] == results[1] == results[2]
     for result, messages in zip(results[0], conversations, strict=True):
         assert_chat_equals_transformers(result, checkpoint(name), messages)
+
+
+@pytest.mark.parametrize("weights", ["f32", pytest.param("int8", marks=slow)])
+def test_a_second_turn_resumes_with_a_cold_runs_logits(weights, checkpoint, package):
+    path, first = package("qwen3_5", weights), user(noise(448, 448), "What is in this picture?")
+    params = replace(VISION_PARAMS, logprobs=20)
+    with LLM(path) as llm:
+        (opening,) = llm.chat(first, params)
+        second = [*first, {"role": "assistant", "content": opening.text}, *user("And its colour?")]
+        (warm,) = llm.chat(second, params)
+        assert llm.stats().encoded_images == 1
+    assert warm.num_cached_tokens > 0.9 * len(opening.prompt_token_ids)
+    for is_caching in (True, False):
+        with LLM(path, enable_prefix_caching=is_caching) as llm:
+            assert llm.chat(second, params)[0].outputs == warm.outputs
+    if weights == "f32":
+        assert_chat_equals_transformers(warm, checkpoint("qwen3_5"), second)
 
 
 @slow

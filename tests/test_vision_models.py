@@ -116,7 +116,9 @@ def test_an_image_that_cannot_be_encoded_fails_only_its_request(package, monkeyp
         with monkeypatch.context() as patch:
             run = executor.run
             patch.setattr(
-                executor, "run", lambda name, x: run(name, x | {"cu_seqlens": [[0], [1]]})
+                executor,
+                "run",
+                lambda name, x, pause: run(name, x | {"cu_seqlens": [[0], [1]]}, pause),
             )
             with pytest.raises(EngineError, match="vision"):
                 llm.chat(user(RED), PARAMS)

@@ -23,7 +23,7 @@ from aotpack.runtime import LLM, CompletionOutput, RequestOutput, SamplingParams
 from aotpack.runtime.engine.request import Request
 from aotpack.runtime.engine.scheduler import Chunk
 from aotpack.runtime.package import Package
-from aotpack.runtime.package.tasks import is_recurrent
+from aotpack.runtime.package.cache_groups import cache_groups
 from aotpack.runtime.params.engine import EngineOptions
 from aotpack.runtime.replay import has_experts, over_tokens, recorded_limit
 from aotpack.runtime.targets import open_executor
@@ -94,7 +94,6 @@ def five_ways(
     """The greedy outputs for `prompts`, by the name of the way. Each way is shown to happen."""
     length = max(map(len, prompts)) + NEW_TOKENS
     options: dict[str, Any] = {"device": device, "max_model_len": length}
-    has_state = is_recurrent(Package.open(path).manifest)
     results = {}
     with LLM(path, enable_prefix_caching=False, **options) as llm:
         results["alone"] = [llm.generate(prompt, _PARAMS)[0] for prompt in prompts]
@@ -102,13 +101,15 @@ def five_ways(
         results["batched"] = llm.generate(prompts, _PARAMS)
         assert llm.stats().steps < 2 * NEW_TOKENS
         again = llm.generate(prompts[::-1], _PARAMS)[::-1]
-        results["in used slots" if has_state else "cached"] = again
-        assert any(result.num_cached_tokens for result in again) != has_state
+        is_caching = llm._frontend.engine.caches.prefix_caching
+        results["cached" if is_caching else "in used slots"] = again
+        assert any(result.num_cached_tokens for result in again) == is_caching
     with LLM(path, max_num_batched_tokens=7, threads=3, **options) as llm:
         results["chunked"] = llm.generate(prompts, _PARAMS)
     # All start at once, or the last would only queue.
     options |= {"max_num_batched_tokens": sum(map(len, prompts)), "threads": 1}
-    results["preempted"] = (_put_back if has_state else _short_of_blocks)(path, prompts, options)
+    is_plain = [group["kind"] for group in cache_groups(Package.open(path).manifest)] == ["full"]
+    results["preempted"] = (_short_of_blocks if is_plain else _put_back)(path, prompts, options)
     return {way: [result.outputs[0] for result in outputs] for way, outputs in results.items()}
 
 
@@ -128,8 +129,8 @@ def _short_of_blocks(
 def _put_back(
     path: Path, prompts: Sequence[list[int]], options: dict[str, Any]
 ) -> list[RequestOutput]:
-    """State does not grow, so a shortage may never come. Two requests are preempted by hand, and
-    come back in each other's slots."""
+    """State and windows do not grow, so a shortage may never come. Two requests are preempted by
+    hand."""
     with LLM(path, **options) as llm:
         scheduler, preempted = llm._frontend.engine.scheduler, list[Request]()
         schedule = scheduler.schedule

@@ -14,7 +14,6 @@ from aotpack.builder.verify.pooled import PooledCase
 from aotpack.runtime import LLM
 from aotpack.runtime.engine.request import Prompt
 from aotpack.runtime.package import Package
-from aotpack.runtime.package.tasks import is_recurrent
 from aotpack.runtime.replay import has_experts
 from aotpack.runtime.targets import Array
 
@@ -61,7 +60,7 @@ def pooled_ways(
     with LLM(path, **options) as llm:
         results["batched"] = pool(llm, prompts)
         assert llm.stats().steps < len(prompts)
-        if is_decoder and spec["method"] == "last" and not is_recurrent(manifest):
+        if spec["method"] == "last" and llm._frontend.engine.caches.prefix_caching:
             results["cached"] = pool(llm, prompts)
             assert llm.stats().prefix_cache_hits
     if is_decoder:

@@ -32,9 +32,11 @@ class Footprint:
     weights: int
     cache_per_token: int
     state: int  # of the recurrent layers, for one request
+    windows: tuple[int | None, ...]  # of each of the cache's equal groups, if it has one
 
     def memory(self, tokens: int) -> int:
-        return self.weights + tokens * self.cache_per_token + self.state
+        kept = sum(min(tokens, window or tokens) for window in self.windows)
+        return self.weights + kept * self.cache_per_token // max(1, len(self.windows)) + self.state
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,7 +85,9 @@ def forecast(
             copies = {name: graph.clone() for name, graph in graphs.items()}
             try:
                 backend.prepare(copies)
-                formats[weights] = _footprint(checkpoint, copies, backend, weights, tokenizer_bytes)
+                formats[weights] = _footprint(
+                    checkpoint, copies, backend, weights, tokenizer_bytes, length
+                )
             except AotpackError as error:
                 formats[weights] = error
         _raise_if_all_are_refused(formats, offered)
@@ -132,14 +136,17 @@ def _footprint(
     backend: Backend,
     weights: str,
     tokenizer_bytes: int,
+    max_model_len: int,
 ) -> Footprint:
     assign_formats(graphs, checkpoint, weights)
     backend.forms.apply(graphs)
     widened = INT8_SHARE if weights == "int4" else 0
     size = sizes.weight_bytes(graphs, widened)
+    _, groups = backend.split_cache(graphs, max_model_len)
     return Footprint(
         package=size + tokenizer_bytes,
         weights=size,
         cache_per_token=sizes.cache_bytes_per_token(graphs, backend, weights),
         state=sizes.state_bytes(graphs),
+        windows=tuple(group.get("window") for group in groups if group["kind"] != "recurrent"),
     )

@@ -7,13 +7,16 @@ from aotpack.builder.compiler import Compiler, Lowering
 from aotpack.builder.errors import UnsupportedModelError
 from aotpack.builder.graph import Graph, op_name
 from aotpack.builder.lowering.decompose import decomposable, decompose
-from aotpack.builder.ops import OPS
+from aotpack.builder.ops import OPS, PAGED_ATTENTIONS
+from aotpack.builder.passes.cache_groups import split_cache
 from aotpack.builder.passes.dump import dump_graph, dumping, run_passes
 from aotpack.builder.passes.residual_streams import scale_residual_streams
 from aotpack.builder.progress import Progress
 from aotpack.builder.quantization.forms import Forms
 from aotpack.runtime import targets
 from aotpack.runtime.errors import OptionError, PluginError
+from aotpack.runtime.package.cache_groups import plain_groups
+from aotpack.runtime.package.manifest import CacheGroup
 
 BUILT_IN, DECOMPOSED, PLAIN = "built in", "decomposed", "plain ops"
 
@@ -62,6 +65,21 @@ class Backend:
         if plain_ops := getattr(self.compiler, "plain_ops", None):
             chosen |= {name: PLAIN for name in plain_ops(graphs) if chosen[name] == BUILT_IN}
         return dict(sorted(chosen.items()))
+
+    def split_cache(
+        self, graphs: Mapping[str, Graph], max_model_len: int
+    ) -> tuple[dict[str, Graph], list[CacheGroup]]:
+        """The graphs to compile, and their cache groups. Those given keep their one block table."""
+        if "decoder" not in graphs:
+            return dict(graphs), []
+        decoder = graphs["decoder"]
+        takes_groups = getattr(self.compiler, "takes_cache_groups", None)
+        # A plugin's attention may not know that it shares its blocks.
+        is_own = all(self.providers.get(op, BUILT_IN) == BUILT_IN for op in PAGED_ATTENTIONS)
+        if not (is_own and takes_groups and takes_groups(decoder)):
+            return dict(graphs), plain_groups([node.name for node in decoder.inputs])
+        decoder = decoder.clone()
+        return {**graphs, "decoder": decoder}, split_cache(decoder, max_model_len)
 
 
 def find_lowerings(

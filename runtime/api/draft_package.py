@@ -11,23 +11,24 @@ from aotpack.runtime.package.locations import remote_file
 from aotpack.runtime.package.tasks import is_recurrent, tasks_of
 from aotpack.runtime.params.engine import EngineOptions
 from aotpack.runtime.params.speculative import DraftModelConfig, parse_speculative_config
+from aotpack.runtime.targets import Executor
 
 logger = logging.getLogger("aotpack")
 
 
 def open_draft_package(
-    main: Package, tokenizer: Tokenizer, options: EngineOptions
+    main: Package, executor: Executor, tokenizer: Tokenizer, options: EngineOptions
 ) -> Package | None:
     """None if none was asked for, or if the main model cannot speculate."""
     config = parse_speculative_config(options.speculative_config)
-    if not isinstance(config, DraftModelConfig) or is_recurrent(main.manifest):
+    if not isinstance(config, DraftModelConfig) or not _can_go_back(main, executor):
         return None
     try:
         if "generate" not in tasks_of(main.manifest["model"]):
             raise OptionError(f"{main.name} does not generate, so it has no use for a draft model")
         draft = _open_as_strictly(config, main)
         draft.check_members()
-        _check_kind(draft, main)
+        _check_kind(draft, main, executor)
         _check_vocabulary(draft, main, tokenizer)
     except (OptionError, PackageError) as error:
         raise type(error)(f"--speculative-config: {error}") from None
@@ -53,17 +54,19 @@ def _open_as_strictly(config: DraftModelConfig, main: Package) -> Package:
     )
 
 
-def _check_kind(draft: Package, main: Package) -> None:
+def _can_go_back(package: Package, executor: Executor) -> bool:
+    return not is_recurrent(package.manifest) or getattr(executor, "can_copy_state", False)
+
+
+def _check_kind(draft: Package, main: Package, executor: Executor) -> None:
     if "generate" not in (tasks := tasks_of(draft.manifest["model"])):
         raise OptionError(f"{draft.name} cannot draft, as its tasks are: {', '.join(tasks)}")
-    if is_recurrent(draft.manifest):
-        raise OptionError(
-            f"{draft.name} cannot draft, as its recurrent state cannot go back to before a draft"
-        )
     if (target := draft.manifest["target"]) != main.manifest["target"]:
         raise OptionError(
             f"{draft.name} was built for {target}, and {main.name} for {main.manifest['target']}"
         )
+    if not _can_go_back(draft, executor):
+        raise OptionError(f"{draft.name} cannot draft, as {target} cannot copy recurrent state")
 
 
 def _check_vocabulary(draft: Package, main: Package, tokenizer: Tokenizer) -> None:

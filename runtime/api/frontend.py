@@ -7,7 +7,7 @@ from numbers import Integral
 from typing import TYPE_CHECKING
 
 from aotpack.runtime.api.draft_package import open_draft_package
-from aotpack.runtime.engine.cache_size import resolve_max_model_len
+from aotpack.runtime.engine.caches.sizing import resolve_max_model_len
 from aotpack.runtime.engine.core import Engine
 from aotpack.runtime.engine.draft_model import DraftModel
 from aotpack.runtime.engine.evaluation import Evaluation
@@ -43,12 +43,12 @@ class Frontend:
         self.prompts = InputProcessor(package, options)
         longest = resolve_max_model_len(options, self.model["max_model_len"])
         is_encoder = main_program(self.manifest) == "encoder"
-        draft_package = open_draft_package(package, self.prompts.tokenizer, options)
         with ExitStack() as on_failure:
             executor = open_executor(package, options.for_executor(longest if is_encoder else 0))
             on_failure.callback(executor.close)
             draft = None
-            if draft_package:
+            tokenizer = self.prompts.tokenizer
+            if draft_package := open_draft_package(package, executor, tokenizer, options):
                 draft = DraftModel(
                     open_executor(draft_package, options.for_executor()), draft_package
                 )

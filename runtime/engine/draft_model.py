@@ -1,15 +1,15 @@
-"""Drafts tokens with a small model, which has a KV cache of its own."""
+"""Drafts tokens with a small model, which has caches of its own."""
 
 import logging
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from aotpack.runtime.engine import draft_policy
-from aotpack.runtime.engine.block_pool import BlockPool, hash_blocks
+from aotpack.runtime.engine.caches.coordinator import Caches
 from aotpack.runtime.engine.draft_policy import MAX_DRAFTING_REQUESTS, DraftPolicy
 from aotpack.runtime.engine.draft_request import DraftRequest
 from aotpack.runtime.engine.generation import Generation
-from aotpack.runtime.engine.model_runner import ModelRunner
+from aotpack.runtime.engine.model_runner import ModelRunner, Outcome
 from aotpack.runtime.engine.request import Request
 from aotpack.runtime.engine.scheduler import Chunk, Scheduler
 from aotpack.runtime.errors import RequestError
@@ -28,12 +28,11 @@ class DraftModelProposer:
     """It reads a request's tokens only when it is about to draft, so a busy engine pays nothing."""
 
     def __init__(
-        self, model: DraftModel, pool: BlockPool, main: Package, scheduler: Scheduler
+        self, model: DraftModel, caches: Caches, main: Package, scheduler: Scheduler
     ) -> None:
-        self.runner = ModelRunner(model.executor, model.package, encoder_budget=0)
-        self.pool = pool
+        self.runner = ModelRunner(model.executor, model.package, caches)
+        self.caches = caches
         self._scheduler = scheduler
-        self._block_size = model.executor.block_size
         self._relative_cost = draft_policy.relative_cost(model.package, main)
         spec = model.package.manifest["model"]
         self._vocab_size = spec["vocab_size"]
@@ -51,17 +50,15 @@ class DraftModelProposer:
         drafting = [each for target in running if (each := self._begin(target, longest, policy))]
         while chunks := self._schedule(drafting):
             for chunk, outcome in zip(chunks, self.runner.run(chunks), strict=True):
-                chunk.request.computed = chunk.end
-                if isinstance(outcome, Exception):
-                    self._give_up(chunk.request, outcome)
+                self._update(chunk, outcome)
         for request in drafting:
             request.report()
 
     def remove(self, target: Request) -> None:
-        """A preempted request is not removed, as its blocks here are still good."""
+        """A preempted request is not removed, as its caches here are still good."""
         self._given_up.discard(target)
         if request := self._requests.pop(target, None):
-            self.pool.release(request.blocks)
+            self.caches.release(request)
 
     def _running_if_quiet(self) -> Sequence[Request]:
         """Nobody, if the next step has a prompt to read or a large batch."""
@@ -69,7 +66,8 @@ class DraftModelProposer:
         may_admit = scheduler.waiting and len(running) < scheduler.max_running
         if may_admit or len(running) > MAX_DRAFTING_REQUESTS:
             return ()
-        return running if all(each.computed + 1 == len(each.token_ids) for each in running) else ()
+        has_prompt = any(each.computed + 1 < len(each.prompt.token_ids) for each in running)
+        return () if has_prompt else running
 
     def _begin(self, target: Request, longest: int, policy: DraftPolicy) -> DraftRequest | None:
         if not isinstance(target, Generation) or target.prompt.images or target in self._given_up:
@@ -77,11 +75,8 @@ class DraftModelProposer:
         length = len(target.token_ids)
         if (longest := min(longest, target.room - 1, self._max_length - length)) < 1:
             return None
-        if not (request := self._requests.get(target)):
-            request = self._requests[target] = DraftRequest(target, self._main_vocab_size)
-        request.follow_target()
-        if self._scheduler.prefix_caching:
-            self._use_prefix_cache(request)
+        if not (self._scheduler.caches.can_draft(target) and (request := self._follow(target))):
+            return None
         behind, answered = (
             request.token_ids[request.computed :],
             length - len(target.prompt.token_ids),
@@ -95,18 +90,17 @@ class DraftModelProposer:
         request.begin_draft(longest, policy)
         return request
 
-    def _use_prefix_cache(self, request: DraftRequest) -> None:
-        """Takes a new request's cached prefix, or offers the blocks that an old one has filled."""
-        size = self._block_size
-        if not request.blocks:
-            hashes = hash_blocks(request.target, request.first_wanted // size, size)
-            request.blocks = self.pool.allocate(0, self.pool.cached_prefix(hashes)) or []
-            request.computed = len(request.blocks) * size
-        if request.hashed_blocks < (full := request.computed // size):
-            hashes = hash_blocks(request.target, full, size)
-            for index in range(request.hashed_blocks, full):
-                self.pool.cache_block(request.blocks[index], hashes[index])
-            request.hashed_blocks = full
+    def _follow(self, target: Generation) -> DraftRequest | None:
+        """None if its last drafts have yet to be checked, or if there is no room for it."""
+        if not (request := self._requests.get(target)):
+            request = self._requests[target] = DraftRequest(target, self._main_vocab_size)
+        if request.computed >= len(target.token_ids) == request.confirmed:
+            return None
+        kept = request.follow_target()
+        if request not in self.caches:
+            return request if self.caches.admit(request) else None
+        self.caches.advance(request, request.computed, kept)
+        return request
 
     def _schedule(self, drafting: Sequence[DraftRequest]) -> list[Chunk]:
         """A request that is far behind gets one chunk, so that its answer does not stall."""
@@ -114,26 +108,33 @@ class DraftModelProposer:
         for request in drafting:
             if request.finished:
                 continue
-            end = min(len(request.token_ids), request.computed + budget)
-            has_chunk = end > request.computed and self._grow(request, end)
+            start, length = request.computed, len(request.token_ids)
+            end = self.caches.chunk_end(request, min(length, start + budget))
+            has_chunk = (
+                end > start
+                and self.caches.grow(request, end)
+                and (end <= request.confirmed or self.caches.save(request))
+            )
             if has_chunk:
-                chunks.append(Chunk(request, request.computed, end, request.wanted(end)))
-                budget -= end - request.computed
-            request.finished = not has_chunk or end < len(request.token_ids)
+                chunks.append(Chunk(request, start, end, request.wanted(end)))
+                budget -= end - start
+            request.finished = not has_chunk or end < length
         return chunks
 
-    def _grow(self, request: Request, tokens: int) -> bool:
-        missing = -(-tokens // self._block_size) - len(request.blocks)
-        blocks = self.pool.allocate(max(0, missing))
-        request.blocks += blocks or []
-        return blocks is not None
-
-    def _give_up(self, request: Request, error: Exception) -> None:
+    def _update(self, chunk: Chunk, outcome: Outcome) -> None:
+        request = chunk.request
         assert isinstance(request, DraftRequest)
+        if isinstance(outcome, Exception):
+            self._give_up(request, outcome)
+        elif chunk.end <= request.confirmed:
+            self.caches.advance(request, chunk.end, kept=chunk.end)
+        else:  # the caches learn of guesses once `_follow` knows which were right
+            request.computed = chunk.end
+
+    def _give_up(self, request: DraftRequest, error: Exception) -> None:
         if not isinstance(error, RequestError):  # a grammar's own, which may quote the request
             logger.warning("A request goes on without drafts, as the draft model failed: %s", error)
-        for block in request.blocks:  # the cause may be in them, so nobody may reuse them
-            self.pool.evict(block)
+        self.caches.forget(request)
         self.remove(request.target)
         self._given_up.add(request.target)
         request.finished = True

@@ -23,13 +23,12 @@ class DraftRequest(Request):
         super().__init__(target.prompt, target.listener)
         self.target = target
         self.confirmed = len(self.token_ids)  # the tokens after these are guesses
-        self.hashed_blocks = 0
         self.hit_rate = _USUAL_HIT_RATE
         self.finished = True  # with this draft
         self._vocab_size = vocab_size
 
-    def follow_target(self) -> None:
-        """Replaces the guesses with the tokens that came, and keeps the work on the right ones."""
+    def follow_target(self) -> int:
+        """Replaces the guesses with the tokens that came. Returns how much of its work is good."""
         guesses, new = self.token_ids[self.confirmed :], self.target.token_ids[self.confirmed :]
         if not guesses:
             self.hit_rate += (_USUAL_HIT_RATE - self.hit_rate) * _RECOVERY
@@ -42,8 +41,8 @@ class DraftRequest(Request):
         self.token_ids[self.confirmed :] = new
         self.confirmed = len(self.token_ids)
         self.first_wanted = self.confirmed - 1
-        self.computed = min(self.computed, agreed, self.first_wanted)
         self.drafts = []
+        return min(self.computed, agreed, self.first_wanted)
 
     def begin_draft(self, longest: int, policy: DraftPolicy) -> None:
         self._longest, self._policy = longest, policy

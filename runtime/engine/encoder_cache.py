@@ -1,4 +1,4 @@
-"""Caches the vision encoder's outputs, within a budget for each step. Sizes are in tokens."""
+"""Caches the vision tower's outputs, and knows which are awaited. Sizes are in tokens."""
 
 from collections import OrderedDict
 from dataclasses import dataclass, field
@@ -6,59 +6,80 @@ from dataclasses import dataclass, field
 from aotpack.runtime.engine.request import PlacedImage, Request
 from aotpack.runtime.targets import Array
 
+_Key = tuple[str, bytes]
 
-@dataclass
+
+@dataclass(eq=False)
 class Entry:
+    key: _Key
     size: int
-    holders: set[tuple[Request, int]] = field(default_factory=set)  # with the image's start
-    features: Array | None = None  # until the runner has run the tower
+    holders: set[tuple[Request, PlacedImage]] = field(default_factory=set)
+    features: Array | None = None  # until the tower has run
+
+    def first_holder(self) -> tuple[Request, PlacedImage]:
+        return min(self.holders, key=_urgency)
 
 
 class EncoderCache:
-    """An image is encoded whole, so one alone may exceed both the capacity and the budget."""
+    """An image is kept whole, so one alone may exceed the capacity."""
 
-    def __init__(self, capacity: int, step_budget: int) -> None:
+    def __init__(self, capacity: int) -> None:
         self.capacity = capacity
-        self.step_budget = step_budget
-        self.entries: OrderedDict[tuple[str, bytes], Entry] = OrderedDict()  # in LRU order
-        self._spent = 0
+        self.entries: OrderedDict[_Key, Entry] = OrderedDict()  # in LRU order
+        self.awaited: set[Entry] = set()
         self._blocked = False
 
     def begin_step(self) -> None:
-        self._spent, self._blocked = 0, False
+        self._blocked = False
 
     def entry(self, request: Request, image: PlacedImage) -> Entry:
         return self.entries[_key(request, image)]
 
     def reserve(self, request: Request, start: int, end: int) -> int:
-        """Holds the images that these positions reach. Returns how far the chunk may go."""
+        """Holds the images that these positions reach. Returns how far the chunk may go.
+
+        A chunk waits for all of them, since many small steps would be slower than one.
+        """
+        is_ready = True
         for image in request.prompt.images_within(start, end):
-            key = _key(request, image)
+            key, size = _key(request, image), image.end - image.start
             if key not in self.entries:
                 # Once an image must wait, later ones must not take the room that it waits for.
-                self._blocked = self._blocked or not self._make_room(image.end - image.start)
+                self._blocked = self._blocked or not self._make_room(size)
                 if self._blocked:
-                    return max(start, image.start)
-                self.entries[key] = Entry(image.end - image.start)
-                self._spent += image.end - image.start
-            self.entries[key].holders.add((request, image.start))
-        return end
+                    end = max(start, image.start)
+                    break
+                self.entries[key] = Entry(key, size)
+                self.awaited.add(self.entries[key])
+            self.entries[key].holders.add((request, image))
+            is_ready &= self.entries[key] not in self.awaited
+        return end if is_ready else start
+
+    def is_encoding_for(self, request: Request) -> bool:
+        """Whether one of its images is awaited already."""
+        images = request.prompt.images if self.awaited else ()
+        return any(self.entries.get(_key(request, image)) in self.awaited for image in images)
+
+    def most_urgent(self) -> Entry:
+        return min(self.awaited, key=lambda entry: _urgency(entry.first_holder()))
+
+    def fill(self, entry: Entry, features: Array) -> None:
+        entry.features = features
+        self.awaited.remove(entry)
 
     def release(self, request: Request, computed: int) -> None:
         """Releases the request's images that end by that position."""
         for image in request.prompt.images:
-            key = _key(request, image)
-            entry = self.entries.get(key)
-            if entry and image.end <= computed and (request, image.start) in entry.holders:
-                entry.holders.remove((request, image.start))
-                self.entries.move_to_end(key)
-                if not entry.holders and entry.features is None:
-                    del self.entries[key]
+            entry = self.entries.get(_key(request, image))
+            if entry and image.end <= computed and (request, image) in entry.holders:
+                entry.holders.remove((request, image))
+                self.entries.move_to_end(entry.key)
+                if not entry.holders and entry in self.awaited:
+                    self.awaited.remove(self.entries.pop(entry.key))
 
     def _make_room(self, size: int) -> bool:
         held = sum(entry.size for entry in self.entries.values() if entry.holders)
-        over_budget = self._spent and self._spent + size > self.step_budget
-        if over_budget or (held and held + size > self.capacity):
+        if held and held + size > self.capacity:
             return False
         excess = sum(entry.size for entry in self.entries.values()) + size - self.capacity
         for key, entry in list(self.entries.items()):
@@ -67,6 +88,11 @@ class EncoderCache:
         return True
 
 
-def _key(request: Request, image: PlacedImage) -> tuple[str, bytes]:
+def _key(request: Request, image: PlacedImage) -> _Key:
     # With the salt, so that the time of an answer tells nobody what others have sent.
     return request.prompt.cache_salt, image.digest
+
+
+def _urgency(holder: tuple[Request, PlacedImage]) -> tuple[int, ...]:
+    request, image = holder
+    return *request.sort_key, image.start

@@ -48,12 +48,23 @@ class Generation(Request):
         self._raw_logits: Array | None = None  # while a draw is under way, for its logprobs
         self._detokenizer = Detokenizer(tokenizer, self.token_ids, params.skip_special_tokens)
         self._stop_strings = StopStrings(params.stop, params.include_stop_str_in_output)
+        self._undecoded: list[int] = []
         self._unreported = CompletionOutput(index=index)
 
     @property
     def room(self) -> int:
         """How many more tokens it may generate."""
         return self._max_length - len(self.token_ids)
+
+    @property
+    def needs_logits(self) -> bool:
+        """Otherwise it needs only the tokens of its `plain_draws`."""
+        reads = self.params.logprobs is not None or self.params.prompt_logprobs is not None
+        return bool(reads or self._constraint or self._sampler.adjusts)
+
+    def plain_draws(self, first_row: int, count: int) -> list[Draw]:
+        """For its next token, and for the one after each of its drafts."""
+        return [self._sampler.next_draw(first_row + ahead, ahead) for ahead in range(count)]
 
     def consume(self, rows: Array) -> None:
         for logits in rows:
@@ -97,13 +108,16 @@ class Generation(Request):
         if token in self.stop_ids:
             self._finish("stop", token if token in self.params.stop_token_ids else None)
             return
-        self._write(self._detokenizer.push(token))
+        self._undecoded.append(token)
+        if self.params.stop:  # the text decides whether there is a next token
+            self._decode()
         if self._stop_strings.found or (self._constraint and self._constraint.is_complete):
             self._finish("stop")
         elif len(self.token_ids) == self._max_length:
             self._finish("length")
 
     def report(self) -> None:
+        self._decode()
         if self.finished or (self._stream and self._unreported.token_ids):
             output, self._unreported = self._unreported, CompletionOutput(index=self.index)
             self.listener((self, output))
@@ -123,12 +137,18 @@ class Generation(Request):
         self.prompt_logprobs.append(logprob)
         self.prompt_top_logprobs.append(top)
 
+    def _decode(self) -> None:
+        for token in self._undecoded:
+            self._write(self._detokenizer.push(token))
+        self._undecoded.clear()
+
     def _write(self, text: str) -> None:
         may_stop = len(self.token_ids) - len(self.prompt.token_ids) >= self.params.min_tokens
         self._unreported.text += self._stop_strings.push(text, may_stop)
 
     def _finish(self, reason: FinishReason, stop_token: int | None = None) -> None:
         """A stop string that has been found takes the place of `reason`."""
+        self._decode()
         self._write(self._detokenizer.flush())
         found = self._stop_strings.found
         self._unreported.text += self._stop_strings.flush()

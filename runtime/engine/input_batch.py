@@ -11,14 +11,13 @@ from aotpack.runtime.package.manifest import ModelSpec
 from aotpack.runtime.targets import Array
 
 
-def decoder_inputs(chunks: Sequence[Chunk], model: ModelSpec, has_state: bool) -> dict[str, Array]:
+def decoder_inputs(chunks: Sequence[Chunk], model: ModelSpec) -> dict[str, Array]:
+    """All but those that say where each request's cache is."""
     token_ids: list[int] = []
     positions: list[int] = []
     output_rows: list[int] = []
     query_starts = [0]
-    widest = max(len(chunk.request.blocks) for chunk in chunks)
-    block_table = np.zeros((len(chunks), widest), np.int32)
-    for index, (request, start, end, wanted) in enumerate(chunks):
+    for request, start, end, wanted in chunks:
         shift = len(token_ids) - start
         token_ids += request.token_ids[start:end]
         if end > len(request.token_ids):
@@ -26,15 +25,12 @@ def decoder_inputs(chunks: Sequence[Chunk], model: ModelSpec, has_state: bool) -
         positions += range(start, end)
         output_rows += range(wanted.start + shift, wanted.stop + shift)
         query_starts.append(len(token_ids))
-        block_table[index, : len(request.blocks)] = request.blocks
     return {
         "token_ids": column(token_ids),
         "positions": _with_axes(column(positions), chunks, model),
         "output_rows": column(output_rows),
         "query_starts": column(query_starts),
         "context_lengths": column([chunk.end for chunk in chunks]),
-        "block_table": block_table,
-        **({"state_slots": column([c.request.slot for c in chunks])} if has_state else {}),
     }
 
 
@@ -79,7 +75,7 @@ def image_inputs(chunks: Sequence[Chunk], cache: EncoderCache, width: int) -> di
     return {"image_features": np.concatenate(features), "image_rows": rows}
 
 
-def column(values: Sequence[int | None] | Array) -> Array:
+def column(values: Sequence[int] | Array) -> Array:
     return np.array(values, np.int32).reshape(-1, 1)
 
 

@@ -55,10 +55,8 @@ class Request(ABC):
         # Set by the scheduler.
         self.arrival = 0
         self.admitted_at = 0.0  # the first time, on the monotonic clock
-        self.slot: int | None = None  # while it runs. Its recurrent state is kept there.
         self.computed = 0
         self.cached_tokens: int | None = None  # found in the prefix cache when first admitted
-        self.blocks: list[int] = []
         self.block_hashes: list[bytes] = []
 
     @property

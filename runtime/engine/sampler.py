@@ -66,8 +66,8 @@ class Sampler:
             if logits.max() == -np.inf:  # a grammar has left no other way
                 logits[self._stop_ids] = stops
 
-    def next_draw(self, row: int) -> Draw:
-        return Draw(self._seed, self._sampled, row, *self._draw_settings)
+    def next_draw(self, row: int, ahead: int = 0) -> Draw:
+        return Draw(self._seed, self._sampled + ahead, row, *self._draw_settings)
 
     def record(self, token: int) -> None:
         self._sampled += 1

@@ -21,13 +21,13 @@ class SpecDecoder:
     def __init__(
         self,
         config: Mapping[str, Any] | None,
-        is_recurrent: bool,
+        can_go_back: bool,
         draft_model: DraftModelProposer | None,
     ) -> None:
         self.draft_model = draft_model
         self._config = parse_speculative_config(config)
-        if self._config and is_recurrent:
-            logger.info("Speculation is off, as recurrent state cannot go back to before a draft.")
+        if self._config and not can_go_back:
+            logger.info("Speculation is off, as this target cannot copy recurrent state.")
             self._config = None
         self._proposers = WeakKeyDictionary[Generation, NgramProposer]()
         self.drafts = self.draft_tokens = 0

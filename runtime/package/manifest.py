@@ -70,12 +70,21 @@ class PoolingSpec(TypedDict):
     matryoshka_dimensions: NotRequired[list[int]]  # the widths that the model was trained for
 
 
+class CacheGroup(TypedDict):
+    """Layers whose memory is managed together. Groups with pages draw on the same blocks."""
+
+    kind: Literal["full", "window", "recurrent"]
+    input: str  # the decoder's, which says where each request's memory is
+    window: NotRequired[int]  # the most tokens that one attends to, itself included
+
+
 class ModelSpec(TypedDict):
     vocab_size: int
     max_model_len: int
     long_context_after: int | None
     end_token_ids: list[int]
     sampling_defaults: dict[str, float]
+    cache_groups: NotRequired[list[CacheGroup]]
     vision: NotRequired[VisionSpec]
     pooling: NotRequired[PoolingSpec]  # such a package does not generate
 
@@ -139,4 +148,7 @@ class Manifest(TypedDict):
 def format_version_for(model: ModelSpec) -> int:
     """The oldest whose runtimes give this model's results, so that as many as can will read it."""
     pooling = model.get("pooling")
-    return 2 if pooling and pooling.keys() & {"default_prompt_name", "truncate_dim"} else 1
+    if pooling and pooling.keys() & {"default_prompt_name", "truncate_dim"}:
+        return 2
+    block_tables = sum(group["kind"] != "recurrent" for group in model.get("cache_groups", ()))
+    return 2 if block_tables > 1 else 1

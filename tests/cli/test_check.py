@@ -61,6 +61,11 @@ def test_the_cache_of_cpu_is_that_of_its_package(checkpoint, package):
     assert per_token * settings["block_size"] == settings["block_bytes"]
 
 
+def test_a_window_counts_only_the_tokens_that_it_sees(checkpoint):
+    found = forecast(checkpoint("gemma3")).formats["f32"]
+    assert found.memory(100) - found.weights == (100 + 9) * found.cache_per_token / 2
+
+
 @pytest.mark.parametrize(
     ("changes", "flags", "reason"),
     [

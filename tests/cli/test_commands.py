@@ -118,7 +118,9 @@ def test_the_other_commands_know_a_pooling_package(package):
 
 def test_inspect_says_whether_prefixes_are_cached(package, tiny_package):
     assert re.search("Prefix caching +on", aotpack("inspect", tiny_package).stdout)
-    assert re.search("Prefix caching +off", aotpack("inspect", package("qwen3_next")).stdout)
+    assert re.search(
+        "Prefix caching +on, from snap", aotpack("inspect", package("qwen3_next")).stdout
+    )
 
 
 def test_speculation_is_a_flag_that_changes_no_answer(tiny_package):

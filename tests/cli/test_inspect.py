@@ -58,6 +58,15 @@ def test_the_cache_and_the_state_are_those_that_the_executor_has(name, package):
     rows = inspected(path)
     assert rows["Memory, cache"] == f"{format_size(cache)} for each 1,000 tokens"
     assert rows.get("Memory, state", 0) == state
+    assert ("snapshots" in rows["Prefix caching"]) == bool(state)
+    assert rows["Logits after a hit"].startswith("identical" if name == "cpu" else "may differ")
+
+
+def test_a_windows_memory_is_given_apart(package):
+    rows, settings = inspected(package("gemma3")), Package.open(package("gemma3")).manifest
+    token_bytes = settings["target_settings"]["block_bytes"] / 16
+    assert rows["Memory, cache"] == f"{format_size(token_bytes * 1000)} for each 1,000 tokens"
+    assert rows["Memory, window of 9"] == f"about {format_size(token_bytes * 9)} for each request"
 
 
 def test_every_released_package_is_described_with_no_library_of_its_target():
@@ -93,7 +102,7 @@ def test_the_working_set_counts_a_value_until_its_last_use():
 def test_a_real_models_working_set_is_what_a_step_takes(smollm_package):
     with LLM(smollm_package) as llm:
         llm.generate([[5] * 512], SamplingParams(max_tokens=1))
-        workspace = llm._frontend.engine.executor._workspace.size
+        workspace = llm._frontend.engine.executor._workspaces["decoder"].size
     logits = 64 * 4 * Package.open(smollm_package).manifest["model"]["vocab_size"]
     _, mebibytes, *_ = inspected(smollm_package)["Memory, working set"].split()
     assert float(mebibytes) == pytest.approx((workspace + logits) / 2**20, rel=0.1)

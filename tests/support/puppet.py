@@ -90,10 +90,10 @@ def _take_directions():
             output[row, self.script.pop(0)] += 1000
         return prepare(self, output, row)
 
-    def execute_or_die(self, chunks):
+    def execute_or_die(self, chunks, *more):
         if any(chunk.request.prompt.cache_salt == "die" for chunk in chunks):
             raise MemoryError("directed")
-        return execute(self, chunks)
+        return execute(self, chunks, *more)
 
     Generation.__init__, Generation.prepare_draw = start_with_script, prepare_as_directed
     ModelRunner._forward = execute_or_die

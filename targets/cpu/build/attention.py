@@ -27,7 +27,8 @@ def _paged_attention(c: Emitter, node: Node, window: int, softcap: float, **op: 
     contents = _cached_contents(op)
     is_cached = contents in c.cached_layers
     if not is_cached:
-        offset = c.reserve_pages(BLOCK_SIZE * _cached_row_bytes(c, k, head_dim))
+        size = BLOCK_SIZE * _cached_row_bytes(c, k, head_dim)
+        offset = c.reserve_pages(size, op["block_table"].name)
         c.cached_layers[contents] = CachedLayer(offset, _smoothing(c, op))
     layer = c.cached_layers[contents]
     part_bytes = 4 * (round_up(head_dim, _LANES) + 2 * _LANES)

@@ -12,7 +12,7 @@ from aotpack.targets.cpu.build.columns import copy
 from aotpack.targets.cpu.build.emitter import Emitter
 from aotpack.targets.cpu.build.loop_fusion import fuse_loops
 from aotpack.targets.cpu.build.lowerings import RULES
-from aotpack.targets.cpu.build.packing import PackedWeights
+from aotpack.targets.cpu.build.packing import ALIGNMENT, PackedWeights
 
 _PAGE = 4096
 
@@ -34,9 +34,7 @@ def generate(
         name: _lower(name, *RULES.apply(name, graph, lowerings), weights, cache_bits)
         for name, graph in graphs.items()
     }
-    # An odd number of pages, or one head's keys in every block would share a few cache sets.
-    pages = -(-max(c.block_bytes for c in programs.values()) // _PAGE)
-    block_bytes = pages and (pages | 1) * _PAGE
+    block_bytes = _padded_block(max(c.block_bytes for c in programs.values()))
     state_bytes = max(c.state_bytes for c in programs.values())
     lines = ['#include "program.h"', ""]
     lines += dict.fromkeys(source for c in programs.values() for source in c.definitions)
@@ -54,6 +52,12 @@ def generate(
     source = "\n".join(lines) + "\n"
     dump_text("programs.c", lambda: source)
     return Generated(source, weights, block_bytes, state_bytes, labels)
+
+
+def _padded_block(size: int) -> int:
+    """An odd number of units, or one head's keys in every block would share a few cache sets."""
+    unit = _PAGE if size >= 32 * _PAGE else ALIGNMENT  # whole pages would swell a small block
+    return size and (-(-size // unit) | 1) * unit
 
 
 def _lower(

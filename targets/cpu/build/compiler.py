@@ -40,6 +40,9 @@ class CpuCompiler:
     def check(self, graphs: Mapping[str, Graph]) -> None:
         generate(graphs, self._lowerings, self._cache_bits)
 
+    def takes_cache_groups(self, decoder: Graph) -> bool:
+        return True
+
     def cache_bytes_per_token(self, graphs: Mapping[str, Graph]) -> int:
         return generate(graphs, self._lowerings, self._cache_bits).block_bytes // BLOCK_SIZE
 

@@ -1,6 +1,7 @@
 """Writes one graph as C. Only numbers and our own identifiers reach the code: no model's text."""
 
 import math
+from collections import Counter
 from collections.abc import Hashable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -66,6 +67,7 @@ class Emitter:
         self.labels: list[str] = []  # one for each statement, for a profile
         self.checks: dict[str, None] = {}
         self.block_bytes = self.state_bytes = 0
+        self._group_bytes = Counter[str]()  # by block table
         self.cached_layers: dict[Hashable, CachedLayer] = {}  # by what they hold
         self.sizes_in_workspace: dict[str, None] = {}
         self.inputs, self.outputs = graph.inputs, graph.outputs
@@ -163,9 +165,11 @@ class Emitter:
             smoothing=matrix.smoothing and self.constant(self.weights.floats(matrix.smoothing)),
         )
 
-    def reserve_pages(self, size: int) -> int:
-        """The offset, in every block of the cache, of `size` bytes for one layer."""
-        offset, self.block_bytes = self.block_bytes, self.block_bytes + round_up(size, ALIGNMENT)
+    def reserve_pages(self, size: int, block_table: str = "block_table") -> int:
+        """The offset of `size` bytes for one layer, in every block of its cache group."""
+        offset = self._group_bytes[block_table]
+        self._group_bytes[block_table] += round_up(size, ALIGNMENT)
+        self.block_bytes = max(self._group_bytes.values())
         return offset
 
     def reserve_state(self, size: int) -> int:

@@ -75,7 +75,7 @@ static aotpack_status read_program(const Description *d, const char *name, Progr
   snprintf(section, sizeof section, "%s.inputs", name);
   ARRAY(InputRecord) inputs;
   READ_SECTION(d->sections, section, inputs);
-  if (!record->output_width || record->output_width > MAX_WIDTH || inputs.count > INPUT_KINDS)
+  if (!record->output_width || record->output_width > MAX_WIDTH || inputs.count > MAX_INPUTS)
     return malformed(d, "a program's sizes are out of range", error);
   *program = (Program){record->number, record->output_width, .input_count = inputs.count};
   for (size_t i = 0; i < inputs.count; i++) {
@@ -87,6 +87,7 @@ static aotpack_status read_program(const Description *d, const char *name, Progr
       return fail(error, AOTPACK_UNSUPPORTED, "this library cannot make the model's input %s",
                   input->name);
     program->inputs[i] = kind;
+    program->cache_groups += kind == BLOCK_TABLE;
     program->widths[kind] = input->width;
   }
   return AOTPACK_OK;
@@ -142,6 +143,8 @@ static aotpack_status read_model(Description *d, aotpack_error *error) {
   d->is_encoder = d->body.output_width;
   if (!d->is_encoder) TRY(read_program(d, "decoder", &d->body, error));
   TRY(read_program(d, "head", &d->head, error));
+  if (model->block_bytes * d->body.cache_groups > MAX_BLOCK_BYTES)
+    return malformed(d, "the model's sizes are out of range", error);
   bool gives_logits = !d->is_encoder && d->body.output_width == model->vocab_size;
   if (!d->body.output_width || !(d->embeds || gives_logits) || d->body.widths[POSITIONS] > MAX_AXES)
     return malformed(d, "its programs do not fit the model", error);

@@ -44,11 +44,14 @@ typedef enum {
   INPUT_KINDS,
 } Input;
 
+// A decoder has a BLOCK_TABLE for each of its cache groups.
+enum { MAX_CACHE_GROUPS = 32, MAX_INPUTS = INPUT_KINDS + MAX_CACHE_GROUPS };
+
 typedef struct {
   uint32_t number;
   uint32_t output_width;  // 0 if the model has no such program
-  size_t input_count;
-  Input inputs[INPUT_KINDS];
+  size_t input_count, cache_groups;
+  Input inputs[MAX_INPUTS];
   uint32_t widths[INPUT_KINDS];  // by kind; 0 if it is unused, or has no fixed width
 } Program;
 

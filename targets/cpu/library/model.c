@@ -17,7 +17,7 @@ static aotpack_status load(aotpack_model *model, const char *folder, aotpack_opt
   TRY(native_open(&model->native, d, options.variant, threads, error));
 
   uint32_t length = options.max_model_len ? options.max_model_len : d->model->max_model_len;
-  size_t blocks = d->is_encoder ? 0 : blocks_for(model, length);
+  size_t blocks = d->body.cache_groups * blocks_for(model, length);
   model->info = (aotpack_info){
       .size = sizeof model->info,
       .takes_text = !model->tokenizer.refusal,

@@ -113,8 +113,13 @@ aotpack_status native_run(Native *native, const Program *program,
                           const aot_tensor inputs[INPUT_KINDS], aot_tensor output, size_t tallest,
                           aotpack_error *error) {
   TRY(check_weights(native, error));
-  aot_tensor tensors[INPUT_KINDS + 1];
-  for (size_t i = 0; i < program->input_count; i++) tensors[i] = inputs[program->inputs[i]];
+  aot_tensor tensors[MAX_INPUTS + 1];
+  for (size_t i = 0, group = 0; i < program->input_count; i++) {
+    aot_tensor input = inputs[program->inputs[i]];
+    if (program->inputs[i] == BLOCK_TABLE)  // it has a row for each cache group
+      input = (aot_tensor){(int32_t *)input.data + group++ * input.columns, 1, input.columns};
+    tensors[i] = input;
+  }
   tensors[program->input_count] = output;
   if (!reserve(&native->workspace, native->workspace_bytes(program->number, tallest)))
     return out_of_memory(error);

@@ -39,6 +39,15 @@ static aot_tensor positions(const aotpack_model *model, aot_tensor tensor, size_
   return tensor;
 }
 
+// The groups take turns, so that a short conversation touches only the start of the cache. A window
+// keeps its old blocks here, since the next prompt may go back to any of them.
+static aot_tensor block_tables(aot_tensor tensor) {
+  for (int64_t group = 0; group < tensor.rows; group++)
+    for (int64_t block = 0; block < tensor.columns; block++)
+      ((int32_t *)tensor.data)[group * tensor.columns + block] = block * tensor.rows + group;
+  return tensor;
+}
+
 static aotpack_status reserve_context(aotpack_model *model, size_t tokens, aotpack_error *error) {
   size_t state_bytes = model->description.model->state_bytes;
   if (!reserve(&model->cache, model->info.cache_bytes - state_bytes) ||
@@ -55,7 +64,8 @@ aotpack_status step(aotpack_model *model, const Tokens *tokens, size_t end, size
   const Program *program = &model->description.body;
   size_t start = model->cached.count, count = end - start, blocks = blocks_for(model, end);
   size_t axes = program->widths[POSITIONS], features = program->widths[IMAGE_FEATURES];
-  size_t input_bytes = (count + features + count * axes + rows + blocks + 3) * sizeof(int32_t);
+  size_t groups = program->cache_groups, all_blocks = groups * blocks;
+  size_t input_bytes = (count + features + count * axes + rows + all_blocks + 3) * sizeof(int32_t);
   TRY(reserve_context(model, end, error));
   if (!reserve(&model->inputs, input_bytes) ||
       !reserve(&model->output, rows * program->output_width * sizeof(float)))
@@ -69,7 +79,7 @@ aotpack_status step(aotpack_model *model, const Tokens *tokens, size_t end, size
       [TOKEN_TYPES] = zeros,
       [QUERY_STARTS] = bounds,
       [CU_SEQLENS] = bounds,
-      [CACHE] = {model->cache.data, blocks, sizes->block_bytes},
+      [CACHE] = {model->cache.data, all_blocks, sizes->block_bytes},
       [STATE_SLOTS] = {zeros.data, 1, 1},
       [STATE] = {model->state.data, 1, sizes->state_bytes},
       [IMAGE_ROWS] = zeros,
@@ -77,7 +87,7 @@ aotpack_status step(aotpack_model *model, const Tokens *tokens, size_t end, size
   inputs[POSITIONS] = positions(model, take(&space, count, axes), start);
   inputs[OUTPUT_ROWS] = arange(take(&space, rows, 1), first_wanted - start);
   inputs[CONTEXT_LENGTHS] = arange(take(&space, 1, 1), end);
-  inputs[BLOCK_TABLE] = arange(take(&space, 1, blocks), 0);
+  inputs[BLOCK_TABLE] = block_tables(take(&space, groups, blocks));
   inputs[IMAGE_FEATURES] = take(&space, 1, features);
   aot_tensor output = {model->output.data, rows, program->output_width};
   TRY(native_run(&model->native, program, inputs, output, count, error));

@@ -15,6 +15,8 @@
 #define AOT_CAN_SAMPLE (1u << 2)
 // It has aot_probe and aot_agrees_with.
 #define AOT_CAN_PROBE (1u << 3)
+// It has aot_run_with_pauses.
+#define AOT_CAN_PAUSE (1u << 4)
 
 typedef struct {
   uint32_t size;
@@ -76,6 +78,12 @@ AOT_EXPORT uint64_t aot_workspace_bytes(uint32_t program, uint64_t rows);
 
 // Runs one program to its end. A session takes one call at a time.
 AOT_EXPORT const char *aot_run(aot_session *session, const aot_call *call);
+
+// The same, but calls `pause` on the caller's thread before its first task, and again each time
+// that the nanoseconds which it returned have passed. Until `pause` returns, the session may take
+// other calls, with another workspace. If it returns 0, the run ends there with no results.
+AOT_EXPORT const char *aot_run_with_pauses(aot_session *session, const aot_call *call,
+                                           uint64_t (*pause)(void));
 
 // Gives each draw a token from float32 logits, or -1 if its row has a NaN or no finite peak.
 AOT_EXPORT const char *aot_sample(aot_session *session, const aot_tensor *logits,

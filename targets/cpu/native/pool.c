@@ -18,7 +18,8 @@ enum {
   WORKER_SPIN_NS = 20000,    // covers the gap between two ops
   WORKER_IDLE_NS = 1000000,  // covers the gap between two steps
   ELEMENTS_PER_TASK = 8192,
-  STACK_BYTES = 1 << 20,  // whatever the process's limit is: a kernel's frame nears 100 kB
+  TASKS_BETWEEN_PAUSES = 256,  // for each thread: enough that little time is lost at their end
+  STACK_BYTES = 1 << 20,       // whatever the process's limit is: a kernel's frame nears 100 kB
 };
 
 typedef struct {
@@ -39,6 +40,7 @@ struct Pool {
   size_t threads;
   Event work_posted, work_done;
   _Atomic bool stopping;
+  Pauses *pauses;
   alignas(CACHE_LINE) _Atomic size_t generation;
   // Read only while holding a task, when the caller cannot be changing them.
   Task *task;
@@ -108,16 +110,17 @@ static void *worker(void *argument) {
   }
 }
 
-void pool_run(Pool *pool, Task *task, const void *job, size_t count) {
+static void run_tasks(Pool *pool, Task *task, const void *job, size_t start, size_t count) {
   if (count <= 1 || pool->threads == 1) {
-    for (size_t i = 0; i < count; i++) task(job, i);
+    for (size_t i = 0; i < count; i++) task(job, start + i);
     return;
   }
   pool->task = task;
   pool->job = job;
   atomic_store_explicit(&pool->unfinished, count, memory_order_relaxed);
   for (size_t i = 0; i < pool->threads; i++) {
-    uint64_t first = count * i / pool->threads, end = count * (i + 1) / pool->threads;
+    uint64_t first = start + count * i / pool->threads;
+    uint64_t end = start + count * (i + 1) / pool->threads;
     atomic_store_explicit(&pool->queues[i].tasks, end << 32 | first, memory_order_release);
   }
   pool->generation++;
@@ -126,6 +129,26 @@ void pool_run(Pool *pool, Task *task, const void *job, size_t count) {
   for (size_t left; (left = pool->unfinished);)
     await_change(&pool->unfinished, left, &pool->work_done, CALLER_SPIN_NS, CALLER_SPIN_NS);
 }
+
+static void pause_if_due(Pool *pool, Pauses *pauses) {
+  if (now_ns() < pauses->deadline_ns) return;
+  pool->pauses = NULL;  // other calls run meanwhile
+  uint64_t granted_ns = pauses->pause();
+  if (!granted_ns) longjmp(pauses->cancelled, 1);
+  pauses->deadline_ns = now_ns() + granted_ns;
+  pool->pauses = pauses;
+}
+
+void pool_run(Pool *pool, Task *task, const void *job, size_t count) {
+  Pauses *pauses = pool->pauses;
+  const size_t most = pauses ? TASKS_BETWEEN_PAUSES * pool->threads : count;
+  for (size_t start = 0; start < count; start += most) {
+    if (pauses) pause_if_due(pool, pauses);
+    run_tasks(pool, task, job, start, count - start < most ? count - start : most);
+  }
+}
+
+void pool_set_pauses(Pool *pool, Pauses *pauses) { pool->pauses = pauses; }
 
 size_t pool_threads(const Pool *pool) { return pool->threads; }
 

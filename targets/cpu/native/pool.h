@@ -1,6 +1,7 @@
 // A persistent thread pool. The caller works too, and never waits for a thread that holds no task.
 #pragma once
 
+#include <setjmp.h>
 #include <stddef.h>
 #include <stdint.h>
 
@@ -14,6 +15,15 @@ void pool_stop(Pool *pool);
 size_t pool_threads(const Pool *pool);
 
 uint64_t now_ns(void);
+
+// While these are set, pool_run stops between tasks as aot_run_with_pauses says.
+typedef struct {
+  uint64_t (*pause)(void);
+  uint64_t deadline_ns;
+  jmp_buf cancelled;
+} Pauses;
+
+void pool_set_pauses(Pool *pool, Pauses *pauses);
 
 // Calls task(job, i) once for every i below count, and returns when all have finished.
 void pool_run(Pool *pool, Task *task, const void *job, size_t count);

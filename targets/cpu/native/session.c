@@ -8,7 +8,7 @@
 const aot_info *aot_describe(void) {
   static const aot_info info = {
       sizeof info, AOT_ABI_VERSION,
-      AOT_CAN_CHECK_INPUTS | AOT_CAN_PROFILE | AOT_CAN_SAMPLE | AOT_CAN_PROBE};
+      AOT_CAN_CHECK_INPUTS | AOT_CAN_PROFILE | AOT_CAN_SAMPLE | AOT_CAN_PROBE | AOT_CAN_PAUSE};
   return &info;
 }
 
@@ -68,6 +68,17 @@ const char *aot_run(aot_session *session, const aot_call *call) {
   program->run(&(Frame){session->pool, session->weights, call->tensors, call->workspace, rows,
                         call->op_nanoseconds});
   return NULL;
+}
+
+const char *aot_run_with_pauses(aot_session *session, const aot_call *call,
+                                uint64_t (*pause)(void)) {
+  Pauses pauses = {pause};
+  // No task is running at a pause, and kernels allocate nothing, so a jump out leaves no trace.
+  if (setjmp(pauses.cancelled)) return "the run was cancelled";
+  pool_set_pauses(session->pool, &pauses);
+  const char *fault = aot_run(session, call);
+  pool_set_pauses(session->pool, NULL);
+  return fault;
 }
 
 void aot_close(aot_session *session) {

@@ -12,5 +12,7 @@ def describe(package: Package) -> Description:
         weight_bytes=len(package.view(WEIGHTS)),
         cache_bytes_per_token=settings["block_bytes"] / settings["block_size"],
         state_bytes=settings["state_bytes"],
+        can_copy_state=True,
+        is_batch_invariant=True,
         options={"platform": " and ".join(platforms_of(package))},
     )

@@ -6,6 +6,7 @@ from array import array
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 
 import numpy as np
 
@@ -17,6 +18,7 @@ from aotpack.targets.cpu.run import native
 from aotpack.targets.cpu.run.ceilings import measure_ceilings
 from aotpack.targets.cpu.run.libraries import choose_library
 from aotpack.targets.cpu.run.memory import address, allocate
+from aotpack.targets.cpu.run.paused_call import PausedCall
 from aotpack.targets.executor_errors import allocating_cache
 from aotpack.targets.program_inputs import rows_of, sizes_of
 
@@ -29,6 +31,8 @@ _NOTHING = np.empty((0, 0), np.uint8)
 
 class CpuExecutor:
     max_blocks: int | None = None
+    max_slots: int | None = None
+    can_copy_state = True
 
     def __init__(self, package: Package, options: ExecutorOptions) -> None:
         if options.threads > MAX_THREADS:
@@ -45,10 +49,11 @@ class CpuExecutor:
         self._library = native.load(bytes(package.view(chosen["member"])))
         capabilities = self._library.aot_describe().contents.capabilities
         self.can_sample = bool(capabilities & native.CAN_SAMPLE)
+        self.can_pause = bool(capabilities & native.CAN_PAUSE)
         self._weights = np.frombuffer(package.view(WEIGHTS), np.uint8)
         self._cache = self._state = _NOTHING
         self._op_nanoseconds: dict[str, Array] = {}
-        self._workspace = allocate(1)  # aligned, even for a program that needs none
+        self._workspaces: dict[str, Array] = {}  # by program, since a paused one keeps its values
         self._session = ctypes.c_void_p()
         opening = native.Options(
             ctypes.sizeof(native.Options),
@@ -69,7 +74,13 @@ class CpuExecutor:
     def allocate_state(self, slots: int) -> None:
         self._state = _allocate_rows(slots, self.state_bytes)
 
-    def run(self, program: str, inputs: Mapping[str, Array]) -> list[Array]:
+    def copy_state(self, source: int, target: int) -> None:
+        self._state[target] = self._state[source]
+
+    def begin(self, program: str, inputs: Mapping[str, Array]) -> PausedCall:
+        return PausedCall(partial(self.run, program, inputs))
+
+    def run(self, program: str, inputs: Mapping[str, Array], pause: object = None) -> list[Array]:
         specs, number = self._programs[program], self._program_numbers[program]
         kept, sizes = {"cache": self._cache, "state": self._state}, sizes_of(specs, inputs)
         arrays = [
@@ -82,7 +93,7 @@ class CpuExecutor:
             np.empty((rows_of(s, sizes), s["width"] or 0), s["dtype"]) for s in specs["outputs"]
         ]
         needed = self._library.aot_workspace_bytes(number, max(sizes.values()))
-        workspace = self._workspace_of(needed)
+        workspace = self._workspace_of(program, needed)
 
         described = array("Q")
         for matrix in arrays + outputs:
@@ -96,7 +107,11 @@ class CpuExecutor:
             workspace.size,
             address(self._op_nanoseconds[program]) if self._op_nanoseconds else 0,
         )
-        if fault := self._library.aot_run(self._session, call):
+        if pause:
+            fault = self._library.aot_run_with_pauses(self._session, call, pause)
+        else:
+            fault = self._library.aot_run(self._session, call)
+        if fault:
             raise EngineError(f"the {program} program refused its inputs: {fault.decode()}")
         return outputs
 
@@ -129,21 +144,23 @@ class CpuExecutor:
     def ceilings(self) -> tuple[float, float]:
         return measure_ceilings(self._library, self._session)
 
-    def _workspace_of(self, size: int) -> Array:
-        if size <= self._workspace.size:
-            return self._workspace
+    def _workspace_of(self, program: str, size: int) -> Array:
+        size = size or 1  # aligned, even for a program that needs none
+        if size <= (workspace := self._workspaces.get(program, _NOTHING)).size:
+            return workspace
         try:
             workspace = allocate(size)
         except OSError:
             raise EngineError(f"no memory for a workspace of {format_size(size)}") from None
         if size <= _LARGEST_KEPT_WORKSPACE:
-            self._workspace = workspace
+            self._workspaces[program] = workspace
         return workspace
 
     def close(self) -> None:
         self._library.aot_close(self._session)
         self._session = ctypes.c_void_p()
-        self._weights = self._cache = self._state = self._workspace = _NOTHING
+        self._weights = self._cache = self._state = _NOTHING
+        self._workspaces = {}
 
 
 def _allocate_rows(rows: int, width: int) -> Array:

@@ -12,7 +12,8 @@ from typing import Any
 from aotpack.runtime.errors import PackageError
 
 ABI_VERSION = 1
-CAN_SAMPLE, CAN_PROBE = 1 << 2, 1 << 3
+CAN_SAMPLE, CAN_PROBE, CAN_PAUSE = 1 << 2, 1 << 3, 1 << 4
+Pause = ctypes.CFUNCTYPE(c_uint64)
 
 # What each step passes is packed as bytes. A step leaves the CPU's caches cold, and then ctypes'
 # structures cost several times more.
@@ -41,6 +42,7 @@ _FUNCTIONS: dict[str, tuple[Any, list[Any]]] = {
     "aot_open": (c_char_p, [POINTER(Options), POINTER(c_void_p)]),
     "aot_workspace_bytes": (c_uint64, [c_uint32, c_uint64]),
     "aot_run": (c_char_p, [c_void_p, c_char_p]),
+    "aot_run_with_pauses": (c_char_p, [c_void_p, c_char_p, Pause]),
     "aot_read_memory": (None, [c_void_p, c_void_p, c_uint64]),
     "aot_multiply_integers": (c_uint64, [c_void_p, c_uint64]),
     "aot_sample": (c_char_p, [c_void_p, c_char_p, c_char_p, c_uint64, c_void_p]),

@@ -3,10 +3,16 @@ from types import SimpleNamespace
 import pytest
 
 from aotpack.runtime import OptionError
-from aotpack.runtime.engine import cache_size
+from aotpack.runtime.engine.caches import sizing
 from aotpack.runtime.params.engine import EngineOptions
 
 MIB = 1 << 20
+FULL, STATE = {"kind": "full"}, {"kind": "recurrent"}
+
+
+def sized(options, executor, groups=(FULL,), draft=None):
+    needs = sizing.Needs(executor, groups, longest_chunk=512)
+    return sizing.size_cache(EngineOptions(**options), needs, 100000, draft)
 
 
 @pytest.mark.parametrize(
@@ -21,9 +27,9 @@ MIB = 1 << 20
     ids=str,
 )
 def test_the_cache_and_the_length_bound_each_other(options, max_blocks, expected, monkeypatch):
-    monkeypatch.setattr(cache_size, "usable_memory", lambda: 65536 * MIB)
+    monkeypatch.setattr(sizing, "usable_memory", lambda: 65536 * MIB)
     executor = SimpleNamespace(block_size=16, block_bytes=MIB, max_blocks=max_blocks)
-    assert cache_size.size_cache(EngineOptions(**options), executor, 100000)[:2] == expected
+    assert sized(options, executor)[:2] == expected
 
 
 @pytest.mark.parametrize(
@@ -37,28 +43,40 @@ def test_the_cache_and_the_length_bound_each_other(options, max_blocks, expected
     ids=str,
 )
 def test_a_devices_free_memory_takes_the_place_of_the_hosts(free, options, expected, monkeypatch):
-    monkeypatch.setattr(cache_size, "usable_memory", lambda: 65536 * MIB)
+    monkeypatch.setattr(sizing, "usable_memory", lambda: 65536 * MIB)
     executor = SimpleNamespace(
         block_size=16, block_bytes=MIB, max_blocks=None, free_memory=lambda: free
     )
-    assert cache_size.size_cache(EngineOptions(**options), executor, 100000)[:2] == expected
+    assert sized(options, executor)[:2] == expected
 
 
 def test_a_draft_models_pages_share_the_budget_whatever_their_size():
     main = SimpleNamespace(block_size=16, block_bytes=3 * MIB, max_blocks=None)
-    draft = SimpleNamespace(block_size=32, block_bytes=2 * MIB)
-    options = EngineOptions(kv_cache_memory="40M")
-    assert cache_size.size_cache(options, main, 100000, draft=draft)[:2] == (10, 160)
+    draft = SimpleNamespace(block_size=32, block_bytes=2 * MIB, max_blocks=None)
+    size = sized({"kv_cache_memory": "40M"}, main, draft=sizing.Needs(draft, [FULL], 512))
+    assert (size.blocks, size.max_model_len, size.draft.blocks) == (10, 160, 5)
 
 
-def test_only_a_default_cache_in_the_hosts_memory_has_a_soft_limit():
-    def limit(options, max_blocks=None, **device):
-        executor = SimpleNamespace(block_size=16, max_blocks=max_blocks, **device)
-        return cache_size.soft_limit(executor, EngineOptions(**options))
+def test_a_draft_models_state_shares_it_too():
+    main = SimpleNamespace(block_size=16, block_bytes=MIB, max_blocks=None)
+    draft = SimpleNamespace(**vars(main), state_bytes=MIB, can_copy_state=True)
+    size = sized({"kv_cache_memory": "40M"}, main, draft=sizing.Needs(draft, [FULL, STATE], 512))
+    assert size.draft.slots > 1 and size.blocks + size.draft.blocks + size.draft.slots == 40
 
-    assert limit({}) == limit({}, free_memory=lambda: None) == 256
-    assert limit({"kv_cache_memory": "1G"}) is None
-    assert limit({}, max_blocks=9000) is None and limit({}, free_memory=lambda: MIB) is None
+
+def test_only_a_cache_that_no_device_holds_is_on_the_host():
+    def is_on_host(max_blocks=None, **device):
+        return sizing.is_on_host(SimpleNamespace(max_blocks=max_blocks, **device))
+
+    assert is_on_host() and is_on_host(free_memory=lambda: None)
+    assert not is_on_host(max_blocks=9000) and not is_on_host(free_memory=lambda: MIB)
+
+
+def test_a_window_needs_no_more_once_a_sequence_has_outgrown_it():
+    executor = SimpleNamespace(block_size=16, block_bytes=MIB, max_blocks=None)
+    groups = [FULL, *[{"kind": "window", "window": 512}] * 5]
+    lengths = [sized({"kv_cache_memory": f"{m}M"}, executor, groups)[1] for m in (60, 1325)]
+    assert lengths == [160, 16000]
 
 
 @pytest.mark.parametrize(
@@ -75,8 +93,28 @@ def test_only_a_default_cache_in_the_hosts_memory_has_a_soft_limit():
     ids=str,
 )
 def test_state_slots_share_the_budget_with_the_pages(options, block_bytes, expected, monkeypatch):
-    monkeypatch.setattr(cache_size, "usable_memory", lambda: 65536 * MIB)
-    executor = SimpleNamespace(block_size=16, block_bytes=block_bytes, max_blocks=None)
-    assert cache_size.size_cache(EngineOptions(**options), executor, 100000, 10 * MIB) == expected
+    monkeypatch.setattr(sizing, "usable_memory", lambda: 65536 * MIB)
+    executor = SimpleNamespace(
+        block_size=16, block_bytes=block_bytes, max_blocks=None, state_bytes=10 * MIB
+    )
+    size = sized(options, executor, [FULL, STATE])
+    assert size[:3] == expected and size.slots == size.max_running
     with pytest.raises(OptionError, match=r"state needs 10\.0 MiB"):
-        cache_size.size_cache(EngineOptions(kv_cache_memory="9M"), executor, 100000, 10 * MIB)
+        sized({"kv_cache_memory": "9M"}, executor, [FULL, STATE])
+
+
+@pytest.mark.parametrize(
+    ("options", "max_slots", "slots"),
+    [
+        ({"max_num_seqs": 1, "max_model_len": 32}, None, 5),
+        ({"max_num_seqs": 4, "max_model_len": 32, "kv_cache_memory": "1G"}, None, 12),
+        ({"max_num_seqs": 4, "kv_cache_memory": "1G"}, None, 8),
+        ({"max_num_seqs": 4, "max_model_len": 32, "kv_cache_memory": "1G"}, 6, 6),
+    ],
+    ids=str,
+)
+def test_snapshots_get_more_slots_where_no_sequence_needs_the_room(options, max_slots, slots):
+    executor = SimpleNamespace(block_size=16, block_bytes=MIB, max_blocks=None, max_slots=max_slots)
+    executor.state_bytes, executor.can_copy_state = 10 * MIB, True
+    size = sized(options, executor, [FULL, STATE])
+    assert (size.slots, size.max_running) == (slots, options["max_num_seqs"])

@@ -3,6 +3,7 @@
 import json
 import threading
 from contextlib import contextmanager
+from itertools import count
 
 import numpy as np
 import pytest
@@ -16,6 +17,7 @@ from aotpack.runtime import (
 )
 from aotpack.runtime.engine import draft_policy
 from aotpack.runtime.package import Package
+from aotpack.targets.cpu.run.executor import CpuExecutor
 from support.packages import altered
 from support.server import serving
 
@@ -51,7 +53,7 @@ def drafting(tiny_package, monkeypatch):
                 executor.run = lambda *arguments: [change(run(*arguments)[0])]
             yield llm
             llm.stats()  # waits for aborts
-            assert proposer(llm).pool.free == proposer(llm).pool.size
+            assert all(pool.free == pool.size for pool in proposer(llm).caches.pools)
 
     return start
 
@@ -83,6 +85,27 @@ def test_a_perfect_draft_model_never_misses_and_a_poor_one_changes_nothing(case,
     with drafting(change=noise()) as llm:
         assert answers(llm, PROMPTS, **CASES[case]) == expected
         assert 0 < llm.stats().accepted_tokens < llm.stats().draft_tokens
+
+
+@pytest.mark.parametrize("name", ["qwen3_next", "gemma3"])
+@pytest.mark.parametrize("budget", [7, 512])
+def test_a_draft_model_with_state_or_windows_goes_back_too(name, budget, package, drafting):
+    prompts, calls, guesses = [PROMPTS[0] * 3], count(), []
+
+    def now_and_then_wrong(logits):
+        (request,) = proposer(llm)._requests.values()
+        guesses.extend((row.copy(), list(request.token_ids)) for row in logits)
+        return logits + 99 * (np.arange(logits.shape[1]) == 7) * (next(calls) % 7 == 6)
+
+    with LLM(package(name), threads=1) as llm:
+        expected = answers(llm, prompts, max_tokens=90, **SAMPLED)
+    options = {"main": package(name), "draft": package(name), "max_num_batched_tokens": budget}
+    with drafting(change=now_and_then_wrong, **options) as llm:
+        for _ in range(2):
+            assert answers(llm, prompts, max_tokens=90, **SAMPLED) == expected
+        assert 20 < llm.stats().accepted_tokens < llm.stats().draft_tokens
+        for row, tokens in guesses[::5]:
+            assert np.array_equal(row, llm.logits(tokens)[-1])
 
 
 def test_its_cache_is_right_after_rejected_drafts(drafting):
@@ -201,18 +224,20 @@ def test_an_abort_frees_its_blocks_and_closing_closes_it(drafting):
     [
         (lambda manifest: manifest.update(target="cuda"), "built for cuda"),
         (lambda manifest: manifest["model"].update(pooling={"task": "embed"}), "tasks are: embed"),
-        (
-            lambda manifest: manifest["programs"]["decoder"]["inputs"].append(
-                {"name": "state_slots"}
-            ),
-            "recurrent",
-        ),
     ],
 )
 def test_a_package_that_cannot_draft_is_refused(change, message, tiny_package, tmp_path):
     draft = altered(tiny_package, tmp_path / "draft.pkg", change)
     with pytest.raises(OptionError, match=f"--speculative-config: .*draft.pkg.*{message}"):
         LLM(tiny_package, speculative_config=config(draft))
+
+
+def test_a_target_that_cannot_copy_state_refuses_a_recurrent_one(
+    tiny_package, package, monkeypatch
+):
+    monkeypatch.delattr(CpuExecutor, "can_copy_state")
+    with pytest.raises(OptionError, match="cpu cannot copy recurrent state"):
+        LLM(tiny_package, speculative_config=config(package("qwen3_next")))
 
 
 def test_a_pinned_package_needs_a_pinned_draft_model(tiny_package, tmp_path):

@@ -1,159 +1,23 @@
-"""The scheduler under seeded random load, against a model of what the cache and the state hold."""
+"""The scheduler under seeded random load, and its policy."""
 
 import random
 from collections import Counter
 
-import numpy as np
 import pytest
 
-from aotpack.runtime.engine.block_pool import BlockPool
-from aotpack.runtime.engine.encoder_cache import EncoderCache
-from aotpack.runtime.engine.pooling import Pooling
-from aotpack.runtime.engine.request import PlacedImage, Prompt, Request
-from aotpack.runtime.engine.scheduler import Scheduler
+from aotpack.runtime.engine.caches import recurrent
+from aotpack.runtime.engine.caches.attention import most_window_blocks
+from support.simulation import FULL, IMAGE_TOKEN, Pooled, Scripted, Simulation, image
 
-IMAGE_TOKEN = 9
+_ALWAYS = {"batches", "aborts", "preemptions", "steps beside the tower", "towers stopped"}
 EVENTS = {
-    "decoder": {"batches", "preemptions", "hits", "accepted"},
-    "recurrent": {"batches", "preemptions"},
-    "encoder": {"batches"},
+    "full": _ALWAYS | {"hits", "accepted"},
+    "windows": _ALWAYS | {"hits", "accepted", "windows moved"},
+    "state": _ALWAYS | {"hits", "accepted", "rollbacks"},
+    "windows and state": _ALWAYS | {"hits", "accepted", "windows moved", "rollbacks"},
+    "state that cannot be copied": _ALWAYS,
+    "encoder": {"batches", "aborts"},
 }
-
-
-class Scripted(Request):
-    """Answers with a fixed number of tokens, each of which follows from those before it."""
-
-    def __init__(self, token_ids, answer=1, guessing=None, **prompt):
-        super().__init__(Prompt(list(token_ids), **prompt), listener=None)
-        self.length = len(token_ids) + answer
-        self.guessing = guessing  # a source of drafts, most of which are right
-
-    def consume(self, rows):
-        """A row is the content at its position. Those after a wrong draft are passed over."""
-        for row in rows:
-            if row == content(self, self.token_ids, len(self.token_ids) - 1):
-                self.token_ids.append(sum(self.token_ids) % 3)
-                self.first_wanted += 1
-        self.finished = len(self.token_ids) == self.length
-        self.drafts = []
-        while self.guessing and len(self.token_ids + self.drafts) < self.length - 1:
-            mistake = self.guessing.random() < 0.3
-            self.drafts.append((sum(self.token_ids + self.drafts) + mistake) % 3)
-
-    def report(self):
-        pass
-
-
-class Pooled(Pooling):
-    """Checks that it gets each row that its method needs, once and in order."""
-
-    def __init__(self, token_ids, method, **prompt):
-        super().__init__(Prompt(token_ids, **prompt), None, method)
-        positions = {"cls": [0], "last": [len(token_ids) - 1], "mean": range(len(token_ids))}
-        self.awaited = [content(self, token_ids, position) for position in positions[method]]
-
-    def consume(self, rows):
-        assert rows == self.awaited[: len(rows)]
-        del self.awaited[: len(rows)]
-        super().consume(np.zeros((len(rows), 1)))
-        assert self.finished == (not self.awaited)
-
-
-def content(request, token_ids, position):
-    """All that the key, the value and the state at a position depend on."""
-    images = tuple((i.start, i.digest) for i in request.prompt.images if i.start <= position)
-    return request.prompt.cache_salt, tuple(token_ids[: position + 1]), images
-
-
-class Simulation:
-    def __init__(self, blocks=64, block_size=4, budget=32, running=8, images=(32, 16), **options):
-        self.scheduler = Scheduler(
-            BlockPool(blocks, options.pop("soft_limit", None)),
-            EncoderCache(*images),
-            block_size=block_size,
-            token_budget=budget,
-            max_running=running,
-            **options,
-        )
-        self.recurrent = False
-        self.pages, self.states = {}, {}
-        self.encoded = self.accepted = 0
-
-    def run(self, *requests):
-        for request in requests:
-            self.scheduler.add(request)
-        while self.scheduler.running or self.scheduler.waiting:
-            self.step()
-
-    def step(self):
-        scheduler = self.scheduler
-        waiting, preemptions = set(scheduler.waiting), scheduler.preemptions
-        chunks = scheduler.schedule()
-        assert chunks or scheduler.preemptions > preemptions, "the scheduler is stuck"
-        is_one_whole_text = not scheduler.block_size and len(chunks) == 1
-        assert is_one_whole_text or sum(c.end - c.start for c in chunks) <= scheduler.token_budget
-        assert len({chunk.request for chunk in chunks}) == len(chunks)
-        if scheduler.preemptions > preemptions:
-            assert not waiting & set(scheduler.running)
-        self._encode(chunks)
-        for chunk, rows in zip(chunks, self._execute(chunks), strict=True):
-            request, length = chunk.request, len(chunk.request.token_ids)
-            if rows:
-                request.consume(rows)
-            accepted = max(0, len(request.token_ids) - length - 1)
-            scheduler.advance(chunk, rejected=max(0, chunk.end - length) - accepted)
-            self.accepted += accepted
-            if request.finished:
-                scheduler.remove(request)
-        slots = [request.slot for request in scheduler.running] + scheduler.free_slots
-        assert sorted(slots) == list(range(len(slots))) and len(slots) <= scheduler.max_running
-        held = {block for request in scheduler.running for block in request.blocks}
-        assert scheduler.pool.free == scheduler.pool.size - len(held)
-        assert held <= set(range(scheduler.pool.size))
-        return chunks
-
-    def _encode(self, chunks):
-        cache, sizes = self.scheduler.encoder_cache, []
-        for request, start, end, _ in chunks:
-            for image in request.prompt.images_within(start, end):
-                if (entry := cache.entry(request, image)).features is None:
-                    entry.features = image.digest
-                    sizes.append(entry.size)
-                assert entry.features == image.digest
-        self.encoded += len(sizes)
-        assert len(sizes) == 1 or sum(sizes) <= cache.step_budget
-        assert (
-            len(cache.entries) == 1 or sum(e.size for e in cache.entries.values()) <= cache.capacity
-        )
-
-    def _execute(self, chunks):
-        """Each chunk's wanted rows."""
-        tokens = {chunk.request: chunk.request.token_ids + chunk.request.drafts for chunk in chunks}
-        for request, start, end, wanted in chunks:
-            assert start == request.computed < end <= len(tokens[request])
-            assert not wanted or start <= wanted.start < wanted.stop <= end
-            if not self.scheduler.block_size:
-                assert (start, end) == (0, len(request.token_ids))
-            if self.recurrent:
-                before = content(request, tokens[request], start - 1)
-                assert start == 0 or self.states[request.slot] == before
-                self.states[request.slot] = content(request, tokens[request], end - 1)
-        if self.scheduler.block_size:
-            self._write_and_read_pages(chunks, tokens)
-        return [[content(c.request, tokens[c.request], i) for i in c.wanted] for c in chunks]
-
-    def _write_and_read_pages(self, chunks, tokens):
-        size = self.scheduler.block_size
-        holders = Counter(block for request in self.scheduler.running for block in request.blocks)
-        for request, start, end, _ in chunks:
-            for position in range(start, end):
-                block = request.blocks[position // size]
-                assert holders[block] == 1, "a shared block was written"
-                self.pages[block, position % size] = content(request, tokens[request], position)
-        for request, _, end, _ in chunks:
-            for position in range(end):
-                place = request.blocks[position // size], position % size
-                assert self.pages[place] == content(request, tokens[request], position)
 
 
 def random_request(rng, longest, kind):
@@ -164,7 +28,7 @@ def random_request(rng, longest, kind):
         size = rng.choice([3, 10])
         if kind != "encoder" and rng.random() < 0.15 and len(ids) + size < length:
             digest = bytes([size, rng.randrange(3)])
-            images.append(PlacedImage(len(ids), len(ids) + size, digest, dict))
+            images.append(image(len(ids), len(ids) + size, digest))
             ids += [IMAGE_TOKEN] * size
         ids.append(int(rng.random() < 0.05))
     prompt = {
@@ -174,43 +38,61 @@ def random_request(rng, longest, kind):
     }
     if kind == "encoder" or rng.random() < 0.3:
         return Pooled(ids, rng.choice(["cls", "last", "mean"]), **prompt)
-    guessing = rng if kind == "decoder" and rng.random() < 0.5 else None
+    guessing = rng if kind != "state that cannot be copied" and rng.random() < 0.5 else None
     return Scripted(ids, rng.randint(1, longest - len(ids)), guessing, **prompt)
 
 
-@pytest.mark.parametrize("seed", range(10))
-@pytest.mark.parametrize("kind", ["decoder", "recurrent", "encoder"])
-def test_invariants_hold_and_every_request_ends(kind, seed):
+def random_simulation(rng, kind, has_soft_limit):
+    """With the longest request that fits, in a cache that has room for little more."""
+    size, budget, running = rng.choice([1, 2, 4]), rng.choice([1, 3, 8, 64]), rng.choice([1, 3, 16])
+    windows = [] if kind == "encoder" else [FULL]
+    if "windows" in kind:
+        windows = rng.choice([[FULL, 5], [FULL, 2, 9, 9], [7], [1, 4]])
+    longest = min(40, (whole := rng.randint(4, 24)) * size)
+    blocks = sum(min(whole, most_window_blocks(w, size, budget)) if w else whole for w in windows)
+    blocks += rng.choice([0, 0, 5, 40]) if windows else 0
+    return longest, Simulation(
+        blocks,
+        size,
+        budget,
+        running,
+        windows=windows,
+        slots=running + rng.choice([0, 1, 6]) if "state" in kind else 0,
+        can_copy_state=kind != "state that cannot be copied",
+        prefix_caching=rng.random() < 0.8,
+        soft_limit=blocks // 3 if has_soft_limit else None,
+        image_capacity=rng.choice([4, 13, 100]),
+        tower_slices=rng.choice([1, 3, 9]),
+    )
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("kind", EVENTS)
+def test_invariants_hold_and_every_request_ends(kind, seed, monkeypatch):
+    for name, tokens in {"TEMPLATE_TAIL": 1, "QUESTION": 6, "LEAST_GAIN": 2}.items():
+        monkeypatch.setattr(recurrent, name, tokens)  # to the scale of these prompts
     rng, seen = random.Random(seed), Counter()
-    for _ in range(15):
-        blocks, block_size = rng.randint(4, 24), rng.choice([1, 2, 4])
-        simulation = Simulation(
-            *((0, None) if kind == "encoder" else (blocks, block_size)),
-            budget=rng.choice([1, 3, 8, 64]),
-            running=rng.choice([1, 3, 16]),
-            images=(rng.choice([4, 13, 100]), rng.choice([4, 16])),
-            prefix_caching=kind != "recurrent" and rng.random() < 0.8,
-            soft_limit=blocks // 3 if seed % 2 else None,
-        )
-        simulation.recurrent = kind == "recurrent"
+    for _ in range(25):
+        longest, simulation = random_simulation(rng, kind, has_soft_limit=seed % 2)
         scheduler = simulation.scheduler
-        requests = [random_request(rng, min(40, blocks * block_size), kind) for _ in range(20)]
+        requests = [random_request(rng, longest, kind) for _ in range(20)]
         arrivals, aborted = list(requests), set()
         for _ in range(20_000):
             while arrivals and rng.random() < 0.4:
                 scheduler.add(arrivals.pop())
-            if (present := scheduler.running + scheduler.waiting) and rng.random() < 0.01:
-                aborted.add(victim := rng.choice(present))
-                scheduler.remove(victim)
+            if (present := scheduler.running + scheduler.waiting) and rng.random() < 0.02:
+                aborted.add(victim := rng.choice(scheduler.running * 3 + present))
+                simulation.abort(victim)
             elif present:
-                seen["batches"] += len(simulation.step()) > 1
+                simulation.step()
             elif not arrivals:
                 break
         assert all(request.finished or request in aborted for request in requests)
-        assert scheduler.pool.free == scheduler.pool.size
+        assert all(pool.free == pool.size for pool in simulation.caches.pools)
         assert not any(entry.holders for entry in scheduler.encoder_cache.entries.values())
+        assert not simulation.tower_run and not scheduler.encoder_cache.awaited
         seen.update(hits=scheduler.cache_hits, preemptions=scheduler.preemptions)
-        seen.update(accepted=simulation.accepted)
+        seen.update(simulation.seen, aborts=len(aborted))
     assert set(+seen) == EVENTS[kind], "the load was too light to show anything"
 
 
@@ -244,16 +126,14 @@ def test_a_waiting_request_never_preempts():
     assert simulation.scheduler.preemptions == 0
 
 
-def test_drafts_take_only_the_tokens_and_blocks_that_nobody_needs():
-    simulation = Simulation(blocks=3, budget=6)
+@pytest.mark.parametrize(("blocks", "rows"), [(3, [3, 3]), (2, [2, 3])])
+def test_drafts_take_only_the_tokens_and_blocks_that_nobody_needs(blocks, rows):
+    simulation = Simulation(blocks, budget=6)
     guesser, late = Scripted([1, 1], answer=9, guessing=random.Random(0)), Scripted([2] * 3)
     simulation.scheduler.add(guesser)
     simulation.step()
     simulation.scheduler.add(late)
-    assert [chunk.end - chunk.start for chunk in simulation.scheduler.schedule()] == [3, 3]
-    simulation.scheduler.pool.release([guesser.blocks.pop()])
-    simulation.scheduler.pool.allocate(1)
-    assert [chunk.end - chunk.start for chunk in simulation.scheduler.schedule()] == [2, 3]
+    assert [chunk.end - chunk.start for chunk in simulation.scheduler.schedule()] == rows
 
 
 def test_a_hit_stops_short_of_the_prompts_end_and_needs_the_same_salt():
@@ -302,6 +182,76 @@ def test_the_first_miss_that_the_soft_limit_causes_lifts_it():
 
 def test_an_image_is_encoded_once_however_many_steps_and_requests_use_it():
     simulation = Simulation(budget=3, prefix_caching=False)
-    ids, images = [0, *[IMAGE_TOKEN] * 10, 0], (PlacedImage(1, 11, b"a", dict),)
+    ids, images = [0, *[IMAGE_TOKEN] * 10, 0], (image(1, 11, b"a"),)
     simulation.run(Scripted(ids, images=images), Scripted(ids, images=images))
-    assert simulation.encoded == 1
+    assert simulation.tower.encoded_images == 1
+
+
+def with_picture(digest, *question, tokens=12):
+    return Scripted([0, *[IMAGE_TOKEN] * tokens, *question], images=(image(1, 1 + tokens, digest),))
+
+
+def test_every_step_of_a_long_tower_gives_a_stream_its_token_and_admits_text():
+    simulation, stream = Simulation(tower_slices=9), Scripted([1], answer=30)
+    for request in (stream, photo := with_picture(b"a", 1), text := Scripted([2] * 5)):
+        simulation.scheduler.add(request)
+    steps = [[chunk.request for chunk in simulation.step()] for _ in range(10)]
+    assert steps == [[stream, text], *[[stream]] * 8, [stream, photo]]
+
+
+def test_the_tower_stops_when_the_last_request_for_its_image_leaves():
+    simulation = Simulation(tower_slices=9)
+    simulation.scheduler.add(photo := with_picture(b"a", 1))
+    simulation.step()
+    simulation.abort(photo)
+    assert simulation.seen["towers stopped"] == 1 and not simulation.tower.cache.entries
+
+
+def test_questions_that_arrive_together_share_their_pictures_prefix():
+    requests = [with_picture(b"a", question, tokens=30) for question in range(4)]
+    Simulation(budget=8, tower_slices=3).run(*requests)
+    assert [request.cached_tokens for request in requests] == [0, 28, 28, 28]
+
+
+def test_a_window_resumes_where_all_that_it_sees_is_still_cached():
+    simulation = Simulation(windows=[FULL, 8])
+    simulation.run(first := Scripted(range(40)))
+    simulation.pool.evict(simulation.caches.managers[1].key(first, 7))
+    simulation.run(second := Scripted(range(40)))
+    assert second.cached_tokens == 28
+
+
+def test_a_prompt_resumes_from_the_longest_prefix_that_has_both_pages_and_a_snapshot():
+    simulation, hits = Simulation(blocks=999, budget=512, slots=9), []
+    for lost_block in (None, None, 160):
+        if lost_block:
+            simulation.pool.evict(simulation.caches.managers[0].key(hits[0], lost_block))
+        simulation.run(request := Scripted([1] * 700))
+        hits.append(request)
+    assert [request.cached_tokens for request in hits] == [0, 700 - 12, 700 - 260]
+
+
+def test_snapshots_follow_a_picture_a_shared_opening_and_an_answer():
+    simulation = Simulation(blocks=999, budget=512, slots=9, image_capacity=99)
+    questions = [with_picture(b"a", *[word] * 60, tokens=50) for word in (1, 2)]
+    openings = [Scripted([3] * 70 + [word] * 60) for word in (1, 2, 4)]
+    for request in (*questions, *openings, turn := Scripted([5] * 6, answer=60)):
+        simulation.run(request)
+    simulation.run(next_turn := Scripted([*turn.token_ids, 5]))
+    assert [request.cached_tokens for request in questions] == [0, 48]
+    assert [request.cached_tokens for request in openings] == [0, 0, 68]
+    assert next_turn.cached_tokens == 64
+
+
+def test_a_long_answer_keeps_only_its_latest_snapshot_and_evicts_no_others():
+    simulation = Simulation(blocks=999, budget=512, slots=3)
+    for request in (Scripted([1] * 50), Scripted([2], answer=99), again := Scripted([1] * 50)):
+        simulation.run(request)
+    assert again.cached_tokens == 40
+
+
+def test_a_failed_requests_snapshots_leave_with_its_pages():
+    simulation = Simulation(slots=4)
+    simulation.run(failed := Scripted([1] * 50))
+    simulation.caches.forget(failed)
+    assert [manager.longest_hit(failed, 12) for manager in simulation.caches.managers] == [0, 0]

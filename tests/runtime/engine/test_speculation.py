@@ -10,6 +10,7 @@ from aotpack.runtime import LLM, OptionError, SamplingParams, StructuredOutputsP
 from aotpack.runtime.engine.ngram_proposer import NgramProposer
 from aotpack.runtime.package import Package
 from aotpack.runtime.params.speculative import NgramConfig, parse_speculative_config
+from aotpack.targets.cpu.run.executor import CpuExecutor
 from support.server import serving
 
 NGRAM = {"method": "ngram", "prompt_lookup_min": 1}
@@ -107,9 +108,23 @@ def test_no_draft_crosses_the_length_at_which_longrope_switches(package):
         assert guessing.stats().accepted_tokens
 
 
-def test_a_recurrent_model_neither_speculates_nor_caches_prefixes(package):
+@pytest.mark.parametrize("name", ["qwen3_next", "mamba2", "gemma3"])
+@pytest.mark.parametrize("budget", [5, 512])
+def test_state_and_windows_go_back_to_before_a_rejected_draft(name, budget, package):
+    params = CASES["sampled"] | {"logprobs": 0}
+    with LLM(package(name), threads=1) as llm:
+        expected, steps = answers(llm, PROMPTS, **params), llm.stats().steps
+    options = {"speculative_config": NGRAM, "max_num_batched_tokens": budget}
+    with LLM(package(name), threads=1, **options) as llm:
+        assert answers(llm, PROMPTS, **params) == expected
+        assert 0 < llm.stats().accepted_tokens < llm.stats().draft_tokens
+        assert budget == 5 or llm.stats().steps < steps
+
+
+def test_a_target_that_cannot_copy_state_neither_speculates_nor_caches(package, monkeypatch):
+    monkeypatch.delattr(CpuExecutor, "can_copy_state")
     with LLM(package("qwen3_next"), threads=1, speculative_config=NGRAM) as llm:
-        first, second = (answers(llm, PROMPTS, **CASES["sampled"]) for _ in range(2))
+        first, second = (answers(llm, [PROMPTS[0] * 4], **CASES["sampled"]) for _ in range(2))
         stats = llm.stats()
     assert first == second and (stats.drafts, stats.prefix_cache_hits) == (0, 0)
 

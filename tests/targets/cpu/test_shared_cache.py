@@ -66,7 +66,7 @@ def test_only_layers_with_the_same_keys_and_values_store_none(overridden):
     calls = [line for line in generated.source.splitlines() if "paged_attention(" in line]
     assert [".is_cached = true" in call for call in calls] == [False] * 4 + [True] * 3
     floats_a_token = 2 * (3 * 2 * 32 + WIDE)  # a narrow head is padded to 32
-    assert generated.block_bytes == 16 * 4 * floats_a_token + 4096  # an odd number of pages
+    assert generated.block_bytes == 16 * 4 * floats_a_token + 64  # an odd number of cache lines
 
 
 def test_biased_attention_fuses_its_rotary_embedding_too():

@@ -45,6 +45,7 @@ def model(tiny_package, unpacked):
         ("qwen3", "int8"),
         ("qwen3", "int4"),
         ("qwen3_moe", "f32"),
+        ("gemma3", "f32"),
         ("qwen3_vl", "f32"),
         ("smolvlm", "f32"),
     ],

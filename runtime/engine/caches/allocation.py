@@ -1,0 +1,41 @@
+"""Allocates a model's caches in its executor, with a manager for each of its cache groups."""
+
+from typing import cast
+
+from aotpack.runtime.engine.caches.attention import FullAttention, SlidingWindow
+from aotpack.runtime.engine.caches.block_pool import BlockPool
+from aotpack.runtime.engine.caches.coordinator import Caches
+from aotpack.runtime.engine.caches.manager import CacheManager
+from aotpack.runtime.engine.caches.recurrent import RecurrentState
+from aotpack.runtime.engine.caches.sizing import CacheSize, Needs, is_on_host
+from aotpack.runtime.package.manifest import CacheGroup
+from aotpack.runtime.params.engine import EngineOptions
+from aotpack.runtime.targets import RecurrentExecutor, SnapshotExecutor
+
+SOFT_LIMIT_TOKENS = 4096
+SOFT_LIMIT_SLOTS = 12
+
+
+def allocate_caches(model: Needs, size: CacheSize, options: EngineOptions) -> Caches:
+    executor, block_size = model.executor, model.executor.block_size
+    if size.slots:
+        cast(RecurrentExecutor, executor).allocate_state(size.slots)
+    if model.groups:
+        executor.allocate_cache(size.blocks)
+    # There is no soft limit where the size was asked for, or the memory is a device's.
+    is_soft = options.kv_cache_memory is None and is_on_host(executor)
+    paged_groups = sum(group["kind"] != "recurrent" for group in model.groups)
+    soft_blocks = SOFT_LIMIT_TOKENS // block_size * paged_groups
+    pages = BlockPool(size.blocks, soft_blocks if is_soft and executor.block_bytes else None)
+
+    def manager(group: CacheGroup) -> CacheManager:
+        name = group["input"]
+        if group["kind"] == "full":
+            return FullAttention(name, pages, block_size)
+        if group["kind"] == "window":
+            return SlidingWindow(name, pages, block_size, group["window"], model.longest_chunk)
+        copy = cast(SnapshotExecutor, executor).copy_state if model.can_copy_state else None
+        slots = BlockPool(size.slots, SOFT_LIMIT_SLOTS if is_soft else None)
+        return RecurrentState(name, slots, block_size, copy)
+
+    return Caches(list(map(manager, model.groups)), block_size, options.enable_prefix_caching)
