@@ -7,12 +7,17 @@ import numpy as np
 from aotpack.runtime.package.manifest import ProgramSpec, TensorSpec
 from aotpack.runtime.targets import Array
 
+BLOCK_TABLE = "block_table"  # the first cache group's. The next one's is block_table_1.
 ZERO_STATE_ROW = 0  # of a table of states. It stays zeros, for requests that have no state yet.
 
 
 def given_inputs(signature: ProgramSpec) -> list[TensorSpec]:
     """Those that come with each call. The executor itself holds the cache and the state."""
     return [spec for spec in signature["inputs"] if spec["dtype"] not in ("cache", "state")]
+
+
+def block_tables(signature: ProgramSpec) -> list[str]:
+    return [spec["name"] for spec in signature["inputs"] if spec["name"].startswith(BLOCK_TABLE)]
 
 
 def sizes_of(signature: ProgramSpec, inputs: Mapping[str, Array]) -> dict[str, int]:

@@ -11,7 +11,7 @@ from tokenizers import Tokenizer
 
 
 class Decoder:
-    """One request, on blocks 0, 1, 2... of the cache."""
+    """One request. Each block table has an equal run of the cache's blocks, and frees none."""
 
     CACHE_BLOCKS = 61  # what the plain-attention modules are written for
 
@@ -24,6 +24,11 @@ class Decoder:
         self.bucket = self.program["buckets"][0]
         self.module = (folder / self.bucket["plain"]).read_bytes()
         self.block_size, self.length = index["block_size"], 0
+        self.inputs = self.manifest["programs"]["decoder"]["inputs"]
+        names = [spec["name"] for spec in self.inputs if spec["name"].startswith("block_table")]
+        self.blocks_each = self.CACHE_BLOCKS // len(names)
+        run = torch.arange(self.program["table_width"])[None] % self.blocks_each
+        self.tables = {name: run + n * self.blocks_each for n, name in enumerate(names)}
 
         path = folder / "stablehlo/weights.bin"
         file = torch.from_file(str(path), size=path.stat().st_size, dtype=torch.uint8)
@@ -44,7 +49,7 @@ class Decoder:
     def capacity(self) -> int:
         model = self.manifest["model"]
         limit = model["long_context_after"] or model["max_model_len"]
-        return min(limit, self.CACHE_BLOCKS * self.block_size)
+        return min(limit, self.blocks_each * self.block_size)
 
     def extend(self, ids: list[int]) -> torch.Tensor:
         """Adds tokens to the request, and returns the logits after the last."""
@@ -60,10 +65,10 @@ class Decoder:
             "output_rows": torch.tensor([[len(ids) - 1]]),
             "query_starts": torch.tensor([[0], [len(ids)]]),
             "context_lengths": torch.tensor([[self.length]]),
-            "block_table": torch.arange(self.program["table_width"])[None] % self.CACHE_BLOCKS,
+            **self.tables,
         }
         inputs = []
-        for spec in self.manifest["programs"]["decoder"]["inputs"]:
+        for spec in self.inputs:
             if spec["dtype"] == "cache":
                 continue
             rows, width = self.bucket["sizes"][spec["rows"]], spec["width"]

@@ -32,7 +32,9 @@ def paged_attention(g: Emitter, node: Node, q: Node, k: Node, v: Node, **op: Any
     }
     if forms := [form for form, is_wanted in lacking.items() if is_wanted]:
         raise UnsupportedModelError(f"the cuda target's attention has no {' and no '.join(forms)}")
-    g.layers.append(Layer(layer=layer, heads=kv_heads, head_dim=head_dim))
+    cache = Layer(layer=layer, heads=kv_heads, head_dim=head_dim)
+    if cache not in g.layers:  # each cache group has a layer of this number
+        g.layers.append(cache)
     pages: list[int | str] = ["blocks", "block_size", kv_heads, head_dim]
     return g.op(
         "PagedAttention",

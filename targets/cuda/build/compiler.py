@@ -10,6 +10,7 @@ import torch
 from aotpack.builder.compiler import Arithmetic, Lowering, Variant, accelerator_variant
 from aotpack.builder.graph import Graph
 from aotpack.builder.package_writer import PackageWriter
+from aotpack.builder.passes.cache_groups import can_share_tensors
 from aotpack.builder.passes.dump import dump_text
 from aotpack.builder.progress import Progress
 from aotpack.runtime.package import Package
@@ -32,6 +33,9 @@ class CudaCompiler:
 
     def check(self, graphs: Mapping[str, Graph]) -> None:
         self._lower(graphs)
+
+    def takes_cache_groups(self, decoder: Graph) -> bool:
+        return can_share_tensors(decoder)
 
     def compile(
         self, graphs: Mapping[str, Graph], package: PackageWriter, progress: Progress

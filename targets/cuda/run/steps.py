@@ -9,6 +9,7 @@ from aotpack.runtime.package.manifest import ProgramSpec
 from aotpack.runtime.targets import Array
 from aotpack.targets.program_inputs import (
     ZERO_STATE_ROW,
+    block_tables,
     given_inputs,
     past_lengths,
     rows_of,
@@ -71,7 +72,7 @@ def make_step(
         starts = np.arange(batch + 1) if batch else inputs["query_starts"][:, 0]
         arrays[_STARTS] = starts.astype(np.int32)
     if BOUNDS in names:
-        arrays |= _decode_paging(inputs, batch, pages) if batch else _paging(inputs)
+        arrays |= _decode_paging(spec, inputs, batch, pages) if batch else _paging(inputs)
     if STATE_READ in names:
         arrays |= _state_rows(inputs, batch or sizes["requests"])
     for source in (name.removesuffix(".offsets") for name in names if name.endswith(".offsets")):
@@ -119,15 +120,19 @@ def _paging(inputs: Mapping[str, Array]) -> dict[str, Array]:
     }
 
 
-def _decode_paging(inputs: Mapping[str, Array], batch: int, pages: Pages) -> dict[str, Array]:
+def _decode_paging(
+    spec: ProgramSpec, inputs: Mapping[str, Array], batch: int, pages: Pages
+) -> dict[str, Array]:
     """A CUDA graph keeps the bounds that it was captured with, so they follow from the shapes."""
     lengths = inputs["context_lengths"][:, 0]
     used = -(-int(lengths.max()) // pages.block_size)
-    table = np.full((batch, _power_of_two(used)), pages.spare_block, np.int32)
-    table[: len(lengths), :used] = inputs["block_table"][:, :used]
-    at_most, above = (blocks * pages.block_size for blocks in (table.shape[1], table.shape[1] // 2))
+    width, tables = _power_of_two(used), {}
+    for name in block_tables(spec):
+        tables[name] = np.full((batch, width), pages.spare_block, np.int32)
+        tables[name][: len(lengths), :used] = inputs[name][:, :used]
+    at_most, above = (blocks * pages.block_size for blocks in (width, width // 2))
     return {
-        "block_table": table,
+        **tables,
         "paging.past_lengths": _with_rows((lengths - 1).astype(np.int32), batch),
         BOUNDS: np.array([1, at_most, above + 1], np.int32),
     }

@@ -8,6 +8,7 @@ import numpy as np
 from aotpack.runtime.package.manifest import ProgramSpec
 from aotpack.runtime.targets import ExecutorOptions
 from aotpack.targets.cuda.run.steps import Pages, Step, leaving_states, make_step, padded_batch
+from aotpack.targets.program_inputs import block_tables
 
 USUAL_CONTEXT = 2048  # tokens. A longer one's graph is captured when it is first met.
 _MOST_OUTPUTS = 512  # for scoring a prompt. Rows of logits are too wide to set more aside.
@@ -26,10 +27,11 @@ def usual_steps(
             s["name"]: np.zeros((sizes.get(s["rows"], 1) * s["multiple"], s["width"] or 1))
             for s in spec["inputs"]
         }
+        table = np.full((count, -(-lengths.max() // pages.block_size)), spare)
         inputs |= {
             "query_starts": np.cumsum([0, *new])[:, None],
             "context_lengths": lengths[:, None],
-            "block_table": np.full((count, -(-lengths.max() // pages.block_size)), spare),
+            **dict.fromkeys(block_tables(spec), table),
         }
         idle = make_step(spec, inputs, names, pages)
         return Step(leaving_states(idle.arrays), [0] * len(idle.output_rows), idle.batch)

@@ -131,12 +131,17 @@ class TpuCompiler(StableHloCompiler):
         )
         spare = used.spare(self._topology) - _RESERVE_BYTES - _LIVE_VALUES * largest
         blocks = max(1, spare * self.shards // block_bytes)
-        if blocks < model.table_width and used.spare(self._topology) > 0:
+        layers = [arguments_of(n) for g in graphs.values() for n in g.calls(*PAGED_ATTENTIONS)]
+        groups = {op["block_table"] for op in layers}
+        # Those whose blocks grow with the context. A window's are few beside them.
+        growing = {op["block_table"] for op in layers if not (op["window"] or op.get("chunk"))}
+        each = blocks // max(1, len(growing))
+        if each < model.table_width and used.spare(self._topology) > 0:
             progress.warn(
-                f"The chips have room for a cache of {blocks * model.index['block_size']} tokens, "
+                f"The chips have room for a cache of {each * model.index['block_size']} tokens, "
                 "which is less than the model's context."
             )
-        return int(min(blocks, model.table_width * self.buckets.requests))
+        return int(min(blocks, len(groups) * model.table_width * self.buckets.requests))
 
 
 def _has_kernel(attention: Node) -> bool:

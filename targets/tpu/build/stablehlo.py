@@ -14,6 +14,7 @@ from jax.sharding import AbstractDevice, AbstractMesh, AxisType, NamedSharding, 
 from aotpack.builder.compiler import Arithmetic, Lowering
 from aotpack.builder.graph import Graph
 from aotpack.builder.package_writer import PackageWriter
+from aotpack.builder.passes.cache_groups import can_share_tensors
 from aotpack.builder.passes.dump import dump_text
 from aotpack.builder.progress import Progress
 from aotpack.runtime.errors import OptionError
@@ -50,6 +51,9 @@ class StableHloCompiler:
 
     def check(self, graphs: Mapping[str, Graph]) -> None:
         """Every size can be lowered."""
+
+    def takes_cache_groups(self, decoder: Graph) -> bool:
+        return can_share_tensors(decoder)
 
     def compile(
         self, graphs: Mapping[str, Graph], package: PackageWriter, progress: Progress

@@ -3,6 +3,7 @@
 from aotpack.runtime.package import Package
 from aotpack.runtime.sizes import format_size
 from aotpack.runtime.targets import Description
+from aotpack.targets.program_inputs import block_tables
 from aotpack.targets.tpu.run.index import INDEX, WEIGHTS, Index
 
 
@@ -12,8 +13,10 @@ def describe(package: Package) -> Description:
     if "libtpu" in settings:  # it has executables
         facts["libtpu"] = " ".join(settings["libtpu"].split())
         if blocks := settings["blocks"]:
+            groups = len(block_tables(package.manifest["programs"]["decoder"]))
             size, tokens = format_size(blocks * index["block_bytes"]), blocks * index["block_size"]
-            facts["Compiled-in cache"] = f"{size}, for {tokens:,} tokens"
+            shared = f", which {groups} cache groups share" if groups > 1 else ""
+            facts["Compiled-in cache"] = f"{size}, for {tokens:,} tokens{shared}"
         parts = settings["bytes_per_chip"]
         each = ", ".join(f"{name} {format_size(size)}" for name, size in parts.items() if size)
         facts["On each chip"] = f"{format_size(sum(parts.values()))} ({each})"

@@ -11,6 +11,7 @@ from openvino.op import _PagedAttentionExtension
 from torch.fx import Node
 
 from aotpack.builder.graph import weight_of, width_of
+from aotpack.targets.program_inputs import BLOCK_TABLE
 from aotpack.targets.xpu.build.emitter import (
     Emitter,
     Output,
@@ -20,7 +21,7 @@ from aotpack.targets.xpu.build.emitter import (
     resized,
     span,
 )
-from aotpack.targets.xpu.run.ir import ELEMENT_TYPES, SINKS_INPUT, UNUSED_INPUTS, Layer
+from aotpack.targets.xpu.run.ir import ELEMENT_TYPES, SINKS_INPUT, UNUSED_INPUTS, Layer, label_of
 
 _MAX_HEAD_DIM = 512  # the widest that OpenVINO tests its GPU kernels with
 # Finite, since a kernel that works in tiles gives NaN for a tile of nothing but -inf.
@@ -36,18 +37,22 @@ def kernel_takes(op: Mapping[str, Any]) -> bool:
 
 
 def paged_attention(g: Emitter, node: Node, q: Node, k: Node, v: Node, **op: Any) -> Output:
-    layer, head_dim, is_paged = op["layer"], op["head_dim"], kernel_takes(op)
+    head_dim, is_paged = op["head_dim"], kernel_takes(op)
     kv_heads, slopes, sinks = width_of(k) // head_dim, op.get("slopes"), op.get("sinks")
-    g.layers.append(Layer(layer=layer, heads=kv_heads, head_dim=head_dim, paged=is_paged))
+    layer = Layer(layer=op["layer"], heads=kv_heads, head_dim=head_dim, paged=is_paged)
+    if group := op["block_table"].name.removeprefix(BLOCK_TABLE):
+        layer["group"] = group
+    g.layers.append(layer)
+    label = label_of(layer)
     if not is_paged:
-        return _plain_attention(g, q, k, v, **op)
+        return _plain_attention(g, q, k, v, label, group, **op)
     inputs = [
         *map(g.value, (q, k, v)),
         # The device settles the type and the layout of its cache.
-        *(g.input(f"{part}.{layer}", [-1] * 4, ov.Type.dynamic) for part in ("keys", "values")),
+        *(g.input(f"{part}.{label}", [-1] * 4, ov.Type.dynamic) for part in ("keys", "values")),
         *(
             g.input(f"paging.{name}", [-1])
-            for name in ("past_lengths", "query_starts", "blocks", "block_starts")
+            for name in ("past_lengths", "query_starts", f"blocks{group}", "block_starts")
         ),
         floats(op["scale"]),
         ops.constant(np.int32(op["window"])),
@@ -58,9 +63,9 @@ def paged_attention(g: Emitter, node: Node, q: Node, k: Node, v: Node, **op: Any
     if sinks:  # a GPU takes only a constant, with no Reshape after it
         shape = (1, width_of(q) // head_dim, 1, 1)
         inputs[SINKS_INPUT] = g.constant(replace(weight_of(sinks), shape=shape))
-        g.layers[-1]["sinks"] = True
+        layer["sinks"] = True
     attended = _PagedAttentionExtension([x.output(0) for x in inputs])
-    attended.set_friendly_name(f"attention.{layer}")
+    attended.set_friendly_name(f"attention.{label}")
     return as_rows(attended.output(0), node)
 
 
@@ -71,19 +76,19 @@ def resize_heads(
 
 
 def _plain_attention(
-    g: Emitter, q: Node, k: Node, v: Node, layer: int, head_dim: int, **op: Any
+    g: Emitter, q: Node, k: Node, v: Node, label: str, group: str, head_dim: int, **op: Any
 ) -> Output:
     """Plain ops over requests padded to one length, for a layer that PagedAttention cannot take.
 
     Plain ops cannot write to an input. The new rows are an output, which the executor stores.
     """
     kv_heads, scale, softcap = width_of(k) // head_dim, op["scale"], op["softcap"]
-    cache = g.input(f"rows.{layer}", [-1, 2 * width_of(k)], getattr(ov.Type, g.precision))
+    cache = g.input(f"rows.{label}", [-1, 2 * width_of(k)], getattr(ov.Type, g.precision))
     new = ops.concat([g.value(k), g.value(v)], 1)
-    g.output(f"new_rows.{layer}", ops.convert(new, g.precision))
+    g.output(f"new_rows.{label}", ops.convert(new, g.precision))
     slots, new_rows, queries, positions = (
         g.input(f"context.{name}", [-1, -1])
-        for name in ("slots", "new_rows", "queries", "positions")
+        for name in (f"slots{group}", "new_rows", "queries", "positions")
     )
     context = ops.select(
         ops.unsqueeze(ops.less(new_rows, np.int32(0)), [2]),

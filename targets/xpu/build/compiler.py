@@ -11,6 +11,7 @@ from aotpack.builder.compiler import Lowering, Variant, accelerator_variant
 from aotpack.builder.graph import Graph, op_name
 from aotpack.builder.ops import EXPERTS, PAGED_ATTENTIONS
 from aotpack.builder.package_writer import PackageWriter
+from aotpack.builder.passes.cache_groups import can_share_tensors
 from aotpack.builder.passes.dump import dump_text
 from aotpack.builder.progress import Progress
 from aotpack.runtime.package import Package
@@ -40,6 +41,10 @@ class XpuCompiler:
 
     def check(self, graphs: Mapping[str, Graph]) -> None:
         """Every size is padded to what OpenVINO takes, so there is nothing to refuse."""
+
+    def takes_cache_groups(self, decoder: Graph) -> bool:
+        """Plain ops lay out their cache otherwise, and a soft cap's heads are not padded."""
+        return can_share_tensors(decoder, lambda op: (kernel_takes(op), bool(op["softcap"])))
 
     def plain_ops(self, graphs: Mapping[str, Graph]) -> Collection[str]:
         layers = (node for graph in graphs.values() for node in graph.calls(*PAGED_ATTENTIONS))

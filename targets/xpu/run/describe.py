@@ -13,11 +13,14 @@ _ELEMENT_BYTES = {"f16": 2, "f32": 4}
 def describe(package: Package) -> Description:
     settings, programs = package.manifest["target_settings"], package.manifest["programs"]
     element_bytes = _ELEMENT_BYTES[settings["precision"]]
-    layers = (layer for each in settings["layers"].values() for layer in each)
-    keys_and_values = sum(2 * layer["heads"] * layer["head_dim"] for layer in layers)
+    widths = {  # the cache groups' layers of one number share their tensors
+        (program, layer["layer"]): 2 * layer["heads"] * layer["head_dim"]
+        for program, layers in settings["layers"].items()
+        for layer in layers
+    }
     return Description(
         weight_bytes=sum(len(package.view(f"xpu/{name}.bin")) for name in programs),
-        cache_bytes_per_token=keys_and_values * element_bytes,
+        cache_bytes_per_token=sum(widths.values()) * element_bytes,
         state_bytes=sum(_state_elements(package, name) for name in programs) * element_bytes,
         can_copy_state=True,
     )

@@ -41,6 +41,13 @@ class Layer(TypedDict):
     head_dim: int
     paged: bool
     sinks: NotRequired[bool]  # its PagedAttention has them
+    group: NotRequired[str]  # what follows "block_table" in the name of its table, such as "_1"
+
+
+def label_of(layer: Layer) -> str:
+    """Ends the names of its inputs. Each layer has its own, even where two get one tensor, so
+    that no transformation of OpenVINO's meets a cache with two writers."""
+    return f"{layer['layer']}{layer.get('group', '')}"
 
 
 def read_model(core: Any, package: Package, program: str) -> Any:
@@ -48,7 +55,7 @@ def read_model(core: Any, package: Package, program: str) -> Any:
     core.get_versions("CPU")  # only a loaded plugin tells the reader of PagedAttention
     root = ElementTree.fromstring(package.text(f"xpu/{program}.xml"))
     layers: list[Layer] = package.manifest["target_settings"]["layers"][program]
-    by_name = {f"attention.{layer['layer']}": layer for layer in layers}
+    by_name = {f"attention.{label_of(layer)}": layer for layer in layers}
     _fit_attention(root, {name for name, layer in by_name.items() if layer.get("sinks")})
     # OpenVINO takes only arrays that claim to be writable, though it never writes to weights.
     mapped = np.frombuffer(package.view(f"xpu/{program}.bin"), np.uint8)

@@ -11,7 +11,7 @@ from aotpack.runtime.package.manifest import ProgramSpec
 from aotpack.runtime.targets import Array
 from aotpack.targets.program_inputs import rows_of, sizes_of
 from aotpack.targets.xpu.run.inputs import derive, new_slots
-from aotpack.targets.xpu.run.ir import Layer
+from aotpack.targets.xpu.run.ir import Layer, label_of
 
 Shapes = dict[str, tuple[Any, list[int]]]  # each tensor's type and shape
 
@@ -20,23 +20,28 @@ class Program:
     def __init__(self, compiled: Any, spec: ProgramSpec, layers: list[Layer]) -> None:
         self._spec = spec
         self._request = compiled.create_infer_request()
-        self._plain_layers = [layer["layer"] for layer in layers if not layer["paged"]]
-        paged = [layer["layer"] for layer in layers if layer["paged"]]
-        names = [f"{part}.{layer}" for layer in paged for part in ("keys", "values")]
-        names += [f"rows.{layer}" for layer in self._plain_layers]
-        self._cache_ports = {name: compiled.input(name) for name in names}
+        self._plain_layers = [layer for layer in layers if not layer["paged"]]
+        # The tensor that each input gets. The cache groups' layers of one number get the same.
+        self._tensor_names = {
+            f"{part}.{label_of(layer)}": f"{part}.{layer['layer']}"
+            for layer in layers
+            for part in (("keys", "values") if layer["paged"] else ("rows",))
+        }
+        self._cache_ports = {kept: compiled.input(x) for x, kept in self._tensor_names.items()}
         self._state_ports = {
             port.any_name: port for port in compiled.inputs if port.any_name.startswith("state.")
         }
+        self._tensor_names |= {name: name for name in self._state_ports}
         self._types = {
             port.any_name: port.element_type.to_dtype()
             for port in compiled.inputs
-            if port.any_name not in self._cache_ports | self._state_ports
+            if port.any_name not in self._tensor_names
         }
         self._sources = {name.partition(".")[0] for name in self._types if "." in name}
         self._cache: dict[str, Any] = {}
         # On every device, PagedAttention's values are [blocks, heads, block size, head_dim].
-        self.block_size = _row_shape(compiled.input(names[1]))[1] if paged else None
+        values = [port for name, port in self._cache_ports.items() if name.startswith("values.")]
+        self.block_size = _row_shape(values[0])[1] if values else None
 
     def cache_shapes(self, blocks: int, block_size: int) -> Shapes:
         return {
@@ -54,8 +59,9 @@ class Program:
     def keep(self, tensors: dict[str, Any]) -> None:
         """Those of the cache, or the tables of states."""
         self._cache |= tensors
-        for name, tensor in tensors.items():
-            self._request.set_tensor(name, tensor)
+        for name, kept in self._tensor_names.items():
+            if kept in tensors:
+                self._request.set_tensor(name, tensors[kept])
 
     def copy_state_row(self, source: int, target: int) -> None:
         """On a GPU too, a copy has ended when it returns."""
@@ -84,11 +90,12 @@ class Program:
         ]
 
     def _store_new_rows(self, context: Mapping[str, Array]) -> None:
-        runs = list(new_slots(context))
+        groups = {layer.get("group", "") for layer in self._plain_layers}
+        runs = {group: list(new_slots(context, group)) for group in groups}
         for layer in self._plain_layers:
-            cache = self._cache[f"rows.{layer}"]
-            new = self._request.get_tensor(f"new_rows.{layer}").data
-            for rows, slot in runs:
+            cache = self._cache[f"rows.{layer['layer']}"]
+            new = self._request.get_tensor(f"new_rows.{label_of(layer)}").data
+            for rows, slot in runs[layer.get("group", "")]:
                 _rows(cache, slot, rows.stop - rows.start).copy_from(ov.Tensor(new[rows]))
 
 

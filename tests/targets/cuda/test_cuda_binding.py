@@ -99,7 +99,7 @@ def column(values):
     return np.array(values, np.int32).reshape(-1, 1)
 
 
-def step_for(spec, lengths, new=1, outputs=None):
+def step_for(spec, lengths, new=1, outputs=None, **tables):
     count = len(lengths)
     inputs = {
         "token_ids": column([7] * count * new),
@@ -109,7 +109,7 @@ def step_for(spec, lengths, new=1, outputs=None):
         "context_lengths": column(lengths),
         "block_table": np.ones((count, -(-max(lengths) // 256)), np.int32),
     }
-    return make_step(spec, inputs, NAMES, PAGES)
+    return make_step(spec, inputs | tables, [*NAMES, *tables], PAGES)
 
 
 @pytest.fixture
@@ -122,6 +122,14 @@ def test_a_decode_step_is_filled_up_with_requests_on_the_spare_block(spec):
     assert (step.batch, step.output_rows) == (4, [3])
     assert step.arrays["block_table"].tolist() == [[1, 1, 1, 99]] * 3 + [[99] * 4]
     assert step.arrays["paging.past_lengths"].tolist() == [4, 599, 255, 0]
+
+
+def test_each_cache_group_has_its_own_padded_table(spec):
+    table = next(x for x in spec["inputs"] if x["name"] == "block_table")
+    spec["inputs"].append(table | {"name": "block_table_1"})
+    step = step_for(spec, [5, 300, 256], block_table_1=np.full((3, 3), 2))
+    assert step.arrays["block_table"].tolist() == [[1, 1]] * 3 + [[99, 99]]
+    assert step.arrays["block_table_1"].tolist() == [[2, 2]] * 3 + [[99, 99]]
 
 
 def test_decode_steps_of_one_shape_share_bounds_that_hold_for_each(spec):

@@ -36,7 +36,13 @@ QUANTIZED = [
     ("qwen3_vl_moe", "int8"),
     ("qwen3_next", "int8"),
 ]
-MODELS = [*QUANTIZED, ("gemma2", "bf16"), ("qwen3_moe", "f16"), ("mamba2", "f16")]
+MODELS = [
+    *QUANTIZED,
+    ("gemma2", "bf16"),
+    ("gemma3", "f16"),  # which has two cache groups
+    ("qwen3_moe", "f16"),
+    ("mamba2", "f16"),
+]
 on_each_gpu = pytest.mark.parametrize("sm", [80, 90, 120], ids="sm_{}".format)
 for_each_model = pytest.mark.parametrize(("name", "weights"), MODELS)
 

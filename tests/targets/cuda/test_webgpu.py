@@ -25,10 +25,12 @@ from aotpack.runtime.package import Package
 from aotpack.runtime.params.engine import EngineOptions
 from aotpack.runtime.replay import relative_error
 from aotpack.runtime.targets import open_executor
+from aotpack.targets.cuda.build.compiler import CudaCompiler
 from aotpack.targets.cuda.build.lowerings import LOWERINGS
 from aotpack.targets.cuda.run import executor
 from aotpack.targets.cuda.run.gpu import ONNX_TYPES, Gpu, ort
 from support import reference
+from support.checkpoints import write_text_model
 
 pytestmark = pytest.mark.slow
 
@@ -120,6 +122,23 @@ def test_a_mixed_batch_and_its_decode_steps_give_the_right_answers(name, weights
                 for token, value in top.items()
             ]
             assert np.sqrt(np.square(errors).mean()) < ERROR_LIMITS["float16"]
+
+
+def test_cache_groups_give_the_answer_of_one_group(tmp_path, monkeypatch):
+    """Two layers write to one tensor, and the window's first block is freed and taken again."""
+    source = write_text_model("qwen2", tmp_path / "model", max_position_embeddings=1024)
+    prompt = np.random.default_rng(0).integers(3, 400, 766).tolist()
+    params = SamplingParams(temperature=0, max_tokens=4, ignore_eos=True, logprobs=5)
+
+    def answer(name):
+        path = build(source, target="cuda", weights="f16", output=tmp_path / name, verify=False)
+        options = {"max_num_seqs": 1, "max_num_batched_tokens": 64}
+        with LLM(path, device="webgpu", **options) as llm:
+            return llm.stats().total_blocks, llm.generate(prompt, params)[0].outputs
+
+    blocks, grouped = answer("grouped.pkg")
+    monkeypatch.delattr(CudaCompiler, "takes_cache_groups")
+    assert blocks == 4 + 3 and answer("whole.pkg") == (4, grouped)
 
 
 def test_logits_equal_those_of_transformers(checkpoint, package):

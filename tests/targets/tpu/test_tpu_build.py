@@ -51,7 +51,7 @@ def test_each_bucket_has_an_executable_from_libtpu(request, fixture, name, kind,
         pallas, plain = (text_of(package, bucket[route]) for route in ("pallas", "plain"))
         assert "tpu_custom_call" in pallas and "tpu_custom_call" not in plain
         donated = pallas.count("tf.aliasing_output") + pallas.count("jax.buffer_donor")
-        assert donated == 2  # the cache of each layer
+        assert donated == len(package.json(INDEX)["programs"]["decoder"]["cache"]) > 0
 
 
 @pytest.mark.libtpu

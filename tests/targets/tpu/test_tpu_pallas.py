@@ -105,8 +105,10 @@ def test_the_kernel_equals_the_reference_with_padded_heads(
 
 
 @pytest.mark.slow
-def test_a_whole_model_equals_transformers(interpreted, checkpoint, tmp_path):
-    source, ids = checkpoint("gemma2"), list(range(3, 73))
+@pytest.mark.parametrize("name", ["gemma2", "gemma3"])
+def test_a_whole_model_equals_transformers(name, interpreted, checkpoint, tmp_path):
+    """Gemma 3's layers share their pages, and its last step comes after a block was freed."""
+    source, ids = checkpoint(name), list(range(3, 73))
     options = {"token_buckets": "32"}
     path = tmp_path / "model.pkg"
     build(source, target="tpu", weights="f32", output=path, target_options=options, verify=False)

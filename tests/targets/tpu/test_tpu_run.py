@@ -15,6 +15,7 @@ from aotpack.runtime.params.engine import EngineOptions
 from aotpack.runtime.replay import replay
 from aotpack.targets.tpu.build import compiler, libtpu
 from aotpack.targets.tpu.run import chips, executor, modules
+from aotpack.targets.tpu.run.describe import describe
 from aotpack.targets.tpu.run.executor import TpuExecutor
 from aotpack.targets.tpu.run.pjrt import cpu_devices
 from support import reference
@@ -96,6 +97,7 @@ def step(tokens, output_rows):
         "query_starts": [0, tokens],
         "context_lengths": [tokens],
         "block_table": [0],
+        "block_table_1": [1],
     }
     return {name: np.array(values, np.int32).reshape(-1, 1) for name, values in columns.items()}
 
@@ -111,6 +113,14 @@ def test_a_step_takes_the_smallest_bucket_donates_the_cache_and_returns_its_own_
     assert list(running._executables) == [("decoder", 0)]
     with pytest.raises(EngineError, match="given 513 tokens, and its largest bucket takes 512"):
         running.run("decoder", step(513, []))
+
+
+def test_layers_that_share_an_array_of_the_cache_write_to_it_in_place(v5e_package):
+    running = TpuExecutor(Package.open(v5e_package), EngineOptions(device="cpu").for_executor())
+    running.allocate_cache(256)
+    (pages,) = running._caches["decoder"]  # of both layers
+    memory = running.executable("decoder", 0).get_compiled_memory_stats()
+    assert memory.temp_size_in_bytes < pages.nbytes / 4
 
 
 class Warnings(list):
@@ -179,6 +189,16 @@ def test_a_package_with_no_cache_loads_its_executables_at_the_start(
         assert (llm.device, loaded) == ("tpu", package.manifest["programs"].keys())
     assert replay(package, None).startswith("tpu is ")
     assert "Recompiling" not in caplog.text
+
+
+@pytest.mark.slow
+def test_an_automatic_cache_has_a_full_context_in_each_cache_group(tmp_path, monkeypatch):
+    source = write_text_model("gemma3", tmp_path / "model", head_dim=136)
+    monkeypatch.setattr(compiler, "compile_modules", compile_on_the_cpu)
+    keywords = {"target_options": {"token_buckets": "512"}, "verify": False}
+    path = build(source, target="tpu", weights="f32", output=tmp_path / "m.pkg", **keywords)
+    row = describe(Package.open(path)).facts["Compiled-in cache"]
+    assert row == f"256.0 MiB, for {2 * 64 * 512:,} tokens, which 2 cache groups share"
 
 
 def test_a_cache_above_the_compiled_one_is_refused(on_a_stand_in):
