@@ -1,16 +1,17 @@
 """Compiles a package's IR for the device, and runs it."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import openvino as ov
 
-from aotpack.runtime.errors import EngineError, OptionError, PackageError
+from aotpack.runtime.errors import OptionError, PackageError
 from aotpack.runtime.package import Package
 from aotpack.runtime.replay import has_experts
-from aotpack.runtime.targets import Array, ExecutorOptions
+from aotpack.runtime.targets import Array, Draw, ExecutorOptions
 from aotpack.targets.executor_errors import allocating_cache, require_layout
+from aotpack.targets.xpu.run.call import Call
 from aotpack.targets.xpu.run.inputs import EXTRA_STATE_ROWS
 from aotpack.targets.xpu.run.ir import read_model
 from aotpack.targets.xpu.run.program import Program, total_bytes
@@ -25,7 +26,7 @@ logger = logging.getLogger("aotpack")
 class XpuExecutor:
     max_blocks: int | None = None
     max_slots: int | None = None
-    can_copy_state = True
+    can_copy_state = can_launch = can_pause = True
 
     def __init__(self, package: Package, options: ExecutorOptions) -> None:
         settings = package.manifest["target_settings"]
@@ -75,12 +76,19 @@ class XpuExecutor:
             program.copy_state_row(source + EXTRA_STATE_ROWS, target + EXTRA_STATE_ROWS)
 
     def run(self, program: str, inputs: Mapping[str, Array]) -> list[Array]:
-        try:
-            return self._programs[program].run(inputs, self.block_size)
-        except RuntimeError as error:
-            raise EngineError(f"the {program} program failed on {self.device}: {error}") from None
+        return self.begin(program, inputs).outputs()
+
+    def begin(self, program: str, inputs: Mapping[str, Array]) -> Call:
+        """Each program has a request of its own, so it runs beside the others, with no pause."""
+        return self.launch(program, inputs, draws=())
+
+    def launch(self, program: str, inputs: Mapping[str, Array], draws: Sequence[Draw]) -> Call:
+        failure = f"the {program} program failed on {self.device}"
+        return Call(failure, self._programs[program], inputs, self.block_size, draws)
 
     def close(self) -> None:
+        for program in self._programs.values():
+            program.drain()  # it reads weights from the package's mapping
         self._programs = {}
 
     def _allocate(self, dtype: Any, shape: list[int]) -> Any:

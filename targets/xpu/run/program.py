@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -39,6 +40,7 @@ class Program:
         }
         self._sources = {name.partition(".")[0] for name in self._types if "." in name}
         self._cache: dict[str, Any] = {}
+        self._running: dict[str, Array] | None = None  # the inputs of a run that nobody has ended
         # On every device, PagedAttention's values are [blocks, heads, block size, head_dim].
         values = [port for name, port in self._cache_ports.items() if name.startswith("values.")]
         self.block_size = _row_shape(values[0])[1] if values else None
@@ -68,7 +70,8 @@ class Program:
         for table in (self._cache[name] for name in self._state_ports):
             _rows(table, target, 1).copy_from(_rows(table, source, 1))
 
-    def run(self, inputs: Mapping[str, Array], block_size: int) -> list[Array]:
+    def start(self, inputs: Mapping[str, Array], block_size: int) -> None:
+        self.drain()
         arrays = dict(inputs)
         for source in self._sources:
             arrays |= derive(source, inputs, block_size)
@@ -77,17 +80,32 @@ class Program:
             if not array.size:  # not every kernel takes no rows
                 array = np.zeros((1, *array.shape[1:]), dtype)
             self._request.set_tensor(name, ov.Tensor(array))
-        # Unlike `infer`, these leave the outputs uncopied.
         self._request.start_async()
+        self._running = arrays
+
+    def ends_within(self, seconds: float) -> bool:
+        return bool(self._request.wait_for(math.ceil(seconds * 1000)))
+
+    def finish(self) -> list[Array]:
+        """Waits for the outputs, which the next run overwrites."""
+        arrays, self._running = self._running, None
+        assert arrays is not None
         self._request.wait()
         if self._plain_layers:
             self._store_new_rows(arrays)
 
-        sizes = sizes_of(self._spec, inputs)
+        sizes = sizes_of(self._spec, arrays)
         return [
-            self._request.get_output_tensor(index).data[: rows_of(spec, sizes)].copy()
+            self._request.get_output_tensor(index).data[: rows_of(spec, sizes)]
             for index, spec in enumerate(self._spec["outputs"])
         ]
+
+    def drain(self) -> None:
+        """Waits out a run whose results nobody wants."""
+        if self._running is not None:
+            self._running = None
+            with suppress(RuntimeError):
+                self._request.wait()
 
     def _store_new_rows(self, context: Mapping[str, Array]) -> None:
         groups = {layer.get("group", "") for layer in self._plain_layers}
