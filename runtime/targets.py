@@ -133,6 +133,17 @@ class SnapshotExecutor(RecurrentExecutor, Protocol):
         """From one slot to another. It is called between steps."""
 
 
+class PagedSnapshotExecutor(SnapshotExecutor, Protocol):
+    """What that may add if a block can hold any bytes. Otherwise snapshots take idle slots."""
+
+    can_page_state: bool
+
+    def save_state(self, slot: int, blocks: Sequence[int]) -> None:
+        """To as few blocks as hold `state_bytes`."""
+
+    def load_state(self, slot: int, blocks: Sequence[int]) -> None: ...
+
+
 class DeviceMemoryExecutor(Executor, Protocol):
     """What an executor adds if its cache is not in the host's memory."""
 

@@ -77,6 +77,21 @@ def test_a_second_turn_resumes_with_a_cold_runs_logits(weights, checkpoint, pack
         assert_chat_equals_transformers(warm, checkpoint("qwen3_5"), second)
 
 
+@pytest.mark.parametrize("weights", ["f32", "int8"])
+def test_blocks_pass_between_snapshots_and_pages_and_change_no_answer(weights, package):
+    path, random = package("qwen3_next", weights), np.random.default_rng(0)
+    settings = Package.open(path).manifest["target_settings"]
+    memory = 4 * settings["state_bytes"] + 16 * settings["block_bytes"]
+    texts = [random.integers(400, size=size).tolist() for size in (70, 101, 55, 90)]
+    prompts = [text + extra for text in texts * 2 for extra in ([], [7, 8, 9])]
+    with LLM(path, enable_prefix_caching=False) as llm:
+        expected = llm.generate(prompts, VISION_PARAMS)
+    with LLM(path, kv_cache_memory=memory, max_num_seqs=1) as llm:
+        results = llm.generate(prompts, VISION_PARAMS)
+    assert [result.outputs for result in results] == [result.outputs for result in expected]
+    assert [bool(result.num_cached_tokens) for result in results] == [False, True] * 8
+
+
 @slow
 def test_the_text_half_of_a_vision_model_builds_alone(checkpoint, tmp_path):
     folder = shutil.copytree(checkpoint("qwen3_5"), tmp_path / "model")

@@ -33,7 +33,8 @@ MODULES = {
     "runtime.errors": "AotpackError EngineError OptionError PackageError PluginError RequestError",
     "runtime.package": "Package",
     "runtime.targets": "Target TargetOption OpOverrides Executor ExecutorOptions RecurrentExecutor "
-    "SamplingExecutor DeviceMemoryExecutor Draw NOT_FINITE",
+    "SamplingExecutor DeviceMemoryExecutor SnapshotExecutor PagedSnapshotExecutor "
+    "LaunchingExecutor LaunchedStep PausingExecutor PausedRun Draw NOT_FINITE",
 }
 # Only these members of these classes are public, and their constructors are not.
 PARTLY_PUBLIC = {

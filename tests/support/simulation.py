@@ -8,7 +8,8 @@ import numpy as np
 from aotpack.runtime.engine.caches.attention import FullAttention, SlidingWindow
 from aotpack.runtime.engine.caches.block_pool import BlockPool
 from aotpack.runtime.engine.caches.coordinator import Caches
-from aotpack.runtime.engine.caches.recurrent import RecurrentState
+from aotpack.runtime.engine.caches.recurrent import RecurrentState, SnapshottedState
+from aotpack.runtime.engine.caches.snapshots import Snapshots
 from aotpack.runtime.engine.encoder_cache import EncoderCache
 from aotpack.runtime.engine.pooling import Pooling
 from aotpack.runtime.engine.request import PlacedImage, Prompt, Request
@@ -69,7 +70,10 @@ def image(start, end, digest):
 
 
 class Simulation:
-    """It has a cache group for each of `windows`, and recurrent state if it has `slots`."""
+    """It has a cache group for each of `windows`, and recurrent state if it has `slots`.
+
+    With `snapshot_blocks` of 0 its snapshots take slots, and with None it cannot copy state.
+    """
 
     def __init__(
         self,
@@ -80,7 +84,7 @@ class Simulation:
         *,
         windows=(FULL,),
         slots=0,
-        can_copy_state=True,
+        snapshot_blocks=2,
         prefix_caching=True,
         soft_limit=None,
         image_capacity=32,
@@ -95,8 +99,7 @@ class Simulation:
             for name, window in self.windows.items()
         ]
         if slots:
-            copy = self._copy_state if can_copy_state else None
-            managers.append(RecurrentState("slots", BlockPool(slots), block_size, copy))
+            managers.append(self._state_manager(BlockPool(slots), snapshot_blocks))
         self.caches = Caches(managers, block_size, prefix_caching)
         images = EncoderCache(image_capacity)
         self.scheduler = Scheduler(self.caches, images, token_budget=budget, max_running=running)
@@ -202,6 +205,24 @@ class Simulation:
                     assert self.pages[place] == (name, content(request, tokens[request], position))
                 used = table[: -(-end // size)]
                 self.seen["windows moved"] += len(set(used)) < len(used)
+
+    def _state_manager(self, slots, snapshot_blocks):
+        if snapshot_blocks is None:
+            return RecurrentState("slots", slots, self.block_size)
+        snapshots = Snapshots.in_slots(slots, self._copy_state)
+        if snapshot_blocks:
+            snapshots = Snapshots(self.pool, snapshot_blocks, self._save_state, self._load_state)
+        return SnapshottedState("slots", slots, self.block_size, self._copy_state, snapshots)
+
+    def _save_state(self, slot, blocks):
+        for part, block in enumerate(blocks):
+            for offset in range(self.block_size):
+                self.pages[block, offset] = part, self.states[slot]
+
+    def _load_state(self, slot, blocks):
+        _, self.states[slot] = self.pages[blocks[0], 0]
+        for part, block in enumerate(blocks):
+            assert self.pages[block, 0] == (part, self.states[slot])
 
     def _copy_state(self, source, target):
         self.states[target] = self.states.get(source)

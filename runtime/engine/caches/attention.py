@@ -43,6 +43,10 @@ class FullAttention(CacheManager):
         for block in filled:
             self.pool.offer(table.blocks[block - table.first], self.key(request, block))
 
+    def forget(self, request: Request) -> None:
+        for block in range(len(request.block_hashes)):
+            self.pool.evict(self.key(request, block))
+
     def release(self, request: Request) -> list[int]:
         return self._tables.pop(request).blocks
 

@@ -48,7 +48,7 @@ class Caches:
             for pool in self.pools
         ):
             return False
-        for manager, count in needs:
+        for manager, count in reversed(needs):  # state first: new pages may evict its snapshot
             manager.grow(request, count)
         return True
 
@@ -96,8 +96,7 @@ class Caches:
     def forget(self, request: Request) -> None:
         """Takes a request's prefix out of the cache, since the cause of a failure may be in it."""
         for manager in self.managers:
-            for block in range(len(request.block_hashes)):
-                manager.pool.evict(manager.key(request, block))
+            manager.forget(request)
 
     def program_inputs(self, requests: Sequence[Request]) -> dict[str, Array]:
         return {manager.input_name: manager.program_input(requests) for manager in self.managers}

@@ -41,6 +41,10 @@ class CacheManager(ABC):
     def offer(self, request: Request, filled: range) -> None:
         """Offers for reuse the blocks that it has just filled."""
 
+    @abstractmethod
+    def forget(self, request: Request) -> None:
+        """Takes all of its prefixes out of the cache."""
+
     def trim(self, request: Request) -> None:  # noqa: B027
         """Frees what no later token will read."""
 

@@ -17,8 +17,8 @@ from aotpack.runtime.targets import DeviceMemoryExecutor, Executor, RecurrentExe
 DEFAULT_CACHE_BYTES = 4 << 30
 DEFAULT_SHARE_OF_MEMORY = 0.25
 DEFAULT_SHARE_OF_DEVICE = 0.75  # the rest is for a step's activations, and a tower's
-SPARE_SLOTS = 4  # for snapshots and for the state before a draft, beside the running requests'
-MOST_SLOTS_A_REQUEST = 3  # its own, and snapshots of its last prompt and its last answer
+SPARE_SLOTS = 4  # beside the running requests', for the state before a draft or for snapshots
+SNAPSHOTS_A_REQUEST = 3  # that are worth room: after its image, its prompt and its answer
 DRAFT_SLOTS = 12
 
 logger = logging.getLogger("aotpack")
@@ -44,6 +44,13 @@ class Needs:
     @property
     def can_copy_state(self) -> bool:
         return getattr(self.executor, "can_copy_state", False)
+
+    @property
+    def snapshot_blocks(self) -> int:
+        """That a snapshot of the state takes, or 0 if it cannot lie among the pages."""
+        block_bytes = self.executor.block_bytes
+        is_paged = block_bytes and getattr(self.executor, "can_page_state", False)
+        return -(-self.state_bytes // block_bytes) if is_paged else 0
 
     def blocks(self, tokens: int) -> int:
         """The most that a request of that length holds at once."""
@@ -133,8 +140,9 @@ def _slots(options: EngineOptions, model: Needs, budget: int, pages: int) -> int
     half = budget - max(budget // 2, pages if options.max_model_len else 0)
     beside_longest = max(budget // (pages + state), (budget - pages * requests) // state)
     slots = min(_usual_slots(options, model), max(1, half // state, beside_longest))
-    if model.can_copy_state:  # more snapshots, where they shorten no sequence
-        slots = max(slots, min(MOST_SLOTS_A_REQUEST * requests, min(half, budget - pages) // state))
+    if model.can_copy_state and not model.snapshot_blocks:  # more, if they shorten no sequence
+        wanted = (1 + SNAPSHOTS_A_REQUEST) * requests
+        slots = max(slots, min(wanted, min(half, budget - pages) // state))
     return _within_limit(model, slots, least=min(slots, requests))
 
 
@@ -158,7 +166,8 @@ def _budget(
         return model.executor.max_blocks * block_bytes + states
     allowance, most = _default_and_most_memory(model.executor)
     sequence = pages + model.state_bytes + draft_state
-    budget = min(allowance, pages * options.max_num_seqs + states)
+    snapshots = SNAPSHOTS_A_REQUEST * model.snapshot_blocks * block_bytes
+    budget = min(allowance, (pages + snapshots) * options.max_num_seqs + states)
     is_asked_for = options.max_model_len and sequence <= most
     return max(budget, sequence) if is_asked_for else budget
 

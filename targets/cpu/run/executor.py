@@ -32,7 +32,7 @@ _NOTHING = np.empty((0, 0), np.uint8)
 class CpuExecutor:
     max_blocks: int | None = None
     max_slots: int | None = None
-    can_copy_state = True
+    can_copy_state = can_page_state = True
 
     def __init__(self, package: Package, options: ExecutorOptions) -> None:
         if options.threads > MAX_THREADS:
@@ -76,6 +76,14 @@ class CpuExecutor:
 
     def copy_state(self, source: int, target: int) -> None:
         self._state[target] = self._state[source]
+
+    def save_state(self, slot: int, blocks: Sequence[int]) -> None:
+        for part, page in self._paired(slot, blocks):
+            page[:] = part
+
+    def load_state(self, slot: int, blocks: Sequence[int]) -> None:
+        for part, page in self._paired(slot, blocks):
+            part[:] = page
 
     def begin(self, program: str, inputs: Mapping[str, Array]) -> PausedCall:
         return PausedCall(partial(self.run, program, inputs))
@@ -143,6 +151,12 @@ class CpuExecutor:
 
     def ceilings(self) -> tuple[float, float]:
         return measure_ceilings(self._library, self._session)
+
+    def _paired(self, slot: int, blocks: Sequence[int]) -> Iterator[tuple[Array, Array]]:
+        """Each part of a slot, and its place in the cache."""
+        for index, block in enumerate(blocks):
+            part = self._state[slot, index * self.block_bytes :][: self.block_bytes]
+            yield part, self._cache[block, : len(part)]
 
     def _workspace_of(self, program: str, size: int) -> Array:
         size = size or 1  # aligned, even for a program that needs none

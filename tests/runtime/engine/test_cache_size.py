@@ -107,7 +107,7 @@ def test_state_slots_share_the_budget_with_the_pages(options, block_bytes, expec
     ("options", "max_slots", "slots"),
     [
         ({"max_num_seqs": 1, "max_model_len": 32}, None, 5),
-        ({"max_num_seqs": 4, "max_model_len": 32, "kv_cache_memory": "1G"}, None, 12),
+        ({"max_num_seqs": 4, "max_model_len": 32, "kv_cache_memory": "1G"}, None, 16),
         ({"max_num_seqs": 4, "kv_cache_memory": "1G"}, None, 8),
         ({"max_num_seqs": 4, "max_model_len": 32, "kv_cache_memory": "1G"}, 6, 6),
     ],

@@ -58,7 +58,7 @@ def random_simulation(rng, kind, has_soft_limit):
         running,
         windows=windows,
         slots=running + rng.choice([0, 1, 6]) if "state" in kind else 0,
-        can_copy_state=kind != "state that cannot be copied",
+        snapshot_blocks=None if kind == "state that cannot be copied" else rng.choice([0, 1, 3]),
         prefix_caching=rng.random() < 0.8,
         soft_limit=blocks // 3 if has_soft_limit else None,
         image_capacity=rng.choice([4, 13, 100]),
@@ -243,8 +243,20 @@ def test_snapshots_follow_a_picture_a_shared_opening_and_an_answer():
     assert next_turn.cached_tokens == 64
 
 
+def test_snapshots_and_pages_take_each_others_room_stalest_first():
+    simulation, prompts = Simulation(blocks=60, budget=512, slots=1, snapshot_blocks=15), (1, 2, 3)
+    for word in prompts:
+        simulation.run(Scripted([word] * 43))
+    again = [Scripted([word] * 43) for word in reversed(prompts)]
+    for request in again:
+        simulation.run(request)
+    assert [request.cached_tokens for request in again] == [32, 32, 0]
+    simulation.run(Scripted([4] * 239))  # it needs every block
+    assert not simulation.scheduler.preemptions
+
+
 def test_a_long_answer_keeps_only_its_latest_snapshot_and_evicts_no_others():
-    simulation = Simulation(blocks=999, budget=512, slots=3)
+    simulation = Simulation(blocks=999, budget=512, slots=3, snapshot_blocks=0)
     for request in (Scripted([1] * 50), Scripted([2], answer=99), again := Scripted([1] * 50)):
         simulation.run(request)
     assert again.cached_tokens == 40
