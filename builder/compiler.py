@@ -49,7 +49,8 @@ class Compiler(Protocol):
     gets no fused kernel.
 
     One whose `takes_cache_groups(decoder)` says so may get attention layers with several block
-    tables. Each table's layers fill a block alone, and a window's old blocks are freed.
+    tables. Each table's layers fill a block alone, and `layer` counts within them. A window's old
+    blocks are freed.
     """
 
     def __init__(

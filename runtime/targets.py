@@ -193,7 +193,7 @@ class PausedRun(Protocol):
         """Gives it about that long, and always some progress. Returns the outputs at the end."""
 
     def cancel(self) -> None:
-        """Stops it, if it has not ended."""
+        """Nobody will resume it. It should stop, if its device can stop safely."""
 
 
 class PausingExecutor(Executor, Protocol):

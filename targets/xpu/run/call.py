@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import Self
 
 from aotpack.runtime.engine.topk_topp_sampler import sample_tokens
 from aotpack.runtime.errors import EngineError
@@ -21,8 +22,15 @@ class Call:
         draws: Sequence[Draw],
     ) -> None:
         self._failure, self._program, self._draws = failure, program, draws
-        with self._reporting():
-            program.start(inputs, block_size)
+        self._unstarted: Mapping[str, Array] | None = inputs
+        self._block_size = block_size
+
+    def start(self) -> Self:
+        if self._unstarted is not None:
+            inputs, self._unstarted = self._unstarted, None
+            with self._reporting():
+                self._program.start(inputs, self._block_size)
+        return self
 
     def outputs(self) -> list[Array]:
         with self._reporting():
@@ -35,6 +43,9 @@ class Call:
         return output[:rows].copy(), sample_tokens(output, self._draws)
 
     def resume(self, seconds: float) -> list[Array] | None:
+        if self._unstarted is not None and not self._program.drains_within(seconds):
+            return None
+        self.start()
         with self._reporting():
             has_ended = self._program.ends_within(seconds)
         return self.outputs() if has_ended else None

@@ -76,13 +76,13 @@ class XpuExecutor:
             program.copy_state_row(source + EXTRA_STATE_ROWS, target + EXTRA_STATE_ROWS)
 
     def run(self, program: str, inputs: Mapping[str, Array]) -> list[Array]:
-        return self.begin(program, inputs).outputs()
-
-    def begin(self, program: str, inputs: Mapping[str, Array]) -> Call:
-        """Each program has a request of its own, so it runs beside the others, with no pause."""
-        return self.launch(program, inputs, draws=())
+        return self.launch(program, inputs, draws=()).outputs()
 
     def launch(self, program: str, inputs: Mapping[str, Array], draws: Sequence[Draw]) -> Call:
+        return self.begin(program, inputs, draws).start()
+
+    def begin(self, program: str, inputs: Mapping[str, Array], draws: Sequence[Draw] = ()) -> Call:
+        """Each program has a request of its own, so it runs beside the others, with no pause."""
         failure = f"the {program} program failed on {self.device}"
         return Call(failure, self._programs[program], inputs, self.block_size, draws)
 

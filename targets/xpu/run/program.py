@@ -107,6 +107,12 @@ class Program:
             with suppress(RuntimeError):
                 self._request.wait()
 
+    def drains_within(self, seconds: float) -> bool:
+        """Whether `drain` would now return at once."""
+        with suppress(RuntimeError):
+            return self._running is None or self.ends_within(seconds)
+        return True
+
     def _store_new_rows(self, context: Mapping[str, Array]) -> None:
         groups = {layer.get("group", "") for layer in self._plain_layers}
         runs = {group: list(new_slots(context, group)) for group in groups}

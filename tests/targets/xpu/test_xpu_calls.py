@@ -12,6 +12,7 @@ from aotpack.runtime.package import Package
 from aotpack.runtime.params.engine import EngineOptions
 from aotpack.runtime.targets import Draw
 from aotpack.targets.xpu.run.executor import XpuExecutor
+from aotpack.targets.xpu.run.program import Program
 from support.pictures import noise, user
 
 
@@ -23,14 +24,14 @@ def path(package):
 @pytest.fixture(scope="module")
 def recorded(path):
     """The inputs of the tower for a small picture and a large one, and those of a first step."""
-    calls, launch = {"vision": [], "decoder": []}, XpuExecutor.launch
+    calls, begin = {"vision": [], "decoder": []}, XpuExecutor.begin
 
-    def record(self, program, inputs, draws):
+    def record(self, program, inputs, *draws):
         calls[program].append(inputs)
-        return launch(self, program, inputs, draws)
+        return begin(self, program, inputs, *draws)
 
     with pytest.MonkeyPatch.context() as patch, LLM(path, device="cpu") as llm:
-        patch.setattr(XpuExecutor, "launch", record)
+        patch.setattr(XpuExecutor, "begin", record)
         llm.logits([5, 6, 7, 8])
         for size in [(64, 64), (400, 300)]:
             llm.chat(user(noise(*size), "What is it?"), SamplingParams(max_tokens=1))
@@ -72,6 +73,22 @@ def test_a_cancelled_picture_does_not_harm_the_next(executor, recorded):
         tower.resume(0.001)
         tower.cancel()
         np.testing.assert_equal(executor.run("vision", small), expected)
+
+
+def test_the_next_picture_waits_for_a_cancelled_one_without_blocking(
+    executor, recorded, monkeypatch
+):
+    small, large, _ = recorded
+    expected = executor.run("vision", small)
+    with monkeypatch.context() as patch:
+        patch.setattr(Program, "ends_within", lambda *_: False)
+        executor.begin("vision", large).resume(0)
+        patch.delattr(Program, "drain")
+        tower = executor.begin("vision", small)
+        assert (outputs := tower.resume(0)) is None
+    while outputs is None:
+        outputs = tower.resume(1)
+    np.testing.assert_equal(outputs, expected)
 
 
 def test_a_tower_that_fails_names_itself_and_can_run_again(executor, recorded):
