@@ -147,8 +147,11 @@ def _slots(options: EngineOptions, model: Needs, budget: int, pages: int) -> int
 
 
 def _usual_slots(options: EngineOptions, model: Needs) -> int:
+    needs_spares = model.can_copy_state and (
+        options.speculative_config or not model.snapshot_blocks
+    )
     requests = options.max_num_seqs
-    return _within_limit(model, requests + SPARE_SLOTS * model.can_copy_state, least=requests)
+    return _within_limit(model, requests + (SPARE_SLOTS if needs_spares else 0), least=requests)
 
 
 def _within_limit(model: Needs, slots: int, least: int) -> int:
