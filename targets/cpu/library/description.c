@@ -82,7 +82,8 @@ static aotpack_status read_program(const Description *d, const char *name, Progr
     const InputRecord *input = &inputs.items[i];
     if (!IS_TERMINATED(input->name) || input->width > MAX_WIDTH)
       return malformed(d, "an input is out of range", error);
-    Input kind = index_of(input->name, INPUT_NAMES, INPUT_KINDS);
+    bool is_later_table = strstr(input->name, "block_table_") == input->name;
+    Input kind = is_later_table ? BLOCK_TABLE : index_of(input->name, INPUT_NAMES, INPUT_KINDS);
     if (kind == INPUT_KINDS)
       return fail(error, AOTPACK_UNSUPPORTED, "this library cannot make the model's input %s",
                   input->name);

@@ -8,7 +8,7 @@ import xxhash
 
 from aotpack.runtime.errors import OptionError
 from aotpack.runtime.package import Package
-from aotpack.runtime.package.manifest import Manifest, PoolingSpec, ProgramSpec, TensorSpec
+from aotpack.runtime.package.manifest import Manifest, PoolingSpec, ProgramSpec
 from aotpack.targets.cpu.run.executor import WEIGHTS
 from aotpack.targets.cpu.run.libraries import Library, host_platform, platforms_of
 from aotpack.targets.cpu.run.sections import c_string, pack_sections
@@ -122,14 +122,10 @@ def _pooling(pooling: PoolingSpec) -> dict[str, bytes]:
 
 
 def _program(name: str, number: int, program: ProgramSpec) -> dict[str, bytes]:
-    def kind(tensor: TensorSpec) -> str:
-        """Each cache group has a numbered block table, which the library tells by its order."""
-        return tensor["name"].rstrip("_0123456789")
-
     return {
         name: struct.pack("<II", number, program["outputs"][0]["width"]),
         f"{name}.inputs": b"".join(
-            struct.pack("<28sI", c_string(kind(tensor), 28), tensor["width"] or 0)
+            struct.pack("<28sI", c_string(tensor["name"], 28), tensor["width"] or 0)
             for tensor in program["inputs"]
         ),
     }

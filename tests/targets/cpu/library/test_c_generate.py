@@ -1,5 +1,7 @@
 """Generating and embedding from C, against the Python runtime."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -7,7 +9,7 @@ from aotpack.builder import build
 from aotpack.runtime import LLM, SamplingParams
 from aotpack.runtime.engine.sampler import _seed as hashed_seed
 from aotpack.runtime.package import Package
-from aotpack.targets.cpu.run.libraries import missing_features
+from aotpack.targets.cpu.run.libraries import host_platform, missing_features
 from support.c_library import LibraryError, Model
 from support.packages import altered
 
@@ -57,6 +59,13 @@ def test_greedy_tokens_and_text_are_pythons(package, unpacked, name, weights):
             ours, theirs = greedy(model, prompt), expected(llm, prompt)
             assert (ours.token_ids, ours.finish_reason) == (theirs.token_ids, "length")
             assert ours.text == theirs.text
+
+
+@pytest.mark.skipif(host_platform() != "linux-x86_64", reason="the fixture holds x86 code")
+def test_the_first_releases_library_refuses_cache_groups(package, unpacked):
+    old = unpacked(Path(__file__).parents[3] / "fixtures" / "format-1-cpu-recurrent.pkg")
+    with pytest.raises(LibraryError, match="cannot make the model's input block_table_1"):
+        Model(unpacked(package("gemma3")), library=old / "libaotpack.so")
 
 
 @pytest.mark.slow
