@@ -73,9 +73,9 @@ class DraftModelProposer:
         if not isinstance(target, Generation) or target.prompt.images or target in self._given_up:
             return None
         length = len(target.token_ids)
-        if (longest := min(longest, target.room - 1, self._max_length - length)) < 1:
-            return None
-        if not (self._scheduler.caches.can_draft(target) and (request := self._follow(target))):
+        longest = min(longest, target.room - 1, self._max_length - length)
+        longest = self._scheduler.caches.most_drafts(target, longest)
+        if longest < 1 or not (request := self._follow(target)):
             return None
         behind, answered = (
             request.token_ids[request.computed :],

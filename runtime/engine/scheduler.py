@@ -117,8 +117,8 @@ class Scheduler:
     def _with_drafts(self, chunks: list[Chunk], budget: int) -> list[Chunk]:
         """Drafts get only the tokens and the memory that nobody needs."""
         for index, (request, start, end, _) in enumerate(chunks):
-            if request.drafts and end == len(request.token_ids) and self.caches.can_draft(request):
-                reach = end + min(len(request.drafts), budget)
+            if request.drafts and end == len(request.token_ids):
+                reach = end + self.caches.most_drafts(request, min(len(request.drafts), budget))
                 while reach > end and not self.caches.grow(request, reach):
                     reach -= 1
                 if reach > end and self.caches.save(request):

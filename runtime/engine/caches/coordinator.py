@@ -57,8 +57,8 @@ class Caches:
             end = manager.chunk_end(request, end)
         return end
 
-    def can_draft(self, request: Request) -> bool:
-        return all(manager.can_draft(request) for manager in self.managers)
+    def most_drafts(self, request: Request, asked: int) -> int:
+        return min(manager.most_drafts(request, asked) for manager in self.managers)
 
     def save(self, request: Request) -> bool:
         """Must come before tokens that `advance` may undo. Returns False if there is no room."""

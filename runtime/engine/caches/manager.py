@@ -60,9 +60,9 @@ class CacheManager(ABC):
         """How far a chunk may go that could reach `end`."""
         return end
 
-    def can_draft(self, request: Request) -> bool:
-        """Whether it would be worth going back from the request's next chunk."""
-        return True
+    def most_drafts(self, request: Request, asked: int) -> int:
+        """That may follow the request's tokens."""
+        return asked
 
     def save(self, request: Request) -> bool:
         """Prepares to go back from the next chunk. Returns False if there is no room for that."""

@@ -115,8 +115,11 @@ class SnapshottedState(RecurrentState):
         stops = self._plans[request].positions
         return next((stop for stop in stops if request.computed < stop < end), end)
 
-    def can_draft(self, request: Request) -> bool:
-        return len(request.token_ids) - request.computed <= MOST_BEHIND
+    def most_drafts(self, request: Request, asked: int) -> int:
+        """They stop at a block's end, or the answer would pass it with no snapshot."""
+        length = len(request.token_ids)
+        is_far_behind = length - request.computed > MOST_BEHIND
+        return 0 if is_far_behind else min(asked, -length % self.block_size)
 
     def save(self, request: Request) -> bool:
         if self.pool.free:

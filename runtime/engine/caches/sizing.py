@@ -17,9 +17,9 @@ from aotpack.runtime.targets import DeviceMemoryExecutor, Executor, RecurrentExe
 DEFAULT_CACHE_BYTES = 4 << 30
 DEFAULT_SHARE_OF_MEMORY = 0.25
 DEFAULT_SHARE_OF_DEVICE = 0.75  # the rest is for a step's activations, and a tower's
-SPARE_SLOTS = 4  # beside the running requests', for the state before a draft or for snapshots
+BACKUP_SLOTS = 4  # beside the running requests', for the state before a draft
 SNAPSHOTS_A_REQUEST = 3  # that are worth room: after its image, its prompt and its answer
-DRAFT_SLOTS = 12
+DRAFT_SLOTS = 12  # a draft model runs for few requests, each with a backup and a snapshot
 
 logger = logging.getLogger("aotpack")
 
@@ -86,93 +86,98 @@ def size_cache(
     length = resolve_max_model_len(options, model_limit)
     if not model.groups:
         return CacheSize(0, length, options.max_num_seqs, 0)
-    needed, block_bytes = model.blocks(length), model.executor.block_bytes
-    draft_state = 0
-    if draft:
-        block_bytes += -(-draft.blocks(length) * draft.executor.block_bytes // needed)
-        draft_state = _draft_slots(draft) * draft.state_bytes
-    pages = needed * block_bytes  # of one sequence
-    budget = _budget(options, model, block_bytes, pages, draft_state) - draft_state
 
-    slots = _slots(options, model, budget, pages)
-    running = min(slots or options.max_num_seqs, options.max_num_seqs)
-    if (left := budget - slots * model.state_bytes) < 0:
+    def page_bytes(tokens: int) -> int:
+        return sum(x.blocks(tokens) * x.executor.block_bytes for x in (model, draft) if x)
+
+    longest, state = page_bytes(length), model.state_bytes
+    fixed_blocks = model.executor.max_blocks
+    ample = longest * options.max_num_seqs  # more pages than these would hold only old prefixes
+    ample = -(-longest * fixed_blocks // model.blocks(length)) if fixed_blocks else ample
+    draft_slots = _within_limit(draft, DRAFT_SLOTS) if draft and draft.state_bytes else 0
+    draft_state = draft_slots * draft.state_bytes if draft else 0
+    budget = _budget(options, model, longest + draft_state, ample + draft_state) - draft_state
+
+    running, slots = options.max_num_seqs, 0
+    if state:
+        running, slots = _divide_slots(options, model, budget, longest, ample)
+    if (left := budget - slots * state) < 0:
         raise OptionError(
             "the cache is too small: one request's state needs "
-            f"{format_size(model.state_bytes + draft_state)}. Raise --kv-cache-memory."
+            f"{format_size(state + draft_state)}. Raise --kv-cache-memory."
         )
-    # With no attention, blocks take no memory. They still tell which prefixes have been seen.
-    blocks = left // block_bytes if pages else needed * slots
-
-    capacity = bisect_right(range(1, length + 1), blocks, key=model.blocks)
+    capacity = bisect_right(range(1, length + 1), left, key=page_bytes)
     if capacity < length and (options.max_model_len or not capacity):
         raise OptionError(
             f"the cache is too small: --max-model-len {length} needs "
-            f"{format_size(pages + model.state_bytes + draft_state)}, and there is room for "
+            f"{format_size(longest + state + draft_state)}, and there is room for "
             f"{capacity} tokens. Raise --kv-cache-memory, or lower --max-model-len."
         )
     if capacity < length:
         logger.info("The cache limits a sequence to %d of the model's %d tokens.", capacity, length)
     if running < options.max_num_seqs:
         logger.info("The cache has room for the state of %d requests at once.", running)
-    size = CacheSize(blocks, capacity, running, slots)
+    if slots == 1 and options.speculative_config:
+        logger.warning("There will be no drafts, as the cache has no room to save a state in.")
+
+    def blocks_of(needs: Needs) -> int:
+        """With no attention, blocks take no memory. They still tell which prefixes were seen."""
+        each = needs.blocks(capacity)
+        return left * each // page_bytes(capacity) if longest else each * slots
+
+    size = CacheSize(blocks_of(model), capacity, running, slots)
     if not draft:
         return size
-    # It holds as many sequences as the main cache does.
-    blocks = max(1, blocks * draft.blocks(length) // needed)
-    blocks = min(blocks, draft.executor.max_blocks or blocks)
-    return size._replace(draft=size._replace(blocks=blocks, slots=_draft_slots(draft)))
-
-
-def _draft_slots(draft: Needs) -> int:
-    return _within_limit(draft, DRAFT_SLOTS, least=1) if draft.state_bytes else 0
+    draft_blocks = min(blocks_of(draft), draft.executor.max_blocks or blocks_of(draft))
+    return size._replace(draft=size._replace(blocks=draft_blocks, slots=draft_slots))
 
 
 def is_on_host(executor: Executor) -> bool:
     return not executor.max_blocks and _free_device_memory(executor) is None
 
 
-def _slots(options: EngineOptions, model: Needs, budget: int, pages: int) -> int:
-    if not (state := model.state_bytes):
-        return 0
-    requests = options.max_num_seqs
+def _divide_slots(
+    options: EngineOptions, model: Needs, budget: int, longest: int, ample: int
+) -> tuple[int, int]:
+    """The slots for running requests, and those with the spare ones."""
+    state, beyond_ample = model.state_bytes, budget - ample
     # Most sequences are far from the longest, so the slots may take half.
-    half = budget - max(budget // 2, pages if options.max_model_len else 0)
-    beside_longest = max(budget // (pages + state), (budget - pages * requests) // state)
-    slots = min(_usual_slots(options, model), max(1, half // state, beside_longest))
-    if model.can_copy_state and not model.snapshot_blocks:  # more, if they shorten no sequence
-        wanted = (1 + SNAPSHOTS_A_REQUEST) * requests
-        slots = max(slots, min(wanted, min(half, budget - pages) // state))
-    return _within_limit(model, slots, least=min(slots, requests))
+    share = budget - max(budget // 2, longest if options.max_model_len else 0)
+    running = max(1, budget // (longest + state), max(share, beyond_ample) // state)
+    running = min(running, options.max_num_seqs)
+    # Spare ones never shorten a sequence.
+    room = max(min(share, budget - longest), beyond_ample) // state
+    return running, max(running, min(room, _wanted_slots(options, model)))
 
 
-def _usual_slots(options: EngineOptions, model: Needs) -> int:
-    needs_spares = model.can_copy_state and (
-        options.speculative_config or not model.snapshot_blocks
-    )
-    requests = options.max_num_seqs
-    return _within_limit(model, requests + (SPARE_SLOTS if needs_spares else 0), least=requests)
+def _wanted_slots(options: EngineOptions, model: Needs) -> int:
+    spares = 0
+    if model.can_copy_state:
+        spares += BACKUP_SLOTS if options.speculative_config else 0
+        spares += 0 if model.snapshot_blocks else _wanted_snapshots(options)
+    # An executor that lacks even a slot for each request says so itself.
+    return max(options.max_num_seqs, _within_limit(model, options.max_num_seqs + spares))
 
 
-def _within_limit(model: Needs, slots: int, least: int) -> int:
-    """An executor that lacks even `least` says so itself."""
-    return max(least, min(slots, getattr(model.executor, "max_slots", None) or slots))
+def _wanted_snapshots(options: EngineOptions) -> int:
+    return SNAPSHOTS_A_REQUEST * options.max_num_seqs if options.enable_prefix_caching else 0
 
 
-def _budget(
-    options: EngineOptions, model: Needs, block_bytes: int, pages: int, draft_state: int
-) -> int:
+def _within_limit(model: Needs, slots: int) -> int:
+    return min(slots, getattr(model.executor, "max_slots", None) or slots)
+
+
+def _budget(options: EngineOptions, model: Needs, longest: int, ample: int) -> int:
     if options.kv_cache_memory is not None:
         return parse_size(options.kv_cache_memory, "--kv-cache-memory")
-    states = _usual_slots(options, model) * model.state_bytes + draft_state
+    wanted = ample + _wanted_slots(options, model) * model.state_bytes
     if model.executor.max_blocks:
-        return model.executor.max_blocks * block_bytes + states
+        return wanted
+    wanted += _wanted_snapshots(options) * model.snapshot_blocks * model.executor.block_bytes
     allowance, most = _default_and_most_memory(model.executor)
-    sequence = pages + model.state_bytes + draft_state
-    snapshots = SNAPSHOTS_A_REQUEST * model.snapshot_blocks * block_bytes
-    budget = min(allowance, (pages + snapshots) * options.max_num_seqs + states)
+    sequence = longest + model.state_bytes
     is_asked_for = options.max_model_len and sequence <= most
-    return max(budget, sequence) if is_asked_for else budget
+    return max(min(allowance, wanted), sequence if is_asked_for else 0)
 
 
 def _default_and_most_memory(executor: Executor) -> tuple[int, int]:

@@ -7,6 +7,7 @@ from aotpack.runtime.engine.caches import sizing
 from aotpack.runtime.params.engine import EngineOptions
 
 MIB = 1 << 20
+NGRAM = {"method": "ngram"}
 FULL, STATE = {"kind": "full"}, {"kind": "recurrent"}
 
 
@@ -106,9 +107,11 @@ def test_state_slots_share_the_budget_with_the_pages(options, block_bytes, expec
 @pytest.mark.parametrize(
     ("options", "max_slots", "slots"),
     [
-        ({"max_num_seqs": 1, "max_model_len": 32}, None, 5),
+        ({"max_num_seqs": 1, "max_model_len": 32}, None, 4),
+        ({"max_num_seqs": 1, "max_model_len": 32, "enable_prefix_caching": False}, None, 1),
+        ({"max_num_seqs": 1, "max_model_len": 32, "speculative_config": NGRAM}, None, 8),
         ({"max_num_seqs": 4, "max_model_len": 32, "kv_cache_memory": "1G"}, None, 16),
-        ({"max_num_seqs": 4, "kv_cache_memory": "1G"}, None, 8),
+        ({"max_num_seqs": 4, "kv_cache_memory": "1G"}, None, 4),
         ({"max_num_seqs": 4, "max_model_len": 32, "kv_cache_memory": "1G"}, 6, 6),
     ],
     ids=str,
@@ -118,3 +121,34 @@ def test_snapshots_get_more_slots_where_no_sequence_needs_the_room(options, max_
     executor.state_bytes, executor.can_copy_state = 10 * MIB, True
     size = sized(options, executor, [FULL, STATE])
     assert (size.slots, size.max_running) == (slots, options["max_num_seqs"])
+
+
+@pytest.mark.parametrize("memory", [None, "30M", "200M", "1G", "20G"])
+@pytest.mark.parametrize("length", [None, 160, 1600])
+@pytest.mark.parametrize(
+    "traits",
+    [
+        {"free_memory": lambda: 70_000 * MIB},
+        {"max_blocks": 8192, "max_slots": 64},
+        {"can_page_state": True},
+    ],
+    ids=["a GPU", "fixed sizes", "the host"],
+)
+def test_spare_slots_cost_no_length_and_no_request_and_by_default_no_block(memory, length, traits):
+    def size(**more):
+        settings = {"block_size": 16, "block_bytes": MIB // 8, "state_bytes": 10 * MIB}
+        executor = SimpleNamespace(**settings, **{"max_blocks": None} | traits | more)
+        options = {"kv_cache_memory": memory, "max_model_len": length, "max_num_seqs": 16}
+        return sized(options | {"speculative_config": NGRAM}, executor, [FULL, STATE])
+
+    without, size = size(), size(can_copy_state=True)
+    assert size[1:3] == without[1:3]
+    assert memory or not length or size.blocks >= without.blocks
+    assert memory or size.blocks == traits.get("max_blocks", size.blocks)
+
+
+def test_a_draft_with_no_window_shortens_a_sequence_only_by_what_it_takes():
+    main = SimpleNamespace(block_size=16, block_bytes=3 * MIB, max_blocks=None)
+    draft = sizing.Needs(SimpleNamespace(**vars(main) | {"block_bytes": MIB}), [FULL], 512)
+    size = sized({"kv_cache_memory": "400M"}, main, [{"kind": "window", "window": 4096}], draft)
+    assert (size.max_model_len, size.blocks, size.draft.blocks) == (1600, 100, 100)

@@ -262,6 +262,33 @@ def test_a_long_answer_keeps_only_its_latest_snapshot_and_evicts_no_others():
     assert again.cached_tokens == 40
 
 
+@pytest.mark.parametrize("seed", range(4))
+def test_drafts_skip_no_snapshot_of_an_answer_and_never_fall_far_behind(seed):
+    simulation = Simulation(blocks=999, block_size=16, slots=2)
+    simulation.scheduler.add(turn := Scripted([5] * 6, answer=99, guessing=random.Random(seed)))
+    while not turn.finished:
+        length = len(turn.token_ids)
+        (chunk,) = simulation.step()
+        assert chunk.end == length or length - chunk.start <= 8
+    simulation.run(next_turn := Scripted([*turn.token_ids, 5]))
+    assert simulation.seen["rollbacks"] and next_turn.cached_tokens == 96
+
+
+def test_the_most_urgent_requests_image_is_encoded_first():
+    simulation = Simulation()
+    photos = [with_picture(digest, 1, tokens=4) for digest in (b"a", b"b", b"c")]
+    for photo in photos:
+        simulation.scheduler.add(photo)
+    assert [chunk.request for _ in range(4) for chunk in simulation.step()] == photos
+
+
+def test_every_groups_tail_is_evicted_before_any_groups_head():
+    simulation = Simulation(blocks=12, windows=[FULL, FULL])
+    for request in (Scripted([1] * 24), Scripted([2] * 12), again := Scripted([1] * 24)):
+        simulation.run(request)
+    assert again.cached_tokens == 12
+
+
 def test_a_failed_requests_snapshots_leave_with_its_pages():
     simulation = Simulation(slots=4)
     simulation.run(failed := Scripted([1] * 50))

@@ -75,9 +75,7 @@ def test_a_cancelled_picture_does_not_harm_the_next(executor, recorded):
         np.testing.assert_equal(executor.run("vision", small), expected)
 
 
-def test_the_next_picture_waits_for_a_cancelled_one_without_blocking(
-    executor, recorded, monkeypatch
-):
+def test_a_picture_waits_for_a_cancelled_one_and_blocks_no_step(executor, recorded, monkeypatch):
     small, large, _ = recorded
     expected = executor.run("vision", small)
     with monkeypatch.context() as patch:
@@ -85,9 +83,9 @@ def test_the_next_picture_waits_for_a_cancelled_one_without_blocking(
         executor.begin("vision", large).resume(0)
         patch.delattr(Program, "drain")
         tower = executor.begin("vision", small)
-        assert (outputs := tower.resume(0)) is None
-    while outputs is None:
-        outputs = tower.resume(1)
+        assert tower.resume(0) is None
+    while (outputs := tower.resume(1)) is None:
+        pass
     np.testing.assert_equal(outputs, expected)
 
 
