@@ -157,7 +157,7 @@ def test_cpu_caches_shared_keys_once_and_a_latent_unexpanded(kind, cached_column
     backend = Backend("cpu", "f32", {}, Progress())
     backend.prepare(graphs)
     beyond = backend.compiler.cache_bytes_per_token(graphs) - 2 * cached_columns * 4
-    assert beyond in (0, 256)  # a block is padded to an odd number of pages
+    assert beyond in (0, 4)  # a small block is padded to an odd number of cache lines
 
 
 @slow

@@ -134,8 +134,8 @@ def test_memory_keeps_to_the_budget_under_more_load_than_fits(name, cache, rest,
         before = status("VmRSS")
         with LLM(sys.argv[1], kv_cache_memory="{cache}M") as llm:
             room = llm.stats().total_blocks * 16
-            prompts = [[first] + [7] * 154 for first in range(max(40, 2 * room // 154))]
-            llm.generate(prompts, SamplingParams(max_tokens=20, ignore_eos=True))
+            prompts = [[first] + [7] * 90 for first in range(max(40, 2 * room // 90))]
+            llm.generate(prompts, SamplingParams(max_tokens=50, ignore_eos=True))
             peak, preemptions = status("VmHWM") - before, llm.stats().preemptions
             grammar = StructuredOutputsParams(json_object=True)
             llm.generate("a", SamplingParams(n=64, max_tokens=4, structured_outputs=grammar))

@@ -26,7 +26,7 @@ def main(folder, *flags):
     cpu.allocate = on_heap
     # A workspace that is too short shows that the sanitizer is awake.
     short = "--short-workspace" in flags
-    cpu.CpuExecutor._workspace_of = lambda _, size: on_heap(64 if short else size, size)
+    cpu.CpuExecutor._workspace_of = lambda _, program, size: on_heap(64 if short else size, size)
     for variant, missing in missing_features(package).items():
         if not missing:
             executor = cpu.CpuExecutor(
