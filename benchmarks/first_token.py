@@ -1,12 +1,11 @@
 """Seconds from an image and a question to the first token, for aotpack and its peers in turn."""
 
 import argparse
-from contextlib import ExitStack
 from statistics import median
 
 from compare import spread
 from releases import pinned
-from workers import Worker, checkpoint_folder, model_cache
+from workers import ask_in_turn
 
 DEFAULT_ENGINES = ("aotpack:int8", "llama.cpp:Q8_0", "transformers:bfloat16", "openvino:int8")
 
@@ -27,16 +26,10 @@ def main() -> None:
         "--patience", type=int, default=3600, help="seconds before a turn is cut off"
     )
     args = parser.parse_args()
-    folder, source = model_cache(args.model), checkpoint_folder(args.model)
-    with ExitStack() as stack:
-        workers = [
-            stack.enter_context(Worker(name, "first_token_worker.py", source, name, folder))
-            for name in args.engines
-        ]
-        questions = [f"{args.size} {seed}" for seed in range(args.rounds)]
-        rounds = [
-            [worker.ask(question, args.patience) for worker in workers] for question in questions
-        ]
+    questions = [f"{args.size} {seed}" for seed in range(args.rounds)]
+    rounds = ask_in_turn(
+        "first_token_worker.py", args.model, args.engines, questions, args.patience
+    )
 
     print(f"| {args.model}, {args.size} | prompt tokens | seconds | times ours |")
     print("| --- | ---: | ---: | ---: |")

@@ -1,12 +1,11 @@
 """A stream's longest wait for a token while another client sends a photo, or a long text."""
 
 import argparse
-from contextlib import ExitStack
 from statistics import median
 
 from compare import spread
 from releases import pinned
-from workers import Worker, checkpoint_folder, model_cache
+from workers import ask_in_turn
 
 
 def main() -> None:
@@ -23,14 +22,8 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=900, help="of the long text")
     parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
-    folder, source = model_cache(args.model), checkpoint_folder(args.model)
-    with ExitStack() as stack:
-        workers = [
-            stack.enter_context(Worker(name, "stream_gap_worker.py", source, name, folder))
-            for name in args.engines
-        ]
-        questions = [f"{args.size} {args.tokens} {seed}" for seed in range(args.rounds)]
-        rounds = [[worker.ask(question) for worker in workers] for question in questions]
+    questions = [f"{args.size} {args.tokens} {seed}" for seed in range(args.rounds)]
+    rounds = ask_in_turn("stream_gap_worker.py", args.model, args.engines, questions)
 
     print(f"| {args.model}, {args.size} | gap under text | under a photo | ratio | photo's wait |")
     print("| --- | ---: | ---: | ---: | ---: |")

@@ -6,7 +6,8 @@ import select
 import signal
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Self
 
@@ -71,6 +72,20 @@ class Worker:
             raise SystemExit(f"{self.name} failed; see {CACHE / 'engines.log'}")
         self._process.send_signal(signal.SIGSTOP)
         return json.loads(line)
+
+
+def ask_in_turn(
+    script: str,
+    model: str,
+    engines: Sequence[str],
+    questions: Sequence[str],
+    patience: float | None = None,
+) -> list[list[Any]]:
+    """For each question, each engine's answer."""
+    folder, source = model_cache(model), checkpoint_folder(model)
+    with ExitStack() as stack:
+        workers = [stack.enter_context(Worker(x, script, source, x, folder)) for x in engines]
+        return [[worker.ask(question, patience) for worker in workers] for question in questions]
 
 
 def answer_questions(load: Callable[..., Callable[[str], Any]]) -> None:
