@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from aotpack.runtime.errors import OptionError, PluginError
 from aotpack.runtime.package import Package
+from aotpack.runtime.package.tasks import is_recurrent
 
 PROTOCOL_VERSION = 1
 TARGETS_GROUP = "aotpack.targets"
@@ -203,6 +204,11 @@ class PausingExecutor(Executor, Protocol):
 
     def begin(self, program: str, inputs: Mapping[str, Array]) -> PausedRun:
         """As `run`, but other programs may run between its calls. There is one at a time."""
+
+
+def can_go_back(package: Package, executor: Executor) -> bool:
+    """To a cached prefix, or to before a draft."""
+    return not is_recurrent(package.manifest) or getattr(executor, "can_copy_state", False)
 
 
 def target_names() -> list[str]:

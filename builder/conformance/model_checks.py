@@ -26,7 +26,7 @@ from aotpack.runtime.package import Package
 from aotpack.runtime.package.cache_groups import cache_groups
 from aotpack.runtime.params.engine import EngineOptions
 from aotpack.runtime.replay import has_experts, over_tokens, recorded_limit
-from aotpack.runtime.targets import open_executor
+from aotpack.runtime.targets import can_go_back, open_executor
 
 NEW_TOKENS = 20
 _PARAMS = SamplingParams(temperature=0, max_tokens=NEW_TOKENS, ignore_eos=True, logprobs=5)
@@ -94,21 +94,21 @@ def five_ways(
     """The greedy outputs for `prompts`, by the name of the way. Each way is shown to happen."""
     length = max(map(len, prompts)) + NEW_TOKENS
     options: dict[str, Any] = {"device": device, "max_model_len": length}
-    results = {}
+    package, results = Package.open(path), {}
     with LLM(path, enable_prefix_caching=False, **options) as llm:
         results["alone"] = [llm.generate(prompt, _PARAMS)[0] for prompt in prompts]
     with LLM(path, **options) as llm:
         results["batched"] = llm.generate(prompts, _PARAMS)
         assert llm.stats().steps < 2 * NEW_TOKENS
         again = llm.generate(prompts[::-1], _PARAMS)[::-1]
-        is_caching = llm._frontend.engine.caches.prefix_caching
+        is_caching = can_go_back(package, llm._frontend.engine.executor)
         results["cached" if is_caching else "in used slots"] = again
         assert any(result.num_cached_tokens for result in again) == is_caching
     with LLM(path, max_num_batched_tokens=7, threads=3, **options) as llm:
         results["chunked"] = llm.generate(prompts, _PARAMS)
     # All start at once, or the last would only queue.
     options |= {"max_num_batched_tokens": sum(map(len, prompts)), "threads": 1}
-    is_plain = [group["kind"] for group in cache_groups(Package.open(path).manifest)] == ["full"]
+    is_plain = [group["kind"] for group in cache_groups(package.manifest)] == ["full"]
     results["preempted"] = (_short_of_blocks if is_plain else _put_back)(path, prompts, options)
     return {way: [result.outputs[0] for result in outputs] for way, outputs in results.items()}
 

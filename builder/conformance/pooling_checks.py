@@ -15,7 +15,7 @@ from aotpack.runtime import LLM
 from aotpack.runtime.engine.request import Prompt
 from aotpack.runtime.package import Package
 from aotpack.runtime.replay import has_experts
-from aotpack.runtime.targets import Array
+from aotpack.runtime.targets import Array, can_go_back
 
 _LENGTHS = (1, 2, 16, 33, 70, 5, 300)
 
@@ -46,7 +46,8 @@ def pooled_ways(
     path: Path, prompts: Sequence[list[int]], device: str | None = None
 ) -> dict[str, Array]:
     """The results before the activation, by the name of the way. Each way is shown to happen."""
-    manifest = Package.open(path).manifest
+    package = Package.open(path)
+    manifest = package.manifest
     spec, is_decoder = manifest["model"]["pooling"], "decoder" in manifest["programs"]
     options: dict[str, Any] = {"device": device, "max_model_len": max(map(len, prompts))}
 
@@ -60,7 +61,8 @@ def pooled_ways(
     with LLM(path, **options) as llm:
         results["batched"] = pool(llm, prompts)
         assert llm.stats().steps < len(prompts)
-        if spec["method"] == "last" and llm._frontend.engine.caches.prefix_caching:
+        is_caching = is_decoder and can_go_back(package, llm._frontend.engine.executor)
+        if is_caching and spec["method"] == "last":
             results["cached"] = pool(llm, prompts)
             assert llm.stats().prefix_cache_hits
     if is_decoder:

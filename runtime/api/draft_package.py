@@ -8,10 +8,10 @@ from aotpack.runtime.errors import OptionError, PackageError
 from aotpack.runtime.inputs.prompts import TOKENIZER
 from aotpack.runtime.package import Package
 from aotpack.runtime.package.locations import remote_file
-from aotpack.runtime.package.tasks import is_recurrent, tasks_of
+from aotpack.runtime.package.tasks import tasks_of
 from aotpack.runtime.params.engine import EngineOptions
 from aotpack.runtime.params.speculative import DraftModelConfig, parse_speculative_config
-from aotpack.runtime.targets import Executor
+from aotpack.runtime.targets import Executor, can_go_back
 
 logger = logging.getLogger("aotpack")
 
@@ -21,7 +21,7 @@ def open_draft_package(
 ) -> Package | None:
     """None if none was asked for, or if the main model cannot speculate."""
     config = parse_speculative_config(options.speculative_config)
-    if not isinstance(config, DraftModelConfig) or not _can_go_back(main, executor):
+    if not isinstance(config, DraftModelConfig) or not can_go_back(main, executor):
         return None
     try:
         if "generate" not in tasks_of(main.manifest["model"]):
@@ -54,10 +54,6 @@ def _open_as_strictly(config: DraftModelConfig, main: Package) -> Package:
     )
 
 
-def _can_go_back(package: Package, executor: Executor) -> bool:
-    return not is_recurrent(package.manifest) or getattr(executor, "can_copy_state", False)
-
-
 def _check_kind(draft: Package, main: Package, executor: Executor) -> None:
     if "generate" not in (tasks := tasks_of(draft.manifest["model"])):
         raise OptionError(f"{draft.name} cannot draft, as its tasks are: {', '.join(tasks)}")
@@ -65,7 +61,7 @@ def _check_kind(draft: Package, main: Package, executor: Executor) -> None:
         raise OptionError(
             f"{draft.name} was built for {target}, and {main.name} for {main.manifest['target']}"
         )
-    if not _can_go_back(draft, executor):
+    if not can_go_back(draft, executor):
         raise OptionError(f"{draft.name} cannot draft, as {target} cannot copy recurrent state")
 
 
