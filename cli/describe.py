@@ -11,7 +11,14 @@ from aotpack.cli.report import Rows, print_rows, verification_rows
 from aotpack.runtime.errors import AotpackError
 from aotpack.runtime.package import Package
 from aotpack.runtime.package.cache_groups import cache_groups
-from aotpack.runtime.package.manifest import Manifest, ModelSpec, Origin, PoolingSpec, Source
+from aotpack.runtime.package.manifest import (
+    Manifest,
+    ModelSpec,
+    Origin,
+    PoolingSpec,
+    Source,
+    paged_groups,
+)
 from aotpack.runtime.package.tasks import is_recurrent, main_program, tasks_of
 from aotpack.runtime.package.working_set import working_bytes
 from aotpack.runtime.params.engine import EngineOptions
@@ -92,7 +99,7 @@ def _ask_the_target(package: Package) -> tuple[Description | None, Rows]:
 
 def _memory_rows(package: Package, found: Description) -> Rows:
     rows = [("Memory, weights", format_size(found.weight_bytes)), *_working_rows(package)]
-    paged = (group for group in cache_groups(package.manifest) if group["kind"] != "recurrent")
+    paged = paged_groups(cache_groups(package.manifest))
     for window, groups in Counter(group.get("window") for group in paged).items():
         token_bytes = found.cache_bytes_per_token * groups
         if window:

@@ -21,6 +21,7 @@ from aotpack.builder.source.text_settings import read_text_settings
 from aotpack.builder.source.tokenizer import has_tokenizer
 from aotpack.runtime.errors import AotpackError
 from aotpack.runtime.inputs.images.family import PixelRange
+from aotpack.runtime.package.manifest import paged_groups
 from aotpack.runtime.targets import find_target
 
 
@@ -148,5 +149,5 @@ def _footprint(
         weights=size,
         cache_per_token=sizes.cache_bytes_per_token(graphs, backend, weights),
         state=sizes.state_bytes(graphs),
-        windows=tuple(group.get("window") for group in groups if group["kind"] != "recurrent"),
+        windows=tuple(group.get("window") for group in paged_groups(groups)),
     )

@@ -40,7 +40,7 @@ class ModelRunner:
     def run(
         self, chunks: Sequence[Chunk], meanwhile: Callable[[], None] = lambda: None
     ) -> list[Outcome]:
-        """`meanwhile` is called once the step is launched, and must change none of its requests."""
+        """`meanwhile` runs beside a launched step, and must change none of its requests."""
         lengths = {chunk.request: len(chunk.request.token_ids) for chunk in chunks}
         failures: _Failures = {}
         if chunks:
@@ -62,9 +62,8 @@ class ModelRunner:
         for request, _, _, wanted in on_device:
             draws += cast(Generation, request).plain_draws(host_rows + len(draws), len(wanted))
         self.steps += 1
-        step = self.programs.launch(self._program, self._inputs(on_host + on_device), draws)
-        meanwhile()
-        output, tokens = self.programs.wait(step, host_rows)
+        inputs = self._inputs(on_host + on_device)
+        output, tokens = self.programs.step(self._program, inputs, draws, host_rows, meanwhile)
         self._distribute(on_host, output, failures)
         _take_drawn(on_device, tokens, failures)
 

@@ -10,7 +10,6 @@ from aotpack.runtime.targets import (
     Array,
     Draw,
     Executor,
-    LaunchedStep,
     LaunchingExecutor,
     PausedRun,
     PausingExecutor,
@@ -30,20 +29,24 @@ class Programs:
     def run(self, program: str, inputs: Mapping[str, Array]) -> list[Array]:
         return self._guarded(lambda: self._executor.run(program, inputs))
 
-    def launch(
-        self, program: str, inputs: Mapping[str, Array], draws: Sequence[Draw]
-    ) -> LaunchedStep:
-        """Only an executor that `can_launch` takes draws, and returns before it has finished."""
+    def step(
+        self,
+        program: str,
+        inputs: Mapping[str, Array],
+        draws: Sequence[Draw],
+        rows: int,
+        meanwhile: Callable[[], None],
+    ) -> tuple[Array, list[int]]:
+        """As `LaunchedStep.wait`. Only an executor that `can_launch` takes the last three."""
         if not self.can_launch:
-            return _FinishedStep(self.run(program, inputs)[0])
-        self._package.check_unchanged()
-        return cast(LaunchingExecutor, self._executor).launch(program, inputs, draws)
+            return self.run(program, inputs)[0], []
 
-    def wait(self, step: LaunchedStep, rows: int) -> tuple[Array, list[int]]:
-        results = step.wait(rows)
-        if self.can_launch:
-            self._package.check_unchanged()
-        return results
+        def launch_and_wait() -> tuple[Array, list[int]]:
+            launched = cast(LaunchingExecutor, self._executor).launch(program, inputs, draws)
+            meanwhile()
+            return launched.wait(rows)
+
+        return self._guarded(launch_and_wait)
 
     def begin(self, program: str, inputs: Mapping[str, Array]) -> PausedRun:
         """If the executor cannot pause, the first `resume` runs it all."""
@@ -58,14 +61,6 @@ class Programs:
         result = call()
         self._package.check_unchanged()
         return result
-
-
-class _FinishedStep:
-    def __init__(self, output: Array) -> None:
-        self._output = output
-
-    def wait(self, rows: int) -> tuple[Array, list[int]]:
-        return self._output, []
 
 
 class _Run:

@@ -1,5 +1,6 @@
 """The shape of `manifest.json`. docs/package-format.md describes each field."""
 
+from collections.abc import Iterable
 from typing import Any, Literal, NotRequired, TypedDict
 
 FORMAT_VERSION = 2  # the newest. A build writes `format_version_for` its model.
@@ -145,10 +146,14 @@ class Manifest(TypedDict):
     verification: Verification
 
 
+def paged_groups(groups: Iterable[CacheGroup]) -> list[CacheGroup]:
+    """Those that have a block table."""
+    return [group for group in groups if group["kind"] != "recurrent"]
+
+
 def format_version_for(model: ModelSpec) -> int:
     """The oldest whose runtimes give this model's results, so that as many as can will read it."""
     pooling = model.get("pooling")
     if pooling and pooling.keys() & {"default_prompt_name", "truncate_dim"}:
         return 2
-    block_tables = sum(group["kind"] != "recurrent" for group in model.get("cache_groups", ()))
-    return 2 if block_tables > 1 else 1
+    return 2 if len(paged_groups(model.get("cache_groups", ()))) > 1 else 1

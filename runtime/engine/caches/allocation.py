@@ -9,7 +9,7 @@ from aotpack.runtime.engine.caches.manager import CacheManager
 from aotpack.runtime.engine.caches.recurrent import RecurrentState, SnapshottedState
 from aotpack.runtime.engine.caches.sizing import CacheSize, Needs, is_on_host
 from aotpack.runtime.engine.caches.snapshots import Snapshots
-from aotpack.runtime.package.manifest import CacheGroup
+from aotpack.runtime.package.manifest import CacheGroup, paged_groups
 from aotpack.runtime.params.engine import EngineOptions
 from aotpack.runtime.targets import PagedSnapshotExecutor, RecurrentExecutor
 
@@ -25,8 +25,7 @@ def allocate_caches(model: Needs, size: CacheSize, options: EngineOptions) -> Ca
         executor.allocate_cache(size.blocks)
     # There is no soft limit where the size was asked for, or the memory is a device's.
     is_soft = options.kv_cache_memory is None and is_on_host(executor)
-    paged_groups = sum(group["kind"] != "recurrent" for group in model.groups)
-    soft_blocks = SOFT_LIMIT_TOKENS // block_size * paged_groups
+    soft_blocks = SOFT_LIMIT_TOKENS // block_size * len(paged_groups(model.groups))
     soft_blocks += SOFT_LIMIT_SNAPSHOTS * model.snapshot_blocks
     pages = BlockPool(size.blocks, soft_blocks if is_soft and executor.block_bytes else None)
     slots = BlockPool(size.slots, SOFT_LIMIT_SNAPSHOTS if is_soft else None)

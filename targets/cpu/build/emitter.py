@@ -66,7 +66,7 @@ class Emitter:
         self.statements: list[str] = []
         self.labels: list[str] = []  # one for each statement, for a profile
         self.checks: dict[str, None] = {}
-        self.block_bytes = self.state_bytes = 0
+        self.state_bytes = 0
         self._group_bytes = Counter[str]()  # by block table
         self.cached_layers: dict[Hashable, CachedLayer] = {}  # by what they hold
         self.sizes_in_workspace: dict[str, None] = {}
@@ -74,6 +74,10 @@ class Emitter:
         self._places: dict[fx.Node, Place] = {}
         self._scratch: list[int] = []
         self._regions: set[int] = set()
+
+    @property
+    def block_bytes(self) -> int:
+        return max(self._group_bytes.values(), default=0)
 
     def call(self, kernel: str, struct: str, /, **fields: Any) -> None:
         self.statements.append(f"{kernel}(f->pool, &({struct}){self.struct(**fields)});")
@@ -169,7 +173,6 @@ class Emitter:
         """The offset of `size` bytes for one layer, in every block of its cache group."""
         offset = self._group_bytes[block_table]
         self._group_bytes[block_table] += round_up(size, ALIGNMENT)
-        self.block_bytes = max(self._group_bytes.values())
         return offset
 
     def reserve_state(self, size: int) -> int:
