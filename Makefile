@@ -21,7 +21,7 @@ demo: $(PACKAGE)
 test: $(VENV)/.installed
 	$(PYTEST) -m "not slow"
 
-test-all: $(VENV)/.installed .venv-clients/.installed
+test-all: $(VENV)/.installed .venv-clients/.installed .venv-ray/.installed .venv-video/.installed
 	@command -v chromium >/dev/null || echo "The page's tests need chromium: apt-get install chromium"
 	$(PYTEST) --ignore $(WEBGPU_TESTS) --ignore $(CUDA_MOCK_TESTS) -m "not libtpu and not census"
 	$(MAKE) test-census
@@ -87,6 +87,17 @@ peers: $(VENV)/.installed
 	$(PYTHON) -m venv .venv-clients
 	.venv-clients/bin/pip install --quiet torch==2.13.0
 	.venv-clients/bin/pip install --quiet -r $<
+	touch $@
+
+.venv-ray/.installed: pyproject.toml
+	$(PYTHON) -m venv .venv-ray
+	.venv-ray/bin/pip install --quiet --editable ".[media]" "ray[data]"
+	touch $@
+
+# transformers' video processors need torchvision, which does not import beside our torch.
+.venv-video/.installed: tests/support/video_reference.txt
+	$(PYTHON) -m venv .venv-video
+	.venv-video/bin/pip install --quiet -r $<
 	touch $@
 
 # ONNX Runtime's GPU wheel clashes with its CPU one, so it lies apart.

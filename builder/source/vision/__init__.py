@@ -1,4 +1,4 @@
-"""One small adapter for each vision family. Its run half is in runtime/inputs/images."""
+"""One small adapter for each vision family. Its run half is in runtime/inputs/images/families."""
 
 from transformers import PreTrainedConfig
 

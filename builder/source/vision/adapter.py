@@ -17,7 +17,7 @@ from aotpack.runtime.inputs.images.family import PixelRange
 
 
 class Adapter(ABC):
-    family: ClassVar[str]  # a key of runtime.inputs.images.prompts.FAMILIES
+    family: ClassVar[str]  # a key of runtime.inputs.images.families.FAMILIES
     processor_class: ClassVar[str]  # transformers' image processor, in its Pillow form
     sample_pixels: ClassVar[PixelRange]  # keeps the verification's image small
     equal_processors: ClassVar[tuple[str, ...]] = ()  # other classes that do the same

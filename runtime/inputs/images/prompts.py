@@ -11,17 +11,14 @@ import numpy as np
 from aotpack.runtime.engine.request import PlacedImage, Prompt
 from aotpack.runtime.errors import OptionError, PackageError, RequestError
 from aotpack.runtime.inputs.context_length import too_long
-from aotpack.runtime.inputs.images.family import Family, Layout, Piece, PixelRange
-from aotpack.runtime.inputs.images.idefics3 import Idefics3
+from aotpack.runtime.inputs.images.families import FAMILIES
+from aotpack.runtime.inputs.images.family import Layout, Piece, PixelRange
 from aotpack.runtime.inputs.images.picture import Picture
-from aotpack.runtime.inputs.images.qwen_vl import QwenVL
 from aotpack.runtime.inputs.images.sources import MediaPolicy
 from aotpack.runtime.inputs.messages import ImageSource
 from aotpack.runtime.package.manifest import ModelSpec
 from aotpack.runtime.params.engine import EngineOptions, parse_image_limit
 from aotpack.runtime.targets import Array
-
-FAMILIES: dict[str, type[Family]] = {"qwen_vl": QwenVL, "idefics3": Idefics3}
 
 MAX_RESIZED_PIXELS = 4096 * 4096
 MODEST_PIXELS = 1_000_000  # about 1,000 tokens
