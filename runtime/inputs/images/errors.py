@@ -1,5 +1,19 @@
 """An error in an image, raised where the request's field is not known."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class ImageError(Exception):
-    """Its message follows the image's name, as in "photo.heic: HEIC is not supported"."""
+    """Its message follows the image's name, as in "logo.svg: SVG is not supported"."""
+
+
+@contextmanager
+def needing_media(kind: str) -> Iterator[None]:
+    """Goes around the import of a library that reads `kind`, such as "HEIC"."""
+    try:
+        yield
+    except ImportError as error:
+        raise ImageError(
+            f"reading {kind} needs the media extra: pip install 'aotpack[media]' ({error})"
+        ) from None
