@@ -14,6 +14,7 @@ ADAPTERS: dict[str, type[Adapter]] = {
     "qwen3_5": Qwen3VL,
     "qwen3_5_moe": Qwen3VL,
     "idefics3": Idefics3,
+    "smolvlm": Idefics3,
 }
 
 
