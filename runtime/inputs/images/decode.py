@@ -1,6 +1,5 @@
 """Turns a file's bytes into the upright RGB picture that a person sees in a viewer."""
 
-import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from io import BytesIO
@@ -8,15 +7,23 @@ from typing import NamedTuple
 
 import numpy as np
 from PIL import Image, ImageOps
+from PIL.AvifImagePlugin import AvifImageFile
 from PIL.BmpImagePlugin import BmpImageFile
 from PIL.GifImagePlugin import GifImageFile
 from PIL.JpegImagePlugin import JpegImageFile
 from PIL.PngImagePlugin import PngImageFile
-from PIL.TiffImagePlugin import TiffImageFile
 from PIL.WebPImagePlugin import WebPImageFile
 
-from aotpack.runtime.inputs.images.errors import ImageError
-from aotpack.runtime.inputs.images.memory import codec_memory, decoding_memory, is_deep_grey
+from aotpack.runtime.inputs.images import pdf, tiff
+from aotpack.runtime.inputs.images.errors import ImageError, needing_media
+from aotpack.runtime.inputs.images.formats import image_format
+from aotpack.runtime.inputs.images.formats import is_video as is_video
+from aotpack.runtime.inputs.images.memory import (
+    codec_memory,
+    decoding_memory,
+    drawing_memory,
+    is_deep_grey,
+)
 from aotpack.runtime.inputs.images.png_metadata import without_large_metadata
 
 MAX_PIXELS = 210_000_000  # the largest phone cameras make 200 million
@@ -24,22 +31,17 @@ MAX_PIXELS = 210_000_000  # the largest phone cameras make 200 million
 _LARGEST_WHOLE_JPEG = 179_000_000
 
 # Not through Image.open: its own limit is lower, and is one setting for the whole process.
-_READERS: dict[bytes, tuple[str, Callable[[bytes], Image.Image]]] = {
-    rb"\xff\xd8\xff": ("JPEG", lambda data: JpegImageFile(BytesIO(data))),
-    rb"\x89PNG": ("PNG", lambda data: PngImageFile(BytesIO(without_large_metadata(data)))),
-    rb"RIFF....WEBP": ("WebP", lambda data: WebPImageFile(BytesIO(data))),
-    rb"GIF8[79]a": ("GIF", lambda data: GifImageFile(BytesIO(data))),
-    rb"BM": ("BMP", lambda data: BmpImageFile(BytesIO(data))),
-    rb"II[*+]\x00|MM\x00[*+]": ("TIFF", lambda data: TiffImageFile(BytesIO(data))),
+_READERS: dict[str, Callable[[bytes], Image.Image]] = {
+    "JPEG": lambda data: JpegImageFile(BytesIO(data)),
+    "PNG": lambda data: PngImageFile(BytesIO(without_large_metadata(data))),
+    "WebP": lambda data: WebPImageFile(BytesIO(data)),
+    "GIF": lambda data: GifImageFile(BytesIO(data)),
+    "BMP": lambda data: BmpImageFile(BytesIO(data)),
+    "AVIF": lambda data: AvifImageFile(BytesIO(data)),
+    "HEIC": lambda data: _open_heic(data),
 }
-_UNSUPPORTED = {
-    rb"....ftyp(hei|hev|mif1|msf1)": "HEIC",
-    rb"....ftypavi": "AVIF",
-    rb"....(ftyp|moov)|\x1a\x45\xdf\xa3|RIFF....AVI |FLV|\x00\x00\x01\xba": "video",
-    rb"\xff\x0a|....JXL ": "JPEG XL",
-    rb"%PDF": "PDF",
-    rb".{0,500}<svg": "SVG",
-}
+_PAGE_COUNTERS = {"PDF": pdf.count_pages, "TIFF": tiff.count_pages}
+_KEEP_THEIR_CANVASES = ("WEBP", "AVIF", "HEIF")  # by Pillow's names
 
 
 class Header(NamedTuple):
@@ -49,9 +51,18 @@ class Header(NamedTuple):
     decoding_bytes: int  # the most memory that `decode` takes
 
 
-def read_header(data: bytes | Image.Image) -> Header:
+def page_count(data: bytes) -> int:
+    """An animation's frames and a burst's photos are not pages."""
     with _explained(data):
-        image = _open(data)
+        count = _PAGE_COUNTERS.get(image_format(data))
+        return count(data) if count else 1
+
+
+def read_header(data: bytes | Image.Image, page: int = 0) -> Header:
+    with _explained(data):
+        if isinstance(data, bytes) and image_format(data) == "PDF":
+            return _pdf_header(data, page)
+        image = _open(data, page)
         if isinstance(data, Image.Image):
             return Header(image.size, 0)  # a program's own, which no budget covers
         codec_bytes = codec_memory(image, data)  # halving does not lessen this
@@ -59,14 +70,17 @@ def read_header(data: bytes | Image.Image) -> Header:
         return Header(image.size, decoding_memory(image, data, codec_bytes))
 
 
-def decode(data: bytes | Image.Image) -> Image.Image:
-    """Of several frames or pages, the first. A program's own image is left as it is."""
+def decode(data: bytes | Image.Image, page: int = 0) -> Image.Image:
+    """Pages count from 0. Of several frames, the first. A program's own image is left as it is."""
     # Each step rebinds `image`, so that no more than two copies are ever alive.
     with _explained(data):
-        image = data.copy() if isinstance(data, Image.Image) else _halved_if_huge(_open(data))
+        if isinstance(data, bytes) and image_format(data) == "PDF":
+            _pdf_header(data, page)  # for its limit
+            return pdf.draw_page(data, page)
+        image = data.copy() if isinstance(data, Image.Image) else _halved_if_huge(_open(data, page))
         image.load()
-        if isinstance(image, WebPImageFile):
-            image = image.copy()  # which leaves its codec's canvases behind
+        if image.format in _KEEP_THEIR_CANVASES:
+            image = image.copy()  # which leaves them behind
         _turn_upright(image)
         if is_deep_grey(image):
             image = _to_eight_bits(image)
@@ -76,8 +90,22 @@ def decode(data: bytes | Image.Image) -> Image.Image:
         return image if image.mode == "RGB" else image.convert("RGB")
 
 
-def _open(data: bytes | Image.Image) -> Image.Image:
-    image = data if isinstance(data, Image.Image) else _reader(data)[1](data)
+def _pdf_header(data: bytes, index: int) -> Header:
+    page = pdf.measure_page(data, index)
+    if (pixels := max((each.pixels for each in page.pictures), default=0)) > MAX_PIXELS:
+        raise ImageError(
+            f"a picture on page {index + 1} has {pixels:,} pixels, and the limit is {MAX_PIXELS:,}"
+        )
+    return Header(page.size, drawing_memory(page))
+
+
+def _open(data: bytes | Image.Image, page: int) -> Image.Image:
+    if isinstance(data, Image.Image):
+        image = data
+    elif (kind := image_format(data)) == "TIFF":
+        image = tiff.open_page(data, page)
+    else:
+        image = _READERS[kind](data)
     if not 0 < image.width * image.height <= MAX_PIXELS:
         raise ImageError(
             f"it has {image.width}x{image.height} pixels, and the limit is {MAX_PIXELS:,}"
@@ -85,24 +113,19 @@ def _open(data: bytes | Image.Image) -> Image.Image:
     return image
 
 
+def _open_heic(data: bytes) -> Image.Image:
+    """Its primary image, which libheif turns upright and rounds to 8 bits of colour."""
+    with needing_media("HEIC"):
+        from pi_heif import HeifImageFile
+
+    image: Image.Image = HeifImageFile(BytesIO(data))
+    return image
+
+
 def _halved_if_huge(image: Image.Image) -> Image.Image:
     if image.width * image.height > _LARGEST_WHOLE_JPEG:
         image.draft(None, (image.width // 2, image.height // 2))  # other formats ignore this
     return image
-
-
-def _reader(data: bytes) -> tuple[str, Callable[[bytes], Image.Image]]:
-    for signature, reader in _READERS.items():
-        if re.match(signature, data, re.DOTALL):
-            return reader
-    kind = next(
-        (name for sign, name in _UNSUPPORTED.items() if re.match(sign, data, re.DOTALL)), ""
-    )
-    problem = (
-        f"{kind} is not supported" if kind else "it is not an image" if data else "it is empty"
-    )
-    formats = ", ".join(name for name, _ in _READERS.values())
-    raise ImageError(f"{problem}; the supported image formats are {formats}")
 
 
 @contextmanager
@@ -116,7 +139,8 @@ def _explained(data: bytes | Image.Image) -> Iterator[None]:
             raise MemoryError from None
         if isinstance(data, Image.Image):
             raise ImageError(f"it is unreadable ({error})") from None
-        raise ImageError(f"it is an unreadable {_reader(data)[0]} image ({error})") from None
+        reason = str(error).strip()
+        raise ImageError(f"it is an unreadable {image_format(data)} file ({reason})") from None
 
 
 def _turn_upright(image: Image.Image) -> None:

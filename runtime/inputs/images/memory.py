@@ -9,9 +9,16 @@ from PIL.PngImagePlugin import PngImageFile
 from PIL.TiffImagePlugin import TILELENGTH, TILEWIDTH, TiffImageFile
 from PIL.WebPImagePlugin import WebPImageFile
 
+from aotpack.runtime.inputs.images.pdf import Page
+
 _ONE_BYTE_MODES = ("1", "L", "P")
 _COLOUR_BYTES = 4  # for a pixel in Pillow, even of RGB
 _DEEP_GREY_BYTES = 16  # the image, its floats, and numpy's masks
+_HEIC_SAMPLES = {420: 1.5, 422: 2}  # for a pixel, by its subsampling, and otherwise 3
+_PAGE_BYTES = 12  # PDFium's bitmap, a layer for what is transparent, and Pillow's copy
+# For a pixel of a picture on a page. Any other takes at most what a progressive JPEG does.
+_FILTER_BYTES = {"JPXDecode": 28, "CCITTFaxDecode": 1, "JBIG2Decode": 1}
+_OTHER_FILTER_BYTES = 9
 
 
 def decoding_memory(image: Image, data: bytes, codec_bytes: int) -> int:
@@ -37,7 +44,21 @@ def codec_memory(image: Image, data: bytes) -> int:
     if isinstance(image, TiffImageFile):  # one strip or tile, at up to 16 bits a channel
         tile = math.prod(image.tag_v2.get(tag, 0) for tag in (TILEWIDTH, TILELENGTH))
         return (1 if image.mode in _ONE_BYTE_MODES else 8) * max(pixels, int(tile))
+    if image.format == "AVIF":  # its planes, whose depth Pillow does not tell, and two copies
+        return (18 if image.has_transparency_data else 14) * pixels
+    if image.format == "HEIF":  # its planes, as they are decoded, turned and converted
+        planes = _HEIC_SAMPLES.get(image.info.get("chroma", 0), 3) + image.has_transparency_data
+        depth = 2 if image.info["bit_depth"] > 8 else 1
+        return int(max(7, 3 * planes * depth - 2) * pixels)
     return 0
+
+
+def drawing_memory(page: Page) -> int:
+    """Its fonts and its list of shapes come on top, since nothing tells their size."""
+    total = _PAGE_BYTES * math.prod(page.size)
+    for pixels, filters in page.pictures:
+        total += pixels * _FILTER_BYTES.get(filters[-1] if filters else "", _OTHER_FILTER_BYTES)
+    return total
 
 
 def is_deep_grey(image: Image) -> bool:

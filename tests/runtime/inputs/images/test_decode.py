@@ -7,6 +7,7 @@ from PIL import Image, PngImagePlugin
 
 from aotpack.runtime.inputs.images.decode import decode, read_header
 from aotpack.runtime.inputs.images.errors import ImageError
+from support.documents import heic
 from support.pictures import noise, saved
 
 Turn = Image.Transpose
@@ -23,7 +24,7 @@ def assert_looks_like(data, expected):
 @pytest.mark.parametrize(
     ("kind", "mode"),
     [
-        *((kind, "RGB") for kind in ("JPEG", "PNG", "WEBP", "BMP", "TIFF")),
+        *((kind, "RGB") for kind in ("JPEG", "PNG", "WEBP", "BMP", "TIFF", "AVIF")),
         *(("JPEG", "CMYK"), ("TIFF", "CMYK"), ("GIF", "P"), ("PNG", "P"), ("BMP", "P")),
         *(("JPEG", "L"), ("PNG", "LA"), ("PNG", "1"), ("TIFF", "RGBA")),
     ],
@@ -49,7 +50,7 @@ def test_deep_grey_is_scaled_and_not_clipped(kind, dtype, white):
     assert_looks_like(saved(deep, kind), grey)
 
 
-@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "TIFF"])
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "TIFF", "AVIF", "HEIC"])
 @pytest.mark.parametrize(
     ("orientation", "as_stored"),
     list(
@@ -72,7 +73,8 @@ def test_every_exif_orientation_gives_the_upright_picture(kind, orientation, as_
     exif = Image.Exif()
     exif[0x0112] = orientation
     stored = PICTURE if as_stored is None else PICTURE.transpose(as_stored)
-    assert_looks_like(saved(stored, kind, exif=exif), PICTURE)
+    data = heic(stored, exif=exif.tobytes()) if kind == "HEIC" else saved(stored, kind, exif=exif)
+    assert_looks_like(data, PICTURE)
 
 
 @pytest.mark.filterwarnings("ignore:Corrupt EXIF")
@@ -121,8 +123,11 @@ def png_claiming(width, height):
         (saved(noise(64, 64), "JPEG")[:900], "unreadable JPEG"),
         (saved(noise(64, 64))[:900], "unreadable PNG"),
         (b"BMW", "unreadable BMP"),
-        (b"\0\0\0\x18ftypheic", "HEIC is not supported"),
-        (b"\0\0\0\x18ftypmp42", "video is not supported"),
+        (b"\0\0\0\x18ftypheic", "unreadable HEIC"),
+        (b"\0\0\0\x18ftypavif", "unreadable AVIF"),
+        (b"%PDF-1.7\n", "unreadable PDF"),
+        (b"RIFF\0\0\0\0AVI LIST", "this kind of video is not supported"),
+        (b"\0\0\0\x18ftypmp42", "send it as a video"),
         (b'<?xml version="1.0"?>\n<svg>', "SVG is not supported"),
         (png_claiming(15000, 15000), "15000x15000 pixels, and the limit"),
     ],

@@ -1,0 +1,35 @@
+"""Finds a TIFF's pages, among which may lie thumbnails and masks."""
+
+from collections.abc import Iterator
+from io import BytesIO
+from itertools import islice
+
+from PIL.ExifTags import Base
+from PIL.TiffImagePlugin import TiffImageFile
+
+from aotpack.runtime.inputs.images.errors import ImageError
+
+MAX_PAGES = 2000  # only a walk from the first finds a page, and Pillow's takes quadratic time
+_THUMBNAIL_OR_MASK = 0b101
+
+
+def count_pages(data: bytes) -> int:
+    return sum(1 for _ in _pages(data))
+
+
+def open_page(data: bytes, index: int) -> TiffImageFile:
+    return next(islice(_pages(data), index, None))
+
+
+def _pages(data: bytes) -> Iterator[TiffImageFile]:
+    """One image, moved to each page in turn."""
+    image = TiffImageFile(BytesIO(data))
+    yield image
+    for frame in range(1, MAX_PAGES + 1):
+        try:
+            image.seek(frame)
+        except EOFError:
+            return
+        if not image.tag_v2.get(Base.NewSubfileType, 0) & _THUMBNAIL_OR_MASK:
+            yield image
+    raise ImageError(f"it has more than the limit of {MAX_PAGES:,} pages for a TIFF")
