@@ -26,6 +26,15 @@ def _divide(x: Tensor, y: Any, rounding_mode: str = "floor") -> Tensor:
     return quotient.floor() if rounding_mode == "floor" else quotient.long()
 
 
+def _put(x: Tensor, indices: Any, value: Tensor, accumulate: bool = False) -> Tensor:
+    """Only `x[mask] = number`."""
+    mask, *others = indices
+    is_mask = mask is not None and mask.dtype == torch.bool and mask.ndim == x.ndim
+    if others or accumulate or value.ndim or not is_mask:
+        raise UnsupportedModelError("it uses aten.index_put, which the primitives do not express")
+    return torch.where(mask, value, x)
+
+
 def _round(x: Tensor) -> Tensor:
     below = x.floor()
     is_odd, rest = below.remainder(2) == 1, x - below
@@ -164,6 +173,7 @@ COMPOSITIONS: dict[Any, Callable[..., Any]] = {
     aten.logical_not: lambda x: x == 0,
     aten.logical_and: lambda x, y: x.bool() & y.bool(),
     aten.logical_or: lambda x, y: x.bool() | y.bool(),
+    aten.index_put: _put,
     aten.masked_fill: lambda x, mask, value: torch.where(mask, value, x),
     aten.softmax: _softmax,
     aten._softmax: _softmax,
