@@ -54,6 +54,8 @@ _FUNCTIONS: dict[str, Forward] = {
     "create_causal_mask": partial(attention.causal_mask, kind="full"),
     "create_sliding_window_causal_mask": partial(attention.causal_mask, kind="sliding"),
     "create_chunked_causal_mask": partial(attention.causal_mask, kind="chunked"),
+    # A model around a decoder makes its masks for it. Given none, the decoder makes its own.
+    "create_masks_for_generate": lambda *_, **__: None,
     "create_bidirectional_mask": partial(attention.bidirectional_mask, kind="full"),
     "create_bidirectional_sliding_window_mask": partial(
         attention.bidirectional_mask, kind="sliding"
