@@ -36,6 +36,7 @@ def build(
     revision: str | None = None,
     lora: str | os.PathLike[str] | None = None,
     convert: Convert = None,
+    language_model_only: bool = False,
     target_options: Mapping[str, str | int] | None = None,
     min_pixels: int | None = None,
     max_pixels: int | None = None,
@@ -46,15 +47,16 @@ def build(
     """Compiles a hub id, a folder or a GGUF file into one package, and returns the package's path.
 
     `model` may be a peft adapter, which names its base, or else `lora` gives an adapter for it.
-    `convert="embed"` makes an embedder of a model that was saved for another task. `dump` names a
-    folder that gets each graph after each stage, and the generated code.
+    `convert="embed"` makes an embedder of a model that was saved for another task.
+    `language_model_only` leaves out any tower. `dump` names a folder that gets each graph after
+    each stage, and the generated code.
     """
     if os.fspath(output or "").endswith(os.sep):  # which a Path would drop
         raise BuildError(f"cannot write {output}: it names a folder")
     with naming_failures(progress or Progress()) as stages, dumping(dump):
         backend = Backend(target, weights, target_options or {}, stages)
         stages.stage("Reading the checkpoint")
-        checkpoint = Checkpoint(model, revision, convert, lora, stages)
+        checkpoint = Checkpoint(model, revision, convert, lora, stages, language_model_only)
         for caveat in caveats(checkpoint):
             stages.warn(caveat)
         name = (checkpoint.lora or checkpoint.files).name.rpartition("/")[2].removesuffix(".gguf")

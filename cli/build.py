@@ -74,6 +74,9 @@ def model_options(command: Callable[..., None]) -> Callable[..., None]:
         click.option(
             "--convert", type=click.Choice(["embed"]), help="Build an embedder, whatever its task."
         ),
+        click.option(
+            "--language-model-only", is_flag=True, help="Leave out any tower, and take only text."
+        ),
     ]
     for option in reversed(options):
         command = option(command)

@@ -30,6 +30,7 @@ def check(
     revision: str | None,
     lora: str | None,
     convert: "Convert",
+    language_model_only: bool,
     max_model_len: int | None,
     **flags: Any,
 ) -> None:
@@ -43,6 +44,7 @@ def check(
             revision=revision,
             lora=lora,
             convert=convert,
+            language_model_only=language_model_only,
             target_options={name: value for name, value in flags.items() if value is not None},
             progress=progress,
         )

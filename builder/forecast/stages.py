@@ -55,6 +55,7 @@ def forecast(
     revision: str | None = None,
     lora: str | os.PathLike[str] | None = None,
     convert: Convert = None,
+    language_model_only: bool = False,
     target_options: Mapping[str, str | int] | None = None,
     progress: Progress | None = None,
 ) -> Forecast:
@@ -72,7 +73,9 @@ def forecast(
         _raise_if_all_are_refused(formats, offered)
 
         stages.stage("Reading the checkpoint")
-        checkpoint = WeightlessCheckpoint(model, revision, convert, lora, stages)
+        checkpoint = WeightlessCheckpoint(
+            model, revision, convert, lora, stages, language_model_only
+        )
         if checkpoint.lora:  # which shows whether the adapter fits
             checkpoint.lora.load_onto(make_on_meta(checkpoint.model_class, checkpoint.config))
         for caveat in caveats(checkpoint):

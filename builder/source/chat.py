@@ -1,5 +1,6 @@
 """The chat template that transformers would choose, held to transformers' own rendering."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from tokenizers import Tokenizer
@@ -9,6 +10,7 @@ from aotpack.builder.source.checkpoint import Checkpoint
 from aotpack.builder.source.json_files import read_json
 from aotpack.runtime.errors import RequestError
 from aotpack.runtime.inputs.chat_template import ChatTemplate
+from aotpack.runtime.inputs.messages import Message, with_parts
 
 _CONVERSATION = [
     {"role": "user", "content": "Hello!  What is 12 + 3?"},
@@ -24,6 +26,14 @@ _TOOL = {
         "parameters": {"type": "object", "properties": {"x": _NUMBER}, "required": ["x"]},
     },
 }
+# Before a template that knows only lists of parts. Adding to a list copies it, hence the batches.
+_TEXT_AS_PARTS = (
+    "{% set all = namespace(turns=[]) %}{% for batch in messages | batch(256) %}"
+    "{% set some = namespace(turns=[]) %}{% for turn in batch %}"
+    "{% set some.turns = some.turns + [dict(turn, content=[{'type': 'text', 'text': turn.content}])"
+    " if turn.content is string else turn] %}{% endfor %}"
+    "{% set all.turns = all.turns + some.turns %}{% endfor %}{% set messages = all.turns %}\n"
+)
 
 
 def read_chat(checkpoint: Checkpoint, tokenizer: Tokenizer) -> dict[str, Any]:
@@ -38,15 +48,21 @@ def read_chat(checkpoint: Checkpoint, tokenizer: Tokenizer) -> dict[str, Any]:
         # transformers turns to this one when there are tools, and the runtime knows only one.
         chat["templates"]["default"] = _by_tools(templates["tool_use"], templates["default"])
         cases.append((templates["tool_use"], {"tools": [_TOOL]}))
+    conversation: Sequence[Message] = _CONVERSATION
     try:
         ours = ChatTemplate(chat["templates"]["default"], special_tokens)
+        # A package with no tower gives its template plain strings, which a processor's may drop.
+        if checkpoint.is_text_half and not ours.shows(_CONVERSATION, _CONVERSATION[0]["content"]):
+            chat["templates"]["default"] = _TEXT_AS_PARTS + chat["templates"]["default"]
+            ours = ChatTemplate(chat["templates"]["default"], special_tokens)
+            conversation = list(map(with_parts, _CONVERSATION))
     except RequestError as error:
         raise BuildError(str(error)) from None
     # Verification starts from token ids, so the way to them is held to transformers here.
     for template, variables in cases:
         try:
             theirs = source.apply_chat_template(
-                _CONVERSATION, chat_template=template, add_generation_prompt=True, **variables
+                conversation, chat_template=template, add_generation_prompt=True, **variables
             )
         except Exception:  # the template wants other messages than these
             continue
@@ -65,7 +81,8 @@ def _templates(checkpoint: Checkpoint) -> dict[str, str]:
         for name in ("processor_config.json", "chat_template.json")
     )
     own = checkpoint.tokenizer.chat_template
-    found = own if own and not checkpoint.vision else next(filter(None, of_processor), own)
+    has_processor = checkpoint.vision or checkpoint.is_text_half
+    found = own if own and not has_processor else next(filter(None, of_processor), own)
     templates = found if isinstance(found, dict) else {"default": found} if found else {}
     if not all(isinstance(template, str) for template in templates.values()):
         raise BuildError(f"the chat template must be text, not {found!r}")

@@ -20,6 +20,7 @@ from aotpack.builder.source.quantized.method import Dequantized
 from aotpack.builder.source.skeleton import make_on_meta, make_skeleton, model_class, read_config
 from aotpack.builder.source.stored import Readers, readers_of
 from aotpack.builder.source.tensors import TensorStore
+from aotpack.builder.source.text_half import drop_timm_tower, has_tower
 from aotpack.builder.source.tokenizer import load_tokenizer
 from aotpack.builder.source.vision import adapter_class
 from aotpack.builder.weights import Weight
@@ -33,25 +34,29 @@ class Checkpoint:
         convert: Convert = None,
         lora: Location | None = None,
         progress: Progress | None = None,
+        language_model_only: bool = False,
     ) -> None:
         self.files = CheckpointFiles(model, revision, lora, progress)
         self.config, self._method = read_config(self.files)
+        self.is_text_half = language_model_only and has_tower(self.config)
+        if self.is_text_half:
+            drop_timm_tower(self.config)
         self.lora = Lora(self.files) if self.files.adapter else None
         if self.lora:
             self.lora.set_task(self.config)
         adapted_to_classify = bool(self.lora and self.lora.classifies)
         self.pooling = find_pooling(self.files, self.config, convert, adapted_to_classify)
         self.is_encoder = bool(self.pooling) and is_encoder(self.config)
-        self.model_class = model_class(self.config, self.pooling)
+        self.model_class = model_class(self.config, self.pooling, language_model_only)
         if self.lora:
             self.lora.set_vocab_size(self.config, make_on_meta(self.model_class, self.config))
         self.skeleton = make_skeleton(self.model_class, self.config)
         self._refuse_transposed_levels()
-        vision = adapter_class(self.config)
+        vision = None if language_model_only else adapter_class(self.config)
         self.vision = vision(self.files.folder, self.skeleton) if vision else None
         self._originals: dict[tuple[object, ...], Weight] = {}
-        buffers = dict(self.skeleton.named_buffers(remove_duplicate=False))
-        self._unsaved_buffers = buffers.keys() - self.skeleton.state_dict().keys()
+        self._buffers = dict(self.skeleton.named_buffers(remove_duplicate=False)).keys()
+        self._unsaved_buffers = self._buffers - self.skeleton.state_dict().keys()
 
     @property
     def quantization(self) -> str | None:
@@ -66,7 +71,8 @@ class Checkpoint:
         tensors = self.base_tensors
         if self.lora:
             tensors = TensorStore(self.adapted_model().merged_readers(), self.skeleton, rules=())
-        tensors.require_every_parameter()
+        if not self.is_text_half:  # which names a missing tensor only if it reads it
+            tensors.require_every_parameter()
         return tensors
 
     @cached_property
@@ -136,6 +142,6 @@ class Checkpoint:
 
     def _read(self, name: str) -> Tensor:
         # The config alone gives a buffer that is never saved, so reading it downloads nothing.
-        if name in self._unsaved_buffers or name not in self.tensors:
+        if name in self._unsaved_buffers or (name in self._buffers and name not in self.tensors):
             return self.skeleton.get_buffer(name)
         return self.tensors.read(name)

@@ -29,8 +29,10 @@ def find_pooling(
             return sentence_modules.read_embedder(files)
         kind = None
     named = config.architectures or []
-    base = transformers.MODEL_MAPPING.get(type(config), None)
-    if convert or (not kind and named == [getattr(base, "__name__", None)]):
+    base: Any = transformers.MODEL_MAPPING.get(type(config), None)
+    # Llama 4 has no bare form, and is listed with its head.
+    is_bare = named == [getattr(base, "__name__", None)] and not base.can_generate()
+    if convert or (not kind and is_bare):
         return Pooling("embed", "mean" if is_encoder(config) else "last", "normalize")
     if kind not in ("CrossEncoder", None):
         raise UnsupportedModelError(f"sentence-transformers' {kind} models are not supported")

@@ -16,7 +16,8 @@ from aotpack.builder.source.json_files import read_json
 from aotpack.builder.source.plain_copy import plain_copy
 from aotpack.builder.source.quantized import Method, take_method
 from aotpack.builder.source.task import Pooling
-from aotpack.builder.source.vision import adapter_class
+from aotpack.builder.source.text_half import has_tower, whole_model_classes
+from aotpack.builder.source.vision import ADAPTERS, adapter_class
 
 SUPPORTED = "Supported: the types that docs/models.md lists."
 
@@ -60,27 +61,34 @@ def _as_loaded(config: PreTrainedConfig, stated: type[PreTrainedConfig]) -> PreT
     return config
 
 
-def model_class(config: PreTrainedConfig, pooling: Pooling | None) -> type[PreTrainedModel]:
+def model_class(
+    config: PreTrainedConfig, pooling: Pooling | None, language_model_only: bool = False
+) -> type[PreTrainedModel]:
     kind = f"model_type {config.model_type!r}"
-    if hasattr(config, "vision_config") and not adapter_class(config):
-        raise UnsupportedModelError(f"{kind} has a vision tower of an unknown family. {SUPPORTED}")
     if config.is_encoder_decoder:
         raise UnsupportedModelError(f"{kind} has both an encoder and a decoder. {SUPPORTED}")
-    if pooling and adapter_class(config):
+    if hasattr(config, "vision_config") and not adapter_class(config) and not language_model_only:
+        raise UnsupportedModelError(
+            f"{kind} has a vision tower of an unknown family. --language-model-only builds its "
+            f"text half. Supported with images: {', '.join(ADAPTERS)}."
+        )
+    if pooling and adapter_class(config) and not language_model_only:
         raise UnsupportedModelError(f"{kind} takes images, so it cannot be built to {pooling.task}")
     classes: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     named = config.architectures or []
-    if adapter_class(config):
-        classes = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-    elif pooling and pooling.task == "embed":
+    if pooling and pooling.task == "embed":
         classes, named = transformers.MODEL_MAPPING, []
     elif pooling:
         classes = transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
+    elif adapter_class(config) or (language_model_only and has_tower(config)):
+        classes = whole_model_classes(config)
     found = classes.get(type(config), None)
     if not isinstance(found, type) or (
         named and found.__name__.lower() not in map(str.lower, named)
     ):
         advice = "" if pooling else " `--convert embed` takes it without its head."
+        if has_tower(config) and not adapter_class(config) and not language_model_only:
+            advice = " --language-model-only builds its text half."
         raise UnsupportedModelError(
             f"{' or '.join(named) or 'this model'} ({kind}) does not generate, embed or classify "
             f"text.{advice} {SUPPORTED}"

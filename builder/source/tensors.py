@@ -143,7 +143,9 @@ class TensorStore:
 def is_of_a_head(name: str, model: PreTrainedModel) -> bool:
     """An embedder is the bare model, and leaves out whatever head it was trained with."""
     child = name.removeprefix(f"{model.base_model_prefix}.").partition(".")[0]
-    return model.base_model is model and getattr(model, child, None) is None
+    # Older vision models keep the head inside their decoder.
+    is_nested = name.startswith("language_model.lm_head.") and not model.can_generate()
+    return model.base_model is model and (is_nested or getattr(model, child, None) is None)
 
 
 def _as_stored(key: str, read: Mapping[str, Reader]) -> Tensor:

@@ -65,7 +65,8 @@ def source_of(
     if revision := revisions.get(lora):
         lora = f"{lora}@{revision}"
     convert: Convert = "embed" if pooling and pooling["task"] == "embed" else None
-    return Checkpoint(model, revisions.get(model), convert, lora, progress)
+    is_text = "vision" not in package.manifest["model"]
+    return Checkpoint(model, revisions.get(model), convert, lora, progress, is_text)
 
 
 def quantized_graphs(
