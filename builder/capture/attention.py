@@ -1,5 +1,6 @@
 """The substitutes for attention and its masks. Each leaves one op, which rules/scores.py reads."""
 
+from collections.abc import Container
 from typing import Any, NamedTuple
 
 import torch
@@ -28,6 +29,7 @@ class Mask(NamedTuple):
     causal: bool
     window: int
     chunk: int
+    two_way: bool = False  # an image's tokens see all of it. In plain text that changes nothing.
 
     def visible(self, length: int) -> Tensor:
         keys = torch.arange(length)
@@ -39,7 +41,7 @@ class Mask(NamedTuple):
 
 
 @torch.library.custom_op("aotpack_capture::mask", mutates_args=())
-def _mask(length: int, causal: bool, window: int, chunk: int) -> Tensor:
+def _mask(length: int, causal: bool, window: int, chunk: int, two_way: bool = False) -> Tensor:
     visible = Mask(causal, window, chunk).visible(length)
     return torch.where(visible, 0.0, torch.finfo(torch.float32).min)[None, None]
 
@@ -65,12 +67,21 @@ MASK, ATTEND = torch.ops.aotpack_capture.mask.default, torch.ops.aotpack_capture
 
 
 def causal_mask(config: Any, inputs_embeds: Tensor, *_: Any, kind: str, **options: Any) -> Any:
-    if not getattr(config, "is_causal", True):
-        raise UnsupportedModelError("its attention is not causal (is_causal)")
+    _refuse_other_than_causal(config)
     _refuse_overlays(options, "causal")
     window = (config.sliding_window or 0) if kind == "sliding" else 0
     chunk = (config.attention_chunk_size or 0) if kind == "chunked" else 0
     return _mask(inputs_embeds.shape[1], True, window, chunk)
+
+
+def two_way_masks(config: Any, length: int, two_way_layers: Container[str]) -> dict[str, Any]:
+    """By layer type, as a decoder takes them ready-made."""
+    _refuse_other_than_causal(config)
+    windows = {"full_attention": 0, "sliding_attention": config.sliding_window or 0}
+    return {
+        kind: _mask(length, True, window, 0, kind in two_way_layers)
+        for kind, window in windows.items()
+    }
 
 
 def bidirectional_mask(
@@ -80,6 +91,11 @@ def bidirectional_mask(
     if kind != "sliding":
         return None
     return _mask(inputs_embeds.shape[1], False, config.sliding_window + 1, 0)
+
+
+def _refuse_other_than_causal(config: Any) -> None:
+    if not getattr(config, "is_causal", True):
+        raise UnsupportedModelError("its attention is not causal (is_causal)")
 
 
 def _refuse_overlays(options: dict[str, Any], kind: str) -> None:

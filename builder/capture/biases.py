@@ -56,8 +56,8 @@ class Bias:
 
 def decoder_settings(
     biases: Sequence[Bias], heads: int, longest: int | None
-) -> tuple[int, dict[str, Any]]:
-    """The window, and the arguments that only `biased_paged_attention` has."""
+) -> tuple[int, bool, dict[str, Any]]:
+    """The window, whether images attend both ways, and what only `biased_paged_attention` takes."""
     masks, slopes = [], torch.zeros(heads)
     for bias in biases:
         found = _transformers_mask(bias) or _mask_or_slopes(bias, longest)
@@ -69,7 +69,8 @@ def decoder_settings(
     if not masks or not all(mask.causal for mask in masks) or len(chunks) > 1:
         raise UnsupportedModelError("its attention mask is not causal, sliding or in chunks")
     weight = Weight.of("alibi_slopes", slopes) if slopes.any() else None
-    return _narrowest(masks), {"chunk": max(chunks, default=0), "slopes": weight}
+    is_two_way = all(mask.two_way for mask in masks)
+    return _narrowest(masks), is_two_way, {"chunk": max(chunks, default=0), "slopes": weight}
 
 
 def encoder_settings(biases: Sequence[Bias], heads: int, longest: int | None) -> dict[str, Any]:

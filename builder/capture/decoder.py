@@ -1,15 +1,17 @@
 """The decoder step: a batch of tokens in, the logits or hidden rows of some of them out."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
 from torch import Tensor
 
 from aotpack.builder import ops
-from aotpack.builder.capture import rotary
-from aotpack.builder.capture.export import capture
+from aotpack.builder.capture import attention, rotary
+from aotpack.builder.capture.export import Call, capture
 from aotpack.builder.graph import PAGING, STATE, Graph, Rows, Value
 from aotpack.builder.source.checkpoint import Checkpoint
+from aotpack.builder.source.vision.adapter import Adapter
 
 _LENGTH_WITHOUT_POSITIONS = 1 << 17  # such a model has no limit, and the engine needs one
 
@@ -27,11 +29,15 @@ def capture_decoder(checkpoint: Checkpoint, feature_width: int | None = None) ->
         **PAGING,
         **STATE,
     }
-    step = _hidden_step if checkpoint.pooling else _step
+    step: Call = _hidden_step if checkpoint.pooling else _step
     if feature_width is not None:
+        assert checkpoint.vision
         inputs["image_features"] = Value(Rows("features"), feature_width)
         inputs["image_rows"] = Value(tokens, 1, "int32")
-        step = _step_with_images
+        if checkpoint.vision.two_way_layers():
+            inputs["lookahead"] = Value(tokens, 1, "int32")
+        with_images = _hidden_step_with_images if checkpoint.pooling else _step_with_images
+        step = partial(with_images, checkpoint.vision)
     graph = capture("decoder", checkpoint, step, inputs)
     for node in graph.inputs:
         if node.name in STATE and not node.users:
@@ -55,18 +61,29 @@ def _hidden_step(model: Any, inputs: Mapping[str, Tensor]) -> list[Tensor]:
     return [ops.select_rows(hidden[0], inputs["output_rows"])]
 
 
-def _step_with_images(model: Any, inputs: Mapping[str, Tensor]) -> list[Tensor]:
+def _step_with_images(vision: Adapter, model: Any, inputs: Mapping[str, Tensor]) -> list[Tensor]:
+    (hidden,) = _hidden_step_with_images(vision, model, inputs)
+    return [vision.logits(model, hidden)]
+
+
+def _hidden_step_with_images(
+    vision: Adapter, model: Any, inputs: Mapping[str, Tensor]
+) -> list[Tensor]:
     """The model's own merging indexes by a mask, whose result has no fixed size."""
-    embeddings, rows = model.get_input_embeddings()(inputs["token_ids"][:, 0]), inputs["image_rows"]
+    ids, rows, decoder = inputs["token_ids"][:, 0], inputs["image_rows"], model.get_decoder()
+    embeddings, arguments = vision.embed(model, ids)
     first, *deeper = inputs["image_features"].split(embeddings.shape[1], dim=1)
-    deepstack = [ops.select_rows(features, rows) for features in deeper]
-    hidden = model.get_decoder()(
+    if deeper:
+        arguments["deepstack_visual_embeds"] = [ops.select_rows(x, rows) for x in deeper]
+    if layers := vision.two_way_layers():
+        arguments["attention_mask"] = attention.two_way_masks(decoder.config, ids.shape[0], layers)
+    hidden = decoder(
         inputs_embeds=ops.replace_rows(embeddings, first, rows)[None],
         position_ids=inputs["positions"][None, :, 0],
         use_cache=False,
-        **({"deepstack_visual_embeds": deepstack} if deepstack else {}),
+        **arguments,
     ).last_hidden_state
-    return [model.get_output_embeddings()(ops.select_rows(hidden[0], inputs["output_rows"]))]
+    return [ops.select_rows(hidden[0], inputs["output_rows"])]
 
 
 def max_model_len(config: Any) -> int:

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable
 from functools import partial
+from itertools import product
 from typing import Any, NamedTuple
 
 import torch
@@ -19,6 +20,7 @@ _FORMS: tuple[Callable[[Tensor, Tensor], Any], ...] = (
     lambda *both: tuple(x.repeat_interleave(2, dim=-1) for x in both),
     lambda *both: both,
     torch.complex,
+    lambda *both: tuple(_each_half_twice(x) for x in both),
 )
 
 
@@ -26,6 +28,7 @@ class _Measured(NamedTuple):
     frequencies: Tensor  # [sets, axes, pairs]. Only LongRoPE has a second set.
     scale: float
     form: Callable[[Tensor, Tensor], Any]
+    is_batched: bool  # some towers' tables have no batch axis
 
 
 def long_context_after(config: Any) -> int | None:
@@ -67,7 +70,7 @@ def recognize(module: nn.Module) -> Callable[..., Any] | None:
                 for kind, each in measured.items()
             }
         table = step.rotary_tables[module][layer_type]
-        batched = table if rope_type == "axial" else table[None]
+        batched = table[None] if measured[layer_type].is_batched else table
         return measured[layer_type].form(*batched.chunk(2, dim=-1))
 
     return forward
@@ -80,7 +83,7 @@ def _measure(module: nn.Module, layer_type: str | None) -> _Measured | None:
         raise UnsupportedModelError(f"{type(module).__name__} uses LongRoPE for some layers only")
     lasts = [3] if threshold is None else [min(3, threshold - 1), threshold]
     sets = [attempt(partial(_measure_up_to, module, layer_type, last)) for last in lasts]
-    if not all(sets) or len({(each.scale, each.form) for each in sets}) > 1:
+    if not all(sets) or len({each[1:] for each in sets}) > 1:
         return None
     return _Measured(torch.stack([each.frequencies for each in sets]), *sets[0][1:])
 
@@ -91,14 +94,34 @@ def _measure_up_to(module: Any, layer_type: str | None, last: int) -> _Measured 
     module = copy.deepcopy(module)  # a call can change its frequencies
     # A step along each axis alone shows which pairs follow it. The last row mixes them.
     positions = torch.cat([torch.eye(axes).long(), last + torch.arange(axes)[None]])
-    position_ids = {1: positions.T, 2: positions, 3: positions.T[:, None]}[axes]
-    result = module(torch.zeros(1), position_ids, *arguments)
     base = getattr(module, f"{prefix}inv_freq").float()
-    frequencies = base.repeat(2 if axes == 2 else 1)[None]
-    if axes > 1:
-        frequencies = frequencies * (result[1].flatten(0, -2)[:axes, : frequencies.shape[1]] != 0)
     scale = float(getattr(module, f"{prefix}attention_scaling"))
+    if axes == 2:
+        return _measure_axial(module, positions, base, scale)
+    result = module(torch.zeros(1), positions.T if axes == 1 else positions.T[:, None], *arguments)
+    frequencies = base[None]
+    if axes > 1:
+        frequencies = frequencies * (result[1].flatten(0, -2)[:axes, : len(base)] != 0)
+    return _fitted(result, positions, frequencies, scale, is_batched=True)
+
+
+def _measure_axial(module: Any, positions: Tensor, base: Tensor, scale: float) -> _Measured | None:
+    """Half of the pairs follow each axis. Both have all of the frequencies, or each has half."""
+    for is_batched, halves in product((False, True), ((base, base), base.chunk(2))):
+        call = partial(module, torch.zeros(1), positions[None] if is_batched else positions)
+        if found := _fitted(attempt(call), positions, torch.block_diag(*halves), scale, is_batched):
+            return found
+    return None
+
+
+def _fitted(
+    result: Any, positions: Tensor, frequencies: Tensor, scale: float, is_batched: bool
+) -> _Measured | None:
     table = ops.rotary_table(positions, frequencies, scale)
-    parts = (table if axes == 2 else table[None]).chunk(2, dim=-1)
+    parts = (table[None] if is_batched else table).chunk(2, dim=-1)
     form = next((form for form in _FORMS if agrees(result, form(*parts))), None)
-    return _Measured(frequencies, scale, form) if form else None
+    return _Measured(frequencies, scale, form, is_batched) if form else None
+
+
+def _each_half_twice(x: Tensor) -> Tensor:
+    return torch.cat([half for half in x.chunk(2, dim=-1) for _ in range(2)], dim=-1)

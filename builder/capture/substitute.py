@@ -74,7 +74,8 @@ def _norm(module: nn.Module) -> Forward | None:
         return None
 
     def normalize(x: Tensor, weight: Any, is_centered: bool, offset: int) -> Tensor:
-        scale = torch.ones(x.shape[-1]) if weight is None else offset + weight if offset else weight
+        width = int(x.shape[-1])  # after a view, torch may hold even a known size as a symbol
+        scale = torch.ones(width) if weight is None else offset + weight if offset else weight
         if is_centered:
             return ops.layer_norm(x, scale, None, epsilon)
         return ops.rms_norm(x, scale, epsilon)

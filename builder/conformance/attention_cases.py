@@ -55,6 +55,9 @@ def _paged_layers(
     }
     if op == "biased_paged_attention":
         usual |= {"chunk": 0, "slopes": None, "sinks": None}
+    if op == "two_way_paged_attention":
+        inputs["lookahead"] = case.graph.add_input("lookahead", Value(Rows("tokens"), 1, "int32"))
+        case.steps = lambda block_size: list(map(_with_images, _paged_steps(case, block_size)))
     return [
         case.graph.add_op(op, width_of(inputs["q"]), **inputs, layer=layer, **usual | settings)
         for layer, settings in enumerate(layers)
@@ -78,6 +81,20 @@ def _chunks_and_slopes(case: OpCase) -> list[Node]:
     return _paged_layers(case, "biased_paged_attention", 6, 2, 24, *layers)
 
 
+def _two_way(case: OpCase) -> list[Node]:
+    layers: list[dict[str, Any]] = [{}, {"window": 37}, {"window": 5, "softcap": 1.5}]
+    return _paged_layers(case, "two_way_paged_attention", 6, 2, 24, *layers)
+
+
+def _with_images(step: Inputs) -> Inputs:
+    """A request's rows have a small image at their start, and a large one at their end."""
+    lookahead = []
+    for rows in step["query_starts"][:, 0].diff().tolist():
+        small, large = rows // 9, rows * 3 // 4
+        lookahead += [*range(small)[::-1], *[0] * (rows - small - large), *range(large)[::-1]]
+    return step | {"lookahead": column(lookahead)}
+
+
 def _paged_steps(case: OpCase, block_size: int) -> list[Inputs]:
     """Three requests on scattered blocks."""
     per_request = CACHE_TOKENS // block_size // 3
@@ -99,3 +116,4 @@ BIASED_ATTENTION_CASES: dict[str, Callable[[OpCase], list[Node]]] = {
     "chunks_and_slopes": _chunks_and_slopes,
     "biased_encoder_attention": _biased_encoder_attention,
 }
+TWO_WAY_CASES: dict[str, Callable[[OpCase], list[Node]]] = {"two_way_attention": _two_way}

@@ -5,7 +5,11 @@ from collections.abc import Callable
 import torch
 from torch.fx import Node
 
-from aotpack.builder.conformance.attention_cases import ATTENTION_CASES, BIASED_ATTENTION_CASES
+from aotpack.builder.conformance.attention_cases import (
+    ATTENTION_CASES,
+    BIASED_ATTENTION_CASES,
+    TWO_WAY_CASES,
+)
 from aotpack.builder.conformance.op_case import OpCase
 from aotpack.builder.conformance.primitive_cases import PRIMITIVE_CASES
 from aotpack.builder.conformance.recurrent_cases import RECURRENT_CASES
@@ -116,7 +120,7 @@ CASES: dict[str, Callable[[OpCase], list[Node]]] = {
     **ATTENTION_CASES,
 }
 # A target may lack the ops of these, and then refuses only the models that use them.
-OPTIONAL_CASES = PRIMITIVE_CASES | BIASED_ATTENTION_CASES | RECURRENT_CASES
+OPTIONAL_CASES = PRIMITIVE_CASES | BIASED_ATTENTION_CASES | TWO_WAY_CASES | RECURRENT_CASES
 
 
 def make_case(name: str, weights: str) -> OpCase:

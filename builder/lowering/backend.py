@@ -56,9 +56,7 @@ class Backend:
             dump_graph(program, "decompose", graph)
             for name in (str(op_name(node)) for node in graph.calls()):
                 if name not in self.lowerings:
-                    raise UnsupportedModelError(
-                        f"the {self.target.name} target has no lowering for the op {name}"
-                    )
+                    raise self._refusal(name)
                 chosen[name] = self.providers[name]
         with dumping(None):  # a check may lower the graphs, which have no weight formats yet
             self.compiler.check(graphs)
@@ -80,6 +78,11 @@ class Backend:
             return dict(graphs), plain_groups([node.name for node in decoder.inputs])
         decoder = decoder.clone()
         return {**graphs, "decoder": decoder}, split_cache(decoder, max_model_len)
+
+    def _refusal(self, op: str) -> UnsupportedModelError:
+        reason = f"the {self.target.name} target has no lowering for the op {op}"
+        note = OPS[op].refusal_note
+        return UnsupportedModelError(f"{reason}, {note}" if note else reason)
 
 
 def find_lowerings(

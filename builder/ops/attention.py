@@ -1,11 +1,13 @@
 """Attention and rotary embeddings."""
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
 from aotpack.builder.ops.declaration import OPS, custom_op, like_first
 
-PAGED_ATTENTIONS = ("paged_attention", "biased_paged_attention")
+PAGED_ATTENTIONS = ("paged_attention", "biased_paged_attention", "two_way_paged_attention")
 ENCODER_ATTENTIONS = ("mm_encoder_attention", "biased_encoder_attention")
 ATTENTIONS = PAGED_ATTENTIONS + ENCODER_ATTENTIONS
 
@@ -83,19 +85,44 @@ def biased_paged_attention(
     score, once scaled and capped, loses slope * distance. A sink is the score of one more key,
     whose value is zero.
     """
-    block_size = cache.shape[3]
-    keys, values = cache[layer].flatten(1, 2)[..., : k.shape[1]]
-    starts = query_starts[:, 0].tolist()
-    results = []
-    for index, length in enumerate(context_lengths[:, 0].tolist()):
-        rows = slice(starts[index], starts[index + 1])
-        seen = torch.arange(length)
-        new = seen[length - (rows.stop - rows.start) :]
-        slots = block_table[index, seen // block_size] * block_size + seen % block_size
-        keys[slots[new]], values[slots[new]] = k[rows].to(cache.dtype), v[rows].to(cache.dtype)
-        bias = causal_bias(new, length, window, chunk, slopes)
-        context = keys[slots], values[slots]
-        results.append(_attend(q[rows], *context, head_dim, scale, bias, softcap, sinks))
+    paging, results = (cache[layer], query_starts, context_lengths, block_table), []
+    for rows, new, keys, values in _cached(k, v, *paging):
+        bias = causal_bias(new, len(keys), window, chunk, slopes)
+        results.append(_attend(q[rows], keys, values, head_dim, scale, bias, softcap, sinks))
+    return torch.cat(results)
+
+
+@custom_op(
+    rows_from="q",
+    mutates=("cache",),
+    any_float=True,
+    fake=like_first,
+    refusal_note="by which an image's tokens attend both ways. --language-model-only needs none.",
+)
+def two_way_paged_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cache: Tensor,
+    query_starts: Tensor,
+    context_lengths: Tensor,
+    block_table: Tensor,
+    layer: int,
+    head_dim: int,
+    scale: float,
+    window: int,
+    softcap: float,
+    lookahead: Tensor,
+) -> Tensor:
+    """`paged_attention`, in which row i also sees the lookahead[i] rows after it.
+
+    Those are rows of its own request, and no later row's sight ends before its own does. `window`
+    bounds only how far back a row sees.
+    """
+    paging, results = (cache[layer], query_starts, context_lengths, block_table), []
+    for rows, new, keys, values in _cached(k, v, *paging):
+        bias = causal_bias(new, len(keys), window, 0, None, lookahead[rows])
+        results.append(_attend(q[rows], keys, values, head_dim, scale, bias, softcap, None))
     return torch.cat(results)
 
 
@@ -140,16 +167,45 @@ def biased_encoder_attention(
 
 
 def causal_bias(
-    positions: Tensor, length: int, window: int, chunk: int, slopes: Tensor | None
+    positions: Tensor,
+    length: int,
+    window: int,
+    chunk: int,
+    slopes: Tensor | None,
+    lookahead: Tensor | int = 0,
 ) -> Tensor:
-    """What the scores of queries at `positions` gain: [queries, length], or that for each head."""
+    """What the scores of queries at `positions` gain: [queries, length], or that for each head.
+
+    `lookahead` is [..., queries, 1], and the result gains its first axes.
+    """
     seen = torch.arange(length)
     distance = positions[:, None] - seen
-    visible = (distance >= 0) & (distance < (window or length))
+    visible = (distance >= -lookahead) & (distance < (window or length))
     if chunk:
         visible &= positions[:, None] // chunk == seen // chunk
     bias = torch.tensor(0.0) if slopes is None else -slopes[:, None, None] * distance
     return bias.where(visible, -torch.inf)
+
+
+def _cached(
+    k: Tensor,
+    v: Tensor,
+    pages: Tensor,
+    query_starts: Tensor,
+    context_lengths: Tensor,
+    block_table: Tensor,
+) -> Iterator[tuple[slice, Tensor, Tensor, Tensor]]:
+    """Stores each request's rows. Gives them, their positions, and all of its keys and values."""
+    block_size = pages.shape[2]
+    keys, values = pages.flatten(1, 2)[..., : k.shape[1]]
+    starts = query_starts[:, 0].tolist()
+    for index, length in enumerate(context_lengths[:, 0].tolist()):
+        rows = slice(starts[index], starts[index + 1])
+        seen = torch.arange(length)
+        new = seen[length - (rows.stop - rows.start) :]
+        slots = block_table[index, seen // block_size] * block_size + seen % block_size
+        keys[slots[new]], values[slots[new]] = k[rows].to(pages.dtype), v[rows].to(pages.dtype)
+        yield rows, new, keys[slots], values[slots]
 
 
 def _attend(

@@ -32,6 +32,7 @@ class Op:
     captures: Any = None  # the ATen op of x alone that it stands for
     decomposition: Body | None = None
     parts: tuple[str, ...] = ()  # the ops that a target needs for the decomposition
+    refusal_note: str = ""  # follows the op's name, when a target that lacks it refuses a model
     is_internal: bool = False
 
 

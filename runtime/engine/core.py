@@ -17,6 +17,7 @@ from aotpack.runtime.engine.tower import Tower, time_slice
 from aotpack.runtime.errors import AotpackError, EngineError
 from aotpack.runtime.outputs.results import Stats
 from aotpack.runtime.package import Package
+from aotpack.runtime.package.manifest import two_way_tokens
 from aotpack.runtime.params.engine import EngineOptions
 from aotpack.runtime.targets import Executor
 
@@ -46,6 +47,7 @@ class Engine:
             self.runner.encoder_cache,
             token_budget=options.max_num_batched_tokens,
             max_running=size.max_running,
+            whole_images=bool(two_way_tokens(model)),
         )
         proposer = None
         if draft and draft_needs and size.draft:

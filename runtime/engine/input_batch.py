@@ -65,14 +65,26 @@ def image_inputs(chunks: Sequence[Chunk], cache: EncoderCache, width: int) -> di
     first_row = 0
     for request, start, end, _ in chunks:
         for image in request.prompt.images_within(start, end):
-            low, high = max(start, image.start), min(end, image.end)
-            encoding = cache.entry(request, image).features
+            encoding, filled = cache.entry(request, image).features, request.prompt.filled_by(image)
             assert encoding is not None
-            features.append(encoding[low - image.start : high - image.start])
-            rows[first_row + low - start : first_row + high - start] = 1
+            low, high = filled.searchsorted([start, end])
+            features.append(encoding[low:high])
+            rows[first_row + filled[low:high] - start] = 1
         first_row += end - start
     rows *= rows.cumsum(axis=0, dtype=np.int32)
     return {"image_features": np.concatenate(features), "image_rows": rows}
+
+
+def lookahead(chunks: Sequence[Chunk]) -> Array:
+    """For each token, how many more of its image follow it."""
+    counts = np.zeros((sum(chunk.end - chunk.start for chunk in chunks), 1), np.int32)
+    first_row = 0
+    for request, start, end, _ in chunks:
+        for image in request.prompt.images_within(start, end):
+            positions = np.arange(max(start, image.start), image.end)
+            counts[first_row + positions - start, 0] = image.end - 1 - positions
+        first_row += end - start
+    return counts
 
 
 def column(values: Sequence[int] | Array) -> Array:

@@ -7,7 +7,12 @@ from typing import cast
 from aotpack.runtime.engine.caches.coordinator import Caches
 from aotpack.runtime.engine.encoder_cache import EncoderCache
 from aotpack.runtime.engine.generation import Generation
-from aotpack.runtime.engine.input_batch import decoder_inputs, encoder_inputs, image_inputs
+from aotpack.runtime.engine.input_batch import (
+    decoder_inputs,
+    encoder_inputs,
+    image_inputs,
+    lookahead,
+)
 from aotpack.runtime.engine.pooling import finish_poolings
 from aotpack.runtime.engine.programs import Programs
 from aotpack.runtime.engine.request import Request
@@ -74,6 +79,8 @@ class ModelRunner:
         inputs |= self._caches.program_inputs([chunk.request for chunk in chunks])
         if vision := self._model.get("vision"):
             inputs |= image_inputs(chunks, self.encoder_cache, vision["feature_width"])
+        if "lookahead" in self._input_names:
+            inputs["lookahead"] = lookahead(chunks)
         return inputs
 
     def _distribute(self, chunks: Sequence[Chunk], output: Array, failures: _Failures) -> None:

@@ -5,6 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from aotpack.runtime.errors import AotpackError
 from aotpack.runtime.targets import Array
 
@@ -34,6 +36,12 @@ class Prompt:
 
     def images_within(self, start: int, end: int) -> list[PlacedImage]:
         return [image for image in self.images if image.start < end and start < image.end]
+
+    def filled_by(self, image: PlacedImage) -> Array:
+        """The positions that take its rows. Other tokens in its span, such as the marks between
+        Pixtral's rows, are text."""
+        ids = np.array(self.token_ids[image.start : image.end])
+        return image.start + np.flatnonzero(ids == ids[0])
 
 
 class Request(ABC):

@@ -29,11 +29,17 @@ class Scheduler:
     """Both queues are sorted by priority and arrival. Each request must fit in the caches alone.
 
     With no cache, as for an encoder, a request runs whole, and alone if it is longer than the
-    budget.
+    budget. With `whole_images`, no chunk ends inside an image, so one may overrun the budget.
     """
 
     def __init__(
-        self, caches: Caches, encoder_cache: EncoderCache, *, token_budget: int, max_running: int
+        self,
+        caches: Caches,
+        encoder_cache: EncoderCache,
+        *,
+        token_budget: int,
+        max_running: int,
+        whole_images: bool = False,
     ) -> None:
         self.caches = caches
         self.encoder_cache = encoder_cache
@@ -43,6 +49,7 @@ class Scheduler:
         self.waiting: list[Request] = []
         self.preemptions = self.cache_queries = self.cache_hits = 0
         self._runs_whole = not caches.managers
+        self._whole_images = whole_images
         self._arrivals = count()
 
     def add(self, request: Request) -> None:
@@ -72,7 +79,7 @@ class Scheduler:
                 budget -= end - request.computed
 
         index, preemptions_before = 0, self.preemptions
-        while budget and index < len(self.running):
+        while budget > 0 and index < len(self.running):
             request = self.running[index]
             if self.caches.grow(request, len(request.token_ids)):
                 run(request)
@@ -94,7 +101,7 @@ class Scheduler:
                 break
             self._start(self.waiting.pop(index))
             run(request)
-        return self._with_drafts(chunks, budget)
+        return self._with_drafts(chunks, max(budget, 0))
 
     def advance(self, chunk: Chunk, rejected: int = 0) -> None:
         """Records that a chunk was computed, and that the request has taken its output.
@@ -111,6 +118,7 @@ class Scheduler:
         if not self._runs_whole and end > request.computed + 1:
             end = self.caches.chunk_end(request, min(end, request.computed + budget))
         if request.prompt.images:
+            end = _outside_images(request, end) if self._whole_images else end
             end = self.encoder_cache.reserve(request, request.computed, end)
         return end
 
@@ -132,3 +140,13 @@ class Scheduler:
             request.admitted_at, request.cached_tokens = time.monotonic(), request.computed
             self.cache_queries += len(request.token_ids) if self.caches.prefix_caching else 0
             self.cache_hits += request.computed
+
+
+def _outside_images(request: Request, end: int) -> int:
+    """A chunk stops before an image that it would cut, or takes all of one that it starts with.
+
+    It may start inside one, after a cache hit: those keys were made with the whole image in sight.
+    """
+    for image in request.prompt.images_within(end, end):
+        return image.start if image.start > request.computed else image.end
+    return end

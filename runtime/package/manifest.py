@@ -39,6 +39,17 @@ class ProgramSpec(TypedDict):
     outputs: list[TensorSpec]
 
 
+class VideoSpec(TypedDict):
+    family: str
+    placeholder: str  # what stands for a video in the rendered text
+    token: str  # of each position that takes a row of its features
+    token_id: int
+    min_pixels: int | None  # of a frame
+    max_pixels: int | None
+    options: dict[str, Any]  # the build's fps, num_frames and max_video_pixels
+    settings: dict[str, Any]  # the family's own, laid over those for images
+
+
 class VisionSpec(TypedDict):
     family: str
     placeholder: str  # what the chat template writes for an image
@@ -48,6 +59,8 @@ class VisionSpec(TypedDict):
     min_pixels: int | None
     max_pixels: int | None
     settings: dict[str, Any]  # the family's own
+    video: NotRequired[VideoSpec]
+    two_way_tokens: NotRequired[int]  # the most of an image, where they all attend to each other
 
 
 class NamedPrompt(TypedDict):
@@ -151,9 +164,16 @@ def paged_groups(groups: Iterable[CacheGroup]) -> list[CacheGroup]:
     return [group for group in groups if group["kind"] != "recurrent"]
 
 
+def two_way_tokens(model: ModelSpec) -> int:
+    """0 if the decoder is causal throughout."""
+    return model["vision"].get("two_way_tokens", 0) if "vision" in model else 0
+
+
 def format_version_for(model: ModelSpec) -> int:
     """The oldest whose runtimes give this model's results, so that as many as can will read it."""
     pooling = model.get("pooling")
     if pooling and pooling.keys() & {"default_prompt_name", "truncate_dim"}:
+        return 2
+    if two_way_tokens(model):
         return 2
     return 2 if len(paged_groups(model.get("cache_groups", ()))) > 1 else 1

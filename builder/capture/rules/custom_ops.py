@@ -28,6 +28,8 @@ def _call(name: str, graph: Graph, result: Result, /, **arguments: Any) -> Layou
     """An op with a span and no other operand takes any layout. The rest take matrices."""
     op = ops.OPS[name]
     layouts = {key: x for key, x in arguments.items() if isinstance(x, Layout)}
+    if name == "regroup":  # the only op whose rows are not those of an operand
+        return as_matrix(graph, layouts["x"].viewed(layouts["x"].indices.reshape(result.shape)))
     if op.span and list(layouts) == ["x"]:
         x = (narrowed if op.span == 1 else in_runs)(graph, as_floats(graph, layouts["x"]))
         return x.over(graph.add_op(name, width_of(x.node), **arguments | {"x": x.node}))

@@ -125,11 +125,16 @@ def _attend(graph: Graph, scores: Scores, v: Layout, bounds: Layout | None) -> L
     arguments: dict[str, Any] = {name: as_matrix(graph, x).node for name, x in operands.items()}
     longest = value_of(inputs["positions"]).limit if "positions" in inputs else None
     if "cache" in inputs:
-        name, window, extras = "paged_attention", *decoder_settings(scores.biases, heads, longest)
+        window, is_two_way, extras = decoder_settings(scores.biases, heads, longest)
+        name = "two_way_paged_attention" if is_two_way else "paged_attention"
         extras["sinks"] = scores.sinks and scores.sinks.reshaped((heads,))
         arguments |= {key: inputs[key] for key in ("cache", *PAGING)}
         arguments |= {"layer": len(graph.calls(*PAGED_ATTENTIONS)), "head_dim": head_dim}
         arguments |= {"scale": scores.scale, "window": window, "softcap": scores.softcap}
+        if is_two_way:
+            if any(extras.values()):
+                raise UnsupportedModelError("its images attend both ways, with sinks or a bias")
+            arguments["lookahead"] = inputs["lookahead"]
     elif "cu_seqlens" in inputs and not scores.softcap and not scores.sinks:
         name, extras = "mm_encoder_attention", encoder_settings(scores.biases, heads, longest)
         arguments["cu_seqlens"] = bounds.node if bounds else inputs["cu_seqlens"]

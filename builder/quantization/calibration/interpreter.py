@@ -61,7 +61,7 @@ class Interpreter:
             if operand.op == "get_attr":
                 self._weights.pop(_unrounded(operand), None)
 
-    def inputs(self, texts: Texts, start: int = 0) -> Values:
+    def inputs(self, texts: Texts, start: int = 0, last_row_only: bool = False) -> Values:
         """For tokens that follow `start` others in each text."""
         count, rows = texts.ids.shape[1], torch.arange(texts.ids.numel())[:, None]
         bounds = torch.arange(len(texts) + 1)[:, None] * count
@@ -70,12 +70,13 @@ class Interpreter:
         known = {
             "token_ids": texts.ids.reshape(-1, 1),
             "positions": (start + rows % count) * axes,
-            "output_rows": rows,
+            "output_rows": rows[-1:] if last_row_only else rows,
             "query_starts": bounds,
             "cu_seqlens": bounds,
             "context_lengths": torch.full((len(texts), 1), start + count),
             "state_slots": torch.arange(len(texts))[:, None],
             "image_rows": torch.zeros_like(rows),
+            "lookahead": torch.zeros_like(rows),
             "token_types": torch.zeros_like(rows),
         }
         known |= {name: known[name] + x.flatten(0, 1) for name, x in texts.added.items()}
@@ -200,6 +201,7 @@ def _attention(
     chunk: int = 0,
     slopes: Tensor | None = None,
     sinks: Tensor | None = None,
+    lookahead: Tensor | None = None,
     **_: Any,
 ) -> Tensor:
     texts, length = len(context_lengths), int(context_lengths[0])
@@ -208,7 +210,9 @@ def _attention(
     if cache is not None:
         cache[:, :, :, length - count : length] = torch.stack([k, v])
         k, v = cache[:, :, :, :length]
-    bias = ops.causal_bias(torch.arange(length - count, length), length, window, chunk, slopes)
+    ahead = 0 if lookahead is None else lookahead.view(texts, 1, count, 1)
+    positions = torch.arange(length - count, length)
+    bias = ops.causal_bias(positions, length, window, chunk, slopes, ahead)
     # The heads that share a KV head are more rows of it.
     rows = q.reshape(texts, k.shape[1], -1, head_dim)
     if softcap or slopes is not None or sinks is not None:
@@ -219,7 +223,7 @@ def _attention(
         weights = scores.softmax(dim=-1)[..., :length].to(FAST)
         result = weights.reshape(texts, k.shape[1], -1, length) @ v
     else:
-        visible = bias.isfinite().repeat(q.shape[1] // k.shape[1], 1)
+        visible = bias.isfinite().tile(q.shape[1] // k.shape[1], 1)
         result = functional.scaled_dot_product_attention(rows, k, v, visible, scale=scale)
     return result.reshape(q.shape).transpose(1, 2).reshape(texts * count, -1)
 

@@ -7,7 +7,7 @@ import torch
 
 from aotpack.builder.errors import BuildError
 from aotpack.builder.progress import Progress
-from aotpack.builder.quantization.calibration.interpreter import Interpreter
+from aotpack.builder.quantization.calibration.interpreter import Cache, Interpreter
 from aotpack.builder.quantization.calibration.texts import Texts
 from aotpack.builder.source.text_settings import TextSettings
 from aotpack.runtime.errors import RequestError
@@ -53,4 +53,16 @@ def generate(model: Interpreter, texts: Texts, progress: Progress) -> None:
         draws = torch.rand(len(ids), 1, generator=random) * bounds[:, -1:]
         drawn = torch.searchsorted(bounds, draws)[:, 0]
         ids[:, position] = torch.where(ids[:, position] < 0, drawn, ids[:, position])
+        _read_images_again(model, texts, position, cache)
         progress.advance()
+
+
+def _read_images_again(model: Interpreter, texts: Texts, position: int, cache: Cache) -> None:
+    """Tokens that came one at a time saw nothing ahead. So where an image that attends both ways
+    ends at this position, its text runs again at once, and its cache is written over."""
+    if (lookahead := texts.added.get("lookahead")) is None:
+        return
+    for index in (lookahead[:, position - 1, 0] == 1).nonzero()[:, 0].tolist():
+        own = slice(index, index + 1)
+        inputs = model.inputs(texts[own, : position + 1], last_row_only=True)
+        model.run(inputs, {node: x[:, own] for node, x in cache.items()})

@@ -9,8 +9,9 @@ import transformers
 from PIL.Image import Image, Resampling
 from torch import Tensor
 
+from aotpack.builder import ops
 from aotpack.builder.errors import BuildError, UnsupportedModelError
-from aotpack.builder.graph import Value
+from aotpack.builder.graph import Rows, Value
 from aotpack.builder.source.json_files import read_json
 from aotpack.builder.source.plain_copy import plain_copy
 from aotpack.runtime.inputs.images.family import PixelRange
@@ -22,6 +23,9 @@ class Adapter(ABC):
     sample_pixels: ClassVar[PixelRange]  # keeps the verification's image small
     equal_processors: ClassVar[tuple[str, ...]] = ()  # other classes that do the same
     shared_sizes: ClassVar[Mapping[str, str]] = {}  # the processor's names, and the config's
+    tower_type: ClassVar[str | None] = None  # its model_type, where a config may name any
+    refused_switches: ClassVar[tuple[str, ...]] = ()  # of the processor
+    token_types: ClassVar[str | None] = None  # the model's argument that marks an image's tokens
 
     def __init__(self, folder: Path, model: Any) -> None:
         self.model = model
@@ -38,11 +42,17 @@ class Adapter(ABC):
                 raise BuildError("the checkpoint has no valid preprocessor_config.json") from None
             except Exception as error:  # transformers takes any values, and fails when it uses them
                 raise BuildError(f"preprocessor_config.json is not valid: {error}") from None
+        self.prompt_settings = read_json(folder / "processor_config.json")
         self._refuse_other_processing(str(saved.get("image_processor_type")))
+        self._refuse_other_prompts()
+        self.check()
 
     def _refuse_other_processing(self, saved_class: str) -> None:
         if not self.processor.do_resize:
             raise UnsupportedModelError("its image processor does not resize (do_resize)")
+        for switch in ("do_center_crop", *self.refused_switches):
+            if getattr(self.processor, switch, None):
+                raise UnsupportedModelError(f"its image processor sets {switch}")
         kind = saved_class.removesuffix("Fast").removesuffix("Pil")
         own = self.processor_class.removesuffix("Pil")
         if kind in dir(transformers) and kind not in (own, *self.equal_processors):
@@ -57,6 +67,43 @@ class Adapter(ABC):
                     f"its image processor's {setting} is {given}, and its vision tower's {size} is "
                     f"{needed}. Take the preprocessor_config.json of the original model."
                 )
+
+    def _refuse_other_prompts(self) -> None:
+        for setting, needed in self.prompt_sizes().items():
+            if (given := self.prompt_settings.get(setting, needed)) != needed:
+                raise BuildError(
+                    f"its processor's {setting} is {given}, and config.json implies {needed}. Take "
+                    "the processor_config.json of the original model."
+                )
+        config = self.model.config
+        if config.image_token_id >= config.get_text_config().vocab_size:
+            raise UnsupportedModelError("its image_token_id is not below its vocab_size")
+
+    def check(self) -> None:  # noqa: B027
+        """Refuses any other setting that a package would not follow."""
+
+    def prompt_sizes(self) -> dict[str, int]:
+        """What processor_config.json may set, and only to these values."""
+        return {}
+
+    @property
+    def merge_size(self) -> int:
+        """The side of the square of patches that becomes one token."""
+        return 1
+
+    def patch_inputs(self, **widths: int) -> dict[str, Value]:
+        """For `inputs`: the patches and their bounds, and that many integers for each patch."""
+        patches = Rows("tokens", self.merge_size**2)
+        return {
+            "patches": Value(patches, 3 * self.config.patch_size**2),
+            **{name: Value(patches, width, "int32") for name, width in widths.items()},
+            "cu_seqlens": Value(Rows("bounds"), 1, "int32"),
+        }
+
+    def by_token(self, patches: Tensor) -> Tensor:
+        """Rows that come one square after another, as [tokens, patches of a token, width]."""
+        count, width = self.merge_size**2, patches.shape[1]
+        return ops.regroup(patches, count * width).view(-1, count, width)
 
     def pixel_range(self) -> PixelRange:
         return PixelRange(None, None)
@@ -93,7 +140,39 @@ class Adapter(ABC):
 
     def reference_inputs(self, image: Image, token_ids: Tensor) -> dict[str, Tensor]:
         """What the unmodified model takes for this image, beside the tokens."""
-        return self.processed(image, self.sample_pixels)
+        inputs = self.processed(image, self.sample_pixels)
+        if self.token_types:
+            inputs[self.token_types] = (token_ids == self.model.config.image_token_id).int()
+        return inputs
+
+    def marks(self, tokenizer: Any) -> dict[str, str]:
+        """More settings: the text of the tokens that the processor writes around an image.
+
+        One named "placeholder" is what the chat template writes, if that is not the image token.
+        """
+        return {}
+
+    def two_way_layers(self) -> tuple[str, ...]:
+        """The decoder's layer types in which each of an image's tokens sees all the others."""
+        return ()
+
+    def two_way_tokens(self) -> int:
+        """With such layers, the most tokens that one piece can have."""
+        return 0
+
+    def embed(self, model: Any, token_ids: Tensor) -> tuple[Tensor, dict[str, Any]]:
+        """The tokens' embeddings, and any other arguments that the decoder takes for them."""
+        return model.get_input_embeddings()(token_ids), {}
+
+    def logits(self, model: Any, hidden: Tensor) -> Any:
+        return model.get_output_embeddings()(hidden)
+
+
+def special_tokens(tokenizer: Any, *names: str) -> list[str]:
+    """Those that a processor asks the tokenizer for by name."""
+    if missing := [name for name in names if not getattr(tokenizer, name, None)]:
+        raise BuildError(f"tokenizer_config.json names no {missing[0]}")
+    return [str(getattr(tokenizer, name)) for name in names]
 
 
 def _by_channel(given: Any) -> list[float]:

@@ -9,7 +9,7 @@ from aotpack.runtime.engine.caches.attention import most_window_blocks
 from aotpack.runtime.errors import OptionError
 from aotpack.runtime.host import usable_memory
 from aotpack.runtime.package.cache_groups import cache_groups
-from aotpack.runtime.package.manifest import CacheGroup, Manifest
+from aotpack.runtime.package.manifest import CacheGroup, Manifest, two_way_tokens
 from aotpack.runtime.params.engine import EngineOptions
 from aotpack.runtime.sizes import format_size, parse_size
 from aotpack.runtime.targets import DeviceMemoryExecutor, Executor, RecurrentExecutor
@@ -34,7 +34,8 @@ class Needs:
 
     @classmethod
     def of(cls, executor: Executor, manifest: Manifest, options: EngineOptions) -> "Needs":
-        return cls(executor, cache_groups(manifest), options.max_num_batched_tokens)
+        longest_chunk = max(options.max_num_batched_tokens, two_way_tokens(manifest["model"]))
+        return cls(executor, cache_groups(manifest), longest_chunk)
 
     @property
     def state_bytes(self) -> int:

@@ -24,6 +24,9 @@ def _paged_attention(c: Emitter, node: Node, window: int, softcap: float, **op: 
     q, k, head_dim = op["q"], op["k"], op["head_dim"]
     tensors = ", ".join(c.tensor(op[name]) for name in PAGING)
     c.require_no_fault(f"check_paging((Paging){{{tensors}}}, {c.rows(node)})")
+    if lookahead := op.get("lookahead"):
+        bounds = c.tensor(op["query_starts"])
+        c.require_no_fault(f"check_lookahead({c.tensor(lookahead)}, {bounds})")
     contents = _cached_contents(op)
     is_cached = contents in c.cached_layers
     if not is_cached:
@@ -50,6 +53,7 @@ def _paged_attention(c: Emitter, node: Node, window: int, softcap: float, **op: 
         block_offset=layer.block_offset,
         window=window,
         chunk=op.get("chunk"),
+        lookahead=lookahead,
     )
 
 

@@ -25,6 +25,7 @@ static const char *const INPUT_NAMES[INPUT_KINDS] = {
     [STATE] = "state",
     [IMAGE_FEATURES] = "image_features",
     [IMAGE_ROWS] = "image_rows",
+    [LOOKAHEAD] = "lookahead",
     [POOLED] = "pooled",
 };
 

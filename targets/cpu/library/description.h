@@ -40,6 +40,7 @@ typedef enum {
   STATE,
   IMAGE_FEATURES,
   IMAGE_ROWS,
+  LOOKAHEAD,
   POOLED,
   INPUT_KINDS,
 } Input;

@@ -83,6 +83,7 @@ aotpack_status step(aotpack_model *model, const Tokens *tokens, size_t end, size
       [STATE_SLOTS] = {zeros.data, 1, 1},
       [STATE] = {model->state.data, 1, sizes->state_bytes},
       [IMAGE_ROWS] = zeros,
+      [LOOKAHEAD] = zeros,
   };
   inputs[POSITIONS] = positions(model, take(&space, count, axes), start);
   inputs[OUTPUT_ROWS] = arange(take(&space, rows, 1), first_wanted - start);

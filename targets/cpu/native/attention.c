@@ -67,6 +67,8 @@ INLINE size_t first_key_of(const Sequence *sequence, size_t position) {
 }
 
 INLINE size_t end_key_of(const Sequence *sequence, size_t position) {
+  if (sequence->lookahead)
+    return position + 1 + sequence->lookahead[position - sequence->first_position];
   if (sequence->causal) return position + 1;
   return sequence->window ? min_size(position + sequence->window, sequence->rows) : sequence->rows;
 }

@@ -19,9 +19,10 @@ typedef struct {
 typedef struct {
   size_t first_row, rows, first_position;
   Pages pages;
-  bool causal;    // otherwise a row sees the keys of later rows too
-  size_t window;  // a row sees no key this far away or further; 0 for none
-  size_t chunk;   // a row sees only its own run of this many positions; 0 for none
+  bool causal;               // otherwise a row sees the keys of later rows too
+  size_t window;             // a row sees no key this far away or further; 0 for none
+  size_t chunk;              // a row sees only its own run of this many positions; 0 for none
+  const int32_t *lookahead;  // optional, if causal: how many later rows each of its rows sees
 } Sequence;
 
 // Writes each row's key and value to the cache, unless they are there, and then attends. The

@@ -185,12 +185,14 @@ typedef struct {
   aot_tensor query_starts, context_lengths, block_table, cache;
 } Paging;
 const char *check_paging(Paging paging, int64_t rows);
+const char *check_lookahead(aot_tensor lookahead, aot_tensor query_starts);
 
 typedef struct {
   Attention attention;
   Paging paging;
-  size_t block_offset;   // of this layer's pages in a block
-  size_t window, chunk;  // 0 for none
+  size_t block_offset;       // of this layer's pages in a block
+  size_t window, chunk;      // 0 for none
+  const int32_t *lookahead;  // optional: how many later rows each row sees too
 } PagedAttention;
 void paged_attention(Pool *pool, const PagedAttention *op);
 

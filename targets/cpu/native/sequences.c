@@ -38,6 +38,19 @@ const char *check_paging(Paging paging, int64_t rows) {
   return NULL;
 }
 
+// Comes after check_paging. The kernels take a batch's last query for the one that sees furthest.
+const char *check_lookahead(aot_tensor lookahead, aot_tensor query_starts) {
+  const int32_t *ahead = lookahead.data, *starts = query_starts.data;
+  int64_t last_seen = 0;
+  for (int64_t i = 1; i < query_starts.rows; i++)
+    for (int64_t row = starts[i - 1]; row < starts[i]; row++) {
+      if (ahead[row] < 0 || ahead[row] >= starts[i] - row) return "lookahead is out of range";
+      if (row + ahead[row] < last_seen) return "lookahead ends before an earlier row's";
+      last_seen = row + ahead[row];
+    }
+  return NULL;
+}
+
 static Sequence request_at(const PagedAttention *op, size_t index) {
   const Paging *paging = &op->paging;
   const int32_t *starts = paging->query_starts.data, *lengths = paging->context_lengths.data;
@@ -45,7 +58,9 @@ static Sequence request_at(const PagedAttention *op, size_t index) {
   size_t rows = starts[index + 1] - starts[index];
   Pages pages = {(uint8_t *)paging->cache.data + op->block_offset, paging->cache.columns,
                  page_bytes(&op->attention), table + index * paging->block_table.columns};
-  return (Sequence){starts[index], rows, lengths[index] - rows, pages, true, op->window, op->chunk};
+  const int32_t *lookahead = op->lookahead ? op->lookahead + starts[index] : NULL;
+  size_t past = lengths[index] - rows;
+  return (Sequence){starts[index], rows, past, pages, true, op->window, op->chunk, lookahead};
 }
 
 void paged_attention(Pool *pool, const PagedAttention *op) {
@@ -72,7 +87,7 @@ void mm_encoder_attention(Pool *pool, const EncoderAttention *op) {
           used + blocks > 2 * ceil_div(op->attention.rows, BLOCK))
         break;
       Pages pages = {op->scratch + used * op->attention.kv_heads * page, page, blocks * page, NULL};
-      sequences[count++] = (Sequence){starts[next], rows, 0, pages, false, op->window, 0};
+      sequences[count++] = (Sequence){starts[next], rows, 0, pages, false, op->window, 0, NULL};
       used += blocks;
     }
     if (count) {
