@@ -21,6 +21,7 @@ from aotpack.runtime.errors import RequestError
 from aotpack.runtime.inputs.context_length import too_long
 from aotpack.runtime.inputs.prompts import InputProcessor
 from aotpack.runtime.package import Package
+from aotpack.runtime.package.manifest import two_way_tokens
 from aotpack.runtime.package.tasks import main_program
 from aotpack.runtime.params.engine import EngineOptions
 from aotpack.runtime.params.sampling import SamplingParams, is_within
@@ -43,8 +44,11 @@ class Frontend:
         self.prompts = InputProcessor(package, options)
         longest = resolve_max_model_len(options, self.model["max_model_len"])
         is_encoder = main_program(self.manifest) == "encoder"
+        # An encoder's text runs whole, and so does an image that attends both ways.
+        overrun = options.max_num_batched_tokens + two_way_tokens(self.model)
+        for_executor = options.for_executor(longest if is_encoder else overrun)
         with ExitStack() as on_failure:
-            executor = open_executor(package, options.for_executor(longest if is_encoder else 0))
+            executor = open_executor(package, for_executor)
             on_failure.callback(executor.close)
             draft = None
             tokenizer = self.prompts.tokenizer
