@@ -3,7 +3,10 @@
 from transformers import PreTrainedConfig
 
 from aotpack.builder.source.vision.adapter import Adapter
+from aotpack.builder.source.vision.gemma3 import Gemma3
+from aotpack.builder.source.vision.gemma4 import Gemma4
 from aotpack.builder.source.vision.idefics3 import Idefics3
+from aotpack.builder.source.vision.mistral3 import Mistral3
 from aotpack.builder.source.vision.qwen_vl import Qwen2VL, Qwen3VL, Qwen25VL
 
 ADAPTERS: dict[str, type[Adapter]] = {
@@ -15,8 +18,13 @@ ADAPTERS: dict[str, type[Adapter]] = {
     "qwen3_5_moe": Qwen3VL,
     "idefics3": Idefics3,
     "smolvlm": Idefics3,
+    "gemma3": Gemma3,
+    "gemma4": Gemma4,
+    "mistral3": Mistral3,
 }
 
 
 def adapter_class(config: PreTrainedConfig) -> type[Adapter] | None:
-    return ADAPTERS.get(config.model_type)
+    """None if the tower is not the one that the family's adapter knows, or if there is none."""
+    adapter, tower = ADAPTERS.get(config.model_type), getattr(config, "vision_config", None)
+    return adapter if adapter and tower and adapter.tower_type in (None, tower.model_type) else None
