@@ -70,6 +70,14 @@ class NamedPrompt(TypedDict):
     pooled_from: int  # the first position that is pooled, counting any start token
 
 
+class PoolingChat(TypedDict):
+    """How an input to pool passes through the chat template."""
+
+    wraps_texts: bool  # and not only inputs that have an image or a video
+    variables: dict[str, Any]  # the template's, such as add_generation_prompt
+    add_special_tokens: bool  # the tokenizer's own, around what the template gives
+
+
 class PoolingSpec(TypedDict):
     """Hidden rows are pooled, then pass the `head` program if there is one, then `activation`."""
 
@@ -82,6 +90,7 @@ class PoolingSpec(TypedDict):
     default_prompt_name: NotRequired[str]  # only of a prompt that is not empty
     truncate_dim: NotRequired[int]  # the columns that stay after `activation`; under `width`
     matryoshka_dimensions: NotRequired[list[int]]  # the widths that the model was trained for
+    chat: NotRequired[PoolingChat]
 
 
 class CacheGroup(TypedDict):
@@ -172,7 +181,7 @@ def two_way_tokens(model: ModelSpec) -> int:
 def format_version_for(model: ModelSpec) -> int:
     """The oldest whose runtimes give this model's results, so that as many as can will read it."""
     pooling = model.get("pooling")
-    if pooling and pooling.keys() & {"default_prompt_name", "truncate_dim"}:
+    if pooling and pooling.keys() & {"default_prompt_name", "truncate_dim", "chat"}:
         return 2
     if two_way_tokens(model):
         return 2
