@@ -86,7 +86,7 @@ def make_cases(package: Package, checkpoint: Checkpoint) -> tuple[RowsCase, list
         prompt = prompts.from_rendered(text, [ImageSource(picture, "the sample")], pixels)
         input_ids = torch.tensor([prompt.token_ids])
         inputs = {"input_ids": input_ids, **vision.reference_inputs(picture, input_ids)}
-        cases.append(RowsCase(prompt, inputs))
+        cases.append(RowsCase(prompt, inputs, prose.is_hidden))
     return prose, cases
 
 

@@ -38,7 +38,7 @@ class Idefics3(Adapter):
 
     def call_tower(self, model: Any, inputs: Mapping[str, Tensor]) -> Sequence[Tensor]:
         """The host has cut the patches, and put those that make one token side by side."""
-        tower, connector = model.model.vision_model, model.model.connector
+        tower, connector = model.base_model.vision_model, model.base_model.connector
 
         def embed(pixel_values: Tensor, **_: Any) -> Any:
             positions = tower.embeddings.position_embedding(inputs["position_ids"][:, 0])
@@ -63,7 +63,7 @@ class Idefics3(Adapter):
     def _position_ids(self) -> list[int]:
         """Asked of the model, which finds them by rounding fractions."""
         embeddings, side = (
-            self.model.model.vision_model.embeddings,
+            self.model.base_model.vision_model.embeddings,
             self._tile // self.config.patch_size,
         )
         ids: list[int] = []

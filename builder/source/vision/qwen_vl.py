@@ -48,7 +48,7 @@ class Qwen2VL(Adapter):
         }
 
     def call_tower(self, model: Any, inputs: Mapping[str, Tensor]) -> Sequence[Tensor]:
-        return [self._call(model.model.visual, inputs).pooler_output]
+        return [self._call(model.base_model.visual, inputs).pooler_output]
 
     def large_sample_pixels(self, max_pixels: int | None) -> PixelRange:
         # A run may raise the build's limit again.
@@ -87,7 +87,7 @@ class Qwen25VL(Qwen2VL):
         }
 
     def call_tower(self, model: Any, inputs: Mapping[str, Tensor]) -> Sequence[Tensor]:
-        tower = model.model.visual
+        tower = model.base_model.visual
         with mock.patch.object(tower, "permute_input_for_window_attn", lambda x, *_, **__: x):
             output = self._call(
                 tower,
@@ -103,14 +103,16 @@ class Qwen3VL(Qwen2VL):
     """It interpolates learned positions, and may feed several of its layers to the decoder."""
 
     def settings(self) -> dict[str, Any]:
-        return super().settings() | {"position_grid": self.model.model.visual.num_grid_per_side}
+        return super().settings() | {
+            "position_grid": self.model.base_model.visual.num_grid_per_side
+        }
 
     def inputs(self) -> dict[str, Value]:
         taps = {"tap_ids": Value(self._patches, 4, "int32"), "tap_shares": Value(self._patches, 4)}
         return super().inputs() | taps
 
     def call_tower(self, model: Any, inputs: Mapping[str, Tensor]) -> Sequence[Tensor]:
-        tower = model.model.visual
+        tower = model.base_model.visual
         taps = {"interp_indices": inputs["tap_ids"], "interp_weights": inputs["tap_shares"]}
         table = tower.pos_embed.weight
         with mock.patch.object(tower.pos_embed, "forward", lambda ids: _Taps(ids, table)):
