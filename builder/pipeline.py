@@ -20,9 +20,10 @@ from aotpack.builder.source.pooling import Convert
 from aotpack.builder.source.text_settings import read_text_settings
 from aotpack.builder.verify.check import unverified, verify_package
 from aotpack.runtime.inputs.images.family import PixelRange
-from aotpack.runtime.inputs.images.prompts import MODEST_PIXELS
+from aotpack.runtime.inputs.images.settings import MODEST_PIXELS
 from aotpack.runtime.inputs.prompts import CHAT, TOKENIZER
 from aotpack.runtime.package.manifest import Manifest, format_version_for
+from aotpack.runtime.params.video import VideoOptions
 
 _PHONE_PHOTO_PIXELS = 4032 * 3024
 
@@ -40,6 +41,9 @@ def build(
     target_options: Mapping[str, str | int] | None = None,
     min_pixels: int | None = None,
     max_pixels: int | None = None,
+    fps: float | None = None,
+    num_frames: int | None = None,
+    max_video_pixels: int | None = None,
     verify: bool = True,
     progress: Progress | None = None,
     dump: str | os.PathLike[str] | None = None,
@@ -63,7 +67,8 @@ def build(
         path = Path(output or Path("artifacts", f"{name}-{target}.pkg"))
         with writing(path) as writer:
             pixels = PixelRange(min_pixels, max_pixels)
-            _compile(checkpoint, backend, weights, pixels, verify, writer, stages)
+            video = VideoOptions(fps, num_frames, max_video_pixels)
+            _compile(checkpoint, backend, weights, pixels, video, verify, writer, stages)
     return path
 
 
@@ -72,6 +77,7 @@ def _compile(
     backend: Backend,
     weights: str,
     pixels: PixelRange,
+    video: VideoOptions,
     verify: bool,
     writer: PackageWriter,
     progress: Progress,
@@ -82,7 +88,7 @@ def _compile(
     progress.stage("Exporting the model")
     graphs = capture_programs(checkpoint)
     implementations = backend.prepare(graphs)
-    spec = model_spec(checkpoint, graphs, text, pixels)
+    spec = model_spec(checkpoint, graphs, text, pixels, video)
     if "vision" in spec and not pixels.max_pixels:
         _warn_of_large_images(spec["vision"]["max_pixels"], progress)
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from aotpack.cli.options import pixel_options, take_package, trust_options
+from aotpack.cli.options import pixel_options, take_package, trust_options, video_options
 from aotpack.cli.report import print_rows, verification_rows
 from aotpack.runtime.errors import PluginError
 from aotpack.runtime.package import Package
@@ -92,6 +92,7 @@ def model_options(command: Callable[..., None]) -> Callable[..., None]:
 @click.option("--verify/--no-verify", default=True, help="Hold the package to transformers.")
 @click.option("--dump", metavar="DIR", help="Write the graphs after each stage, and the code.")
 @pixel_options
+@video_options
 @click.pass_context
 def build(context: click.Context, /, **flags: Any) -> None:
     """Compile MODEL into one package, and print the package's path.

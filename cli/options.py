@@ -13,7 +13,7 @@ from aotpack.runtime.api.llm import LLM
 from aotpack.runtime.errors import RequestError
 from aotpack.runtime.package import Package
 from aotpack.runtime.package.tasks import Task, require_task
-from aotpack.runtime.params.engine import DEFAULT_MAX_IMAGES, EngineOptions, parse_image_limit
+from aotpack.runtime.params.engine import DEFAULT_MEDIA_LIMITS, EngineOptions, parse_media_limits
 from aotpack.runtime.params.sampling import SamplingParams
 from aotpack.runtime.params.speculative import parse_speculative_config
 from aotpack.runtime.sizes import parse_size
@@ -58,8 +58,14 @@ def _together(*options: Decorator) -> Decorator:
 
 
 pixel_options = _together(
-    integer_option("--min-pixels", None, "Enlarge a smaller image to this area."),
-    integer_option("--max-pixels", None, "Shrink a larger image to this area."),
+    integer_option("--min-pixels", None, "Enlarge a smaller image or frame to this area."),
+    integer_option("--max-pixels", None, "Shrink a larger image or frame to this area."),
+)
+
+video_options = _together(
+    click.option("--fps", type=float, help="Take this many frames from each second of a video."),
+    integer_option("--num-frames", None, "Take this many frames, or at most so many with --fps."),
+    integer_option("--max-video-pixels", None, "Shrink a video's frames to this area in all."),
 )
 
 trust_options = _together(
@@ -97,6 +103,7 @@ engine_options = _together(
         help="Keep a special token's text as text, unless the chat template wrote it.",
     ),
     pixel_options,
+    video_options,
 )
 
 media_options = _together(
@@ -104,7 +111,7 @@ media_options = _together(
         "--allowed-media-domains",
         metavar="HOST",
         multiple=True,
-        help="Fetch image URLs from this host. Repeatable, or separated by commas.",
+        help="Fetch image and video URLs from this host. Repeatable, or separated by commas.",
     ),
     click.option("--allowed-local-media-path", metavar="DIR", help="Read file: URLs under this."),
     integer_option(
@@ -112,8 +119,8 @@ media_options = _together(
     ),
     _json_option(
         "--limit-mm-per-prompt",
-        parse_image_limit,
-        f'Images in one request.  [default: {{"image": {DEFAULT_MAX_IMAGES}}}]',
+        parse_media_limits,
+        f"Images and videos in one request.  [default: {json.dumps(DEFAULT_MEDIA_LIMITS)}]",
     ),
 )
 

@@ -34,15 +34,11 @@ def checkpoint(store):
             return name
         from support.checkpoints import write_text_model
         from support.pooling_checkpoints import POOLING_MODELS, PROMPTED_MODELS, write_pooling_model
-        from support.vision_checkpoints import (
-            RECURRENT_VISION_MODELS,
-            VISION_MODELS,
-            write_vision_model,
-        )
+        from support.vision_checkpoints import ALL_VISION_MODELS, write_vision_model
 
         with FileLock(store / f"{name}.lock"):
             if not (store / name).exists():
-                writers = dict.fromkeys(VISION_MODELS | RECURRENT_VISION_MODELS, write_vision_model)
+                writers = dict.fromkeys(ALL_VISION_MODELS, write_vision_model)
                 writers |= dict.fromkeys(POOLING_MODELS | PROMPTED_MODELS, write_pooling_model)
                 write = writers.get(name, write_text_model)
                 write(name, store / f"{name}.partial").rename(store / name)

@@ -10,14 +10,22 @@ from aotpack.builder.errors import BuildError, UnsupportedModelError
 from aotpack.builder.graph import Graph, width_of
 from aotpack.builder.source.checkpoint import Checkpoint
 from aotpack.builder.source.text_settings import TextSettings
+from aotpack.builder.source.vision.video import read_video_spec
 from aotpack.runtime.errors import OptionError
 from aotpack.runtime.inputs.images.family import PixelRange
-from aotpack.runtime.inputs.images.prompts import overridden
+from aotpack.runtime.inputs.images.settings import overridden
 from aotpack.runtime.package.manifest import ModelSpec, NamedPrompt, PoolingSpec, VisionSpec
+from aotpack.runtime.params.video import VIDEO_FLAGS, VideoOptions
+
+_MODELS_OWN = VideoOptions()
 
 
 def model_spec(
-    checkpoint: Checkpoint, graphs: Mapping[str, Graph], text: TextSettings, pixels: PixelRange
+    checkpoint: Checkpoint,
+    graphs: Mapping[str, Graph],
+    text: TextSettings,
+    pixels: PixelRange,
+    video: VideoOptions = _MODELS_OWN,
 ) -> ModelSpec:
     config = checkpoint.config.get_text_config()
     body = next(iter(graphs.values()))
@@ -31,9 +39,11 @@ def model_spec(
     if checkpoint.pooling:
         spec["pooling"] = _pooling_spec(checkpoint, graphs.get("head", body), text)
     if checkpoint.vision:
-        spec["vision"] = _vision_spec(checkpoint, graphs["vision"], text, pixels)
+        spec["vision"] = _vision_spec(checkpoint, graphs["vision"], text, pixels, video)
     elif any(pixels):
         raise OptionError("--min-pixels and --max-pixels are for a model that takes images")
+    if any(video) and "video" not in spec.get("vision", ()):
+        raise OptionError(f"{VIDEO_FLAGS} are for a model that takes video")
     return spec
 
 
@@ -101,7 +111,11 @@ def _refuse_full_context(checkpoint: Checkpoint, prompt_tokens: int) -> None:
 
 
 def _vision_spec(
-    checkpoint: Checkpoint, tower: Graph, text: TextSettings, pixels: PixelRange
+    checkpoint: Checkpoint,
+    tower: Graph,
+    text: TextSettings,
+    pixels: PixelRange,
+    video: VideoOptions,
 ) -> VisionSpec:
     vision = checkpoint.vision
     assert vision
@@ -109,14 +123,24 @@ def _vision_spec(
     placeholder = text.tokenizer.id_to_token(token_id)
     if placeholder is None:
         raise BuildError(f"the tokenizer has no token {token_id}, which is the image_token_id")
-    pixels = overridden(vision.pixel_range(), *pixels)
-    return VisionSpec(
+    least, most = overridden(vision.pixel_range(), *pixels)
+    marks = vision.marks(checkpoint.tokenizer)
+    spec = VisionSpec(
         family=vision.family,
-        placeholder=placeholder,
+        placeholder=marks.get("placeholder", placeholder),
         token_id=token_id,
         feature_width=sum(map(width_of, tower.outputs)),
         position_axes=rotary.position_axes(checkpoint.skeleton, takes_images=True),
-        min_pixels=pixels.min_pixels,
-        max_pixels=pixels.max_pixels,
-        settings=vision.settings(),
+        min_pixels=least,
+        max_pixels=most,
+        settings=vision.settings() | marks,
     )
+    if vision.two_way_layers():
+        spec["two_way_tokens"] = vision.two_way_tokens()
+    folder = checkpoint.files.folder
+    if clips := read_video_spec(folder, checkpoint.config, text.tokenizer.token_to_id):
+        of_frames = overridden(PixelRange(clips["min_pixels"], clips["max_pixels"]), *pixels)
+        clips["min_pixels"], clips["max_pixels"] = of_frames
+        clips["options"] = _MODELS_OWN.overridden(*video)._asdict()
+        spec["video"] = clips
+    return spec

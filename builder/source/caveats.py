@@ -12,7 +12,7 @@ from aotpack.builder.source.tokenizer import has_tokenizer
 
 _NAMING_CODE = (
     *("config.json", "tokenizer_config.json"),
-    *("processor_config.json", "preprocessor_config.json"),
+    *("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json"),
 )
 _OWN_GENERATE = "custom_generate/generate.py"
 

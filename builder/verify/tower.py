@@ -12,7 +12,7 @@ from torch import Tensor
 from aotpack.builder.source.checkpoint import Checkpoint
 from aotpack.builder.verify.picture import draw_large_picture
 from aotpack.builder.verify.reference import Reference
-from aotpack.runtime.inputs.images.prompts import FAMILIES
+from aotpack.runtime.inputs.images.families import FAMILIES
 from aotpack.runtime.package import Package
 from aotpack.runtime.replay import relative_error
 from aotpack.runtime.targets import Array

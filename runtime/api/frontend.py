@@ -91,7 +91,7 @@ class Frontend:
                 stream=stream,
                 tokenizer=self.prompts.tokenizer,
                 end_ids=self.model["end_token_ids"],
-                max_model_len=self.engine.max_model_len,
+                max_model_len=min(self.engine.max_model_len, self._room_in_positions(prompt)),
                 grammar=grammar,
             )
             for index in range(params.n)
@@ -139,6 +139,11 @@ class Frontend:
             message = f"dimensions must be one that this model lists ({listed}), not {asked}"
             raise RequestError(message, "dimensions")
 
+    def _room_in_positions(self, prompt: Prompt) -> int:
+        """In tokens. A video's time can run the positions ahead of them."""
+        last = len(prompt.token_ids) if prompt.positions is None else int(prompt.positions.max()) + 1
+        return self.model["max_model_len"] - last + len(prompt.token_ids)
+
     def _check_length(self, prompt: Prompt, room: int) -> None:
         length, limit = len(prompt.token_ids), self.engine.max_model_len
         if not length:
@@ -146,3 +151,9 @@ class Frontend:
         if length + room > limit:
             advice = "The answer needs room in it too." if room else ""
             raise too_long(f"it has {length} tokens", limit, "prompt", advice=advice)
+        if length + room > self._room_in_positions(prompt):
+            message = (
+                "the video is too long: this model counts its time in positions, and has "
+                f"{self.model['max_model_len']} of them. Send a shorter one."
+            )
+            raise RequestError(message, "messages", code="context_length_exceeded")

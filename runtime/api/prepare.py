@@ -35,7 +35,7 @@ class SchedulingKeywords(TypedDict, total=False):
 
 class ChatKeywords(SchedulingKeywords, total=False):
     chat_template_kwargs: Mapping[str, Any] | None
-    mm_processor_kwargs: Mapping[str, int] | None
+    mm_processor_kwargs: Mapping[str, Any] | None
 
 
 class PoolingKeywords(SchedulingKeywords, total=False):
@@ -201,7 +201,7 @@ def _prompts_of(
     given: Sequence[Any],
     plain_too: bool = False,
     chat_template_kwargs: Mapping[str, Any] | None = None,
-    mm_processor_kwargs: Mapping[str, int] | None = None,
+    mm_processor_kwargs: Mapping[str, Any] | None = None,
     **scheduling: Unpack[SchedulingKeywords],
 ) -> list[Prompt]:
     prompts = [

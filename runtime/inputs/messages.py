@@ -1,6 +1,6 @@
 """Brings messages in OpenAI's forms into the form that chat templates expect."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from aotpack.runtime.errors import RequestError
@@ -9,22 +9,30 @@ Message = Mapping[str, Any]
 
 # The types of part that hold text, each with the key that holds it.
 _TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
-_IMAGE_TYPES = ("image_url", "image", "image_pil")
-_VIDEO_TYPES = ("video_url", "video")
+_MEDIA_KINDS = dict.fromkeys(("image_url", "image", "image_pil"), "image")
+_MEDIA_KINDS |= dict.fromkeys(("video_url", "video"), "video")
+# What a part may choose for itself.
+_PART_OPTIONS = {
+    "image": ("pages",),
+    "video": ("fps", "num_frames", "min_pixels", "max_pixels", "max_video_pixels"),
+}
+_REBUILD = "If its family takes video, build the package again."
 
 
 class ImageSource(NamedTuple):
     value: Any  # a URL, bytes, a path or a Pillow image
     where: str  # the field that it came from
+    kind: str = "image"  # or "video"
+    options: tuple[tuple[str, Any], ...] = ()
 
 
 def normalize(
-    messages: Sequence[Message], *, takes_images: bool = False
+    messages: Sequence[Message], kinds: Collection[str] = ()
 ) -> tuple[list[dict[str, Any]], list[ImageSource]]:
-    """The messages for the template, and their images in order."""
+    """The messages for the template, and their files in order. `kinds` are those that it takes."""
     if not isinstance(messages, list | tuple) or not messages:
         raise RequestError("messages must be a list of at least one message", "messages")
-    normalized, images = [], list[ImageSource]()
+    normalized, sources = [], list[ImageSource]()
     for index, message in enumerate(messages):
         where = f"messages[{index}]"
         if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
@@ -36,9 +44,9 @@ def normalize(
         content = result.get("content", "")
         if not content and isinstance(result.get("refusal"), str):
             content = result["refusal"]
-        result["content"] = _content(content, f"{where}.content", images if takes_images else None)
+        result["content"] = _content(content, f"{where}.content", kinds, sources)
         normalized.append(result)
-    return normalized, images
+    return normalized, sources
 
 
 def text_of(part: Mapping[str, Any]) -> str:
@@ -51,6 +59,13 @@ def with_parts(message: Message) -> Message:
     return {**message, "content": [{"type": "text", "text": content}]} if is_plain else message
 
 
+def with_videos_as_text(message: Message, placeholder: str) -> Message:
+    if isinstance(parts := message["content"], str):
+        return message
+    text = {"type": "text", "text": placeholder}
+    return {**message, "content": [text if part["type"] == "video" else part for part in parts]}
+
+
 def with_one_system_message(messages: Sequence[Message]) -> Sequence[Message]:
     """Joins the system messages at the start. Those with images stay, to keep the images' order."""
     system = [message for message in messages if message["role"] == "system"]
@@ -61,28 +76,35 @@ def with_one_system_message(messages: Sequence[Message]) -> Sequence[Message]:
     return [first, *(message for message in messages if message["role"] != "system")]
 
 
-def _content(content: Any, where: str, images: list[ImageSource] | None) -> Any:
+def _content(content: Any, where: str, kinds: Collection[str], sources: list[ImageSource]) -> Any:
     if isinstance(content, str):
         return content
     if not isinstance(content, list | tuple):
         raise RequestError(f"{where} must be a string or a list of parts", where)
-    parts = [_part(part, f"{where}[{index}]", images) for index, part in enumerate(content)]
-    if images is None or not parts:  # only a vision model's template knows parts
+    parts = [_part(part, f"{where}[{index}]", kinds, sources) for index, part in enumerate(content)]
+    if not kinds or not parts:  # only a vision model's template knows parts
         return "\n".join(part["text"] for part in parts)
     return parts
 
 
-def _part(part: Any, where: str, images: list[ImageSource] | None) -> dict[str, str]:
-    kind = part.get("type") if isinstance(part, Mapping) else None
-    if key := _TEXT_KEYS.get(str(kind)):
+def _part(
+    part: Any, where: str, kinds: Collection[str], sources: list[ImageSource]
+) -> dict[str, str]:
+    name = part.get("type") if isinstance(part, Mapping) else None
+    if key := _TEXT_KEYS.get(str(name)):
         if not isinstance(part.get(key), str):
             raise RequestError(f"{where}.{key} must be a string", f"{where}.{key}")
         return {"type": "text", "text": part[key]}
-    if kind in _VIDEO_TYPES:
-        raise RequestError(f"{where} is a video, and video is not supported", where)
-    if kind not in _IMAGE_TYPES or images is None:
-        takes = "only text, and no images" if images is None else "text and image_url"
-        raise RequestError(f"{where} has type {kind!r}, and this model takes {takes}", where)
-    value = part.get(kind, part.get("url"))
-    images.append(ImageSource(value.get("url") if isinstance(value, Mapping) else value, where))
-    return {"type": "image"}
+    kind = _MEDIA_KINDS.get(str(name), "")
+    if kind not in kinds:
+        takes = " and ".join(["text", *(f"{each}_url" for each in kinds)])
+        takes = takes if kinds else "only text, and no images"
+        advice = f". {_REBUILD}" if kinds and kind else ""
+        raise RequestError(
+            f"{where} has type {name!r}, and this model takes {takes}{advice}", where
+        )
+    value = part.get(name, part.get("url"))
+    fields = {**part, **value} if isinstance(value, Mapping) else {**part, "url": value}
+    options = tuple((key, fields[key]) for key in _PART_OPTIONS[kind] if key in fields)
+    sources.append(ImageSource(fields.get("url"), where, kind, options))
+    return {"type": kind}

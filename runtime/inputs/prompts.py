@@ -16,13 +16,16 @@ from aotpack.runtime.inputs.messages import (
     normalize,
     with_one_system_message,
     with_parts,
+    with_videos_as_text,
 )
 from aotpack.runtime.package import Package
 from aotpack.runtime.params.engine import EngineOptions
+from aotpack.runtime.params.video import VIDEO_FLAGS
 
 if TYPE_CHECKING:
     from aotpack.runtime.inputs.chat_template import ChatTemplate
-    from aotpack.runtime.inputs.images.prompts import ImagePrompt, ImageSettings
+    from aotpack.runtime.inputs.images.prompts import ImagePrompt
+    from aotpack.runtime.inputs.images.settings import MediaSettings
     from aotpack.runtime.inputs.special_tokens import SpecialTokenSplitter
 
 TOKENIZER = "tokenizer.json"
@@ -47,20 +50,22 @@ class InputProcessor:
         self.can_chat = "default" in self._chat["templates"]
         self.chat_template: str = self._chat["templates"].get("default", "")
         self.takes_images = "vision" in package.manifest["model"]
-        self.images: ImageSettings | None = None
+        self.images: MediaSettings | None = None
         if self.takes_images:
-            from aotpack.runtime.inputs.images import prompts  # Pillow is slow to import
+            from aotpack.runtime.inputs.images import settings  # Pillow is slow to import
 
-            self.images = prompts.ImageSettings(package.manifest["model"], options)
+            self.images = settings.MediaSettings(package.manifest["model"], options)
         elif options.min_pixels or options.max_pixels:
             raise OptionError("--min-pixels and --max-pixels are for a model that takes images")
+        self.placeholders = self.images.placeholders if self.images else {}  # by kind of file
+        if any(options.video) and "video" not in self.placeholders:
+            raise OptionError(f"{VIDEO_FLAGS} are for a model that takes video")
         self._splitter: SpecialTokenSplitter | None = None
         if options.split_special_tokens:
             from aotpack.runtime.inputs import special_tokens  # few callers need it
 
-            placeholders = [self.images.vision["placeholder"]] if self.images else []
             self._splitter = special_tokens.SpecialTokenSplitter(
-                self.tokenizer, self.chat_template, placeholders
+                self.tokenizer, self.chat_template, self.placeholders.values()
             )
 
     def from_text(self, prompt: str | Iterable[int]) -> Prompt:
@@ -72,9 +77,9 @@ class InputProcessor:
         self,
         messages: Sequence[Message],
         variables: Mapping[str, Any] | None = None,
-        image_options: Mapping[str, int] | None = None,
+        image_options: Mapping[str, Any] | None = None,
     ) -> Prompt:
-        normalized, sources = normalize(messages, takes_images=self.takes_images)
+        normalized, sources = normalize(messages, self.placeholders)
         return self.from_rendered(self.render(normalized, variables), sources, image_options)
 
     def render(
@@ -87,29 +92,33 @@ class InputProcessor:
         has_later_system = any(message["role"] == "system" for message in messages[1:])
         if has_later_system and not self._takes_later_system:
             messages = with_one_system_message(messages)
-        if not self._splitter:
-            return self._template.render(self._with_content_format(messages), variables or {})
-        escaped = self._splitter.escaped
-        return self._template.render(
-            escaped(self._with_content_format(messages)), escaped(variables or {})
-        )
+        messages, variables = self._with_content_format(messages), variables or {}
+        if self._splitter:
+            messages, variables = self._splitter.escaped([messages, variables])
+        if "video" in self.placeholders and not self._writes_videos:
+            messages = [with_videos_as_text(m, self.placeholders["video"]) for m in messages]
+        return self._template.render(messages, variables)
 
     def from_rendered(
-        self, text: str, sources: Sequence[ImageSource], image_options: Mapping[str, int] | None
+        self, text: str, sources: Sequence[ImageSource], image_options: Mapping[str, Any] | None
     ) -> Prompt:
         begun = self.begin(text, sources, image_options)
         return begun if isinstance(begun, Prompt) else begun.build()
 
     def begin(
-        self, text: str, sources: Sequence[ImageSource], image_options: Mapping[str, int] | None
+        self, text: str, sources: Sequence[ImageSource], image_options: Mapping[str, Any] | None
     ) -> "Prompt | ImagePrompt":
-        """`text` has its start token already, and a placeholder for each image."""
+        """`text` has its start token already, and a placeholder for each source."""
         if self.images and sources:
             from aotpack.runtime.inputs.images.prompts import ImagePrompt
 
-            return ImagePrompt(self.images, text, sources, image_options or {}, self._rendered_ids)
+            options, encode = image_options or {}, self._rendered_ids
+            return ImagePrompt(self.images, text, sources, options, encode, self._between_images)
         if self.images:
-            self.images.pixels_for(image_options or {})  # checks them, even with no image
+            # They are checked even with no image.
+            self.images.with_choices(
+                self.images.options, image_options or {}, "mm_processor_kwargs"
+            )
         elif image_options:
             raise RequestError("this model takes no images", "mm_processor_kwargs")
         return Prompt(self._rendered_ids(text))
@@ -183,6 +192,22 @@ class InputProcessor:
     def _needs_parts(self) -> bool:
         """Some vision templates loop over the content, and so quietly drop a plain string."""
         return not self._template.shows([{"role": "user", "content": _PROBE}], _PROBE)
+
+    @cached_property
+    def _writes_videos(self) -> bool:
+        """SmolVLM2's template does not, and its processor brings another."""
+        turn = {"role": "user", "content": [{"type": "video"}]}
+        return self._template.shows([turn], self.placeholders["video"])
+
+    @cached_property
+    def _between_images(self) -> str:
+        """What the template writes between two images, and so what goes between two pages."""
+        parts = [{"type": "image"}, {"type": "image"}, {"type": "text", "text": _PROBE}]
+        try:
+            text = self.render([{"role": "user", "content": parts}])
+        except RequestError:  # it has no template, or one that wants other messages
+            return ""
+        return "".join(text.split(self.placeholders["image"])[1:2])
 
     @cached_property
     def _takes_later_system(self) -> bool:

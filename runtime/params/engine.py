@@ -8,9 +8,10 @@ from typing import Any, TypedDict
 from aotpack.runtime.errors import OptionError
 from aotpack.runtime.host import usable_threads
 from aotpack.runtime.params.speculative import parse_speculative_config
+from aotpack.runtime.params.video import VideoOptions
 from aotpack.runtime.targets import ExecutorOptions
 
-DEFAULT_MAX_IMAGES = 64
+DEFAULT_MEDIA_LIMITS = {"image": 64, "video": 8}
 _COUNTS = (
     "threads",
     "max_model_len",
@@ -32,6 +33,9 @@ class EngineKeywords(TypedDict, total=False):
     split_special_tokens: bool
     min_pixels: int | None
     max_pixels: int | None
+    fps: float | None
+    num_frames: int | None
+    max_video_pixels: int | None
     limit_pixels_per_image: int | None
     limit_mm_per_prompt: Mapping[str, Any] | None
     allowed_media_domains: Sequence[str]
@@ -51,6 +55,9 @@ class EngineOptions:
     split_special_tokens: bool = False
     min_pixels: int | None = None
     max_pixels: int | None = None
+    fps: float | None = None
+    num_frames: int | None = None
+    max_video_pixels: int | None = None
     limit_pixels_per_image: int | None = None
     limit_mm_per_prompt: Mapping[str, Any] | None = None
     allowed_media_domains: Sequence[str] = ()
@@ -67,7 +74,12 @@ class EngineOptions:
         if not isinstance(split := self.split_special_tokens, bool):
             raise OptionError(f"split_special_tokens must be True or False, not {split!r}")
         parse_speculative_config(self.speculative_config)
-        parse_image_limit(self.limit_mm_per_prompt)
+        parse_media_limits(self.limit_mm_per_prompt)
+        VideoOptions().overridden(*self.video)
+
+    @property
+    def video(self) -> VideoOptions:
+        return VideoOptions(self.fps, self.num_frames, self.max_video_pixels)
 
     def for_executor(self, longest_chunk: int = 0) -> ExecutorOptions:
         """`longest_chunk` is of a text that cannot be split, and may exceed the budget."""
@@ -79,15 +91,16 @@ class EngineOptions:
         )
 
 
-def parse_image_limit(limits: Any) -> int:
+def parse_media_limits(limits: Any) -> dict[str, int]:
     """vLLM's form, which gives each modality a count, or an object that holds a count."""
     limits = {} if limits is None else limits
     wrong = OptionError(f'--limit-mm-per-prompt must be like {{"image": 4}}, not {limits!r}')
     if not isinstance(limits, Mapping) or limits.keys() - {"image", "video", "audio"}:
         raise wrong
-    count = limits.get("image", DEFAULT_MAX_IMAGES)
-    if isinstance(count, Mapping):
-        count = count.get("count", DEFAULT_MAX_IMAGES)
-    if type(count) is not int or count < 0:
-        raise wrong
-    return count
+    counts = {}
+    for kind, default in DEFAULT_MEDIA_LIMITS.items():
+        given = limits.get(kind, default)
+        counts[kind] = given.get("count", default) if isinstance(given, Mapping) else given
+        if type(counts[kind]) is not int or counts[kind] < 0:
+            raise wrong
+    return counts

@@ -25,14 +25,14 @@ def data_url(content):
 
 
 def user(*contents):
-    """A conversation of one message. A string is text, and anything else an image."""
-    parts = [
-        {"type": "text", "text": content}
-        if isinstance(content, str)
-        else {"type": "image", "image": content}
-        for content in contents
-    ]
-    return [{"role": "user", "content": parts}]
+    """A conversation of one message. A string is text, a dict a part, and the rest images."""
+    return [{"role": "user", "content": [_part(content) for content in contents]}]
+
+
+def _part(content):
+    if isinstance(content, str):
+        return {"type": "text", "text": content}
+    return content if isinstance(content, dict) else {"type": "image", "image": content}
 
 
 def asking_about(url, question="What is it?"):

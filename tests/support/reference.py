@@ -52,7 +52,7 @@ def processed(source, messages, **options):
         "tokenizer": transformers.AutoTokenizer.from_pretrained(folder),
         "chat_template": json.loads((folder / "chat_template.json").read_text())["chat_template"],
     }
-    if family == "idefics3":
+    if family in ("idefics3", "smolvlm"):
         pixels = transformers.Idefics3ImageProcessorPil.from_pretrained(folder)
         config = transformers.AutoConfig.from_pretrained(folder)
         tower = config.vision_config

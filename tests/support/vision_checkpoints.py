@@ -36,6 +36,14 @@ _PARTS_ONLY = (
     "{% if add_generation_prompt %}assistant:{% endif %}"
 )
 
+# It writes what SmolVLM2's does, and like that one has no place for a video.
+_SMOLVLM2_TEMPLATE = (
+    "<|im_start|>{% for message in messages %}{{ message.role | capitalize }}:"
+    "{{ '' if message.content[0].type == 'image' else ' ' }}{% for part in message.content %}"
+    "{{ '<image>' if part.type == 'image' else part.text }}{% endfor %}<end_of_utterance>\n"
+    "{% endfor %}{% if add_generation_prompt %}Assistant:{% endif %}"
+)
+
 # Name: the model type, the text config and the vision config.
 VISION_MODELS = {
     "qwen2_vl": (
@@ -63,11 +71,13 @@ RECURRENT_VISION_MODELS = {
     "qwen3_5": ("qwen3_5", _QWEN3_5_TEXT, _QWEN3_5_TOWER),
     "qwen3_5_moe": ("qwen3_5_moe", _QWEN3_5_TEXT | SHARED_EXPERT, _QWEN3_5_TOWER),
 }
+SMOLVLM2 = {"smolvlm2": ("smolvlm", *VISION_MODELS["smolvlm"][1:])}
+ALL_VISION_MODELS = VISION_MODELS | RECURRENT_VISION_MODELS | SMOLVLM2
 QWEN_VL = [name for name in VISION_MODELS if name.startswith("qwen")]
 
 
 def write_vision_model(name, folder):
-    model_type, text, vision = (VISION_MODELS | RECURRENT_VISION_MODELS)[name]
+    model_type, text, vision = ALL_VISION_MODELS[name]
     tokenizer = tokenizers.byte_level()
     describe = describe_qwen if name.startswith("qwen") else _describe_smolvlm
     settings, preprocessor, template = describe(name, tokenizer)
@@ -88,6 +98,8 @@ def save_vision_model(name, folder, model, tokenizer, preprocessor, template):
     tokenizer.save_pretrained(folder)
     _write(folder / "chat_template.json", {"chat_template": template})
     _write(folder / "preprocessor_config.json", preprocessor)
+    if name in SMOLVLM2:
+        _write(folder / "processor_config.json", {"image_seq_len": 4})
     return folder
 
 
@@ -118,7 +130,13 @@ def _describe_smolvlm(name, tokenizer):
         "image_token_id": tokenizer.convert_tokens_to_ids("<image>"),
     }
     preprocessor = {"size": {"longest_edge": 192}, "max_image_size": {"longest_edge": 64}}
-    return settings, preprocessor, _PARTS_ONLY
+    if name in SMOLVLM2:
+        preprocessor["video_sampling"] = {
+            "fps": 1,
+            "max_frames": 6,
+            "video_size": {"longest_edge": 64},
+        }
+    return settings, preprocessor, _SMOLVLM2_TEMPLATE if name in SMOLVLM2 else _PARTS_ONLY
 
 
 def _as_published(name, model):

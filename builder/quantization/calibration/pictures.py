@@ -19,7 +19,8 @@ from aotpack.runtime.engine.request import PlacedImage, Prompt
 from aotpack.runtime.errors import RequestError
 from aotpack.runtime.inputs.chat_template import ChatTemplate
 from aotpack.runtime.inputs.images.family import PixelRange
-from aotpack.runtime.inputs.images.prompts import ImagePrompt, ImageSettings
+from aotpack.runtime.inputs.images.prompts import ImagePrompt
+from aotpack.runtime.inputs.images.settings import MediaSettings
 from aotpack.runtime.inputs.messages import ImageSource
 from aotpack.runtime.params.engine import EngineOptions
 
@@ -40,7 +41,7 @@ class Pictures:
         """For that many passages."""
         assert checkpoint.vision
         spec = model_spec(checkpoint, graphs, text, PixelRange(None, None))
-        self._settings, self._text = ImageSettings(spec, EngineOptions()), text
+        self._settings, self._text = MediaSettings(spec, EngineOptions()), text
         self._pixels, self._tower = checkpoint.vision.sample_pixels._asdict(), graphs["vision"]
         self._prompts: dict[int, Prompt] = {}
         words = list(filter(str.isascii, " ".join(prose.paragraphs()).split()))  # for the font
@@ -75,7 +76,7 @@ class Pictures:
             return texts
         progress.stage("Encoding pictures to calibrate on", total=len(prompts))
         tower, features = Interpreter(self._tower, store), [torch.zeros(1, vision["feature_width"])]
-        rows = torch.zeros(*ids.shape, 1, dtype=torch.int64)
+        rows, lookahead = torch.zeros(2, *ids.shape, 1, dtype=torch.int64)
         shifts = torch.zeros(*ids.shape, vision["position_axes"], dtype=torch.int64)
         for passage, prompt in prompts.items():
             end = len(prompt.token_ids)
@@ -83,12 +84,17 @@ class Pictures:
             for image in prompt.images:
                 first = sum(map(len, features))
                 features.append(_features(tower, image))
-                rows[passage, image.start : image.end, 0] = first + torch.arange(len(features[-1]))
+                filled = torch.from_numpy(prompt.filled_by(image))
+                rows[passage, filled, 0] = first + torch.arange(len(filled))
+                lookahead[passage, filled, 0] = filled[-1] - filled
             if prompt.positions is not None:
                 shifts[passage, :end] = torch.tensor(prompt.positions) - torch.arange(end)[:, None]
                 shifts[passage, end:] = shifts[passage, end - 1]
             progress.advance()
-        return Texts(ids, {"image_rows": rows, "positions": shifts}, torch.cat(features))
+        added = {"image_rows": rows, "positions": shifts}
+        if "two_way_tokens" in vision:
+            added["lookahead"] = lookahead
+        return Texts(ids, added, torch.cat(features))
 
 
 def _features(tower: Interpreter, image: PlacedImage) -> Tensor:

@@ -13,6 +13,7 @@ _SETS = (
     ),
     (("chat_template.jinja", "chat_template.json"), ("additional_chat_templates",)),
     (("preprocessor_config.json",), ("processor_config.json",)),
+    (("video_preprocessor_config.json",), ()),
 )
 # A trainer's copy of the config may describe how it loaded the base, and not how that is stored.
 # transformers would apply an adapter that it found.

@@ -23,10 +23,11 @@ class Layout(NamedTuple):
 
 
 class Piece(NamedTuple):
-    """A whole image or one tile of it, which the tower encodes at once."""
+    """What the tower encodes at once: an image, a tile of one, or a frame or two of a video."""
 
-    pixels: Array  # uint8 [height, width, 3]
+    pixels: Array  # uint8 [height, width, 3], or several frames of that
     grid: tuple[int, int]  # its tokens, down and across
+    time: int | None = None  # if it continues a run of frames, its position after the first's
 
 
 class Family(Protocol):

@@ -45,7 +45,7 @@ def _get(url: str, hosts: Collection[str], max_bytes: int, deadline: float) -> b
         raise ImageError("its URL, or a redirect from it, is not an http: or https: URL")
     if parts.hostname not in hosts:
         raise ImageError(
-            f"{parts.hostname} is not in --allowed-media-domains; send the image as a data: URL"
+            f"{parts.hostname} is not in --allowed-media-domains; send the file as a data: URL"
         )
     kind, target = _CONNECTIONS[parts.scheme], parts._replace(scheme="", netloc="", fragment="")
     timeout = max(deadline - time.monotonic(), 1e-3)
@@ -56,7 +56,7 @@ def _get(url: str, hosts: Collection[str], max_bytes: int, deadline: float) -> b
         watchdog.start()
         try:
             path = quote(target.geturl() or "/", safe=string.punctuation)
-            link.request("GET", path, headers={"User-Agent": "aotpack", "Accept": "image/*"})
+            link.request("GET", path, headers={"User-Agent": "aotpack", "Accept": "*/*"})
             with link.getresponse() as response:
                 if response.status in _REDIRECTS and (location := response.getheader("Location")):
                     return location

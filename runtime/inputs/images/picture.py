@@ -1,89 +1,66 @@
-"""One image of a request, from its source to the pieces that the tower takes."""
+"""An image, or a document that gives one image for each page."""
 
-import hashlib
-import math
-import os
-from collections.abc import Callable
-from typing import TypeVar
+from collections.abc import Iterator, Sequence
 
-import numpy as np
 from PIL.Image import Image
 
-from aotpack.runtime.errors import EngineError, RequestError
-from aotpack.runtime.inputs.images.decode import decode, read_header
+from aotpack.runtime.inputs.images.decode import decode, page_count, read_header
 from aotpack.runtime.inputs.images.errors import ImageError
-from aotpack.runtime.inputs.images.family import Family, Layout, Piece
-from aotpack.runtime.inputs.images.sources import MediaPolicy
+from aotpack.runtime.inputs.images.formats import image_format
+from aotpack.runtime.inputs.images.media import ALLOCATOR_SLACK, Media, resizing_memory
+from aotpack.runtime.inputs.images.pages import chosen_pages
+from aotpack.runtime.inputs.images.settings import MediaOptions, MediaSettings
 from aotpack.runtime.inputs.messages import ImageSource
 from aotpack.runtime.targets import Array
 
-# Pillow's filter weights and row pointers, for each pixel along a side. Large for a thin image.
-_SIDE_BYTES = 80
-# For each resized pixel: Pillow's copies at four bytes, and numpy's at three.
-_RESIZED_BYTES = 16
-_ALLOCATOR_SLACK = 1.05
 
-T = TypeVar("T")
-LayoutOfSize = Callable[[tuple[int, int]], Layout]
-
-
-class Picture:
-    """Its constructor reads only the file and its header, so its memory can be budgeted first."""
-
+class Picture(Media):
     def __init__(
-        self, source: ImageSource, policy: MediaPolicy, family: Family, layout: LayoutOfSize
+        self, source: ImageSource, settings: MediaSettings, options: MediaOptions, between: str
     ) -> None:
-        value, self.where = source
-        self._name = value if isinstance(value, os.PathLike) else self.where
-        self._family, self._layout = family, layout
-        self._data = value if isinstance(value, Image) else self._naming_errors(policy.read, value)
-        self.pieces: list[Piece] = []
-        self.digests: list[bytes] = []  # of each piece's pixels and their shape
-        self.replacement = ""  # the text that replaces the placeholder
-
-        size, decoding_bytes = self._naming_errors(read_header, self._data)
-        # A PNG may state its orientation after its pixels, so both are allowed for.
-        stored, turned = (self._naming_errors(self._layout, each) for each in (size, size[::-1]))
-        resized = max(stored.pixels, turned.pixels, math.prod(stored.size))
-        half_resized = max(size[0] * stored.size[1], stored.size[0] * size[1])
-        resizing_bytes = 4 * (math.prod(size) + half_resized) + _RESIZED_BYTES * resized
-        self.least_tokens = min(stored.tokens, turned.tokens)
-        self.file_bytes = len(self._data) if isinstance(self._data, bytes) else 0
-        self.piece_bytes = 3 * max(stored.pixels, turned.pixels)
-        peak = int(max(decoding_bytes, resizing_bytes) * _ALLOCATOR_SLACK)
-        # During preprocessing. A reader may copy the file, and so may we.
-        self.working_bytes = peak + _SIDE_BYTES * sum(size) + 2 * self.file_bytes
-
-    def preprocess(self, token: str) -> None:
-        self._naming_errors(self._preprocess, token)
+        """`between` is the text that goes between two pages."""
+        super().__init__(source)
+        self._settings, self._options, self._between = settings, options, between
+        self._layout = settings.bounded(settings.family.layout, options.pixels)
+        self.token_id = settings.vision["token_id"]
 
     def tower_inputs(self, index: int) -> dict[str, Array]:
-        return self._family.tower_inputs(self.pieces[index])
+        return self._settings.family.tower_inputs(self.pieces[index])
 
-    def close(self) -> None:
-        """Frees its memory now, even if it is still referenced."""
-        self._data, self.pieces = b"", []
+    def _read(self) -> Iterator[None]:
+        value, limit = self.source.value, self._settings.limits["image"]
+        data = value if isinstance(value, Image) else self._settings.policy.read(value)
+        self.file_bytes = len(data) if isinstance(data, bytes) else 0
+        pages = [0]
+        if isinstance(data, bytes) and image_format(data) in ("PDF", "TIFF"):
+            pages = chosen_pages(self._options.pages, page_count(data))
+        self.count = len(pages)
+        if self.count > limit:
+            raise ImageError(
+                f"it gives {self.count} pages, and the limit is {limit} images "
+                f"(--limit-mm-per-prompt). Choose some with `pages`, such as 1-{limit}."
+            )
+        for page in pages:
+            self._budget(*read_header(data, page))
+        return self._preprocess(data, pages)
 
-    def _preprocess(self, token: str) -> None:
-        image, self._data = decode(self._data), b""
-        layout = self._layout(image.size)
-        self.pieces, self.replacement = self._family.preprocess(image, layout, token)
-        self.digests = [_digest(piece.pixels) for piece in self.pieces]
+    def _budget(self, size: tuple[int, int], decoding_bytes: int) -> None:
+        # A PNG may state its orientation after its pixels, so both are allowed for.
+        stored, turned = self._layout(size), self._layout(size[::-1])
+        pixels = max(stored.pixels, turned.pixels)
+        self.least_tokens += min(stored.tokens, turned.tokens)
+        self.piece_bytes += 3 * pixels
+        peak = max(decoding_bytes, resizing_memory(size, stored.size, pixels)) * ALLOCATOR_SLACK
+        # A reader may copy the file, and so may we.
+        self.working_bytes = max(self.working_bytes, int(peak) + 2 * self.file_bytes)
 
-    def _naming_errors(self, work: Callable[..., T], argument: object) -> T:
-        try:
-            return work(argument)
-        except ImageError as error:
-            reason = str(error)
-        except MemoryError:
-            reason = None
-        # Raised out here, they have no context, whose frames would keep the pixels alive.
-        if reason is None:
-            raise EngineError(f"there is not enough memory to decode the image {self._name}")
-        raise RequestError(f"cannot use the image {self._name}: {reason}", self.where)
+    def _preprocess(self, data: bytes | Image, pages: Sequence[int]) -> Iterator[None]:
+        for page in pages:
+            if self.pieces:
+                yield
+                self.replacement += self._between
+            self._add_page(decode(data, page))
 
-
-def _digest(pixels: Array) -> bytes:
-    digest = hashlib.sha256(repr(pixels.shape).encode())
-    digest.update(np.ascontiguousarray(pixels).data)
-    return digest.digest()
+    def _add_page(self, image: Image) -> None:
+        family, token = self._settings.family, self._settings.vision["placeholder"]
+        self._add(*family.preprocess(image, self._layout(image.size), token))

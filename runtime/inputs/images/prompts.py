@@ -1,7 +1,9 @@
-"""Places a request's images among its tokens."""
+"""Places a request's images and videos among its tokens."""
 
 import logging
 import math
+import re
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -9,124 +11,77 @@ from typing import Any
 import numpy as np
 
 from aotpack.runtime.engine.request import PlacedImage, Prompt
-from aotpack.runtime.errors import OptionError, PackageError, RequestError
+from aotpack.runtime.errors import RequestError
 from aotpack.runtime.inputs.context_length import too_long
-from aotpack.runtime.inputs.images.families import FAMILIES
-from aotpack.runtime.inputs.images.family import Layout, Piece, PixelRange
+from aotpack.runtime.inputs.images.family import Piece
+from aotpack.runtime.inputs.images.media import Media
 from aotpack.runtime.inputs.images.picture import Picture
-from aotpack.runtime.inputs.images.sources import MediaPolicy
+from aotpack.runtime.inputs.images.settings import MODEST_PIXELS, MediaSettings
+from aotpack.runtime.inputs.images.video.clip import Clip
 from aotpack.runtime.inputs.messages import ImageSource
-from aotpack.runtime.package.manifest import ModelSpec
-from aotpack.runtime.params.engine import EngineOptions, parse_image_limit
 from aotpack.runtime.targets import Array
 
-MAX_RESIZED_PIXELS = 4096 * 4096
-MODEST_PIXELS = 1_000_000  # about 1,000 tokens
 _MANY_TOKENS = 2048
 
 logger = logging.getLogger("aotpack")
 
 
-class ImageSettings:
-    """The package's and the engine options' settings for every image."""
-
-    def __init__(self, model: ModelSpec, options: EngineOptions) -> None:
-        self.vision = vision = model["vision"]
-        if vision["family"] not in FAMILIES:
-            raise PackageError(
-                f"this runtime lacks the vision family {vision['family']}; upgrade it"
-            )
-        self.family = FAMILIES[vision["family"]](vision["settings"])
-        self.policy = MediaPolicy(options.allowed_media_domains, options.allowed_local_media_path)
-        self.max_tokens = options.max_model_len or model["max_model_len"]
-        self.max_images = parse_image_limit(options.limit_mm_per_prompt)
-        self.pixel_limit = options.limit_pixels_per_image
-        self.has_chosen_size = bool(options.max_pixels or self.pixel_limit)
-        built = PixelRange(vision["min_pixels"], vision["max_pixels"])
-        self._pixels = self._limited(built, options.min_pixels, options.max_pixels)
-
-    def pixels_for(self, options: Mapping[str, Any]) -> PixelRange:
-        try:
-            if unknown := min(options.keys() - PixelRange._fields, default=None):
-                raise OptionError(f"it takes min_pixels and max_pixels, not {unknown!r}")
-            return self._limited(self._pixels, **options)
-        except OptionError as error:
-            raise RequestError(f"mm_processor_kwargs: {error}", "mm_processor_kwargs") from None
-
-    def layout(self, pixels: PixelRange, size: tuple[int, int]) -> Layout:
-        layout, limit = self.family.layout(size, pixels), self.pixel_limit
-        if limit and math.prod(layout.size) > limit:  # enlarging rounds up, and may pass it
-            return self.family.layout(layout.size, PixelRange(None, limit))
-        return layout
-
-    def _limited(
-        self, pixels: PixelRange, min_pixels: Any = None, max_pixels: Any = None
-    ) -> PixelRange:
-        least, most = overridden(pixels, min_pixels, max_pixels)
-        if not (limit := self.pixel_limit):
-            return PixelRange(least, most)
-        if min_pixels and min_pixels > limit:
-            raise OptionError(f"min_pixels {min_pixels} is above --limit-pixels-per-image {limit}")
-        return PixelRange(least and min(least, limit), min(most or limit, limit))
-
-
 class ImagePrompt:
-    """Builds a prompt in stages: `read` each source, `preprocess` each picture, and `finish`.
+    """Builds a prompt in stages: `read` each source, preprocess what that gives, and `finish`.
 
     These run on the caller's thread, never on the engine's. A server budgets memory between them.
     """
 
     def __init__(
         self,
-        settings: ImageSettings,
+        settings: MediaSettings,
         text: str,
         sources: Sequence[ImageSource],
         options: Mapping[str, Any],
         encode: Callable[[str], list[int]],
+        between_pages: str = "",
     ) -> None:
         self.sources = sources
-        self.pictures: list[Picture] = []
-        self._settings, self._encode = settings, encode
-        self._layout = partial(settings.layout, settings.pixels_for(options))
-        self._has_chosen_size = settings.has_chosen_size or options.get("max_pixels")
-        self.placeholder = settings.vision["placeholder"]
-        if len(sources) > settings.max_images:
-            raise RequestError(
-                f"the messages hold {len(sources)} images, and the limit is {settings.max_images} "
-                "(--limit-mm-per-prompt)",
-                "messages",
-            )
-        self._texts = text.split(self.placeholder)
-        if len(self._texts) != len(sources) + 1:
-            raise RequestError(
-                f"the prompt has {len(self._texts) - 1} of {self.placeholder} for {len(sources)} "
-                "images. Beside an image, no text may hold it. Some templates take images only "
-                "from the user.",
-                "messages",
-            )
+        self.media: list[Media] = []
+        self._settings, self._encode, self._between_pages = settings, encode, between_pages
+        self._options = settings.with_choices(settings.options, options, "mm_processor_kwargs")
+        self._counts = Counter(source.kind for source in sources)
+        self._check_counts()
+        self._texts = self._split(text)
 
     def build(self) -> Prompt:
-        for picture in [self.read(source) for source in self.sources]:
-            picture.preprocess(self.placeholder)
+        for media in [self.read(source) for source in self.sources]:
+            while media.preprocess_more():
+                pass
         return self.finish()
 
-    def read(self, source: ImageSource) -> Picture:
+    def read(self, source: ImageSource) -> Media:
         settings = self._settings
-        self.pictures.append(Picture(source, settings.policy, settings.family, self._layout))
-        tokens = sum(picture.least_tokens for picture in self.pictures)
-        if tokens >= settings.max_tokens:
-            reason = f"its images alone take {tokens} tokens"
+        options = settings.with_choices(self._options, dict(source.options), source.where)
+        self.media.append(
+            media := Clip(source, settings, options)
+            if source.kind == "video"
+            else Picture(source, settings, options, self._between_pages)
+        )
+        media.read()
+        self._counts[source.kind] += media.count - 1
+        self._check_counts()
+        if (tokens := sum(each.least_tokens for each in self.media)) >= settings.max_tokens:
+            kinds = " and ".join(f"{kind}s" for kind in self._counts)
+            reason = f"its {kinds} alone take {tokens} tokens"
             advice = "Lower max_pixels, or send fewer."
+            if "video" in self._counts:
+                advice = "Lower max_pixels, max_video_pixels, fps or num_frames."
             raise too_long(reason, settings.max_tokens, "messages", advice=advice)
-        return self.pictures[-1]
+        return media
 
     def finish(self) -> Prompt:
-        replacements = ["", *(picture.replacement for picture in self.pictures)]
+        replacements = ["", *(media.replacement for media in self.media)]
         pairs = zip(replacements, self._texts, strict=True)
         token_ids = self._encode("".join(replacement + text for replacement, text in pairs))
         placed = self._place(token_ids)
         largest = max(image.end - image.start for image in placed)
-        if largest > _MANY_TOKENS and not self._has_chosen_size:
+        if largest > _MANY_TOKENS and not self._options.has_chosen_size:
             logger.warning(
                 "An image takes %d tokens, which is slow. --max-pixels %d would shrink it.",
                 largest,
@@ -134,43 +89,65 @@ class ImagePrompt:
             )
         positions = None
         if self._settings.vision["position_axes"] > 1:
-            pieces = [piece for picture in self.pictures for piece in picture.pieces]
+            pieces = [piece for media in self.media for piece in media.pieces]
             positions = _mrope_positions(len(token_ids), placed, pieces)
         return Prompt(token_ids, images=tuple(placed), positions=positions)
 
     def close(self) -> None:
         """For when the engine is done with the prompt."""
-        for picture in self.pictures:
-            picture.close()
+        for media in self.media:
+            media.close()
+
+    def _check_counts(self) -> None:
+        for kind, count in self._counts.items():
+            if count > (limit := self._settings.limits[kind]):
+                raise RequestError(
+                    f"the messages hold {count} {kind}s, and the limit is {limit} "
+                    "(--limit-mm-per-prompt)",
+                    "messages",
+                )
+
+    def _split(self, text: str) -> list[str]:
+        """The texts around the placeholders. None of them may hold a token that a piece fills."""
+        vision, placeholders = self._settings.vision, self._settings.placeholders
+        wanted = [placeholders[source.kind] for source in self.sources]
+        marks = [vision["placeholder"], *wanted]
+        if "video" in self._counts:
+            marks.append(vision["video"]["token"])
+        parts = re.split(f"({'|'.join(map(re.escape, dict.fromkeys(marks)))})", text)
+        if (found := parts[1::2]) != wanted:
+            mark = next((x for x in marks if found.count(x) != wanted.count(x)), wanted[0])
+            raise RequestError(
+                f"the prompt has {found.count(mark)} of {mark}, and needs {wanted.count(mark)} "
+                "in the order of its files. Beside an image or a video, no text may hold it. Some "
+                "templates take them only from the user.",
+                "messages",
+            )
+        return parts[::2]
 
     def _place(self, token_ids: list[int]) -> list[PlacedImage]:
         placed, end = [], 0
-        for picture in self.pictures:
-            for index, piece in enumerate(picture.pieces):
-                start = token_ids.index(self._settings.vision["token_id"], end)
-                end = start + piece.grid[0] * piece.grid[1]
-                inputs = partial(picture.tower_inputs, index)
-                placed.append(PlacedImage(start, end, picture.digests[index], inputs))
+        for media in self.media:
+            for index, piece in enumerate(media.pieces):
+                start = token_ids.index(media.token_id, end)
+                end = start + math.prod(piece.grid)
+                inputs = partial(media.tower_inputs, index)
+                placed.append(PlacedImage(start, end, media.digests[index], inputs))
         return placed
 
 
-def overridden(pixels: PixelRange, min_pixels: Any = None, max_pixels: Any = None) -> PixelRange:
-    for name, value in (("min_pixels", min_pixels), ("max_pixels", max_pixels)):
-        if value is not None and (type(value) is not int or not 1 <= value <= MAX_RESIZED_PIXELS):
-            raise OptionError(f"{name} must be from 1 to {MAX_RESIZED_PIXELS}, not {value!r}")
-    if min_pixels and max_pixels and min_pixels > max_pixels:
-        raise OptionError(f"min_pixels {min_pixels} is above max_pixels {max_pixels}")
-    least, most = min_pixels or pixels.min_pixels, max_pixels or pixels.max_pixels
-    if least and most and least > most:  # the bound that was given moves the one that was not
-        least = most = min_pixels or max_pixels
-    return PixelRange(least, most)
-
-
 def _mrope_positions(length: int, placed: list[PlacedImage], pieces: Sequence[Piece]) -> Array:
-    """Time, row and column. Text counts on all three, and resumes past an image's longer side."""
-    positions = np.arange(length, dtype=np.int32)[:, None].repeat(3, axis=1)
+    """Time, row and column. Text counts on all three, and resumes past the highest so far."""
+    positions = np.empty((length, 3), np.int32)
+    end = origin = following = 0
     for image, piece in zip(placed, pieces, strict=True):
-        cells = np.indices((1, *piece.grid)).reshape(3, -1).T
-        positions[image.start : image.end] = positions[image.start] + cells
-        positions[image.end :] -= len(cells) - max(piece.grid)
+        if piece.time is None:
+            origin = following + image.start - end
+            positions[end : image.start] = np.arange(following, origin)[:, None]
+        end, cells = image.end, np.indices((1, *piece.grid)).reshape(3, -1).T
+        positions[image.start : end] = cells + np.array(
+            [origin + (piece.time or 0), origin, origin]
+        )
+        following = positions[image.start : end].max() + 1
+    positions[end:] = np.arange(following, following + length - end)[:, None]
     return positions

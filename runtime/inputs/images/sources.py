@@ -1,11 +1,14 @@
-"""Gets an image's bytes from where a request points, if it may point there."""
+"""Gets a file's bytes from where a request points, if it may point there."""
 
 import base64
 import os
 import re
 import stat
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
+from io import BytesIO
 from pathlib import Path
+from typing import BinaryIO
 from urllib.parse import unquote, unquote_to_bytes, urlsplit
 
 from aotpack.runtime.errors import OptionError
@@ -13,7 +16,7 @@ from aotpack.runtime.inputs.images.errors import ImageError
 from aotpack.runtime.sizes import format_size
 
 MAX_BYTES = 64 << 20
-TOO_MANY_BYTES = f"it is larger than the limit of {format_size(MAX_BYTES)}"
+MAX_STREAMED_BYTES = 16 << 30  # of a video that is read from its file
 # Unquoting makes an object of each escape, so it goes by runs. None ends inside an escape.
 _RUNS = re.compile(r".{1,65536}[^%]{0,2}", re.DOTALL)
 
@@ -30,17 +33,15 @@ class MediaPolicy:
 
     def read(self, source: object) -> bytes:
         """A string is a client's URL. Bytes and paths can only come from the program itself."""
-        if isinstance(source, os.PathLike):
-            return _read_file(Path(source))
+        if path := self._local_path(source):
+            with _open_file(path, MAX_BYTES) as file:
+                return _within_limit(file.read(MAX_BYTES + 1))
         if isinstance(source, bytes | bytearray):
             return _within_limit(bytes(source))
         if not isinstance(source, str):
-            raise ImageError("it has no URL")
-        scheme = source[:8].partition(":")[0].lower()
-        if scheme == "data":
+            raise ImageError("it has no URL. In Python, give a file as a Path or as bytes.")
+        if (scheme := _scheme(source)) == "data":
             return _within_limit(_decode_data_url(source))
-        if scheme == "file":
-            return _read_file(self._allowed_file(source))
         if scheme in ("http", "https"):
             from aotpack.runtime.inputs.images.fetch import fetch  # ssl is slow to import
 
@@ -48,6 +49,18 @@ class MediaPolicy:
         raise ImageError(
             "it is not a data:, http:, https: or file: URL. In Python, give a file as a Path."
         )
+
+    def opener(self, source: object) -> tuple[Callable[[], BinaryIO], int]:
+        """What opens it, and how many bytes that holds in memory. A file stays on its disk."""
+        if path := self._local_path(source):
+            return partial(_open_file, path, MAX_STREAMED_BYTES), 0
+        data = self.read(source)
+        return partial(BytesIO, data), len(data)
+
+    def _local_path(self, source: object) -> Path | None:
+        if isinstance(source, str) and _scheme(source) == "file":
+            return self._allowed_file(source)
+        return Path(source) if isinstance(source, os.PathLike) else None
 
     def _allowed_file(self, url: str) -> Path:
         if not self._folder:
@@ -60,6 +73,10 @@ class MediaPolicy:
         if parts.netloc not in ("", "localhost") or not path.is_relative_to(self._folder):
             raise ImageError("the file is outside --allowed-local-media-path")
         return path
+
+
+def _scheme(url: str) -> str:
+    return url[:8].partition(":")[0].lower()
 
 
 def _decode_data_url(url: str) -> bytes:
@@ -77,14 +94,13 @@ def _decode_data_url(url: str) -> bytes:
         raise ImageError("its data: URL is not valid base64") from None
 
 
-def _read_file(path: Path) -> bytes:
+def _open_file(path: Path, limit: int) -> BinaryIO:
     try:
         status = path.stat()
         if not stat.S_ISREG(status.st_mode):
             raise ImageError("it is not a regular file")
-        if status.st_size > MAX_BYTES:
-            raise ImageError(TOO_MANY_BYTES)
-        return path.read_bytes()
+        _check_size(status.st_size, limit)
+        return path.open("rb")
     except OSError as error:
         raise ImageError(f"cannot read it: {error.strerror}") from None
     except ValueError:
@@ -92,6 +108,10 @@ def _read_file(path: Path) -> bytes:
 
 
 def _within_limit(data: bytes) -> bytes:
-    if len(data) > MAX_BYTES:
-        raise ImageError(TOO_MANY_BYTES)
+    _check_size(len(data), MAX_BYTES)
     return data
+
+
+def _check_size(size: int, limit: int) -> None:
+    if size > limit:
+        raise ImageError(f"it is larger than the limit of {format_size(limit)}")

@@ -15,7 +15,7 @@ from aotpack.runtime.server.openai.protocol import Conversation, Message, Tool
 from aotpack.runtime.server.service import Service
 
 if TYPE_CHECKING:
-    from aotpack.runtime.inputs.images.picture import Picture
+    from aotpack.runtime.inputs.images.media import Media
     from aotpack.runtime.inputs.images.prompts import ImagePrompt
 
 
@@ -32,26 +32,29 @@ async def chat_prompt(
 
 
 async def _with_images(service: Service, prompt: "ImagePrompt", held: ExitStack) -> Prompt:
-    """Each image is a task of its own, so requests take turns and a disconnect stops the rest."""
-    memory, pictures = service.image_memory, prompt.pictures
+    """Each image or frame is a task, so requests take turns and a disconnect stops the rest."""
+    memory, files = service.image_memory, prompt.media
     claim = held.enter_context(memory.claim())
     held.callback(prompt.close)
     for source in prompt.sources:
-        picture = await service.run_in_thread(prompt.read, source, pool="image")
-        memory.take(claim, picture.file_bytes)
-    kept = sum(picture.piece_bytes for picture in pictures)
-    await memory.wait_for(claim, kept + max(picture.working_bytes for picture in pictures))
-    for picture in pictures:
-        await service.run_in_thread(_preprocess, picture, prompt.placeholder, pool="image")
+        media = await service.run_in_thread(prompt.read, source, pool="image")
+        memory.take(claim, media.file_bytes)
+    kept = sum(media.piece_bytes for media in files)
+    await memory.wait_for(claim, kept + max(media.working_bytes for media in files))
+    for media in files:
+        while await service.run_in_thread(_preprocess_more, media, pool="image"):
+            pass
     memory.shrink(claim, kept)
     return await service.run_in_thread(prompt.finish)
 
 
-def _preprocess(picture: "Picture", placeholder: str) -> None:
+def _preprocess_more(media: "Media") -> bool:
+    has_more = False
     try:
-        picture.preprocess(placeholder)
+        return (has_more := media.preprocess_more())
     finally:
-        return_freed_memory()  # the budget is about to count it as free
+        if not has_more:
+            return_freed_memory()  # the budget is about to count it as free
 
 
 def _begin(
@@ -79,7 +82,7 @@ def _begin(
         messages = with_tools_listed(messages, listed)
 
     prompts = service.frontend.prompts
-    messages, sources = normalize(messages, takes_images=prompts.takes_images)
+    messages, sources = normalize(messages, prompts.placeholders)
     text = prompts.render(messages, variables)
     if must_fit:
         service.text_limits.check_rendered(text)

@@ -20,16 +20,16 @@ class Idefics3:
         self._settings = settings
         self._tile: int = settings["tile_size"]
         self._patches_across = self._tile // settings["patch_size"]
-        self._tokens_across: int = self._patches_across // settings["merge_size"]
+        self.tokens_across: int = self._patches_across // settings["merge_size"]
 
     def layout(self, size: tuple[int, int], pixels: PixelRange) -> Layout:
-        fitted = _fit(size, self._longest_edge(size, pixels))
+        fitted = fit(size, self._longest_edge(size, pixels))
         tiles = math.prod(self._tiles(fitted))
         pieces = tiles + 1 if tiles > 1 else 1
-        return Layout(fitted, pieces * self._tile**2, pieces * self._tokens_across**2)
+        return Layout(fitted, pieces * self._tile**2, pieces * self.tokens_across**2)
 
     def preprocess(self, image: Image, layout: Layout, token: str) -> tuple[list[Piece], str]:
-        tile, resample, side = self._tile, self._settings["resample"], self._tokens_across
+        tile, resample, side = self._tile, self._settings["resample"], self.tokens_across
         across, down = self._tiles(layout.size)
         image = image.resize(layout.size, resample).resize((across * tile, down * tile), resample)
 
@@ -42,7 +42,10 @@ class Idefics3:
                 text += "".join(_MARK + name + tokens for name in names) + "\n"
             text += "\n"
         pieces.append(Piece(np.asarray(image.resize((tile, tile), resample)), (side, side)))
-        return pieces, f"{text}{_MARK}<global-img>{tokens}{_MARK}"
+        return pieces, text + self.whole_image_text(token)
+
+    def whole_image_text(self, token: str) -> str:
+        return f"{_MARK}<global-img>{token * self.tokens_across**2}{_MARK}"
 
     def tower_inputs(self, piece: Piece) -> dict[str, Array]:
         # In this order, the connector's pixel shuffle has nothing left to move.
@@ -59,11 +62,11 @@ class Idefics3:
     def _longest_edge(self, size: tuple[int, int], pixels: PixelRange) -> int:
         """The processor's own, moved by whole tiles until the area is in range."""
         edge: int = self._settings["longest_edge"]
-        while math.prod(_fit(size, edge)) < (pixels.min_pixels or 0):
+        while math.prod(fit(size, edge)) < (pixels.min_pixels or 0):
             if edge + self._tile > _MAX_TILES_ACROSS * self._tile:
                 break
             edge += self._tile
-        while edge > self._tile and math.prod(_fit(size, edge)) > (pixels.max_pixels or math.inf):
+        while edge > self._tile and math.prod(fit(size, edge)) > (pixels.max_pixels or math.inf):
             edge = max(self._tile, edge - self._tile)
         return edge
 
@@ -74,7 +77,7 @@ def _short_side(size: tuple[int, int], long_side: int) -> int:
     return int(long_side / ratio if size[0] >= size[1] else long_side * ratio)
 
 
-def _fit(size: tuple[int, int], edge: int) -> tuple[int, int]:
+def fit(size: tuple[int, int], edge: int) -> tuple[int, int]:
     short = _short_side(size, edge)
     short = max(1, short + short % 2)
     return (edge, short) if size[0] >= size[1] else (short, edge)

@@ -19,20 +19,21 @@ class QwenVL:
     def __init__(self, settings: Mapping[str, Any]) -> None:
         self._settings = settings
         self._merge: int = settings["merge_size"]
-        self._cell: int = settings["patch_size"] * self._merge
+        self.cell: int = settings["patch_size"] * self._merge
 
-    def layout(self, size: tuple[int, int], pixels: PixelRange) -> Layout:
-        (width, height), cell = size, self._cell
+    def layout(self, size: tuple[int, int], pixels: PixelRange, frames: int = 1) -> Layout:
+        """With `frames`, the range is for so many of them together."""
+        (width, height), cell = size, self.cell
         if max(size) > MAX_ASPECT_RATIO * min(size):
             raise ImageError(
                 f"it is {width}x{height}, and the model takes an aspect ratio of up "
                 f"to {MAX_ASPECT_RATIO}"
             )
-        down, across = _grid(height, width, cell, pixels)
+        down, across = _grid(height, width, cell, pixels, frames)
         return Layout((across * cell, down * cell), down * across * cell**2, down * across)
 
     def preprocess(self, image: Image, layout: Layout, token: str) -> tuple[list[Piece], str]:
-        across, down = (side // self._cell for side in layout.size)
+        across, down = (side // self.cell for side in layout.size)
         resized = image.resize(layout.size, self._settings["resample"])
         return [Piece(np.asarray(resized), (down, across))], token * layout.tokens
 
@@ -54,21 +55,23 @@ class QwenVL:
             (y, y_shares), (x, x_shares) = _taps(rows, down, side), _taps(columns, across, side)
             inputs["tap_ids"] = (y[:, :, None] * side + x[:, None]).reshape(-1, 4)
             inputs["tap_shares"] = (y_shares[:, :, None] * x_shares[:, None]).reshape(-1, 4)
-        # The tower takes clips, and a still picture is a clip of equal frames.
-        frames = patches(piece, self._settings, order)[:, :, None]
-        inputs["patches"] = frames.repeat(self._settings["frames"], axis=2).reshape(len(order), -1)
+        stack = piece.pixels.reshape(-1, *piece.pixels.shape[-3:])
+        frames = [patches(Piece(each, piece.grid), self._settings, order) for each in stack]
+        # The tower takes frames in pairs, so a still picture or a video's odd frame is doubled.
+        frames += frames[-1:] * (self._settings["frames"] - len(frames))
+        inputs["patches"] = np.stack(frames, axis=2).reshape(len(order), -1)
         return inputs
 
 
-def _grid(height: int, width: int, cell: int, pixels: PixelRange) -> tuple[int, int]:
+def _grid(height: int, width: int, cell: int, pixels: PixelRange, frames: int) -> tuple[int, int]:
     """Cells down and across: the nearest count, unless its area is out of range."""
     down, across = round(height / cell), round(width / cell)
     least, most = pixels.min_pixels or 1, pixels.max_pixels or math.inf
-    if down * across * cell**2 > most:
-        shrink = math.sqrt(height * width / most)
+    if frames * down * across * cell**2 > most:
+        shrink = math.sqrt(frames * height * width / most)
         down, across = (max(1, math.floor(side / shrink / cell)) for side in (height, width))
-    elif down * across * cell**2 < least:
-        grow = math.sqrt(least / (height * width))
+    elif frames * down * across * cell**2 < least:
+        grow = math.sqrt(least / (frames * height * width))
         down, across = (math.ceil(side * grow / cell) for side in (height, width))
     return down, across
 

@@ -61,10 +61,10 @@ def test_ids_and_pixels_equal_the_processors(name, checkpoint, package):
         (user(*[b""] * 65), {}, "65 images, and the limit is 64"),
         (user(*[noise(512, 512)] * 4), {}, "too long"),
         (user(noise(9, 9), "<|image_pad|>"), {}, "no text may hold it"),
-        ([{"role": "user", "content": [{"type": "video_url"}]}], {}, "video is not supported"),
+        ([{"role": "user", "content": [{"type": "video_url"}]}], {}, "it has no URL"),
         (user(noise(9, 9)), {"min_pixels": 10**12}, "min_pixels must be"),
         (user(noise(9, 9)), {"min_pixels": 9, "max_pixels": 8}, "above max_pixels"),
-        (user(noise(9, 9)), {"fps": 2}, "'fps'"),
+        (user(noise(9, 9)), {"crop": 2}, "'crop'"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -93,10 +93,10 @@ def test_plain_text_reaches_a_template_that_knows_only_parts(name, package):
 def test_the_engine_keeps_stepping_while_an_image_is_decoded(package, monkeypatch):
     decoding, may_finish, decode = threading.Event(), threading.Event(), picture.decode
 
-    def slowly(data):
+    def slowly(data, page):
         decoding.set()
         assert may_finish.wait(60)
-        return decode(data)
+        return decode(data, page)
 
     monkeypatch.setattr(picture, "decode", slowly)
     params = SamplingParams(max_tokens=3, ignore_eos=True)

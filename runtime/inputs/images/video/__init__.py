@@ -1,0 +1,1 @@
+"""Samples a video's frames, and makes of them pieces that the vision tower takes like images."""
