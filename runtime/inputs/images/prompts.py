@@ -133,6 +133,9 @@ class ImagePrompt:
                 end = start + math.prod(piece.grid)
                 inputs = partial(media.tower_inputs, index)
                 placed.append(PlacedImage(start, end, media.digests[index], inputs))
+        # Gemma 3's token is not its placeholder, so the count of those has not found it.
+        if not {media.token_id for media in self.media}.isdisjoint(token_ids[end:]):
+            raise RequestError("beside an image, no text may hold the image token", "messages")
         return placed
 
 
