@@ -20,6 +20,19 @@ from aotpack.runtime.server.options import ServerOptions
 
 _ENGINE_OPTIONS = {field.name for field in fields(EngineOptions)}
 
+# A batch takes these too.
+model_name_option = click.option(
+    "--served-model-name", multiple=True, help="By default, its adapter's or model's. Repeatable."
+)
+body_size_option = size_option(
+    "--max-body-size", f"{ServerOptions.max_body_size >> 20}M", "Of one request."
+)
+image_memory_option = size_option(
+    "--image-memory",
+    f"{ServerOptions.image_memory >> 30}G",
+    "For the images of all open requests, being decoded or waiting.",
+)
+
 
 def _origins(
     context: click.Context, option: click.Parameter, given: tuple[str, ...]
@@ -45,9 +58,7 @@ def _origins(
     show_envvar=True,
     help="A key that clients must send. Repeatable.",
 )
-@click.option(
-    "--served-model-name", multiple=True, help="By default, its adapter's or model's. Repeatable."
-)
+@model_name_option
 @click.option(
     "--allowed-origins",
     multiple=True,
@@ -55,12 +66,8 @@ def _origins(
     metavar="ORIGIN",
     help="A site whose pages may call the server. Repeatable.",
 )
-@size_option("--max-body-size", f"{ServerOptions.max_body_size >> 20}M", "Of one request.")
-@size_option(
-    "--image-memory",
-    f"{ServerOptions.image_memory >> 30}G",
-    "For the images of all open requests, being decoded or waiting.",
-)
+@body_size_option
+@image_memory_option
 @integer_option(
     "--max-num-queued-reqs",
     ServerOptions.max_num_queued_reqs,
