@@ -5,7 +5,8 @@ from typing import Any
 
 import click
 
-from aotpack.cli import bench, build, check, describe, embed, generate, run, targets, unpack
+from aotpack.cli import batch, bench, build, check, describe, embed, generate, run, targets, unpack
+from aotpack.cli.terminal import printable
 from aotpack.runtime.errors import AotpackError
 
 
@@ -14,11 +15,16 @@ class _Commands(click.Group):
         try:
             return super().invoke(context)
         except AotpackError as error:
-            raise click.ClickException(str(error)) from None
+            raise _failure(error) from None
         except BrokenPipeError:
             raise  # click ends quietly on this one
         except (OSError, UnicodeError) as error:  # of the terminal, or of a pipe in its place
-            raise click.ClickException(str(error)) from None
+            raise _failure(error) from None
+
+
+def _failure(error: Exception) -> click.ClickException:
+    """It may quote a file's name."""
+    return click.ClickException("\n".join(map(printable, str(error).expandtabs().split("\n"))))
 
 
 @click.group(cls=_Commands, context_settings={"show_default": True, "max_content_width": 100})
@@ -29,6 +35,7 @@ def main() -> None:
 
 
 for command in (
+    batch.run_batch,
     bench.bench,
     build.build,
     build.verify,

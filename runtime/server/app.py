@@ -1,4 +1,4 @@
-"""The routes."""
+"""The HTTP application."""
 
 import time
 from collections.abc import Callable
@@ -15,26 +15,9 @@ from starlette.responses import Response
 from aotpack.runtime.server import openapi, page
 from aotpack.runtime.server.errors import HttpError, as_http_error
 from aotpack.runtime.server.middleware import AuthMiddleware, BodyBudget, GuardedRoute
-from aotpack.runtime.server.openai import protocol as openai
-from aotpack.runtime.server.openai.chat import ChatHandler
-from aotpack.runtime.server.openai.completions import CompletionHandler
 from aotpack.runtime.server.options import ServerOptions
+from aotpack.runtime.server.routes import ALIASES, POST_ROUTES
 from aotpack.runtime.server.service import Service
-from aotpack.runtime.server.vllm import pooling, tokenization
-from aotpack.runtime.server.vllm import protocol as vllm
-
-# Path: its operation's name, its body and its handler.
-_POST_ROUTES = {
-    "/v1/chat/completions": ("create_chat_completion", openai.ChatRequest, ChatHandler),
-    "/v1/completions": ("create_completion", openai.CompletionRequest, CompletionHandler),
-    "/v1/embeddings": ("create_embedding", vllm.EmbeddingRequest, pooling.EmbeddingHandler),
-    "/classify": ("classify", vllm.InputRequest, pooling.ClassifyHandler),
-    "/score": ("score", vllm.ScoreRequest, pooling.ScoreHandler),
-    "/v1/rerank": ("rerank", vllm.RerankRequest, pooling.RerankHandler),
-    "/tokenize": ("tokenize", vllm.TokenizeRequest, tokenization.TokenizeHandler),
-    "/detokenize": ("detokenize", vllm.DetokenizeRequest, tokenization.DetokenizeHandler),
-}
-_ALIASES = {"/v1/score": "/score", "/rerank": "/v1/rerank", "/v2/rerank": "/v1/rerank"}
 
 
 def create_app(service: Service, options: ServerOptions) -> FastAPI:
@@ -50,9 +33,9 @@ def create_app(service: Service, options: ServerOptions) -> FastAPI:
     app.state.service = service
     app.state.max_body_size = options.max_body_size
     app.router.route_class = GuardedRoute
-    for path in (*_POST_ROUTES, *_ALIASES):
-        name, body, handler = _POST_ROUTES[_ALIASES.get(path, path)]
-        add = app.router.post(path, name=name, include_in_schema=path not in _ALIASES)
+    for path in (*POST_ROUTES, *ALIASES):
+        name, body, handler = POST_ROUTES[ALIASES.get(path, path)]
+        add = app.router.post(path, name=name, include_in_schema=path not in ALIASES)
         add(_endpoint(service, body, handler))
     _add_model_routes(app.router, service)
     _add_operations_routes(app.router, service)

@@ -16,13 +16,12 @@ import uvicorn
 
 from aotpack.runtime.api.frontend import Frontend
 from aotpack.runtime.errors import OptionError
-from aotpack.runtime.host import share_one_heap
 from aotpack.runtime.package import Package
 from aotpack.runtime.params.engine import EngineOptions
 from aotpack.runtime.server.app import create_app
 from aotpack.runtime.server.errors import HttpError
 from aotpack.runtime.server.options import ServerOptions
-from aotpack.runtime.server.service import Service
+from aotpack.runtime.server.service import Service, open_frontend
 
 STALLED_READER_SECONDS = 120
 # Longer than load balancers keep an idle connection, so that they never reuse one as it closes.
@@ -40,9 +39,7 @@ def serve(
     # The port first: learning that it is taken should not wait for a large model to load.
     with _bind(options) as listener:
         package = open_package()
-        if "vision" in package.manifest["model"]:
-            share_one_heap()  # or the image threads together would overrun --image-memory
-        with closing(Frontend(package, engine_options, trust_grammars=False)) as frontend:
+        with closing(open_frontend(package, engine_options)) as frontend:
             asyncio.run(_serve(package, frontend, listener, options))
 
 

@@ -10,10 +10,12 @@ from aotpack.runtime.api.frontend import Frontend
 from aotpack.runtime.engine.grammars.constraint import Grammar
 from aotpack.runtime.engine.grammars.sources import GrammarSpec
 from aotpack.runtime.errors import RequestError
+from aotpack.runtime.host import share_one_heap
 from aotpack.runtime.inputs.template_traits import TemplateTraits
 from aotpack.runtime.outputs.token_bytes import TokenNames
 from aotpack.runtime.package import Package
 from aotpack.runtime.package.tasks import require_task
+from aotpack.runtime.params.engine import EngineOptions
 from aotpack.runtime.server.engine_client import EngineClient
 from aotpack.runtime.server.errors import HttpError
 from aotpack.runtime.server.image_memory import ImageMemory
@@ -26,6 +28,12 @@ Pool = Literal["prompt", "body", "image", "grammar", "digest"]
 _THREADS: dict[Pool, int] = {"prompt": 8, "body": 1, "image": 4, "grammar": 2, "digest": 1}
 
 T = TypeVar("T")
+
+
+def open_frontend(package: Package, options: EngineOptions) -> Frontend:
+    if "vision" in package.manifest["model"]:
+        share_one_heap()  # or the image threads together would overrun --image-memory
+    return Frontend(package, options, trust_grammars=False)
 
 
 class Service:
