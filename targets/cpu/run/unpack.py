@@ -110,7 +110,10 @@ def _description(manifest: Manifest, variants: list[Library], files: Files) -> b
 
 
 def _pooling(pooling: PoolingSpec) -> dict[str, bytes]:
-    names = (pooling["task"], pooling["method"], pooling["activation"])
+    task: str = pooling["task"]
+    if "chat" in pooling and pooling["chat"]["wraps_texts"] and task == "embed":
+        task = "embed by chat template"  # which the library lacks, and so refuses by name
+    names = (task, pooling["method"], pooling["activation"])
     sections = {"pooling": b"".join(c_string(name, 24) for name in names)}
     if "truncate_dim" in pooling:
         sections["truncate_dim"] = struct.pack("<I", pooling["truncate_dim"])
