@@ -106,6 +106,12 @@ engine_options = _together(
     video_options,
 )
 
+media_limit_option = _json_option(
+    "--limit-mm-per-prompt",
+    parse_media_limits,
+    f"Images and videos in one request.  [default: {json.dumps(DEFAULT_MEDIA_LIMITS)}]",
+)
+
 media_options = _together(
     click.option(
         "--allowed-media-domains",
@@ -117,11 +123,7 @@ media_options = _together(
     integer_option(
         "--limit-pixels-per-image", None, "Like --max-pixels, but no request can raise it."
     ),
-    _json_option(
-        "--limit-mm-per-prompt",
-        parse_media_limits,
-        f"Images and videos in one request.  [default: {json.dumps(DEFAULT_MEDIA_LIMITS)}]",
-    ),
+    media_limit_option,
 )
 
 sampling_options = _together(
