@@ -72,7 +72,8 @@ def image(start, end, digest):
 class Simulation:
     """It has a cache group for each of `windows`, and recurrent state if it has `slots`.
 
-    With `snapshot_blocks` of 0 its snapshots take slots, and with None it cannot copy state.
+    With `snapshot_blocks` of 0 its snapshots take slots, and with None it cannot copy state. With
+    `largest_whole_image`, images attend both ways.
     """
 
     def __init__(
@@ -89,11 +90,12 @@ class Simulation:
         soft_limit=None,
         image_capacity=32,
         tower_slices=1,
+        largest_whole_image=0,
     ):
         self.pool, self.block_size = BlockPool(blocks, soft_limit), block_size
         self.windows = {f"table {number}": window for number, window in enumerate(windows)}
         managers = [
-            SlidingWindow(name, self.pool, block_size, window, budget)
+            SlidingWindow(name, self.pool, block_size, window, max(budget, largest_whole_image))
             if window
             else FullAttention(name, self.pool, block_size)
             for name, window in self.windows.items()
@@ -102,7 +104,14 @@ class Simulation:
             managers.append(self._state_manager(BlockPool(slots), snapshot_blocks))
         self.caches = Caches(managers, block_size, prefix_caching)
         images = EncoderCache(image_capacity)
-        self.scheduler = Scheduler(self.caches, images, token_budget=budget, max_running=running)
+        self.scheduler = Scheduler(
+            self.caches,
+            images,
+            token_budget=budget,
+            max_running=running,
+            whole_images=bool(largest_whole_image),
+        )
+        self._overrun = max(0, largest_whole_image - 1)
         self.tower, self._tower_slices = Tower(images, self._begin_tower), tower_slices
         self.tower_run = None
         self.pages, self.states, self.seen = {}, {}, Counter()
@@ -125,7 +134,11 @@ class Simulation:
         is_moving = chunks or scheduler.preemptions > preemptions or self.tower.cache.awaited
         assert is_moving, "the scheduler is stuck"
         is_one_whole_text = not self.caches.managers and len(chunks) == 1
-        assert is_one_whole_text or sum(c.end - c.start for c in chunks) <= scheduler.token_budget
+        excess = sum(c.end - c.start for c in chunks) - scheduler.token_budget
+        assert is_one_whole_text or excess <= self._overrun
+        for request, _, end, _ in chunks if self._overrun else ():
+            assert not request.prompt.images_within(end, end), "a chunk ends inside an image"
+            self.seen["overruns"] += excess > 0
         assert len({chunk.request for chunk in chunks}) == len(chunks)
         if scheduler.preemptions > preemptions:
             assert not waiting & set(scheduler.running)

@@ -38,7 +38,7 @@ class FixedSize(Adapter):
                 f"its image processor's size is not the {side}x{side} of its vision tower. Take "
                 "the preprocessor_config.json of the original model."
             )
-        if not self.merge_size or self._patches_across % self.merge_size:
+        if self._patches_across % self.merge_size:
             raise UnsupportedModelError("its projector does not take whole squares of patches")
 
     def settings(self) -> dict[str, Any]:

@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
+from aotpack.builder.errors import UnsupportedModelError
 from aotpack.builder.source.vision.adapter import special_tokens
 from aotpack.builder.source.vision.fixed_size import FixedSize
 
@@ -17,6 +18,13 @@ class Gemma3(FixedSize):
     @property
     def merge_size(self) -> int:
         return int(self.model.base_model.multi_modal_projector.kernel_size)
+
+    def check(self) -> None:
+        if not self.merge_size or self.tokens != self.model.config.mm_tokens_per_image:
+            raise UnsupportedModelError(
+                "its mm_tokens_per_image is no square that tiles its patches"
+            )
+        super().check()
 
     def project(self, model: Any, patches: Tensor) -> Any:
         projector = model.base_model.multi_modal_projector

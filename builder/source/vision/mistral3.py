@@ -34,7 +34,10 @@ class Mistral3(Adapter):
             raise UnsupportedModelError("its image processor's size gives no longest_edge")
 
     def settings(self) -> dict[str, Any]:
-        sizes = {"merge_size": self.merge_size, "longest_edge": self.processor.size.longest_edge}
+        sizes = {
+            "merge_size": self.merge_size,
+            "longest_edge": self.processor.size.get("longest_edge"),
+        }
         return super().settings() | sizes
 
     def prompt_sizes(self) -> dict[str, int]:

@@ -11,7 +11,7 @@ from aotpack.builder.capture.programs import capture_programs
 from aotpack.builder.errors import VerificationError
 from aotpack.builder.progress import Progress
 from aotpack.builder.quantization import quantize
-from aotpack.builder.quantization.calibration import drawing, prose, sampling
+from aotpack.builder.quantization.calibration import drawing, interpreter, prose, sampling
 from aotpack.builder.quantization.calibration.fisher import next_token_loss
 from aotpack.builder.quantization.calibration.interpreter import Interpreter
 from aotpack.builder.quantization.calibration.linalg import FAST
@@ -26,6 +26,7 @@ from aotpack.builder.verify.reference import load_reference
 from aotpack.runtime.package import Package
 from aotpack.runtime.replay import relative_error
 from support.checkpoints import edit_tensors
+from support.family_checkpoints import FAMILY_MODELS
 
 slow = pytest.mark.slow
 
@@ -43,7 +44,7 @@ def test_only_the_tokens_after_an_image_are_predicted():
 
 
 @slow
-@pytest.mark.parametrize("name", ["smolvlm", "qwen2_5_vl", "qwen3_vl"])
+@pytest.mark.parametrize("name", ["smolvlm", "qwen2_5_vl", "qwen3_vl", *FAMILY_MODELS])
 @torch.no_grad()
 def test_a_passage_with_a_picture_runs_as_in_transformers(name, checkpoint):
     source = Checkpoint(checkpoint(name))
@@ -61,6 +62,27 @@ def test_a_passage_with_a_picture_runs_as_in_transformers(name, checkpoint):
     assert relative_error(logits.float().numpy(), expected.numpy()) < (
         0.05 if torch.bfloat16 == FAST else 1e-4
     )
+
+
+@slow
+@torch.no_grad()
+def test_the_text_after_a_picture_is_drawn_with_its_tokens_seeing_both_ways(
+    checkpoint, monkeypatch
+):
+    monkeypatch.setattr(interpreter, "FAST_FORMAT", "f32")
+    monkeypatch.setattr(interpreter, "FAST", torch.float32)
+    source = Checkpoint(checkpoint("gemma3_vision"))
+    graphs, store = capture_programs(source), Offloader(spill=False)
+    pictures = Pictures(graphs, source, read_text_settings(source), 4)
+    texts = pictures.placed_in(
+        sampling.unwritten([[5]] * 4, pictures.longest_prompt + 3), store, Progress()
+    )
+    model, steps = Interpreter(graphs["decoder"], store), []
+    run = model.run
+    monkeypatch.setattr(model, "run", lambda *given: steps.append(run(*given)) or steps[-1])
+    sampling.generate(model, texts, Progress())
+    at_once = run(model.inputs(texts)).view(*texts.ids.shape, -1)
+    torch.testing.assert_close(steps[-1], at_once[:, -2], atol=1e-4, rtol=0)
 
 
 def test_a_reranker_gets_texts_of_several_lengths_framed_as_its_tokenizer_does(checkpoint):

@@ -15,6 +15,7 @@ EVENTS = {
     "windows": _ALWAYS | {"hits", "accepted", "windows moved"},
     "state": _ALWAYS | {"hits", "accepted", "rollbacks"},
     "windows and state": _ALWAYS | {"hits", "accepted", "windows moved", "rollbacks"},
+    "windows and whole images": _ALWAYS | {"hits", "accepted", "windows moved", "overruns"},
     "state that cannot be copied": _ALWAYS,
     "encoder": {"batches", "aborts"},
 }
@@ -49,7 +50,9 @@ def random_simulation(rng, kind, has_soft_limit):
     if "windows" in kind:
         windows = rng.choice([[FULL, 5], [FULL, 2, 9, 9], [7], [1, 4]])
     longest = min(40, (whole := rng.randint(4, 24)) * size)
-    blocks = sum(min(whole, most_window_blocks(w, size, budget)) if w else whole for w in windows)
+    whole_image = 10 if "whole images" in kind else 0
+    chunk = max(budget, whole_image)
+    blocks = sum(min(whole, most_window_blocks(w, size, chunk)) if w else whole for w in windows)
     blocks += rng.choice([0, 0, 5, 40]) if windows else 0
     return longest, Simulation(
         blocks,
@@ -63,6 +66,7 @@ def random_simulation(rng, kind, has_soft_limit):
         soft_limit=blocks // 3 if has_soft_limit else None,
         image_capacity=rng.choice([4, 13, 100]),
         tower_slices=rng.choice([1, 3, 9]),
+        largest_whole_image=whole_image,
     )
 
 
@@ -94,6 +98,17 @@ def test_invariants_hold_and_every_request_ends(kind, seed, monkeypatch):
         seen.update(hits=scheduler.cache_hits, preemptions=scheduler.preemptions)
         seen.update(simulation.seen, aborts=len(aborted))
     assert set(+seen) == EVENTS[kind], "the load was too light to show anything"
+
+
+def test_a_whole_image_waits_for_a_step_of_its_own_and_then_overruns_the_budget():
+    simulation = Simulation(budget=6, largest_whole_image=10)
+    stream = Scripted([1], answer=9)
+    asking = Scripted([2, 2, *[IMAGE_TOKEN] * 10, 2], images=(image(2, 12, b"a"),))
+    for request in (stream, asking):
+        simulation.scheduler.add(request)
+    chunks = [chunk for _ in range(4) for chunk in simulation.step()]
+    assert [(c.start, c.end) for c in chunks if c.request is asking] == [(0, 2), (2, 12), (12, 13)]
+    assert stream.computed == 4
 
 
 def test_running_requests_go_first_and_then_the_queue_by_priority_and_arrival():

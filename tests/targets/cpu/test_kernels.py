@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from aotpack.builder.conformance.attention_cases import BIASED_ATTENTION_CASES
+from aotpack.builder.conformance.attention_cases import BIASED_ATTENTION_CASES, TWO_WAY_CASES
 from aotpack.builder.conformance.op_case import CACHE_TOKENS
 from aotpack.builder.conformance.op_cases import CASES, OPTIONAL_CASES, make_case
 from aotpack.builder.conformance.op_checks import CompiledCases, reference_steps
@@ -18,7 +18,7 @@ from aotpack.targets.cpu.build.compiler import CpuCompiler
 from support.instruction_sets import with_emulated_avx512
 
 # The others are the same in every weight format, and their own files compile them once.
-KERNEL_CASES = [*CASES, *BIASED_ATTENTION_CASES, "gated_experts", "ungated_experts"]
+KERNEL_CASES = [*CASES, *BIASED_ATTENTION_CASES, *TWO_WAY_CASES, "gated_experts", "ungated_experts"]
 
 
 @pytest.fixture(scope="module", params=["f32", "bf16", "int8", "int4"])
@@ -57,7 +57,7 @@ def test_a_nan_reaches_its_own_row_and_no_other(compiled):
         executor.close()
 
 
-@pytest.mark.parametrize("case", ["grouped_attention", "chunks_and_slopes"])
+@pytest.mark.parametrize("case", ["grouped_attention", "chunks_and_slopes", "two_way_attention"])
 def test_what_is_left_in_the_cache_never_leaks(compiled, case):
     for variant in compiled.variants:
         executor = executor_of(compiled, variant)

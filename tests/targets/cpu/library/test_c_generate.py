@@ -50,6 +50,7 @@ def model(tiny_package, unpacked):
         ("gemma3", "f32"),
         ("qwen3_vl", "f32"),
         ("smolvlm", "f32"),
+        ("gemma3_vision", "f32"),
     ],
 )
 def test_greedy_tokens_and_text_are_pythons(package, unpacked, name, weights):
