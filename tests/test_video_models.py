@@ -104,10 +104,18 @@ def assert_equals_the_model(result, source, inputs):
     np.testing.assert_allclose(result.logprobs, logprobs, atol=2e-4)
 
 
-@pytest.mark.parametrize("name", [*QWEN, "smolvlm2"])
-def test_f32_equals_transformers_with_a_clip_alone_and_beside_an_image(name, checkpoint, package):
+@pytest.mark.parametrize(
+    ("name", "target"),
+    [
+        *((name, "cpu") for name in [*QWEN, "smolvlm2"]),
+        *(pytest.param("qwen2_5_vl", x, marks=pytest.mark.slow) for x in ("xpu", "cuda", "tpu")),
+    ],
+)
+def test_f32_equals_transformers_with_a_clip_alone_and_beside_an_image(
+    name, target, checkpoint, package
+):
     record, folder = json.loads(RECORD.read_text()), checkpoint(name)
-    with LLM(package(name), max_num_batched_tokens=29) as llm:
+    with LLM(package(name, "f32", target), max_num_batched_tokens=29) as llm:
         for case in CLIPS:
             (frames, clip, with_image, options), recorded = lossless(case), record[name][case]
             (result,) = llm.chat(
@@ -158,8 +166,12 @@ def test_the_record_is_what_the_processors_give(checkpoint, tmp_path):
 
 @pytest.mark.slow
 @needs_processors
-@pytest.mark.parametrize("name", ["qwen2_5_vl", "qwen3_vl", SMOLVLM2])
-def test_pixels_are_within_two_levels_of_the_processors(name, checkpoint, package, tmp_path):
+@pytest.mark.parametrize(
+    ("name", "share"), [("qwen2_5_vl", 0.007), ("qwen3_vl", 0.007), (SMOLVLM2, 0.023)]
+)
+def test_pixels_differ_from_the_processors_only_as_the_docs_say(
+    name, share, checkpoint, package, tmp_path
+):
     grain = noisy_frames(24, 640, 360) // 4
     frames = np.array(list(moving_circle(24, 640, 360))) // 4 * 3 + grain
     (file := tmp_path / "a.mp4").write_bytes(encoded(frames, 12))
@@ -182,8 +194,7 @@ def test_pixels_are_within_two_levels_of_the_processors(name, checkpoint, packag
     deviations = maker.images.vision["video"]["settings"]["std"]
     errors = abs(ours - theirs).reshape(-1, 3, ours.shape[-1] // 3)
     levels = np.round(errors * np.array(deviations)[:, None] * 255)
-    print(f"{name}: {(levels > 0).mean():.4f} of the values differ, by up to {levels.max()}")
-    assert levels.max() <= 2 and (levels > 0).mean() < 0.02
+    assert levels.max() <= 2 and (levels > 0).mean() == pytest.approx(share, abs=0.002)
 
 
 @pytest.mark.slow

@@ -80,13 +80,8 @@ class ImagePrompt:
         pairs = zip(replacements, self._texts, strict=True)
         token_ids = self._encode("".join(replacement + text for replacement, text in pairs))
         placed = self._place(token_ids)
-        largest = max(image.end - image.start for image in placed)
-        if largest > _MANY_TOKENS and not self._options.has_chosen_size:
-            logger.warning(
-                "An image takes %d tokens, which is slow. --max-pixels %d would shrink it.",
-                largest,
-                MODEST_PIXELS,
-            )
+        if not self._options.has_chosen_size:
+            self._warn_if_slow()
         positions = None
         if self._settings.vision["position_axes"] > 1:
             pieces = [piece for media in self.media for piece in media.pieces]
@@ -106,6 +101,22 @@ class ImagePrompt:
                     "(--limit-mm-per-prompt)",
                     "messages",
                 )
+
+    def _warn_if_slow(self) -> None:
+        for media in self.media:
+            sizes = [math.prod(piece.grid) for piece in media.pieces]
+            name, tokens, cure = "An image", max(sizes), f"--max-pixels {MODEST_PIXELS}"
+            if media.source.kind == "video":
+                name, tokens, cure = (
+                    "A video",
+                    sum(sizes),
+                    f"--max-video-pixels {3 * MODEST_PIXELS}",
+                )
+            if tokens > _MANY_TOKENS:
+                logger.warning(
+                    "%s takes %d tokens, which is slow. %s would shrink it.", name, tokens, cure
+                )
+                return
 
     def _split(self, text: str) -> list[str]:
         """The texts around the placeholders. None of them may hold a token that a piece fills."""

@@ -98,7 +98,7 @@ class MediaSettings:
             self._limited(base.frame_pixels, min_pixels, max_pixels),
             base.video.overridden(**video),
             base.pages if pages is None else parse_pages(pages),
-            base.has_chosen_size or bool(max_pixels),
+            base.has_chosen_size or bool(max_pixels or video.get("max_video_pixels")),
         )
 
     def _limited(self, pixels: PixelRange, min_pixels: Any, max_pixels: Any) -> PixelRange:

@@ -12,7 +12,7 @@ import pytest
 from PIL import Image, ImageOps
 
 from aotpack.runtime import LLM, OptionError, RequestError
-from aotpack.runtime.inputs.images import sources
+from aotpack.runtime.inputs.images import prompts, sources
 from aotpack.runtime.inputs.images.errors import ImageError
 from aotpack.runtime.inputs.images.video import file as video_file
 from aotpack.runtime.inputs.prompts import InputProcessor
@@ -221,6 +221,14 @@ def test_a_request_that_cannot_be_served_says_why(name, parts, options, message,
         maker_of(package(name)).from_messages(user(*parts), None, options)
 
 
+def test_a_slow_video_is_told_unless_its_size_was_chosen(package, caplog, monkeypatch):
+    monkeypatch.setattr(prompts, "_MANY_TOKENS", 8)
+    maker_of(package("qwen3_vl"), max_video_pixels=10**6).from_messages(user(video(CLIP)))
+    assert not caplog.messages
+    maker_of(package("qwen3_vl")).from_messages(user(video(CLIP)))
+    assert "A video takes 12 tokens" in caplog.text and "--max-video-pixels" in caplog.text
+
+
 def test_video_options_are_refused_for_a_model_that_takes_none(package):
     with pytest.raises(OptionError, match="--fps"):
         LLM(package("smolvlm"), fps=2)
@@ -256,7 +264,7 @@ def test_the_server_takes_a_video_and_counts_its_frames_against_the_image_memory
 
 
 PEAK = """
-import resource, sys
+import sys
 from pathlib import Path
 from aotpack.runtime import LLM, SamplingParams
 with LLM(sys.argv[1], num_frames=16) as llm:
@@ -292,9 +300,8 @@ def looped(content, times, path):
 def test_an_hour_takes_the_memory_of_a_short_clip_with_as_many_sampled_frames(package, tmp_path):
     frames = np.array(list(moving_circle(210, 640, 360))) // 8 * 7 + noisy_frames(1, 640, 360) // 8
     content, peaks = encoded(frames, 30), []
-    for times in (2, 515):
+    for times in (1, 517):
         file = looped(content, times, tmp_path / f"{times}.mp4")
         command = [sys.executable, "-c", PEAK, package("qwen3_vl"), file]
         peaks.append(int(subprocess.run(command, check=True, capture_output=True).stdout) << 10)
-    print(f"{file.stat().st_size:,} bytes; peaks of {peaks[0]:,} and {peaks[1]:,}")
     assert file.stat().st_size > 64 << 20 and peaks[1] < 1.1 * peaks[0]
