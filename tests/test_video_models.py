@@ -104,18 +104,10 @@ def assert_equals_the_model(result, source, inputs):
     np.testing.assert_allclose(result.logprobs, logprobs, atol=2e-4)
 
 
-@pytest.mark.parametrize(
-    ("name", "target"),
-    [
-        *((name, "cpu") for name in [*QWEN, "smolvlm2"]),
-        *(pytest.param("qwen2_5_vl", x, marks=pytest.mark.slow) for x in ("xpu", "cuda", "tpu")),
-    ],
-)
-def test_f32_equals_transformers_with_a_clip_alone_and_beside_an_image(
-    name, target, checkpoint, package
-):
+@pytest.mark.parametrize("name", [*QWEN, "smolvlm2"])
+def test_f32_equals_transformers_with_a_clip_alone_and_beside_an_image(name, checkpoint, package):
     record, folder = json.loads(RECORD.read_text()), checkpoint(name)
-    with LLM(package(name, "f32", target), max_num_batched_tokens=29) as llm:
+    with LLM(package(name), max_num_batched_tokens=29) as llm:
         for case in CLIPS:
             (frames, clip, with_image, options), recorded = lossless(case), record[name][case]
             (result,) = llm.chat(

@@ -26,6 +26,7 @@ from aotpack.runtime.params.engine import EngineOptions
 from aotpack.runtime.targets import find_target, open_executor
 from aotpack.targets.xpu.run import ir
 from support import reference
+from support.clips import encoded, noisy_frames, video
 from support.pictures import noise, user
 from support.vision_checkpoints import VISION_MODELS
 
@@ -89,6 +90,18 @@ def test_images_cut_across_steps_give_transformers_answer(target, name, checkpoi
     tokens, logprobs = reference.greedy(checkpoint(name), ids, params.max_tokens, **inputs)
     assert result.token_ids == tokens
     np.testing.assert_allclose(result.logprobs, logprobs, atol=LOGPROB_TOLERANCES[target])
+
+
+@pytest.mark.slow
+def test_a_video_gives_the_answer_that_it_does_on_cpu(target, package):
+    messages = user(video(encoded(noisy_frames(9, 90, 60), 2)), "and", noise(170, 100))
+    params, results = SamplingParams(temperature=0, max_tokens=4, ignore_eos=True, logprobs=0), []
+    for form, device in ((("f32", "cpu"), None), ((WIDEST[target], target), "cpu")):
+        with LLM(package("qwen2_5_vl", *form), device=device, max_num_batched_tokens=11) as llm:
+            results += llm.chat(messages, params)
+    expected, result = results
+    assert result.token_ids == expected.token_ids
+    np.testing.assert_allclose(result.logprobs, expected.logprobs, atol=LOGPROB_TOLERANCES[target])
 
 
 @pytest.mark.parametrize(
