@@ -246,7 +246,7 @@ def test_a_placeholder_stays_text_when_special_tokens_are_split(name, package):
 def test_without_the_media_extra_the_message_says_what_to_install(package, monkeypatch):
     monkeypatch.setitem(sys.modules, "av", None)
     monkeypatch.delitem(sys.modules, video_file.__name__)
-    with pytest.raises(RequestError, match=r"aotpack\[media\]"):
+    with pytest.raises(RequestError, match=r"\.\[media\]"):
         maker_of(package("qwen3_vl")).from_messages(user(video(CLIP)))
 
 
