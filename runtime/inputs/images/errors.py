@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from aotpack.runtime.targets import how_to_install
+
 
 class ImageError(Exception):
     """Its message follows the image's name, as in "logo.svg: SVG is not supported"."""
@@ -14,6 +16,5 @@ def needing_media(kind: str) -> Iterator[None]:
     try:
         yield
     except ImportError as error:
-        raise ImageError(
-            f"reading {kind} needs the media extra: pip install 'aotpack[media]' ({error})"
-        ) from None
+        advice = how_to_install("aotpack[media]")
+        raise ImageError(f"reading {kind} needs the media extra ({error}); {advice}") from None

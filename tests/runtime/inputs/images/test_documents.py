@@ -75,7 +75,7 @@ def test_a_photo_that_was_cut_short_is_named(data):
 )
 def test_without_the_extra_the_message_says_what_to_install(library, data, monkeypatch):
     monkeypatch.setitem(sys.modules, library, None)
-    with pytest.raises(ImageError, match=r"^reading (HEIC|PDF) .*install 'aotpack\[media\]'"):
+    with pytest.raises(ImageError, match=r'^reading (HEIC|PDF) .*pip install "\.\[media\]"'):
         read_header(data)
 
 
