@@ -12,7 +12,13 @@ from typing import Any
 import click
 
 from aotpack.cli.batch import FILE_PATH, run_job
-from aotpack.cli.options import engine_options, open_package, sampling_options, take_sampling_params
+from aotpack.cli.options import (
+    engine_options,
+    media_limit_option,
+    open_package,
+    sampling_options,
+    take_sampling_params,
+)
 from aotpack.cli.prompt_files import read_prompt, read_schema
 from aotpack.cli.run import image_memory_option
 from aotpack.cli.terminal import printable
@@ -58,6 +64,7 @@ def _checked_pages(context: click.Context, option: click.Parameter, pages: str |
 @click.option("--json", "as_json", is_flag=True, help="Print the text, token ids and logprobs.")
 @sampling_options
 @engine_options
+@media_limit_option
 def generate(
     file: str,
     prompt: str,
@@ -92,7 +99,7 @@ def generate(
     params = take_sampling_params(
         options, logprobs=0 if as_json else None, structured_outputs=shape
     )
-    media: Any = {"pages": pages} if pages else None
+    media = {"pages": pages} if pages else None
     if each is not None:
         from aotpack.runtime.batch.each_file import EachFile, chat_request
 

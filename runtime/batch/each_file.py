@@ -52,9 +52,7 @@ class EachFile(Job[File]):
                 size, start = _glance(path)
                 # Copying a folder changes its times, and to hash all of it would take too long.
                 identity = b"%b\0%d %b" % (os.fsencode(path), size, start)
-                yield Input(
-                    str(path), identity, File(path, "video" if is_video(start) else "image")
-                )
+                yield Input(identity, File(path, "video" if is_video(start) else "image"))
 
     async def check(self, client: Client) -> None:
         if "vision" not in client.service.frontend.model:
@@ -67,14 +65,14 @@ class EachFile(Job[File]):
 
     async def result(self, client: Client, value: File, result_id: str) -> Result:
         fields: Json = {"file": str(value.path), "answer": None, "finish_reason": None}
-        failure = None
         try:
             (choice,) = (await client.post(_CHAT, self._asking_about(value)))["choices"]
             fields["finish_reason"] = choice["finish_reason"]
             fields["answer"] = self._answer(choice)
         except HttpError as error:
-            failure = error.detail
-        return Result(fields | {"error": failure}, failure)
+            name = "" if str(value.path) in error.detail else f"{value.path}: "
+            return Result(fields | {"error": error.detail}, name + error.detail)
+        return Result(fields | {"error": None})
 
     def _asking_about(self, file: File) -> Json:
         *earlier, question = self._request["messages"]

@@ -11,7 +11,6 @@ Value = TypeVar("Value")
 
 
 class Input(NamedTuple, Generic[Value]):
-    name: str  # for a person
     identity: bytes  # the same in every run, unless the input has changed
     value: Value
     size: int = 0  # of what it holds in memory
@@ -19,7 +18,7 @@ class Input(NamedTuple, Generic[Value]):
 
 class Result(NamedTuple):
     fields: Json  # of its line. `error` must be among them, and null unless it failed.
-    failure: str | None = None
+    failure: str | None = None  # for a person, with the input's name
 
 
 class Job(ABC, Generic[Value]):

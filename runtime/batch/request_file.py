@@ -35,7 +35,7 @@ class RequestFile(Job[Line]):
     def inputs(self) -> Iterator[Input[Line]]:
         # Its place tells two equal lines apart. Blank lines do not move it.
         for place, line in enumerate(self._lines()):
-            yield Input(f"line {line.number}", b"%d %b" % (place, line.text), line, len(line.text))
+            yield Input(b"%d %b" % (place, line.text), line, len(line.text))
 
     async def result(self, client: Client, value: Line, result_id: str) -> Result:
         custom_id = fault = failure = None
@@ -44,7 +44,8 @@ class RequestFile(Job[Line]):
             custom_id = request.get("custom_id")
             status, body = 200, await client.post(_url(request), request.get("body"))
         except HttpError as error:
-            status, body, failure = error.status_code, error.body(), error.detail
+            status, body = error.status_code, error.body()
+            failure = f"line {value.number}: {error.detail}"
             fault = body["error"] | {"line": value.number}
         response = {"status_code": status, "request_id": result_id, "body": body}
         return Result({"custom_id": custom_id, "response": response, "error": fault}, failure)

@@ -37,9 +37,9 @@ class Tally:
     failed: int
 
 
-# Is told before the first result and after each, with the input's name and fault if it failed.
+# Is told before the first result and after each, with its failure if it has one.
 Watcher = Callable[[Tally, str | None], None]
-Finish = Callable[[str, Input[Any], Result], None]
+Finish = Callable[[str, Result], None]
 
 
 def run(
@@ -55,11 +55,11 @@ def run(
     def inputs() -> Iterator[tuple[str, Input[Any]]]:
         return ((result_id(digest, each.identity), each) for each in job.inputs())
 
-    def finish(key: str, given: Input[Any], result: Result) -> None:
+    def finish(key: str, result: Result) -> None:
         results.write(key, result.fields)
         tally.done += 1
         tally.failed += result.failure is not None
-        watcher(tally, result.failure and f"{given.name}: {result.failure}")
+        watcher(tally, result.failure)
 
     with (
         closing(Ledger(key for key, _ in inputs())) as ledger,
@@ -106,7 +106,7 @@ async def _keep_full(
     sizes: dict[asyncio.Task[None], int] = {}  # of the open inputs
 
     async def answer(key: str, given: Input[Any]) -> None:
-        finish(key, given, await job.result(client, given.value, key))
+        finish(key, await job.result(client, given.value, key))
 
     async def let_some_end() -> None:
         ended, _ = await asyncio.wait(sizes, return_when=asyncio.FIRST_COMPLETED)

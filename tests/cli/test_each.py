@@ -116,6 +116,12 @@ def test_generate_and_chat_take_clips_and_pages(model):
     assert aotpack("generate", model, "a", *flags).stdout == page + "\n"
 
 
+def test_the_limit_on_pages_can_be_set(model):
+    write({"in/b.tif": paged("TIFF", *PAGES)})
+    _, lines = each(model, "in", "--limit-mm-per-prompt", '{"image": 2}', *GREEDY)
+    assert "3 pages, and the limit is 2" in lines["in/b.tif"]["error"]
+
+
 def test_litter_is_skipped_and_nothing_else_is():
     litter = (".DS_Store", "._a.png", "Thumbs.db", "IMG_1.AAE", "__MACOSX/a.png", "@eaDir/b/c.png")
     kept = (".hidden.png", "a.png", "below/b.png", "no ending", "notes.txt")
@@ -139,7 +145,7 @@ def test_odd_files_fail_by_name_and_their_names_stay_text(model):
     assert len(result.stdout.splitlines()) == 3 and result.exit_code == 0
     assert "not a regular file" in lines["in/pipe"]["error"]
     assert "not an image" in lines["in/\x1b[2J\n.png"]["error"]
-    assert r"Failed: in/\x1b[2J\n.png" in result.stderr
+    assert r"in/\x1b[2J\n.png" in result.stderr
     assert r"\x1b[2J" in aotpack("generate", model, "a", "--image", "\x1b[2J").stderr
 
 

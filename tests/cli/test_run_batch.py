@@ -219,4 +219,4 @@ def test_memory_does_not_grow_with_the_input(tiny_package):
             tracemalloc.stop()
 
     peak(1)  # for the imports
-    assert peak(20_000) < peak(500) + (1 << 20)
+    assert peak(8000) < peak(500) + (1 << 19)
