@@ -89,9 +89,10 @@ peers: $(VENV)/.installed
 	.venv-clients/bin/pip install --quiet -r $<
 	touch $@
 
+# Pinned, since what keeps the example's Ray from calling other hosts was checked on this version.
 .venv-ray/.installed: pyproject.toml
 	$(PYTHON) -m venv .venv-ray
-	.venv-ray/bin/pip install --quiet --editable ".[media]" "ray[data]"
+	.venv-ray/bin/pip install --quiet --editable ".[media]" "ray[data]==2.61.0"
 	touch $@
 
 # transformers' video processors need torchvision, which does not import beside our torch.
