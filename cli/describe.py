@@ -135,6 +135,11 @@ def _task_rows(model: ModelSpec) -> Rows:
         steps = f"{pooling['method']}, activation {pooling['activation']}"
         cut = f", cut to {pooling['truncate_dim']}" if "truncate_dim" in pooling else ""
         rows.append(("Pooling", f"{steps}, width {pooling['width']}{cut}"))
+        if chat := pooling.get("chat"):
+            wrapped = "every input" if chat["wraps_texts"] else "inputs with images"
+            rows.append(
+                ("Chat template", f"around {wrapped}, with any prompt as its system message")
+            )
         rows += _prompt_rows(pooling)
         rows += [("Labels", ", ".join(pooling["labels"]))] if pooling["labels"] else []
     else:

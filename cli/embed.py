@@ -3,22 +3,30 @@
 import json
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from itertools import islice
+from pathlib import Path
 from typing import Any
 
 import click
 
 from aotpack.cli.options import engine_options, open_package
 from aotpack.runtime import RequestError
+from aotpack.runtime.targets import Array
 
 _LINES_AT_ONCE = 1024
+_FILES_AT_ONCE = 4  # whose pixels are in memory
 _NOT_TEXT = re.compile("[\0\udc80-\udcff]")  # a sign of UTF-16, or a byte that is not UTF-8
 
 
 @click.command()
 @click.argument("file")
 @click.argument("texts", nargs=-1)
+@click.option("--image", "images", metavar="FILE", multiple=True, help="Or a PDF. Repeatable.")
+@click.option("--video", "videos", metavar="FILE", multiple=True, help="Repeatable.")
+@click.option("--pages", help="Of each PDF or TIFF, such as 1-3,5.")
+@click.option("--instruction", help="The system message of a model that has a chat template.")
 @click.option(
     "--truncate-prompt-tokens",
     type=click.IntRange(min=-1),
@@ -38,39 +46,57 @@ _NOT_TEXT = re.compile("[\0\udc80-\udcff]")  # a sign of UTF-16, or a byte that 
 def embed(
     file: str,
     texts: tuple[str, ...],
+    images: tuple[str, ...],
+    videos: tuple[str, ...],
+    pages: str | None,
+    instruction: str | None,
     truncate_prompt_tokens: int | None,
     prompt_name: str | None,
     dimensions: int | None,
     **options: Any,
 ) -> None:
-    """Print each text's embedding, as one JSON list a line.
+    """Print the embedding of each text, then of each image and video, as one JSON list a line.
 
-    With no TEXTS, each line of standard input, in UTF-8, is one.
+    With none of those, each line of standard input, in UTF-8, is a text.
     """
-    remaining = iter(texts) if texts else _input_lines()
+    if pages and not images:
+        raise click.UsageError("--pages is for --image")
+    files = [*(("image", path) for path in images), *(("video", path) for path in videos)]
+    remaining, unit = (iter(texts), "text") if texts or files else (_input_lines(), "line")
     with open_package(file, options, "embed") as llm:
+        run = partial(
+            llm.embed,
+            truncate_prompt_tokens=truncate_prompt_tokens,
+            prompt_name=prompt_name,
+            instruction=instruction,
+            dimensions=dimensions,
+            mm_processor_kwargs={"pages": pages} if pages else None,
+        )
         done = 0
         while some := list(islice(remaining, _LINES_AT_ONCE)):
-            try:
-                vectors = llm.embed(
-                    some,
-                    truncate_prompt_tokens=truncate_prompt_tokens,
-                    prompt_name=prompt_name,
-                    dimensions=dimensions,
-                )
-            except RequestError as error:
-                raise _reworded(error, "text" if texts else "line", done) from None
-            click.echo("\n".join(map(json.dumps, vectors.tolist())))
+            _print(run, some, [f"{unit} {done + index + 1}" for index in range(len(some))])
             done += len(some)
+        for start in range(0, len(files), _FILES_AT_ONCE):
+            batch = files[start : start + _FILES_AT_ONCE]
+            contents = [{"content": [{"type": kind, kind: Path(path)}]} for kind, path in batch]
+            _print(run, contents, [path for _, path in batch])
 
 
-def _reworded(error: RequestError, unit: str, done: int) -> click.ClickException:
+def _print(run: Callable[[Any], Array], inputs: Sequence[Any], names: Sequence[str]) -> None:
+    try:
+        vectors = run(inputs)
+    except RequestError as error:
+        raise _reworded(error, names) from None
+    click.echo("\n".join(map(json.dumps, vectors.tolist())))
+
+
+def _reworded(error: RequestError, names: Sequence[str]) -> click.ClickException:
     """Python counts one call's inputs from 0, and a person counts all of the lines from 1."""
     message = str(error).replace("truncate_prompt_tokens", "--truncate-prompt-tokens")
     if error.field == "dimensions":
         message = f"--{message}"
     if error.index is not None:
-        message = message.replace(f"input {error.index}", f"{unit} {done + error.index + 1}", 1)
+        message = message.replace(f"input {error.index}", names[error.index], 1)
     return click.ClickException(message)
 
 

@@ -5,10 +5,13 @@ It runs once for a text and is small, so its weights stay float32 in every forma
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 from unittest import mock
 
+import torch
 from torch import Tensor
+from torch.nn import functional
 from transformers.modeling_layers import GenericForSequenceClassification
 from transformers.modeling_outputs import BaseModelOutputWithPoolingAndCrossAttentions
 
@@ -27,7 +30,9 @@ def capture_head(checkpoint: Checkpoint, width: int) -> Graph | None:
     if checkpoint.pooling.task == "embed":
         layers = checkpoint.pooling.dense_layers
         return _dense_graph(layers, pooled) if layers else None
-    graph = capture("head", checkpoint, _classify, {"pooled": pooled})
+    tokens = checkpoint.pooling.score_tokens
+    call = partial(_score_by_logits, tokens) if tokens else _classify
+    graph = capture("head", checkpoint, call, {"pooled": pooled})
     for node in graph.weights():
         if isinstance(matrix := weight_of(node), Matrix):
             node.meta["weight"] = Matrix(tuple(replace(p, parameter=None) for p in matrix.parts))
@@ -45,6 +50,39 @@ def _classify(model: Any, inputs: Mapping[str, Tensor]) -> list[Tensor]:
     output = BaseModelOutputWithPoolingAndCrossAttentions(hidden, pooled)
     with mock.patch.object(body, "forward", lambda *_, **__: output):
         return [model().logits]
+
+
+def _score_by_logits(
+    tokens: Sequence[int], model: Any, inputs: Mapping[str, Tensor]
+) -> list[Tensor]:
+    """The model's head keeps only these tokens' rows. Its own code then scales or caps them."""
+    head = model.get_output_embeddings()
+
+    def of_tokens(x: Tensor) -> Tensor:
+        rows = (slice(token, token + 1) for token in tokens)
+        parts = ((head.weight[row], None if head.bias is None else head.bias[row]) for row in rows)
+        return torch.cat([functional.linear(x, *part) for part in parts], dim=-1)
+
+    output = _OnlyHidden(inputs["pooled"][None])
+    with (
+        mock.patch.object(model.base_model, "forward", lambda *_, **__: output),
+        mock.patch.object(head, "forward", of_tokens),
+    ):
+        logits = model().logits[0]
+    return [logits[:, :1] - logits[:, 1:] if len(tokens) > 1 else logits]
+
+
+class _OnlyHidden:
+    """A body's output, whatever other fields its family has."""
+
+    def __init__(self, hidden: Tensor) -> None:
+        self.last_hidden_state = hidden
+
+    def __getitem__(self, index: int) -> Tensor:
+        return self.last_hidden_state
+
+    def __getattr__(self, name: str) -> None:
+        return None
 
 
 def _dense_graph(layers: Sequence[Dense], pooled: Value) -> Graph:

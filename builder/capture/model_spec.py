@@ -61,7 +61,7 @@ def _pooling_spec(checkpoint: Checkpoint, last: Graph, text: TextSettings) -> Po
     pooling, config = checkpoint.pooling, checkpoint.config
     assert pooling
     width, classifies = width_of(last.outputs[0]), pooling.task == "classify"
-    if classifies and pooling.method == "last":
+    if classifies and pooling.method == "last" and not pooling.score_tokens:
         padding = getattr(config, "pad_token_id", None)
         if text.tokenizer.encode("a").ids[-1] == padding:
             raise UnsupportedModelError(
@@ -76,6 +76,8 @@ def _pooling_spec(checkpoint: Checkpoint, last: Graph, text: TextSettings) -> Po
         width=width,
         labels=[str(labels.get(index, index)) for index in range(width) if classifies],
     )
+    if text.pooling_chat:
+        spec["chat"] = text.pooling_chat
     if pooling.prompts:
         spec["prompts"] = {
             name: NamedPrompt(text=prompt, pooled_from=_pooled_from(checkpoint, text, prompt))

@@ -20,7 +20,7 @@ def capture_programs(checkpoint: Checkpoint) -> dict[str, Graph]:
     else:
         graphs = {"decoder": capture_decoder(checkpoint)}
     if checkpoint.pooling:
-        (body,) = graphs.values()
+        body = next(iter(graphs.values()))
         if head := capture_head(checkpoint, width_of(body.outputs[0])):
             graphs["head"] = head
     for name, graph in graphs.items():

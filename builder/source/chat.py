@@ -27,7 +27,7 @@ _TOOL = {
     },
 }
 # Before a template that knows only lists of parts. Adding to a list copies it, hence the batches.
-_TEXT_AS_PARTS = (
+TEXT_AS_PARTS = (
     "{% set all = namespace(turns=[]) %}{% for batch in messages | batch(256) %}"
     "{% set some = namespace(turns=[]) %}{% for turn in batch %}"
     "{% set some.turns = some.turns + [dict(turn, content=[{'type': 'text', 'text': turn.content}])"
@@ -38,8 +38,8 @@ _TEXT_AS_PARTS = (
 
 def read_chat(checkpoint: Checkpoint, tokenizer: Tokenizer) -> dict[str, Any]:
     """The package's chat.json. `tokenizer` is the package's too."""
-    source, templates = checkpoint.tokenizer, _templates(checkpoint)
-    special_tokens = {k: v for k, v in source.special_tokens_map.items() if isinstance(v, str)}
+    source, templates = checkpoint.tokenizer, saved_templates(checkpoint)
+    special_tokens = special_tokens_of(source)
     chat = {"templates": dict(templates), "special_tokens": special_tokens}
     if "default" not in templates:
         return chat
@@ -53,7 +53,7 @@ def read_chat(checkpoint: Checkpoint, tokenizer: Tokenizer) -> dict[str, Any]:
         ours = ChatTemplate(chat["templates"]["default"], special_tokens)
         # A package with no tower gives its template plain strings, which a processor's may drop.
         if checkpoint.is_text_half and not ours.shows(_CONVERSATION, _CONVERSATION[0]["content"]):
-            chat["templates"]["default"] = _TEXT_AS_PARTS + chat["templates"]["default"]
+            chat["templates"]["default"] = TEXT_AS_PARTS + chat["templates"]["default"]
             ours = ChatTemplate(chat["templates"]["default"], special_tokens)
             conversation = list(map(with_parts, _CONVERSATION))
     except RequestError as error:
@@ -74,7 +74,11 @@ def read_chat(checkpoint: Checkpoint, tokenizer: Tokenizer) -> dict[str, Any]:
     return chat
 
 
-def _templates(checkpoint: Checkpoint) -> dict[str, str]:
+def special_tokens_of(tokenizer: Any) -> dict[str, str]:
+    return {k: v for k, v in tokenizer.special_tokens_map.items() if isinstance(v, str)}
+
+
+def saved_templates(checkpoint: Checkpoint) -> dict[str, str]:
     """A vision model goes by its processor's files first, and a text model by its tokenizer's."""
     of_processor = (
         read_json(checkpoint.files.folder / name).get("chat_template")

@@ -45,14 +45,16 @@ class Checkpoint:
         if self.lora:
             self.lora.set_task(self.config)
         adapted_to_classify = bool(self.lora and self.lora.classifies)
-        self.pooling = find_pooling(self.files, self.config, convert, adapted_to_classify)
+        vision = None if language_model_only else adapter_class(self.config)
+        self.pooling = find_pooling(
+            self.files, self.config, convert, adapted_to_classify, bool(vision)
+        )
         self.is_encoder = bool(self.pooling) and is_encoder(self.config)
         self.model_class = model_class(self.config, self.pooling, language_model_only)
         if self.lora:
             self.lora.set_vocab_size(self.config, make_on_meta(self.model_class, self.config))
         self.skeleton = make_skeleton(self.model_class, self.config)
         self._refuse_transposed_levels()
-        vision = None if language_model_only else adapter_class(self.config)
         self.vision = vision(self.files.folder, self.skeleton) if vision else None
         self._originals: dict[tuple[object, ...], Weight] = {}
         self._buffers = dict(self.skeleton.named_buffers(remove_duplicate=False)).keys()

@@ -6,10 +6,10 @@ from typing import Any, Literal
 import transformers
 from transformers import PreTrainedConfig
 
-from aotpack.builder.errors import UnsupportedModelError
+from aotpack.builder.errors import BuildError, UnsupportedModelError
 from aotpack.builder.source import sentence_modules
 from aotpack.builder.source.files import CheckpointFiles
-from aotpack.builder.source.task import Pooling
+from aotpack.builder.source.task import ChatForm, Pooling
 from aotpack.runtime.errors import OptionError
 
 Convert = Literal["embed"] | None
@@ -18,7 +18,11 @@ _SCORE_ACTIVATIONS = {"Identity": "none", "Sigmoid": "sigmoid", "Softmax": "soft
 
 
 def find_pooling(
-    files: CheckpointFiles, config: PreTrainedConfig, convert: Convert, adapted_to_classify: bool
+    files: CheckpointFiles,
+    config: PreTrainedConfig,
+    convert: Convert,
+    adapted_to_classify: bool,
+    takes_images: bool = False,
 ) -> Pooling | None:
     """None for a model that generates text."""
     if convert not in ("embed", None):
@@ -33,7 +37,9 @@ def find_pooling(
     # Llama 4 has no bare form, and is listed with its head.
     is_bare = named == [getattr(base, "__name__", None)] and not base.can_generate()
     if convert or (not kind and is_bare):
-        return Pooling("embed", "mean" if is_encoder(config) else "last", "normalize")
+        # Texts go the way of images, so that the two can be compared.
+        chat = ChatForm({"add_generation_prompt": True}) if takes_images else None
+        return Pooling("embed", "mean" if is_encoder(config) else "last", "normalize", chat=chat)
     if kind not in ("CrossEncoder", None):
         raise UnsupportedModelError(f"sentence-transformers' {kind} models are not supported")
     if not kind and not any(name.endswith("ForSequenceClassification") for name in named):
@@ -43,6 +49,10 @@ def find_pooling(
     saved_activation = None
     if kind:
         classifier, saved_activation = sentence_modules.read_cross_encoder(files, classifier)
+    if classifier.score_tokens:
+        config.num_labels = 1
+        if (token := max(classifier.score_tokens)) >= config.get_text_config().vocab_size:
+            raise BuildError(f"LogitScore names the token {token}, which the model does not have")
     return replace(classifier, activation=_score_activation(config, saved_activation))
 
 

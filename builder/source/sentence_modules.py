@@ -12,7 +12,7 @@ from aotpack.builder.errors import BuildError, UnsupportedModelError
 from aotpack.builder.source.files import CheckpointFiles
 from aotpack.builder.source.json_files import read_json
 from aotpack.builder.source.stored import readers_of
-from aotpack.builder.source.task import Dense, Pooling
+from aotpack.builder.source.task import ChatForm, Dense, Pooling
 from aotpack.builder.weights import Weight
 
 Kind = TypeVar("Kind")
@@ -34,7 +34,7 @@ _DENSE_ACTIVATIONS = {
 }
 # The Transformer module's settings that change its tokens or its model.
 _OVERRIDES = (
-    *("config_args", "config_kwargs", "tokenizer_args", "processor_kwargs", "processing_kwargs"),
+    *("config_args", "config_kwargs", "tokenizer_args", "processor_kwargs"),
     *("tokenizer_name_or_path", "query_length", "document_length", "query_expansion"),
     *("model_args", "model_kwargs"),
 )
@@ -42,6 +42,8 @@ _HARMLESS_OVERRIDES = {
     *("trust_remote_code", "padding_side", "use_cache"),
     *("dtype", "torch_dtype", "attn_implementation", "device_map", "add_pooling_layer"),
 }
+# Beside the template's variables, these may stand in processing_kwargs' chat_template.
+_TOKENIZER_OPTIONS = {"padding", "truncation", "max_length", "return_tensors", "restore_suffix"}
 # sentence-transformers knows these names in every embedder, saved or not.
 _EMBEDDER_PROMPTS = {"query": "", "document": ""}
 _SUPPORTED = (
@@ -86,7 +88,11 @@ def read_embedder(files: CheckpointFiles) -> Pooling:
 
 def read_cross_encoder(files: CheckpointFiles, classifier: Pooling) -> tuple[Pooling, str | None]:
     """Also gives the class of its activation, if it names one."""
-    if modules := _modules_after_transformer(files):
+    modules = _modules_after_transformer(files)
+    if modules and modules[0][0] == "LogitScore":
+        tokens = _score_tokens(files, modules.pop(0)[1])
+        classifier = replace(classifier, method="last", score_tokens=tokens)
+    if modules:
         raise _unsupported(f"{modules[0][0]} modules in a cross-encoder")
     activation = read_json(files.folder / _MODEL_SETTINGS).get("activation_fn")
     return _with_text_settings(files, _with_prompts(files, classifier), "logits"), activation
@@ -118,6 +124,17 @@ def _modules_after_transformer(files: CheckpointFiles) -> list[tuple[str, str]]:
     if modules[:1] != [("Transformer", "")]:
         raise _unsupported("models that do not begin with the Transformer in their top folder")
     return [module for module in modules[1:] if module[0] != "Dropout"]
+
+
+def _score_tokens(files: CheckpointFiles, folder: str) -> tuple[int, ...]:
+    settings = read_json(files.folder / folder / "config.json")
+    if (taken := settings.get("module_input_name", "causal_logits")) != "causal_logits":
+        raise _unsupported(f"modules that work on {taken} ({folder})")
+    true, false = settings.get("true_token_id"), settings.get("false_token_id")
+    tokens: Any = (true,) if false is None else (true, false)
+    if not all(type(token) is int and token >= 0 for token in tokens):
+        raise BuildError(f"{folder}/config.json must give true_token_id, and any false_token_id")
+    return tuple(tokens)
 
 
 def _module_settings(files: CheckpointFiles, folder: str) -> dict[str, Any]:
@@ -193,11 +210,37 @@ def _with_text_settings(files: CheckpointFiles, pooling: Pooling, output: str) -
         value = settings.get(key)
         if value.keys() - _HARMLESS_OVERRIDES if isinstance(value, dict) else value:
             raise _unsupported(f"Transformer modules with {key}")
-    plain_text = {"text": {"method": "forward", "method_output_name": output}}
-    if (modalities := settings.get("modality_config", plain_text)) != plain_text:
+    chat = _chat_form(settings, output)
+    return replace(
+        pooling,
+        max_length=_size(settings, "max_seq_length"),
+        lower_case=bool(settings.get("do_lower_case")),
+        chat=chat,
+        include_prompt=pooling.include_prompt or bool(chat),  # a system message is always pooled
+    )
+
+
+def _chat_form(settings: Mapping[str, Any], output: str) -> ChatForm | None:
+    """A model that knows messages gets every input as one."""
+    usual = {"method": "forward", "method_output_name": output}
+    modalities = settings.get("modality_config", {"text": usual})
+    if not isinstance(modalities, dict) or not modalities.keys() & {"text", "message"}:
         raise _unsupported(f"Transformer modules with the modality_config {modalities}")
-    max_length = _size(settings, "max_seq_length")
-    return replace(pooling, max_length=max_length, lower_case=bool(settings.get("do_lower_case")))
+    for entry in modalities.values():
+        if not isinstance(entry, dict) or not usual.items() <= entry.items():
+            raise _unsupported(f"Transformer modules with the modality_config {modalities}")
+    processing = settings.get("processing_kwargs") or {}
+    known = _HARMLESS_OVERRIDES | ({"chat_template"} if "message" in modalities else set())
+    if not isinstance(processing, dict) or processing.keys() - known:
+        raise _unsupported("Transformer modules with processing_kwargs")
+    if "message" not in modalities:
+        return None
+    variables = dict(processing.get("chat_template") or {})
+    if refused := sorted(variables.keys() & _TOKENIZER_OPTIONS):
+        raise _unsupported(f"Transformer modules with {refused[0]} in processing_kwargs")
+    template = variables.pop("chat_template", None)
+    takes_parts = {"structured": True, "flat": False}.get(modalities["message"].get("format"))
+    return ChatForm(variables, template and str(template), takes_parts)
 
 
 def _size(settings: Mapping[str, Any], key: str) -> int | None:

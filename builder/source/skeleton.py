@@ -72,13 +72,11 @@ def model_class(
             f"{kind} has a vision tower of an unknown family. --language-model-only builds its "
             f"text half. Supported with images: {', '.join(ADAPTERS)}."
         )
-    if pooling and adapter_class(config) and not language_model_only:
-        raise UnsupportedModelError(f"{kind} takes images, so it cannot be built to {pooling.task}")
     classes: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     named = config.architectures or []
     if pooling and pooling.task == "embed":
         classes, named = transformers.MODEL_MAPPING, []
-    elif pooling:
+    elif pooling and not pooling.score_tokens:
         classes = transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
     elif adapter_class(config) or (language_model_only and has_tower(config)):
         classes = whole_model_classes(config)

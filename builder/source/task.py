@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from aotpack.builder.weights import Weight
 
@@ -15,6 +15,14 @@ class Dense(NamedTuple):
     activation: str | None  # a key of ops.ACTIVATIONS
 
 
+class ChatForm(NamedTuple):
+    """How each text passes through a chat template."""
+
+    variables: Mapping[str, Any]
+    template: str | None = None  # its name, if it is not the default one
+    takes_parts: bool | None = None  # by default, if the model has a tower
+
+
 @dataclass(frozen=True)
 class Pooling:
     """The first three are as in the manifest's `PoolingSpec`."""
@@ -25,6 +33,9 @@ class Pooling:
     dense_layers: tuple[Dense, ...] = ()
     max_length: int | None = None  # in place of the tokenizer's
     lower_case: bool = False
+    chat: ChatForm | None = None
+    # Of a model that generates: its score is the first one's logit, less any second one's.
+    score_tokens: tuple[int, ...] = ()
     # The rest are sentence-transformers' settings of the same names.
     prompts: Mapping[str, str] = field(default_factory=dict)
     default_prompt_name: str | None = None

@@ -8,7 +8,9 @@ from tokenizers import Tokenizer, normalizers
 from aotpack.builder.source.chat import read_chat
 from aotpack.builder.source.checkpoint import Checkpoint
 from aotpack.builder.source.generation import GenerationSettings
+from aotpack.builder.source.pooling_chat import read_pooling_chat
 from aotpack.builder.source.tokenizer import refuse_lost_settings
+from aotpack.runtime.package.manifest import PoolingChat
 
 
 @dataclass(frozen=True)
@@ -17,6 +19,7 @@ class TextSettings:
     chat: dict[str, Any]
     end_token_ids: list[int]
     sampling_defaults: dict[str, float]
+    pooling_chat: PoolingChat | None = None
 
 
 def read_text_settings(checkpoint: Checkpoint) -> TextSettings:
@@ -30,6 +33,9 @@ def read_text_settings(checkpoint: Checkpoint) -> TextSettings:
         if checkpoint.pooling.lower_case:
             after = [tokenizer.normalizer] if tokenizer.normalizer else []
             tokenizer.normalizer = normalizers.Sequence([normalizers.Lowercase(), *after])
+        if checkpoint.pooling.chat or checkpoint.vision:
+            chat, spec = read_pooling_chat(checkpoint)
+            return TextSettings(tokenizer, chat, [], {}, spec)
         return TextSettings(tokenizer, {"templates": {}, "special_tokens": {}}, [], {})
 
     generation = GenerationSettings(checkpoint.files.folder)

@@ -27,8 +27,9 @@ def record_loss(
     originals: Sequence[Tensor],
     results: Sequence[Tensor],
 ) -> None:
-    if isinstance(pooled := cases[-1], PooledCase):
-        original, result = originals[-1], results[-1]
+    pooled_at = [index for index, case in enumerate(cases) if isinstance(case, PooledCase)]
+    if pooled_at and isinstance(pooled := cases[pooled_at[0]], PooledCase):
+        original, result = originals[pooled_at[0]], results[pooled_at[0]]
         tokens = sum(len(prompt.token_ids) for prompt in pooled.prompts)
         if pooled.pooling.task == "embed":
             cosine = round(float(functional.cosine_similarity(original, result).min()), 6)

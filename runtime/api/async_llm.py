@@ -11,9 +11,11 @@ from aotpack.runtime.api.llm import BaseLLM
 from aotpack.runtime.api.prepare import (
     Call,
     ChatKeywords,
+    Contents,
     Conversations,
     EmbeddingKeywords,
     Params,
+    PoolingInputs,
     PoolingKeywords,
     Prompts,
     Result,
@@ -74,16 +76,16 @@ class AsyncLLM(BaseLLM):
                 unfinished -= output.finish_reason is not None
                 yield output
 
-    async def embed(self, prompts: Prompts, **keywords: Unpack[EmbeddingKeywords]) -> Array:
+    async def embed(self, prompts: PoolingInputs, **keywords: Unpack[EmbeddingKeywords]) -> Array:
         return await self._run(prepare.pool, "embed", prompts, **keywords)
 
-    async def classify(self, prompts: Prompts, **keywords: Unpack[PoolingKeywords]) -> Array:
+    async def classify(self, prompts: PoolingInputs, **keywords: Unpack[PoolingKeywords]) -> Array:
         return await self._run(prepare.pool, "classify", prompts, **keywords)
 
     async def score(
         self,
-        queries: str | Sequence[str],
-        documents: str | Sequence[str],
+        queries: Contents,
+        documents: Contents,
         **keywords: Unpack[PoolingKeywords],
     ) -> Array:
         return await self._run(prepare.score, queries, documents, **keywords)

@@ -12,9 +12,11 @@ from aotpack.runtime.api.frontend import Frontend
 from aotpack.runtime.api.prepare import (
     Call,
     ChatKeywords,
+    Contents,
     Conversations,
     EmbeddingKeywords,
     Params,
+    PoolingInputs,
     PoolingKeywords,
     Prompts,
     Result,
@@ -116,18 +118,18 @@ class LLM(BaseLLM):
         requests = prepare.stream(self._frontend, prompt, params, events.put, **keywords)
         return self._stream(requests, events)
 
-    def embed(self, prompts: Prompts, **keywords: Unpack[EmbeddingKeywords]) -> Array:
+    def embed(self, prompts: PoolingInputs, **keywords: Unpack[EmbeddingKeywords]) -> Array:
         """The float32 embedding of one prompt or of several, as [prompts, width]."""
         return self._run(prepare.pool(self._frontend, "embed", prompts, **keywords))
 
-    def classify(self, prompts: Prompts, **keywords: Unpack[PoolingKeywords]) -> Array:
+    def classify(self, prompts: PoolingInputs, **keywords: Unpack[PoolingKeywords]) -> Array:
         """The probability of each label, as [prompts, labels]."""
         return self._run(prepare.pool(self._frontend, "classify", prompts, **keywords))
 
     def score(
         self,
-        queries: str | Sequence[str],
-        documents: str | Sequence[str],
+        queries: Contents,
+        documents: Contents,
         **keywords: Unpack[PoolingKeywords],
     ) -> Array:
         """How well each document fits the one query, or its own, as [documents]."""

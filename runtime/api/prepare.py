@@ -13,7 +13,9 @@ from aotpack.runtime.api.scoring import Scoring
 from aotpack.runtime.engine.request import Listener, Prompt, Request
 from aotpack.runtime.errors import AotpackError, RequestError
 from aotpack.runtime.inputs.messages import Message
-from aotpack.runtime.inputs.pooling_prompts import Naming, numbered, pooling_prompts
+from aotpack.runtime.inputs.named_prompts import PromptName, asked_prompt
+from aotpack.runtime.inputs.pooling_chats import ChatOptions, Content, is_conversation
+from aotpack.runtime.inputs.pooling_prompts import Naming, numbered, pooling_prompts, with_chats
 from aotpack.runtime.inputs.prompts import is_list_like
 from aotpack.runtime.outputs.results import RequestOutput
 from aotpack.runtime.package.tasks import Task, require_task
@@ -23,6 +25,10 @@ from aotpack.runtime.targets import Array
 TextOrIds = str | Sequence[int]
 Prompts = TextOrIds | Sequence[TextOrIds]
 Conversations = Sequence[Message] | Sequence[Sequence[Message]]
+PoolingInputs = (
+    Prompts | Content | Sequence[Message] | Sequence[TextOrIds | Content | Sequence[Message]]
+)
+Contents = Content | Sequence[Content]
 Params = SamplingParams | Sequence[SamplingParams] | None
 
 Result = TypeVar("Result")
@@ -38,10 +44,12 @@ class ChatKeywords(SchedulingKeywords, total=False):
     mm_processor_kwargs: Mapping[str, Any] | None
 
 
-class PoolingKeywords(SchedulingKeywords, total=False):
+class PoolingKeywords(ChatKeywords, total=False):
     truncate_prompt_tokens: int | None
     use_activation: bool
     prompt_name: str | None
+    instruction: str | None
+    add_special_tokens: bool | None
 
 
 class EmbeddingKeywords(PoolingKeywords, total=False):
@@ -122,10 +130,10 @@ def logits(frontend: Frontend, prompt: TextOrIds) -> Call[Array]:
 
 
 def pool(
-    frontend: Frontend, task: Task, prompts: Prompts, **keywords: Unpack[EmbeddingKeywords]
+    frontend: Frontend, task: Task, prompts: PoolingInputs, **keywords: Unpack[EmbeddingKeywords]
 ) -> Call[Array]:
     require_task(frontend.model, task)
-    inputs = _as_batch(prompts)
+    inputs = [prompts] if is_conversation(prompts) else _as_batch(prompts)
     return _pool(
         frontend, inputs, numbered, lambda name: [name] * len(inputs), lambda v: v, **keywords
     )
@@ -133,8 +141,8 @@ def pool(
 
 def score(
     frontend: Frontend,
-    queries: str | Sequence[str],
-    documents: str | Sequence[str],
+    queries: Contents,
+    documents: Contents,
     **keywords: Unpack[PoolingKeywords],
 ) -> Call[Array]:
     scoring = Scoring(frontend.model, queries, documents)
@@ -164,21 +172,30 @@ def _pool(
     frontend: Frontend,
     inputs: Sequence[Any],
     naming: Naming,
-    prompt_names: Callable[[str | None], Sequence[str | None]],
+    prompt_names: Callable[[PromptName], Sequence[PromptName]],
     finish: Callable[[Array], Array],
     truncate_prompt_tokens: int | None = None,
     use_activation: bool = True,
     prompt_name: str | None = None,
+    instruction: str | None = None,
     dimensions: int | None = None,
+    add_special_tokens: bool | None = None,
+    chat_template_kwargs: Mapping[str, Any] | None = None,
+    mm_processor_kwargs: Mapping[str, Any] | None = None,
     **scheduling: Unpack[SchedulingKeywords],
 ) -> Call[Array]:
     if not isinstance(use_activation, bool):
         message = f"use_activation must be True or False, not {use_activation!r}"
         raise RequestError(message, "use_activation")
     processor, limit, collector = frontend.prompts, frontend.engine.max_model_len, OutputCollector()
-    names = prompt_names(prompt_name)
+    names = prompt_names(asked_prompt(prompt_name, instruction))
+    options = ChatOptions(chat_template_kwargs, mm_processor_kwargs, add_special_tokens)
+    inputs, frames_texts = (
+        with_chats(processor, inputs, options, naming, names),
+        add_special_tokens is not False,
+    )
     prompts = pooling_prompts(
-        processor, inputs, limit, truncate_prompt_tokens, naming=naming, prompt_names=names
+        processor, inputs, limit, truncate_prompt_tokens, frames_texts, naming, names
     )
     requests = frontend.poolings(
         _with_scheduling(list(prompts), **scheduling),

@@ -7,7 +7,8 @@ import numpy as np
 
 from aotpack.runtime.engine.pooling import normalized
 from aotpack.runtime.errors import RequestError
-from aotpack.runtime.inputs.pooling_prompts import Pair
+from aotpack.runtime.inputs.named_prompts import Instruction, PromptName
+from aotpack.runtime.inputs.pooling_chats import Content, Pair, is_content
 from aotpack.runtime.inputs.prompts import is_list_like
 from aotpack.runtime.package.manifest import ModelSpec
 from aotpack.runtime.package.tasks import require_task
@@ -28,7 +29,7 @@ class Scoring:
             raise RequestError(f"{message}; give one query, or one for each document", query_field)
         self._by_cosine = model["pooling"]["task"] == "embed"
         self._prompts = list(model["pooling"].get("prompts", ()))
-        self.inputs: Sequence[str | Pair] = self.documents + queries
+        self.inputs: Sequence[Content | Pair] = self.documents + queries
         if not self._by_cosine:
             self.inputs = [
                 Pair(queries[index % len(queries)], document)
@@ -40,11 +41,13 @@ class Scoring:
             return f"query {index - len(self.documents)}", self._query_field
         return f"document {index}{'' if self._by_cosine else ' with its query'}", "documents"
 
-    def prompt_names(self, asked: str | None) -> list[str | None]:
+    def prompt_names(self, asked: PromptName) -> list[PromptName]:
         """One for each of `inputs`. A name is for the queries, and an embedder's documents then
         get the prompt that sentence-transformers' `encode_document` gives them."""
         documents = len(self.documents) if self._by_cosine else 0
         of_documents = "document" if asked in self._prompts else asked
+        if isinstance(asked, Instruction):
+            of_documents = None
         return [of_documents] * documents + [asked] * (len(self.inputs) - documents)
 
     def scores(self, vectors: Array) -> Array:
@@ -56,8 +59,10 @@ class Scoring:
         return cosines
 
 
-def _texts(given: Any, field: str) -> list[str]:
+def _texts(given: Any, field: str) -> list[Content]:
     texts = list(given) if is_list_like(given) else [given]
-    if not all(isinstance(text, str) for text in texts):
-        raise RequestError(f"{field} must be a text or a list of texts", field)
+    if not all(map(is_content, texts)):
+        raise RequestError(
+            f'{field} must be a text or a list of texts, or of {{"content": [parts]}}', field
+        )
     return texts

@@ -1,15 +1,19 @@
 """Tokenizes the texts and pairs of a pooling request, many at a time."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from numbers import Integral
-from typing import Any, NamedTuple
+from typing import Any
 
 from tokenizers import Encoding
 
 from aotpack.runtime.engine.request import Prompt
 from aotpack.runtime.errors import RequestError
 from aotpack.runtime.inputs.context_length import too_long
-from aotpack.runtime.inputs.named_prompts import named_prompt
+from aotpack.runtime.inputs.named_prompts import PromptName, named_prompt
+from aotpack.runtime.inputs.pooling_chats import Chat, ChatOptions, as_chat, framed, truncated
+from aotpack.runtime.inputs.pooling_chats import Pair as Pair
 from aotpack.runtime.inputs.prompts import InputProcessor
 from aotpack.runtime.params.sampling import is_within
 
@@ -21,13 +25,69 @@ _CHARACTERS_AT_ONCE = 128_000
 Naming = Callable[[int], tuple[str, str]]
 
 
-class Pair(NamedTuple):
-    query: str
-    document: str
-
-
 def numbered(index: int) -> tuple[str, str]:
     return f"input {index}", "prompt"
+
+
+def with_chats(
+    processor: InputProcessor,
+    inputs: Sequence[Any],
+    options: ChatOptions,
+    naming: Naming = numbered,
+    prompt_names: Sequence[PromptName] = (),
+) -> list[Any]:
+    """With a `Chat` in place of each input that passes through the chat template."""
+    if options.image_options and not processor.takes_images:
+        raise RequestError("this model takes no images", "mm_processor_kwargs")
+    assert processor.pooling
+    keeps_texts = "chat" not in processor.pooling and not options.variables
+    results: list[Any] = []
+    for index, each in enumerate(inputs):
+        if keeps_texts and isinstance(each, str):  # at once, since there may be very many
+            results.append(each)
+            continue
+        with blaming(index, naming, as_given=False):
+            name = prompt_names[index] if prompt_names else None
+            results.append(as_chat(processor, each, name, options))
+    return results
+
+
+@contextmanager
+def blaming(index: int, naming: Naming, as_given: bool) -> Iterator[None]:
+    """Names the input at fault, and not the messages that were made of it."""
+    try:
+        yield
+    except RequestError as error:
+        is_of_messages = (error.field or "messages").startswith("messages")
+        if not is_of_messages and error.field != "truncate_prompt_tokens":
+            raise
+        name, field = naming(index)
+        message = str(error) if as_given else re.sub(r"messages\[\d\]\.", "", str(error))
+        keeps_field = not is_of_messages or field == "messages"
+        raise RequestError(
+            f"{name}: {message}",
+            error.field if keeps_field else field,
+            index=index,
+            code=error.code,
+        ) from None
+
+
+def chat_pooling_prompt(
+    processor: InputProcessor,
+    chat: Chat,
+    prompt: Prompt,
+    max_model_len: int,
+    truncate_to: int | None,
+    index: int,
+    naming: Naming,
+) -> Prompt:
+    """`prompt` is that of the chat's messages."""
+    prompt = framed(processor, chat, prompt)
+    if limit := _truncation_limit(truncate_to, max_model_len):
+        with blaming(index, naming, chat.is_as_given):
+            prompt = truncated(processor, chat, prompt, limit)
+    _check_length(prompt, max_model_len, index, naming)
+    return prompt
 
 
 def pooling_prompts(
@@ -37,21 +97,30 @@ def pooling_prompts(
     truncate_to: int | None = None,
     add_special_tokens: bool = True,
     naming: Naming = numbered,
-    prompt_names: Sequence[str | None] = (),
+    prompt_names: Sequence[PromptName] = (),
 ) -> Iterator[Prompt]:
-    """Each input is a text, a `Pair`, token ids, or a `Prompt` of ids that were checked.
+    """Each input is a text, a `Pair` of texts, a `Chat`, token ids, or a checked `Prompt`.
 
     `prompt_names` has one for each input. Without it, each text gets the default prompt.
     """
     limit = _truncation_limit(truncate_to, max_model_len)
-    names = prompt_names or [None] * len(inputs)
+    asked = prompt_names or [None] * len(inputs)
+    names = ["" if isinstance(x, Chat) else name for x, name in zip(inputs, asked, strict=True)]
     prefixes = [named_prompt(processor, name, add_special_tokens) for name in names]
     prefixed = (_after(prefix["text"], each) for prefix, each in zip(prefixes, inputs, strict=True))
     for first, some in _batches(prefixed):
-        texts = [each for each in some if isinstance(each, str | Pair)]
+        texts: list[Any] = [each for each in some if isinstance(each, str | Pair)]
         encodings = iter(processor.encodings(texts, add_special_tokens=add_special_tokens))
         for index, each in enumerate(some, first):
-            if isinstance(each, str | Pair):
+            if isinstance(each, Chat):
+                with blaming(index, naming, each.is_as_given):
+                    prompt = processor.from_messages(
+                        each.messages, each.variables, each.image_options
+                    )
+                prompt = chat_pooling_prompt(
+                    processor, each, prompt, max_model_len, limit, index, naming
+                )
+            elif isinstance(each, str | Pair):
                 ids, types = _truncated(next(encodings), limit)
                 if max(ids, default=0) >= processor.vocab_size:
                     processor.checked_ids(ids, "prompt")
@@ -69,7 +138,7 @@ def pooling_prompts(
 
 def _after(prefix: str, given: Any) -> Any:
     if isinstance(given, Pair):
-        return Pair(prefix + given.query, given.document)
+        return Pair(f"{prefix}{given.query}", given.document)
     return prefix + given if isinstance(given, str) else given
 
 

@@ -2,23 +2,34 @@
 
 import base64
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import islice
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
+from pydantic import BaseModel
 from pydantic_core import to_json
 from starlette.responses import Response
 from starlette.types import Send
 
 from aotpack.runtime.api.scoring import Scoring
 from aotpack.runtime.engine.pooling import Pooling, normalized
-from aotpack.runtime.engine.request import Listener
+from aotpack.runtime.engine.request import Listener, Prompt
 from aotpack.runtime.errors import RequestError
-from aotpack.runtime.inputs.pooling_prompts import Pair, numbered, pooling_prompts
+from aotpack.runtime.inputs.named_prompts import PromptName, asked_prompt
+from aotpack.runtime.inputs.pooling_chats import Chat, ChatOptions, Pair, is_conversation
+from aotpack.runtime.inputs.pooling_prompts import (
+    blaming,
+    chat_pooling_prompt,
+    numbered,
+    pooling_prompts,
+    with_chats,
+)
 from aotpack.runtime.server.handler import Handler, Json
 from aotpack.runtime.server.protocol import as_batch
 from aotpack.runtime.server.request_tracker import PoolingTracker
+from aotpack.runtime.server.vllm.chat_poolings import ChatPoolingTracker
 from aotpack.runtime.server.vllm.protocol import (
     EmbeddingRequest,
     InputRequest,
@@ -33,6 +44,7 @@ MAX_INPUTS = 2048  # as OpenAI's
 _INPUTS_AT_ONCE = 64
 
 RequestBody = TypeVar("RequestBody", bound=PoolingRequest)
+InputBody = TypeVar("InputBody", bound=InputRequest)
 ScoringBody = TypeVar("ScoringBody", bound=ScoreRequest | RerankRequest)
 
 
@@ -42,15 +54,18 @@ class PoolingHandler(Handler[RequestBody]):
     def naming(self, index: int) -> tuple[str, str]:
         return numbered(index)
 
-    def prompt_names(self, count: int) -> list[str | None]:
-        return [self.request.prompt_name] * count
+    def prompt_names(self, asked: PromptName, count: int) -> list[PromptName]:
+        return [asked] * count
+
+    def inputs_field(self) -> str:
+        return self.prompt_field
 
     def dimensions(self) -> int | None:
         return None
 
     @abstractmethod
     def inputs(self) -> Sequence[Any]:
-        """Texts, pairs or lists of token ids."""
+        """Texts, contents, pairs, conversations or lists of token ids."""
 
     @abstractmethod
     def results(self, vectors: Array) -> Json:
@@ -58,11 +73,17 @@ class PoolingHandler(Handler[RequestBody]):
 
     async def work(self, send: Send) -> Response:
         service = self.service
-        inputs = await service.run_in_thread(self.inputs)
-        with PoolingTracker(service.client, len(inputs), self.prompt_field) as tracker:
-            poolings = await tracker.prepared(self._poolings(inputs, tracker.listener))
-            tracker.start(poolings)
-            await tracker.wait()
+        inputs = await service.run_in_thread(self._with_chats)
+        if any(isinstance(each, Chat) for each in inputs):
+            with ChatPoolingTracker(service.client, len(inputs), self.inputs_field()) as in_turn:
+                await in_turn.prepared(self._add_in_turn(inputs, in_turn))
+                await in_turn.wait()
+            poolings = in_turn.poolings
+        else:
+            with PoolingTracker(service.client, len(inputs), self.prompt_field) as tracker:
+                poolings = await tracker.prepared(self._poolings(inputs, tracker.listener))
+                tracker.start(poolings)
+                await tracker.wait()
         body = await service.run_in_thread(self._render, poolings)
         return Response(body, media_type="application/json")
 
@@ -71,33 +92,73 @@ class PoolingHandler(Handler[RequestBody]):
             field = self.prompt_field
             raise RequestError(f"{field} has {count} items, and the limit is {limit}", field)
 
+    def _with_chats(self) -> list[Any]:
+        request, inputs = self.request, self.inputs()
+        variables = dict(request.template_variables())
+        # vLLM's templates read it as a variable, so its clients may send it as one.
+        instruction = variables.get("instruction") if self.task == "score" else None
+        asked = asked_prompt(request.prompt_name, request.instruction or instruction)
+        self._names = self.prompt_names(asked, len(inputs))
+        options = ChatOptions(variables, request.mm_processor_kwargs, request.add_special_tokens)
+        return with_chats(self.frontend.prompts, inputs, options, self.naming, self._names)
+
+    async def _add_in_turn(self, inputs: Sequence[Any], tracker: ChatPoolingTracker) -> None:
+        service, truncate_to = self.service, self.request.truncate_prompt_tokens
+        processor, limit = self.frontend.prompts, self.frontend.engine.max_model_len
+        for index, each in enumerate(inputs):
+            if isinstance(each, Chat):
+                chat = self._bounded(each, index)
+                with blaming(index, self.naming, chat.is_as_given):
+                    prompt = await tracker.prompt_of(service, chat, must_fit=truncate_to is None)
+                prompt = await service.run_in_thread(
+                    chat_pooling_prompt,
+                    processor,
+                    chat,
+                    prompt,
+                    limit,
+                    truncate_to,
+                    index,
+                    self.naming,
+                )
+            else:
+                (prompt,) = await service.run_in_thread(list, self._prompts([each], index))
+            await tracker.add(self._pooling(prompt, tracker.listener))
+
     async def _poolings(self, inputs: Sequence[Any], listener: Listener) -> list[Pooling]:
         """A few at a time, so that it stops when the client has gone."""
-        made, poolings = self._each_pooling(inputs, listener), list[Pooling]()
+        made = (self._pooling(prompt, listener) for prompt in self._prompts(inputs))
+        poolings = list[Pooling]()
         while len(poolings) < len(inputs):
             poolings += await self.service.run_in_thread(list, islice(made, _INPUTS_AT_ONCE))
         return poolings
 
-    def _each_pooling(self, inputs: Sequence[Any], listener: Listener) -> Iterator[Pooling]:
-        request, frontend = self.request, self.frontend
-        for prompt in pooling_prompts(
-            frontend.prompts,
-            [self._bounded(each, index) for index, each in enumerate(inputs)],
-            frontend.engine.max_model_len,
-            request.truncate_prompt_tokens,
-            request.add_special_tokens,
-            self.naming,
-            self.prompt_names(len(inputs)),
-        ):
-            yield from frontend.poolings(
-                [request.with_scheduling(prompt)],
-                listener,
-                use_activation=request.use_activation,
-                dimensions=self.dimensions(),
-            )
+    def _prompts(self, inputs: Sequence[Any], first: int = 0) -> Iterator[Prompt]:
+        """Of plain inputs, from that index on."""
+        yield from pooling_prompts(
+            self.frontend.prompts,
+            [self._bounded(each, index) for index, each in enumerate(inputs, first)],
+            self.frontend.engine.max_model_len,
+            self.request.truncate_prompt_tokens,
+            self.request.add_special_tokens is not False,
+            lambda index: self.naming(first + index),
+            self._names[first : first + len(inputs)],
+        )
+
+    def _pooling(self, prompt: Prompt, listener: Listener) -> Pooling:
+        (pooling,) = self.frontend.poolings(
+            [self.request.with_scheduling(prompt)],
+            listener,
+            use_activation=self.request.use_activation,
+            dimensions=self.dimensions(),
+        )
+        return pooling
 
     def _bounded(self, given: Any, index: int) -> Any:
         """A text that is far too long is never tokenized whole."""
+        if isinstance(given, Chat) and self.request.truncate_prompt_tokens is not None:
+            # One limit covers all of a chat's turns and their keys.
+            share = self.service.text_limits.max_characters // (len(given.messages) + 1)
+            return replace(given, messages=[_with_text_cut(x, share) for x in given.messages])
         if isinstance(given, Pair):
             return Pair(*(self._bounded(text, index) for text in given))
         if isinstance(given, str) and self.request.truncate_prompt_tokens is not None:
@@ -115,15 +176,33 @@ class PoolingHandler(Handler[RequestBody]):
         return to_json(head | results, fallback=lambda row: row.tolist())
 
 
-class EmbeddingHandler(PoolingHandler[EmbeddingRequest]):
+class InputHandler(PoolingHandler[InputBody]):
+    def inputs_field(self) -> str:
+        return "messages" if self.request.messages else self.prompt_field
+
+    def naming(self, index: int) -> tuple[str, str]:
+        return (f"conversation {index}", "messages") if self.request.messages else numbered(index)
+
+    def inputs(self) -> Sequence[Any]:
+        request = self.request
+        if (request.input is None) == (request.messages is None):
+            raise RequestError("give either input or messages", "input")
+        given = _as_json(request.messages if request.input is None else request.input)
+        is_one = isinstance(given, dict) or is_conversation(given)
+        self.check_count(len(inputs := [given] if is_one else as_batch(given)))
+        return inputs
+
+
+class EmbeddingHandler(InputHandler[EmbeddingRequest]):
     task = "embed"
 
     def dimensions(self) -> int | None:
         return self.request.dimensions
 
     def inputs(self) -> Sequence[Any]:
-        self.check_count(len(inputs := as_batch(self.request.input)))
-        if self.request.add_special_tokens and not isinstance(inputs[0], str):
+        inputs = super().inputs()
+        are_ids = isinstance(inputs[0], list) and not is_conversation(inputs[0])
+        if are_ids and self.request.add_special_tokens is not False:
             return checked_prompts(self.frontend.prompts, inputs)
         return inputs
 
@@ -145,12 +224,8 @@ class EmbeddingHandler(PoolingHandler[EmbeddingRequest]):
         }
 
 
-class ClassifyHandler(PoolingHandler[InputRequest]):
+class ClassifyHandler(InputHandler[InputRequest]):
     task = "classify"
-
-    def inputs(self) -> Sequence[Any]:
-        self.check_count(len(inputs := as_batch(self.request.input)))
-        return inputs
 
     def results(self, vectors: Array) -> Json:
         labels = self.frontend.model["pooling"]["labels"]
@@ -175,12 +250,14 @@ class ScoringHandler(PoolingHandler[ScoringBody]):
     def naming(self, index: int) -> tuple[str, str]:
         return self._scoring.naming(index)
 
-    def prompt_names(self, count: int) -> list[str | None]:
-        return self._scoring.prompt_names(self.request.prompt_name)
+    def prompt_names(self, asked: PromptName, count: int) -> list[PromptName]:
+        return self._scoring.prompt_names(asked)
 
     def inputs(self) -> Sequence[Any]:
         queries, documents = getattr(self.request, self.query_field), self.request.documents
-        self._scoring = Scoring(self.frontend.model, queries, documents, self.query_field)
+        self._scoring = Scoring(
+            self.frontend.model, _as_json(queries), _as_json(documents), self.query_field
+        )
         if not self._scoring.documents:
             raise RequestError("documents is empty", "documents")
         self.check_count(len(self._scoring.documents))
@@ -203,7 +280,27 @@ class RerankHandler(ScoringHandler[RerankRequest]):
         best = sorted(range(len(scores)), key=lambda i: -scores[i])[: self.request.top_n or None]
         return {
             "results": [
-                {"index": i, "document": {"text": documents[i]}, "relevance_score": scores[i]}
+                {"index": i, "document": _shown(documents[i]), "relevance_score": scores[i]}
                 for i in best
             ]
         }
+
+
+def _as_json(given: Any) -> Any:
+    if isinstance(given, list) and given and not isinstance(given[0], int):
+        return list(map(_as_json, given))
+    return given.model_dump(exclude_none=True) if isinstance(given, BaseModel) else given
+
+
+def _with_text_cut(message: Mapping[str, Any], length: int) -> Mapping[str, Any]:
+    if isinstance(content := message.get("content"), str):
+        return {**message, "content": content[:length]}
+    parts = [
+        part | {"text": part["text"][:length]} if isinstance(part.get("text"), str) else part
+        for part in content or ()
+    ]
+    return {**message, "content": parts}
+
+
+def _shown(document: Any) -> Json:
+    return {"text": document} if isinstance(document, str) else {"multi_modal": document["content"]}

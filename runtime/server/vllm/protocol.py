@@ -3,19 +3,30 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import AliasChoices, Discriminator, Field, StrictInt, Tag
+from pydantic import AliasChoices, ConfigDict, Discriminator, Field, StrictInt, Tag
 
-from aotpack.runtime.server.openai.protocol import Conversation
-from aotpack.runtime.server.protocol import EngineRequest, Items, ModelRequest, Prompts
+from aotpack.runtime.server.openai.protocol import MAX_MESSAGES, Conversation, Message
+from aotpack.runtime.server.protocol import Body, EngineRequest, Items, ModelRequest, Prompts
 
-Texts = str | Items[str]
+Messages = Annotated[Items[Message], Field(min_length=1, max_length=MAX_MESSAGES)]
+
+
+class Parts(Body):
+    """One input of text, images and videos."""
+
+    model_config = ConfigDict(extra="forbid")  # so that a message does not pass for it
+
+    content: Annotated[Items[dict[str, Any]], Field(min_length=1)]
+
+
+Contents = str | Parts | Items[str | Parts]
 
 
 class PoolingRequest(EngineRequest):
     unsupported = {
-        **dict.fromkeys(("messages", "chat_template", "instruction"), ()),
+        "chat_template": (),
         **dict.fromkeys(("max_tokens_per_query", "max_tokens_per_doc"), (0,)),
-        **dict.fromkeys(("chat_template_kwargs", "mm_processor_kwargs"), ({},)),
+        "media_io_kwargs": ({},),
         "truncation_side": ("right",),
     }
 
@@ -24,12 +35,27 @@ class PoolingRequest(EngineRequest):
     use_activation: bool = Field(
         True, validation_alias=AliasChoices("use_activation", "normalize", "activation", "softmax")
     )
-    add_special_tokens: bool = True
+    add_special_tokens: bool | None = None  # true for a text, and false for messages
     prompt_name: str | None = Field(None, max_length=1024)
+    instruction: str | None = None
+    chat_template_kwargs: dict[str, Any] = {}
+    mm_processor_kwargs: dict[str, Any] | None = None
+
+    def template_variables(self) -> dict[str, Any]:
+        return self.chat_template_kwargs
 
 
 class InputRequest(PoolingRequest):
-    input: Prompts
+    """It has `input` or `messages`."""
+
+    input: Prompts | Contents | Messages | Items[Messages] | None = None
+    messages: Messages | Items[Messages] | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+
+    def template_variables(self) -> dict[str, Any]:
+        own = {"add_generation_prompt", "continue_final_message"}
+        return self.model_dump(include=own, exclude_none=True) | self.chat_template_kwargs
 
 
 class EmbeddingRequest(InputRequest):
@@ -43,16 +69,20 @@ class EmbeddingRequest(InputRequest):
     dimensions: int | None = None
 
 
-class ScoreRequest(PoolingRequest):
-    queries: Texts = Field(validation_alias=AliasChoices("queries", "text_1", "data_1"))
-    documents: Texts = Field(
+class ScoringRequest(PoolingRequest):
+    unsupported = PoolingRequest.unsupported | {"messages": ()}
+
+
+class ScoreRequest(ScoringRequest):
+    queries: Contents = Field(validation_alias=AliasChoices("queries", "text_1", "data_1"))
+    documents: Contents = Field(
         validation_alias=AliasChoices("documents", "text_2", "data_2", "items")
     )
 
 
-class RerankRequest(PoolingRequest):
-    query: str
-    documents: Texts
+class RerankRequest(ScoringRequest):
+    query: str | Parts
+    documents: Contents
     top_n: int = Field(0, ge=0)
 
 
