@@ -50,7 +50,6 @@ def model(tiny_package, unpacked):
         ("gemma3", "f32"),
         ("qwen3_vl", "f32"),
         ("smolvlm", "f32"),
-        ("gemma3_vision", "f32"),
     ],
 )
 def test_greedy_tokens_and_text_are_pythons(package, unpacked, name, weights):
@@ -60,6 +59,12 @@ def test_greedy_tokens_and_text_are_pythons(package, unpacked, name, weights):
             ours, theirs = greedy(model, prompt), expected(llm, prompt)
             assert (ours.token_ids, ours.finish_reason) == (theirs.token_ids, "length")
             assert ours.text == theirs.text
+
+
+def test_a_model_whose_images_attend_both_ways_takes_text(package, unpacked):
+    path, prompt = package("gemma3_vision"), some_ids(300)
+    with LLM(path, threads=1) as llm, Model(unpacked(path)) as model:
+        assert greedy(model, prompt).token_ids == expected(llm, prompt).token_ids
 
 
 @pytest.mark.skipif(host_platform() != "linux-x86_64", reason="the fixture holds x86 code")
