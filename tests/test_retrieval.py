@@ -18,7 +18,7 @@ from aotpack.builder.verify.again import verify_against
 from aotpack.cli.main import main
 from aotpack.runtime import LLM, AsyncLLM, RequestError
 from aotpack.runtime.package import Package
-from support import clips, family_checkpoints, reference
+from support import c_library, clips, family_checkpoints, reference
 from support.checkpoints import edit_tensors
 from support.pictures import data_url, noise, saved, user
 from support.pooling_checkpoints import edit_json
@@ -359,6 +359,7 @@ def test_any_vision_model_converts_to_an_embedder(name, checkpoint, tmp_path):
 def test_a_vision_model_with_no_template_embeds_its_parts_as_they_come(checkpoint, tmp_path):
     folder = shutil.copytree(checkpoint("smolvlm"), tmp_path / "model")
     (folder / "chat_template.json").unlink()
+    edit_json(folder / "tokenizer_config.json", truncation_side="left")  # as published
     ids = transformers.AutoTokenizer.from_pretrained(folder)("a cat")["input_ids"]
     with LLM(build(folder, weights="f32", convert="embed", output=tmp_path / "a.pkg")) as llm:
         text, raw, wide, tall = llm.embed(["a cat", ids, ours(WIDE), ours(TALL)])
@@ -398,3 +399,10 @@ def test_a_reranker_that_cannot_be_followed_is_refused(file, changes, message, b
     edit_json(folder / file, **changes)
     with pytest.raises(BuildError, match=message):
         build(folder, output=tmp_path / "a.pkg")
+
+
+@pytest.mark.slow
+def test_the_c_library_refuses_what_needs_the_template(built, tmp_path):
+    c_library.unpack(built("vl_embedder")[1], tmp_path / "files")
+    with pytest.raises(c_library.LibraryError, match="chat template"):
+        c_library.Model(tmp_path / "files")
