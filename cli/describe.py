@@ -17,6 +17,8 @@ from aotpack.runtime.package.manifest import (
     Origin,
     PoolingSpec,
     Source,
+    VideoSpec,
+    VisionSpec,
     paged_groups,
 )
 from aotpack.runtime.package.tasks import is_recurrent, main_program, tasks_of
@@ -175,9 +177,15 @@ def _prompt_rows(pooling: PoolingSpec) -> Rows:
 def _image_rows(model: ModelSpec) -> Rows:
     if not (vision := model.get("vision")):
         return []
-    bounds = {"min_pixels": vision["min_pixels"], "max_pixels": vision["max_pixels"]}
-    limits = [f"{name} {value}" for name, value in bounds.items() if value]
-    return [("Images", ", ".join([vision["family"], *limits]))]
+    rows = [("Images", _media_facts(vision))]
+    if video := vision.get("video"):
+        rows.append(("Video", _media_facts(video, **video["options"])))
+    return rows
+
+
+def _media_facts(spec: VisionSpec | VideoSpec, **more: float | None) -> str:
+    bounds = {"min_pixels": spec["min_pixels"], "max_pixels": spec["max_pixels"], **more}
+    return ", ".join([spec["family"], *(f"{name} {x}" for name, x in bounds.items() if x)])
 
 
 def _hardware_rows(name: str) -> Rows:

@@ -8,6 +8,7 @@ import itertools
 import json
 import os
 import pickle
+import re
 import subprocess
 from fractions import Fraction
 from pathlib import Path
@@ -17,9 +18,11 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from click.testing import CliRunner
 from PIL import Image
 
 from aotpack.builder import build
+from aotpack.cli.main import main
 from aotpack.runtime import LLM, RequestError, SamplingParams
 from aotpack.runtime.inputs.prompts import InputProcessor
 from aotpack.runtime.package import Package
@@ -256,6 +259,8 @@ def test_time_positions_stay_within_the_models_own(package):
 def test_options_come_from_the_part_the_request_the_run_or_the_build(checkpoint, tmp_path):
     options = {"num_frames": 6, "max_pixels": 64 * 64, "verify": False}
     path = build(checkpoint("qwen3_vl"), weights="f32", output=tmp_path / "a.pkg", **options)
+    shown = CliRunner().invoke(main, ["inspect", str(path)]).output
+    assert re.search(r"Video +qwen3_vl, max_pixels 4096, num_frames 6", shown)
     clip = encoded(moving_circle(40, 128, 128))
     for run, request, part, expected in [
         ({}, {}, {}, [4] * 3),

@@ -141,7 +141,9 @@ class Frontend:
 
     def _room_in_positions(self, prompt: Prompt) -> int:
         """In tokens. A video's time can run the positions ahead of them."""
-        last = len(prompt.token_ids) if prompt.positions is None else int(prompt.positions.max()) + 1
+        last = (
+            len(prompt.token_ids) if prompt.positions is None else int(prompt.positions.max()) + 1
+        )
         return self.model["max_model_len"] - last + len(prompt.token_ids)
 
     def _check_length(self, prompt: Prompt, room: int) -> None:
