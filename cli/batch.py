@@ -7,8 +7,14 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from aotpack.cli.options import engine_options, media_options, take_package
-from aotpack.cli.run import body_size_option, image_memory_option, model_name_option
+from aotpack.cli.options import (
+    body_size_option,
+    engine_options,
+    image_memory_option,
+    media_options,
+    model_name_option,
+    take_package,
+)
 from aotpack.runtime.params.engine import EngineOptions
 from aotpack.runtime.server.options import ServerOptions
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import sys
 from collections.abc import Iterable, Sequence
 from contextlib import closing, suppress
@@ -14,13 +15,13 @@ import click
 from aotpack.cli.batch import FILE_PATH, run_job
 from aotpack.cli.options import (
     engine_options,
+    image_memory_option,
     media_limit_option,
     open_package,
     sampling_options,
     take_sampling_params,
 )
 from aotpack.cli.prompt_files import read_prompt, read_schema
-from aotpack.cli.run import image_memory_option
 from aotpack.cli.terminal import printable
 from aotpack.runtime import (
     CompletionOutput,
@@ -32,6 +33,8 @@ from aotpack.runtime import (
 from aotpack.runtime.inputs.images.pages import parse_pages
 
 Attachment = tuple[str, str]  # "image" or "video", and its path
+# A terminal may put quotes around a file that is dropped on it.
+_ATTACH = re.compile(r"""/(?P<kind>image|video) +(?P<quote>["']?)(?P<path>.+?)(?P=quote)\s*""")
 
 system_option = click.option("--system", metavar="TEXT", help="A system message.")
 
@@ -103,7 +106,8 @@ def generate(
     if each is not None:
         from aotpack.runtime.batch.each_file import EachFile, chat_request
 
-        own = [Path(path) for path in (file, json_schema, output_file or "/dev/stdout") if path]
+        written = output_file, "/dev/stdout", "/dev/stderr"
+        own = [Path(path) for path in (file, json_schema, *written) if path]
         job = EachFile(each, chat_request(messages, params, media), own)
         run_job(job, file, output_file, options)
         return
@@ -147,9 +151,10 @@ def chat(file: str, system: str | None, **options: Any) -> None:
         while (line := _read_line("> " if interactive else "")) is not None:
             if line.strip() == "/clear":
                 messages, attached = _opening(system), []
-            elif line.startswith(("/image ", "/video ")):
-                kind, path = line[1:].split(" ", 1)
-                attached.append((kind, path.strip()))
+            elif line.strip() in ("/image", "/video"):
+                click.echo(f"Give a file, as in {line.strip()} FILE.", err=True)
+            elif command := _ATTACH.fullmatch(line):
+                attached.append((command["kind"], command["path"]))
             elif line.strip():
                 question, attached = _question(line, attached), []
                 try:

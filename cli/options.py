@@ -16,6 +16,7 @@ from aotpack.runtime.package.tasks import Task, require_task
 from aotpack.runtime.params.engine import DEFAULT_MEDIA_LIMITS, EngineOptions, parse_media_limits
 from aotpack.runtime.params.sampling import SamplingParams
 from aotpack.runtime.params.speculative import parse_speculative_config
+from aotpack.runtime.server.options import ServerOptions
 from aotpack.runtime.sizes import parse_size
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
@@ -124,6 +125,19 @@ media_options = _together(
         "--limit-pixels-per-image", None, "Like --max-pixels, but no request can raise it."
     ),
     media_limit_option,
+)
+
+# The server's, which a batch takes too.
+model_name_option = click.option(
+    "--served-model-name", multiple=True, help="By default, its adapter's or model's. Repeatable."
+)
+body_size_option = size_option(
+    "--max-body-size", f"{ServerOptions.max_body_size >> 20}M", "Of one request."
+)
+image_memory_option = size_option(
+    "--image-memory",
+    f"{ServerOptions.image_memory >> 30}G",
+    "For the images of all open requests, being decoded or waiting.",
 )
 
 sampling_options = _together(

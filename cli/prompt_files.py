@@ -16,6 +16,8 @@ MAX_SCHEMA_BYTES = 1 << 20
 
 def read_prompt() -> str:
     stream: Any = sys.stdin
+    if stream is None:
+        raise click.ClickException("standard input is closed")
     stream.reconfigure(encoding="utf-8-sig", errors="surrogateescape", newline=None)
     text: str = stream.read(MAX_PROMPT_CHARACTERS + 1)
     if len(text) > MAX_PROMPT_CHARACTERS:

@@ -9,29 +9,18 @@ from typing import Any
 import click
 
 from aotpack.cli.options import (
+    body_size_option,
     engine_options,
+    image_memory_option,
     integer_option,
     media_options,
-    size_option,
+    model_name_option,
     take_package,
 )
 from aotpack.runtime.params.engine import EngineOptions
 from aotpack.runtime.server.options import ServerOptions
 
 _ENGINE_OPTIONS = {field.name for field in fields(EngineOptions)}
-
-# A batch takes these too.
-model_name_option = click.option(
-    "--served-model-name", multiple=True, help="By default, its adapter's or model's. Repeatable."
-)
-body_size_option = size_option(
-    "--max-body-size", f"{ServerOptions.max_body_size >> 20}M", "Of one request."
-)
-image_memory_option = size_option(
-    "--image-memory",
-    f"{ServerOptions.image_memory >> 30}G",
-    "For the images of all open requests, being decoded or waiting.",
-)
 
 
 def _origins(

@@ -19,7 +19,7 @@ from aotpack.builder.verify.tower import TowerCase
 from aotpack.runtime.api.frontend import Frontend
 from aotpack.runtime.api.prepare import Call, OutputCollector
 from aotpack.runtime.engine.request import Prompt
-from aotpack.runtime.inputs.messages import ImageSource
+from aotpack.runtime.inputs.messages import MediaSource
 from aotpack.runtime.inputs.prompts import InputProcessor
 from aotpack.runtime.package import Package
 from aotpack.runtime.params.engine import EngineOptions
@@ -83,7 +83,7 @@ def make_cases(package: Package, checkpoint: Checkpoint) -> tuple[RowsCase, list
             content = [{"type": "image"}, {"type": "text", "text": CAPTION}]
             text = prompts.render([{"role": "user", "content": content}])
         pixels: Any = vision.sample_pixels._asdict()
-        prompt = prompts.from_rendered(text, [ImageSource(picture, "the sample")], pixels)
+        prompt = prompts.from_rendered(text, [MediaSource(picture, "the sample")], pixels)
         input_ids = torch.tensor([prompt.token_ids])
         inputs = {"input_ids": input_ids, **vision.reference_inputs(picture, input_ids)}
         cases.append(RowsCase(prompt, inputs, prose.is_hidden))

@@ -41,7 +41,7 @@ class RequestFile(Job[Line]):
         custom_id = fault = failure = None
         try:
             request = await client.service.run_in_thread(self._parsed, value)
-            custom_id = request.get("custom_id")
+            custom_id = _custom_id(request)
             status, body = 200, await client.post(_url(request), request.get("body"))
         except HttpError as error:
             status, body = error.status_code, error.body()
@@ -78,9 +78,13 @@ def _looks_like_a_request(line: Line) -> bool:
     return line.text.startswith(b"{") and is_whole and b'"url"' in line.text
 
 
+def _custom_id(request: dict[str, Any]) -> Any:
+    if type(custom_id := request.get("custom_id")) not in (str, int):
+        raise HttpError(400, "custom_id must be a string or an integer", "custom_id")
+    return custom_id
+
+
 def _url(request: dict[str, Any]) -> str:
-    if not isinstance(request.get("custom_id"), str | int):
-        raise HttpError(400, "custom_id must be a string", "custom_id")
     if str(request.get("method", "POST")).upper() != "POST":
         raise HttpError(400, "method must be POST", "method")
     return str(request.get("url"))

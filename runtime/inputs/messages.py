@@ -11,15 +11,11 @@ Message = Mapping[str, Any]
 _TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
 _MEDIA_KINDS = dict.fromkeys(("image_url", "image", "image_pil"), "image")
 _MEDIA_KINDS |= dict.fromkeys(("video_url", "video"), "video")
-# What a part may choose for itself.
-_PART_OPTIONS = {
-    "image": ("pages",),
-    "video": ("fps", "num_frames", "min_pixels", "max_pixels", "max_video_pixels"),
-}
+_NOT_OPTIONS = {"type", "url", "detail", "uuid", "cache_control", *_MEDIA_KINDS}
 _REBUILD = "If its family takes video, build the package again."
 
 
-class ImageSource(NamedTuple):
+class MediaSource(NamedTuple):
     value: Any  # a URL, bytes, a path or a Pillow image
     where: str  # the field that it came from
     kind: str = "image"  # or "video"
@@ -28,11 +24,11 @@ class ImageSource(NamedTuple):
 
 def normalize(
     messages: Sequence[Message], kinds: Collection[str] = ()
-) -> tuple[list[dict[str, Any]], list[ImageSource]]:
+) -> tuple[list[dict[str, Any]], list[MediaSource]]:
     """The messages for the template, and their files in order. `kinds` are those that it takes."""
     if not isinstance(messages, list | tuple) or not messages:
         raise RequestError("messages must be a list of at least one message", "messages")
-    normalized, sources = [], list[ImageSource]()
+    normalized, sources = [], list[MediaSource]()
     for index, message in enumerate(messages):
         where = f"messages[{index}]"
         if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
@@ -76,7 +72,7 @@ def with_one_system_message(messages: Sequence[Message]) -> Sequence[Message]:
     return [first, *(message for message in messages if message["role"] != "system")]
 
 
-def _content(content: Any, where: str, kinds: Collection[str], sources: list[ImageSource]) -> Any:
+def _content(content: Any, where: str, kinds: Collection[str], sources: list[MediaSource]) -> Any:
     if isinstance(content, str):
         return content
     if not isinstance(content, list | tuple):
@@ -88,7 +84,7 @@ def _content(content: Any, where: str, kinds: Collection[str], sources: list[Ima
 
 
 def _part(
-    part: Any, where: str, kinds: Collection[str], sources: list[ImageSource]
+    part: Any, where: str, kinds: Collection[str], sources: list[MediaSource]
 ) -> dict[str, str]:
     name = part.get("type") if isinstance(part, Mapping) else None
     if key := _TEXT_KEYS.get(str(name)):
@@ -105,6 +101,8 @@ def _part(
         )
     value = part.get(name, part.get("url"))
     fields = {**part, **value} if isinstance(value, Mapping) else {**part, "url": value}
-    options = tuple((key, fields[key]) for key in _PART_OPTIONS[kind] if key in fields)
-    sources.append(ImageSource(fields.get("url"), where, kind, options))
+    # Any other key of a video's, such as a start time, must be followed or refused.
+    keys = fields.keys() - _NOT_OPTIONS if kind == "video" else fields.keys() & {"pages"}
+    options = tuple((str(key), fields[key]) for key in keys)
+    sources.append(MediaSource(fields.get("url"), where, kind, options))
     return {"type": kind}

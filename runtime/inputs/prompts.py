@@ -11,7 +11,7 @@ from tokenizers import Encoding, Tokenizer
 from aotpack.runtime.engine.request import Prompt
 from aotpack.runtime.errors import OptionError, RequestError
 from aotpack.runtime.inputs.messages import (
-    ImageSource,
+    MediaSource,
     Message,
     normalize,
     with_one_system_message,
@@ -24,7 +24,7 @@ from aotpack.runtime.params.video import VIDEO_FLAGS
 
 if TYPE_CHECKING:
     from aotpack.runtime.inputs.chat_template import ChatTemplate
-    from aotpack.runtime.inputs.images.prompts import ImagePrompt
+    from aotpack.runtime.inputs.images.prompts import MediaPrompt
     from aotpack.runtime.inputs.images.settings import MediaSettings
     from aotpack.runtime.inputs.special_tokens import SpecialTokenSplitter
 
@@ -100,20 +100,20 @@ class InputProcessor:
         return self._template.render(messages, variables)
 
     def from_rendered(
-        self, text: str, sources: Sequence[ImageSource], image_options: Mapping[str, Any] | None
+        self, text: str, sources: Sequence[MediaSource], image_options: Mapping[str, Any] | None
     ) -> Prompt:
         begun = self.begin(text, sources, image_options)
         return begun if isinstance(begun, Prompt) else begun.build()
 
     def begin(
-        self, text: str, sources: Sequence[ImageSource], image_options: Mapping[str, Any] | None
-    ) -> "Prompt | ImagePrompt":
+        self, text: str, sources: Sequence[MediaSource], image_options: Mapping[str, Any] | None
+    ) -> "Prompt | MediaPrompt":
         """`text` has its start token already, and a placeholder for each source."""
         if self.images and sources:
-            from aotpack.runtime.inputs.images.prompts import ImagePrompt
+            from aotpack.runtime.inputs.images.prompts import MediaPrompt
 
             options, encode = image_options or {}, self._rendered_ids
-            return ImagePrompt(self.images, text, sources, options, encode, self._between_images)
+            return MediaPrompt(self.images, text, sources, options, encode, self._between_images)
         if self.images:
             # They are checked even with no image.
             self.images.with_choices(

@@ -112,8 +112,19 @@ def test_generate_and_chat_take_clips_and_pages(model):
     clip, page = answers(model, about_a_clip(Path("a.mp4")), user(PAGES[1], "a"))
     assert aotpack("generate", model, "a", "--video", "a.mp4", *GREEDY).stdout == clip + "\n"
     assert aotpack("chat", model, *GREEDY, stdin="/video a.mp4\na\n").stdout == clip + "\n"
+    assert (
+        aotpack("chat", model, *GREEDY, stdin="/video\n/video 'a.mp4' \na\n").stdout == clip + "\n"
+    )
     flags = ("--image", "b.tif", "--pages", "2", *GREEDY)
     assert aotpack("generate", model, "a", *flags).stdout == page + "\n"
+
+
+def test_a_log_in_the_folder_is_no_input(model):
+    write({"in/a.png": saved(PAGES[0])})
+    command = [*COMMAND, "generate", model, "a", "--each", "in", "-o", "out.jsonl", *GREEDY]
+    with Path("in/nohup.out").open("w") as log:
+        subprocess.run(command, stderr=log, check=True)
+    assert [line["file"] for line in json_lines(Path("out.jsonl").read_text())] == ["in/a.png"]
 
 
 def test_the_limit_on_pages_can_be_set(model):

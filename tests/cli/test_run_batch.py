@@ -91,6 +91,7 @@ def test_a_bad_line_is_recorded_with_its_number_and_the_rest_go_on(tiny_package)
         ('{"custom_id": "a", "url"', 400, "not valid JSON"),
         ("[1]", 400, "JSON object"),
         (request(None), 400, "custom_id"),
+        ('{"custom_id": 1e999, "url": "/v1/completions"}', 400, "custom_id"),
         (request("a").replace("POST", "GET"), 400, "POST"),
         (request("a", "/v1/images"), 404, "/v1/chat/completions"),
         ('{"custom_id": "a", "url": "/v1/completions"}', 400, "body must be"),
@@ -103,7 +104,7 @@ def test_a_bad_line_is_recorded_with_its_number_and_the_rest_go_on(tiny_package)
     ]
     lines = ["", *(line for line, _, _ in bad), request("good")]
     result = run(tiny_package, lines, "--max-body-size", "1K")
-    assert result.exit_code == 0 and "13 of 13 done, 12 failed" in result.stderr
+    assert result.exit_code == 0 and "14 of 14 done, 13 failed" in result.stderr
     failed = {line["error"]["line"]: line for line in results() if line["error"]}
     for number, (_, status, message) in enumerate(bad, 2):
         assert failed[number]["response"]["status_code"] == status

@@ -24,7 +24,8 @@ def encoded(
         if turn or mirror:
             stream.set_display_rotation(turn, hflip=mirror)
         for index, picture in enumerate(frames):
-            frame = av.VideoFrame.from_ndarray(np.asarray(picture))
+            values = np.asarray(picture)
+            frame = av.VideoFrame.from_ndarray(values, "rgba" if values.shape[2] == 4 else "rgb24")
             if not index:
                 stream.width, stream.height = frame.width, frame.height
             frame.pts = times[index] if times else index

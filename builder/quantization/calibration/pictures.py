@@ -19,9 +19,9 @@ from aotpack.runtime.engine.request import PlacedImage, Prompt
 from aotpack.runtime.errors import RequestError
 from aotpack.runtime.inputs.chat_template import ChatTemplate
 from aotpack.runtime.inputs.images.family import PixelRange
-from aotpack.runtime.inputs.images.prompts import ImagePrompt
+from aotpack.runtime.inputs.images.prompts import MediaPrompt
 from aotpack.runtime.inputs.images.settings import MediaSettings
-from aotpack.runtime.inputs.messages import ImageSource
+from aotpack.runtime.inputs.messages import MediaSource
 from aotpack.runtime.params.engine import EngineOptions
 
 _FIRST, _ONE_IN = 2, 4  # passages. These open a text, and are not the chats.
@@ -47,14 +47,14 @@ class Pictures:
         words = list(filter(str.isascii, " ".join(prose.paragraphs()).split()))  # for the font
         with suppress(RequestError):  # its context is too short for an image
             for seed, passage in enumerate(range(_FIRST, count, _ONE_IN)):
-                source = ImageSource(drawing.draw(seed, words), "a calibration picture")
+                source = MediaSource(drawing.draw(seed, words), "a calibration picture")
                 self._prompts[passage] = self._prompt(source, _QUESTIONS[seed % len(_QUESTIONS)])
 
     @property
     def longest_prompt(self) -> int:
         return max((len(prompt.token_ids) for prompt in self._prompts.values()), default=0)
 
-    def _prompt(self, source: ImageSource, question: str) -> Prompt:
+    def _prompt(self, source: MediaSource, question: str) -> Prompt:
         placeholder, chat = self._settings.vision["placeholder"], self._text.chat
         rendered = f"{placeholder}{question}\n"
         if template := chat["templates"].get("default"):
@@ -63,7 +63,7 @@ class Pictures:
             with suppress(RequestError):  # it wants other messages than this
                 in_chat = ChatTemplate(template, chat["special_tokens"]).render(turn, {})
                 rendered = in_chat if in_chat.count(placeholder) == 1 else rendered
-        return ImagePrompt(self._settings, rendered, [source], self._pixels, self._encode).build()
+        return MediaPrompt(self._settings, rendered, [source], self._pixels, self._encode).build()
 
     def _encode(self, rendered: str) -> list[int]:
         return list(self._text.tokenizer.encode(rendered, add_special_tokens=False).ids)

@@ -1,1 +1,1 @@
-"""Loads, decodes and preprocesses images for a vision tower."""
+"""Loads, decodes and preprocesses images, documents and videos for a vision tower."""

@@ -15,9 +15,8 @@ from PIL.PngImagePlugin import PngImageFile
 from PIL.WebPImagePlugin import WebPImageFile
 
 from aotpack.runtime.inputs.images import pdf, tiff
-from aotpack.runtime.inputs.images.errors import ImageError, needing_media
+from aotpack.runtime.inputs.images.errors import MediaError, needing_media
 from aotpack.runtime.inputs.images.formats import image_format
-from aotpack.runtime.inputs.images.formats import is_video as is_video
 from aotpack.runtime.inputs.images.memory import (
     codec_memory,
     decoding_memory,
@@ -93,7 +92,7 @@ def decode(data: bytes | Image.Image, page: int = 0) -> Image.Image:
 def _pdf_header(data: bytes, index: int) -> Header:
     page = pdf.measure_page(data, index)
     if (pixels := max((each.pixels for each in page.pictures), default=0)) > MAX_PIXELS:
-        raise ImageError(
+        raise MediaError(
             f"a picture on page {index + 1} has {pixels:,} pixels, and the limit is {MAX_PIXELS:,}"
         )
     return Header(page.size, drawing_memory(page))
@@ -107,7 +106,7 @@ def _open(data: bytes | Image.Image, page: int) -> Image.Image:
     else:
         image = _READERS[kind](data)
     if not 0 < image.width * image.height <= MAX_PIXELS:
-        raise ImageError(
+        raise MediaError(
             f"it has {image.width}x{image.height} pixels, and the limit is {MAX_PIXELS:,}"
         )
     return image
@@ -132,15 +131,15 @@ def _halved_if_huge(image: Image.Image) -> Image.Image:
 def _explained(data: bytes | Image.Image) -> Iterator[None]:
     try:
         yield
-    except (ImageError, MemoryError):
+    except (MediaError, MemoryError):
         raise
     except Exception as error:  # each of Pillow's readers fails in ways of its own
         if "out of memory" in str(error):  # as a codec says it
             raise MemoryError from None
         if isinstance(data, Image.Image):
-            raise ImageError(f"it is unreadable ({error})") from None
+            raise MediaError(f"it is unreadable ({error})") from None
         reason = str(error).strip()
-        raise ImageError(f"it is an unreadable {image_format(data)} file ({reason})") from None
+        raise MediaError(f"it is an unreadable {image_format(data)} file ({reason})") from None
 
 
 def _turn_upright(image: Image.Image) -> None:

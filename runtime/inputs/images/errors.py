@@ -1,4 +1,4 @@
-"""An error in an image, raised where the request's field is not known."""
+"""An error in an image or a video, raised where the request's field is not known."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from aotpack.runtime.targets import how_to_install
 
 
-class ImageError(Exception):
-    """Its message follows the image's name, as in "logo.svg: SVG is not supported"."""
+class MediaError(Exception):
+    """Its message follows the file's name, as in "logo.svg: SVG is not supported"."""
 
 
 @contextmanager
@@ -17,4 +17,4 @@ def needing_media(kind: str) -> Iterator[None]:
         yield
     except ImportError as error:
         advice = how_to_install("aotpack[media]")
-        raise ImageError(f"reading {kind} needs the media extra ({error}); {advice}") from None
+        raise MediaError(f"reading {kind} needs the media extra ({error}); {advice}") from None

@@ -9,7 +9,7 @@ from collections.abc import Collection
 from contextlib import closing, suppress
 from urllib.parse import quote, urljoin, urlsplit
 
-from aotpack.runtime.inputs.images.errors import ImageError
+from aotpack.runtime.inputs.images.errors import MediaError
 
 TIMEOUT_SECONDS = 10.0
 MAX_REDIRECTS = 5
@@ -33,18 +33,18 @@ def fetch(url: str, hosts: Collection[str], max_bytes: int) -> bytes:
             url = urljoin(url, result)
     except (OSError, http.client.HTTPException, ValueError) as error:
         if time.monotonic() >= deadline:
-            raise ImageError(f"fetching it took over {TIMEOUT_SECONDS:g} seconds") from None
-        raise ImageError(f"cannot fetch it: {error}") from None
-    raise ImageError(f"its URL redirects more than {MAX_REDIRECTS} times")
+            raise MediaError(f"fetching it took over {TIMEOUT_SECONDS:g} seconds") from None
+        raise MediaError(f"cannot fetch it: {error}") from None
+    raise MediaError(f"its URL redirects more than {MAX_REDIRECTS} times")
 
 
 def _get(url: str, hosts: Collection[str], max_bytes: int, deadline: float) -> bytes | str:
     """The body, or where a redirect points."""
     parts = urlsplit(url)
     if parts.scheme not in _CONNECTIONS or not parts.hostname:
-        raise ImageError("its URL, or a redirect from it, is not an http: or https: URL")
+        raise MediaError("its URL, or a redirect from it, is not an http: or https: URL")
     if parts.hostname not in hosts:
-        raise ImageError(
+        raise MediaError(
             f"{parts.hostname} is not in --allowed-media-domains; send the file as a data: URL"
         )
     kind, target = _CONNECTIONS[parts.scheme], parts._replace(scheme="", netloc="", fragment="")
@@ -61,7 +61,7 @@ def _get(url: str, hosts: Collection[str], max_bytes: int, deadline: float) -> b
                 if response.status in _REDIRECTS and (location := response.getheader("Location")):
                     return location
                 if response.status != 200:
-                    raise ImageError(f"its URL answers with HTTP {response.status}")
+                    raise MediaError(f"its URL answers with HTTP {response.status}")
                 return response.read(max_bytes)
         finally:
             watchdog.cancel()

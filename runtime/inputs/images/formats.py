@@ -2,7 +2,7 @@
 
 import re
 
-from aotpack.runtime.inputs.images.errors import ImageError
+from aotpack.runtime.inputs.images.errors import MediaError
 
 # The first that matches counts: AVIF, HEIC and MP4 share one container.
 _IMAGES = {
@@ -36,12 +36,12 @@ def image_format(data: bytes) -> str:
     if name := _match(_IMAGES, data):
         return name
     if is_video(data):
-        raise ImageError("it is a video; send it as a video, and not as an image")
+        raise MediaError("it is a video; send it as a video, and not as an image")
     kind = _match(_UNSUPPORTED, data)
     problem = (
         f"{kind} is not supported" if kind else "it is not an image" if data else "it is empty"
     )
-    raise ImageError(f"{problem}; the supported image formats are {', '.join(_IMAGES)}")
+    raise MediaError(f"{problem}; the supported image formats are {', '.join(_IMAGES)}")
 
 
 def _match(signatures: dict[str, bytes], data: bytes) -> str | None:

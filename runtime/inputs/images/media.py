@@ -10,9 +10,9 @@ from typing import TypeVar
 import numpy as np
 
 from aotpack.runtime.errors import EngineError, RequestError
-from aotpack.runtime.inputs.images.errors import ImageError
+from aotpack.runtime.inputs.images.errors import MediaError
 from aotpack.runtime.inputs.images.family import Layout, Piece
-from aotpack.runtime.inputs.messages import ImageSource
+from aotpack.runtime.inputs.messages import MediaSource
 from aotpack.runtime.targets import Array
 
 # Pillow's filter weights and row pointers, for each pixel along a side. Large for a thin image.
@@ -30,7 +30,7 @@ class Media(ABC):
 
     token_id: int  # of each position that a piece fills
 
-    def __init__(self, source: ImageSource) -> None:
+    def __init__(self, source: MediaSource) -> None:
         self.source = source
         self.count = 1  # towards the limit on a request's images or videos
         self.least_tokens = 0
@@ -69,7 +69,7 @@ class Media(ABC):
     def _naming_errors(self, work: Callable[[], T]) -> T:
         try:
             return work()
-        except ImageError as error:
+        except MediaError as error:
             reason = str(error)
         except MemoryError:
             reason = None

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from aotpack.runtime.errors import OptionError
-from aotpack.runtime.inputs.images.errors import ImageError
+from aotpack.runtime.inputs.images.errors import MediaError
 
 MAX_RANGES = 1000
 _RANGE = re.compile(r"\s*([1-9][0-9]{0,8})\s*(-\s*([1-9][0-9]{0,8})?)?\s*")
@@ -35,4 +35,4 @@ def chosen_pages(ranges: PageRanges | None, count: int) -> list[int]:
     spans = [range(first - 1, min(last or count, count)) for first, last in ranges or [(1, None)]]
     if pages := [page for page in range(count) if any(page in span for span in spans)]:
         return pages
-    raise ImageError(f"its last page is {count}, and `pages` chooses none up to that")
+    raise MediaError(f"its last page is {count}, and `pages` chooses none up to that")

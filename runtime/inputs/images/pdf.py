@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from PIL.Image import Image
 
-from aotpack.runtime.inputs.images.errors import ImageError, needing_media
+from aotpack.runtime.inputs.images.errors import MediaError, needing_media
 
 DOTS_PER_INCH = 144
 _POINTS_PER_INCH = 72
@@ -73,7 +73,7 @@ def _document(data: bytes) -> Iterator[Any]:
             document = pdfium.PdfDocument(data)
         except pdfium.PdfiumError as error:
             if error.err_code in (pdfium.raw.FPDF_ERR_PASSWORD, pdfium.raw.FPDF_ERR_SECURITY):
-                raise ImageError("it is an encrypted PDF; save a copy with no password") from None
+                raise MediaError("it is an encrypted PDF; save a copy with no password") from None
             raise
         with closing(document):
             document.init_forms()

@@ -5,18 +5,18 @@ from collections.abc import Iterator, Sequence
 from PIL.Image import Image
 
 from aotpack.runtime.inputs.images.decode import decode, page_count, read_header
-from aotpack.runtime.inputs.images.errors import ImageError
+from aotpack.runtime.inputs.images.errors import MediaError
 from aotpack.runtime.inputs.images.formats import image_format
 from aotpack.runtime.inputs.images.media import ALLOCATOR_SLACK, Media, resizing_memory
 from aotpack.runtime.inputs.images.pages import chosen_pages
 from aotpack.runtime.inputs.images.settings import MediaOptions, MediaSettings
-from aotpack.runtime.inputs.messages import ImageSource
+from aotpack.runtime.inputs.messages import MediaSource
 from aotpack.runtime.targets import Array
 
 
 class Picture(Media):
     def __init__(
-        self, source: ImageSource, settings: MediaSettings, options: MediaOptions, between: str
+        self, source: MediaSource, settings: MediaSettings, options: MediaOptions, between: str
     ) -> None:
         """`between` is the text that goes between two pages."""
         super().__init__(source)
@@ -36,7 +36,7 @@ class Picture(Media):
             pages = chosen_pages(self._options.pages, page_count(data))
         self.count = len(pages)
         if self.count > limit:
-            raise ImageError(
+            raise MediaError(
                 f"it gives {self.count} pages, and the limit is {limit} images "
                 f"(--limit-mm-per-prompt). Choose some with `pages`, such as 1-{limit}."
             )

@@ -18,7 +18,7 @@ from aotpack.runtime.inputs.images.media import Media
 from aotpack.runtime.inputs.images.picture import Picture
 from aotpack.runtime.inputs.images.settings import MODEST_PIXELS, MediaSettings
 from aotpack.runtime.inputs.images.video.clip import Clip
-from aotpack.runtime.inputs.messages import ImageSource
+from aotpack.runtime.inputs.messages import MediaSource
 from aotpack.runtime.targets import Array
 
 _MANY_TOKENS = 2048
@@ -26,7 +26,7 @@ _MANY_TOKENS = 2048
 logger = logging.getLogger("aotpack")
 
 
-class ImagePrompt:
+class MediaPrompt:
     """Builds a prompt in stages: `read` each source, preprocess what that gives, and `finish`.
 
     These run on the caller's thread, never on the engine's. A server budgets memory between them.
@@ -36,7 +36,7 @@ class ImagePrompt:
         self,
         settings: MediaSettings,
         text: str,
-        sources: Sequence[ImageSource],
+        sources: Sequence[MediaSource],
         options: Mapping[str, Any],
         encode: Callable[[str], list[int]],
         between_pages: str = "",
@@ -55,7 +55,7 @@ class ImagePrompt:
                 pass
         return self.finish()
 
-    def read(self, source: ImageSource) -> Media:
+    def read(self, source: MediaSource) -> Media:
         settings = self._settings
         options = settings.with_choices(self._options, dict(source.options), source.where)
         self.media.append(

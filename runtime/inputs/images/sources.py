@@ -12,7 +12,7 @@ from typing import BinaryIO
 from urllib.parse import unquote, unquote_to_bytes, urlsplit
 
 from aotpack.runtime.errors import OptionError
-from aotpack.runtime.inputs.images.errors import ImageError
+from aotpack.runtime.inputs.images.errors import MediaError
 from aotpack.runtime.sizes import format_size
 
 MAX_BYTES = 64 << 20
@@ -39,14 +39,14 @@ class MediaPolicy:
         if isinstance(source, bytes | bytearray):
             return _within_limit(bytes(source))
         if not isinstance(source, str):
-            raise ImageError("it has no URL. In Python, give a file as a Path or as bytes.")
+            raise MediaError("it has no URL. In Python, give a file as a Path or as bytes.")
         if (scheme := _scheme(source)) == "data":
             return _within_limit(_decode_data_url(source))
         if scheme in ("http", "https"):
             from aotpack.runtime.inputs.images.fetch import fetch  # ssl is slow to import
 
             return _within_limit(fetch(source, self._domains, MAX_BYTES + 1))
-        raise ImageError(
+        raise MediaError(
             "it is not a data:, http:, https: or file: URL. In Python, give a file as a Path."
         )
 
@@ -64,14 +64,14 @@ class MediaPolicy:
 
     def _allowed_file(self, url: str) -> Path:
         if not self._folder:
-            raise ImageError("file: URLs are read only under --allowed-local-media-path")
+            raise MediaError("file: URLs are read only under --allowed-local-media-path")
         try:
             parts = urlsplit(url)
             path = Path(unquote(parts.path)).resolve()
         except (ValueError, RuntimeError, OSError):
-            raise ImageError("it is not a valid file: URL") from None
+            raise MediaError("it is not a valid file: URL") from None
         if parts.netloc not in ("", "localhost") or not path.is_relative_to(self._folder):
-            raise ImageError("the file is outside --allowed-local-media-path")
+            raise MediaError("the file is outside --allowed-local-media-path")
         return path
 
 
@@ -83,7 +83,7 @@ def _decode_data_url(url: str) -> bytes:
     """The MIME type is ignored: clients often get it wrong, and the bytes say what they are."""
     header, comma, payload = url.partition(",")
     if not comma:
-        raise ImageError("its data: URL has no comma")
+        raise MediaError("its data: URL has no comma")
     try:
         data = b"".join(unquote_to_bytes(run[0]) for run in _RUNS.finditer(payload))
         if not header.lower().rstrip().endswith(";base64"):
@@ -91,20 +91,20 @@ def _decode_data_url(url: str) -> bytes:
         digits = data.translate(bytes.maketrans(b"-_", b"+/"), b" \t\r\n").rstrip(b"=")
         return base64.b64decode(digits + b"=" * (-len(digits) % 4), validate=True)
     except ValueError:
-        raise ImageError("its data: URL is not valid base64") from None
+        raise MediaError("its data: URL is not valid base64") from None
 
 
 def _open_file(path: Path, limit: int) -> BinaryIO:
     try:
         status = path.stat()
         if not stat.S_ISREG(status.st_mode):
-            raise ImageError("it is not a regular file")
+            raise MediaError("it is not a regular file")
         _check_size(status.st_size, limit)
         return path.open("rb")
     except OSError as error:
-        raise ImageError(f"cannot read it: {error.strerror}") from None
+        raise MediaError(f"cannot read it: {error.strerror}") from None
     except ValueError:
-        raise ImageError("it is not a valid path") from None
+        raise MediaError("it is not a valid path") from None
 
 
 def _within_limit(data: bytes) -> bytes:
@@ -114,4 +114,4 @@ def _within_limit(data: bytes) -> bytes:
 
 def _check_size(size: int, limit: int) -> None:
     if size > limit:
-        raise ImageError(f"it is larger than the limit of {format_size(limit)}")
+        raise MediaError(f"it is larger than the limit of {format_size(limit)}")

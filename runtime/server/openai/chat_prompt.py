@@ -16,7 +16,7 @@ from aotpack.runtime.server.service import Service
 
 if TYPE_CHECKING:
     from aotpack.runtime.inputs.images.media import Media
-    from aotpack.runtime.inputs.images.prompts import ImagePrompt
+    from aotpack.runtime.inputs.images.prompts import MediaPrompt
 
 
 async def chat_prompt(
@@ -31,7 +31,7 @@ async def chat_prompt(
     return begun if isinstance(begun, Prompt) else await _with_images(service, begun, held)
 
 
-async def _with_images(service: Service, prompt: "ImagePrompt", held: ExitStack) -> Prompt:
+async def _with_images(service: Service, prompt: "MediaPrompt", held: ExitStack) -> Prompt:
     """Each image or frame is a task, so requests take turns and a disconnect stops the rest."""
     memory, files = service.image_memory, prompt.media
     claim = held.enter_context(memory.claim())
@@ -59,7 +59,7 @@ def _preprocess_more(media: "Media") -> bool:
 
 def _begin(
     service: Service, request: Conversation, tools: Sequence[Tool], must_fit: bool
-) -> "Prompt | ImagePrompt":
+) -> "Prompt | MediaPrompt":
     traits = service.traits
     messages = [message.model_dump(exclude_none=True) for message in request.messages]
     listed = [tool.model_dump(exclude_none=True) for tool in tools]

@@ -8,7 +8,7 @@ import numpy as np
 from PIL.Image import Image
 
 from aotpack.runtime.engine.input_batch import column
-from aotpack.runtime.inputs.images.errors import ImageError
+from aotpack.runtime.inputs.images.errors import MediaError
 from aotpack.runtime.inputs.images.family import Layout, Piece, PixelRange, in_squares, patches
 from aotpack.runtime.targets import Array
 
@@ -25,7 +25,7 @@ class QwenVL:
         """With `frames`, the range is for so many of them together."""
         (width, height), cell = size, self.cell
         if max(size) > MAX_ASPECT_RATIO * min(size):
-            raise ImageError(
+            raise MediaError(
                 f"it is {width}x{height}, and the model takes an aspect ratio of up "
                 f"to {MAX_ASPECT_RATIO}"
             )

@@ -13,7 +13,7 @@ from aotpack.runtime.inputs.images.media import (
     resizing_memory,
 )
 from aotpack.runtime.inputs.images.settings import MediaOptions, MediaSettings
-from aotpack.runtime.inputs.messages import ImageSource
+from aotpack.runtime.inputs.messages import MediaSource
 from aotpack.runtime.targets import Array
 
 if TYPE_CHECKING:
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 
 class Clip(Media):
-    def __init__(self, source: ImageSource, settings: MediaSettings, options: MediaOptions) -> None:
+    def __init__(self, source: MediaSource, settings: MediaSettings, options: MediaOptions) -> None:
         super().__init__(source)
         self._settings, self._options, self._spec = settings, options, settings.vision["video"]
         self.token_id = self._spec["token_id"]

@@ -6,7 +6,7 @@ import pytest
 from PIL import Image, PngImagePlugin
 
 from aotpack.runtime.inputs.images.decode import decode, read_header
-from aotpack.runtime.inputs.images.errors import ImageError
+from aotpack.runtime.inputs.images.errors import MediaError
 from support.documents import heic
 from support.pictures import noise, saved
 
@@ -134,7 +134,7 @@ def png_claiming(width, height):
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_what_cannot_be_used_is_named(data, message):
-    with pytest.raises(ImageError, match=message):
+    with pytest.raises(MediaError, match=message):
         decode(data)
 
 

@@ -11,8 +11,9 @@ import pytest
 from PIL import Image, TiffImagePlugin
 
 from aotpack.runtime.inputs.images import tiff
-from aotpack.runtime.inputs.images.decode import decode, is_video, page_count, read_header
-from aotpack.runtime.inputs.images.errors import ImageError
+from aotpack.runtime.inputs.images.decode import decode, page_count, read_header
+from aotpack.runtime.inputs.images.errors import MediaError
+from aotpack.runtime.inputs.images.formats import is_video
 from support.documents import heic, paged, pdf_stream, written_pdf
 from support.pictures import noise, saved
 
@@ -66,7 +67,7 @@ def test_an_avif_under_the_general_brand_is_not_taken_for_a_heic():
 
 @pytest.mark.parametrize("data", [heic(noise(64, 64)), saved(noise(64, 64), "AVIF")], ids=len)
 def test_a_photo_that_was_cut_short_is_named(data):
-    with pytest.raises(ImageError, match=r"unreadable (HEIC|AVIF)"):
+    with pytest.raises(MediaError, match=r"unreadable (HEIC|AVIF)"):
         decode(data[: len(data) // 2])
 
 
@@ -75,7 +76,7 @@ def test_a_photo_that_was_cut_short_is_named(data):
 )
 def test_without_the_extra_the_message_says_what_to_install(library, data, monkeypatch):
     monkeypatch.setitem(sys.modules, library, None)
-    with pytest.raises(ImageError, match=r'^reading (HEIC|PDF) .*pip install "\.\[media\]"'):
+    with pytest.raises(MediaError, match=r'^reading (HEIC|PDF) .*pip install "\.\[media\]"'):
         read_header(data)
 
 
@@ -96,7 +97,7 @@ def test_an_animation_has_one_page(kind):
 def test_a_tiffs_thumbnail_is_no_page_and_each_page_has_its_own_orientation():
     buffer = io.BytesIO()
     with TiffImagePlugin.AppendingTiffWriter(buffer) as writer:
-        for image, tags in [(RED, {}), (BLUE, {254: 1}), (GREEN, {274: 6})]:
+        for image, tags in [(BLUE, {254: 1}), (RED, {}), (BLUE, {254: 1}), (GREEN, {274: 6})]:
             image.save(writer, "TIFF", tiffinfo=tags)
             writer.newFrame()
     assert page_count(buffer.getvalue()) == 2
@@ -106,14 +107,14 @@ def test_a_tiffs_thumbnail_is_no_page_and_each_page_has_its_own_orientation():
 def test_a_tiff_has_a_limit_on_its_pages(monkeypatch):
     monkeypatch.setattr(tiff, "MAX_PAGES", 2)
     assert page_count(paged("TIFF", RED, RED)) == 2
-    with pytest.raises(ImageError, match="limit of 2 pages"):
+    with pytest.raises(MediaError, match="limit of 2 pages"):
         page_count(paged("TIFF", RED, RED, RED))
 
 
 @pytest.mark.filterwarnings("ignore:Corrupt EXIF")
 def test_a_tiff_that_was_cut_short_does_not_lose_pages_in_silence():
     data = paged("TIFF", RED, GREEN, BLUE)
-    with pytest.raises(ImageError, match="unreadable TIFF"):
+    with pytest.raises(MediaError, match="unreadable TIFF"):
         page_count(data[: len(data) // 2])
 
 
@@ -150,7 +151,7 @@ def test_what_was_typed_into_a_form_is_drawn():
 def test_an_encrypted_pdf_is_named():
     keys = f"/Filter /Standard /V 1 /R 2 /P -4 /O <{'ab' * 32}> /U <{'cd' * 32}>"
     data = written_pdf(trailer="/Encrypt 4 0 R /ID [<00> <00>]", objects=[f"<< {keys} >>"])
-    with pytest.raises(ImageError, match="encrypted PDF"):
+    with pytest.raises(MediaError, match="encrypted PDF"):
         page_count(data)
 
 
@@ -160,7 +161,7 @@ def test_a_huge_picture_on_a_small_page_is_refused_before_it_is_decoded():
         page="/Contents 4 0 R /Resources << /XObject << /P 5 0 R >> >>",
         objects=[pdf_stream("/P Do"), pdf_stream("x", f"{picture} /BitsPerComponent 8")],
     )
-    with pytest.raises(ImageError, match="page 1 has 400,000,000 pixels"):
+    with pytest.raises(MediaError, match="page 1 has 400,000,000 pixels"):
         decode(data)
 
 

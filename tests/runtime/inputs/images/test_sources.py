@@ -9,7 +9,7 @@ import pytest
 
 from aotpack.runtime import OptionError
 from aotpack.runtime.inputs.images import fetch, sources
-from aotpack.runtime.inputs.images.errors import ImageError
+from aotpack.runtime.inputs.images.errors import MediaError
 from aotpack.runtime.inputs.images.sources import MediaPolicy
 from support.loopback import serving_http
 
@@ -43,7 +43,7 @@ def test_data_urls(url):
     ],
 )
 def test_a_malformed_source_is_named(source, message):
-    with pytest.raises(ImageError, match=message):
+    with pytest.raises(MediaError, match=message):
         CLOSED.read(source)
 
 
@@ -68,9 +68,9 @@ def test_files_are_read_only_under_the_allowed_folder(tmp_path):
         allowed / "pipe": "not a regular file",
         allowed / "absent": "No such file",
     }.items():
-        with pytest.raises(ImageError, match=message):
+        with pytest.raises(MediaError, match=message):
             policy.read(path.as_uri())
-    with pytest.raises(ImageError, match="--allowed-local-media-path"):
+    with pytest.raises(MediaError, match="--allowed-local-media-path"):
         CLOSED.read((allowed / "a b.png").as_uri())
 
 
@@ -111,7 +111,7 @@ def site():
 
 def test_nothing_is_fetched_by_default(site):
     url, paths = site
-    with pytest.raises(ImageError, match="--allowed-media-domains"):
+    with pytest.raises(MediaError, match="--allowed-media-domains"):
         CLOSED.read(f"{url}/image")
     assert not paths
 
@@ -138,6 +138,6 @@ def test_a_fetch_keeps_to_its_limits(path, message, site, monkeypatch):
     monkeypatch.setattr(sources, "MAX_BYTES", 100_000)
     if path == "/drip":
         monkeypatch.setattr(fetch, "TIMEOUT_SECONDS", 0.3)
-    with pytest.raises(ImageError, match=message):
+    with pytest.raises(MediaError, match=message):
         LOOPBACK.read(url + path)
     assert "/image" not in paths

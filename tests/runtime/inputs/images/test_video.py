@@ -13,7 +13,8 @@ from PIL import Image, ImageOps
 
 from aotpack.runtime import LLM, OptionError, RequestError
 from aotpack.runtime.inputs.images import prompts, sources
-from aotpack.runtime.inputs.images.errors import ImageError
+from aotpack.runtime.inputs.images.errors import MediaError
+from aotpack.runtime.inputs.images.video import container, packet_index
 from aotpack.runtime.inputs.images.video import file as video_file
 from aotpack.runtime.inputs.prompts import InputProcessor
 from aotpack.runtime.package import Package
@@ -92,8 +93,40 @@ def test_with_a_variable_rate_a_frame_is_the_one_on_show_at_its_time(form):
 def test_a_gif_keeps_its_delays_and_what_earlier_frames_drew():
     first, *rest = map(Image.fromarray, numbered_frames(4))
     gif = saved(first, "GIF", save_all=True, append_images=rest, duration=[100, 100, 100, 900])
-    assert opened(gif).timeline.seconds == pytest.approx(1.2)
-    assert list(map(number_on, frames_of(gif, [0, 1, 2, 3]))) == [0, 3, 3, 3]
+    assert opened(gif).timeline == pytest.approx((12, 10, 1.2))
+    assert list(map(number_on, frames_of(gif, [0, 1, 2, 3, 11]))) == [0, 1, 2, 3, 3]
+
+
+def test_every_slide_of_a_screens_recording_can_be_reached():
+    content = encoded(numbered_frames(5), 1, "matroska", times=[0, 2000, 30_000, 35_000, 90_000])
+    shown = frames_of(content, range(opened(content).timeline.frames - 1))
+    assert sorted(set(map(number_on, shown))) == [0, 1, 2, 3]
+
+
+def test_keyframes_that_only_begin_a_picture_still_give_the_right_frames():
+    options = {"x264-params": "intra-refresh=1:keyint=30:scenecut=0", "tune": "zerolatency"}
+    content, wanted = encoded(numbered_frames(120, 320, 64), 30, **options), list(range(0, 120, 9))
+    assert list(map(number_on, frames_of(content, wanted))) == wanted
+
+
+def test_a_copy_that_starts_inside_an_open_group_loses_only_the_frames_before_it():
+    source, copy = encoded(numbered_frames(40), **FORMS["MP4 with open groups"]), io.BytesIO()
+    muxer = {"avoid_negative_ts": "disabled"}
+    with av.open(io.BytesIO(source)) as whole, av.open(copy, "w", "matroska", muxer) as output:
+        stream = output.add_stream_from_template(whole.streams.video[0])
+        packets = [packet for packet in whole.demux() if packet.size]
+        first, start = [(i, x.pts) for i, x in enumerate(packets) if x.is_keyframe][1]
+        for packet in packets[first:]:
+            packet.stream, packet.pts, packet.dts = stream, packet.pts - start, packet.dts - start
+            output.mux(packet)
+    assert list(map(number_on, frames_of(copy.getvalue(), [0, 27]))) == [12, 39]
+
+
+def test_transparency_is_laid_on_white():
+    pixels = np.zeros((1, 32, 32, 4), np.uint8)
+    pixels[:, :16, :, 3] = 255
+    (frame,) = frames_of(encoded(pixels, **LOSSLESS | {"pixels": "rgba"}), [0])
+    assert (frame.getpixel((0, 0)), frame.getpixel((0, 31))) == ((0, 0, 0), (255, 255, 255))
 
 
 def test_a_trimmed_video_starts_where_its_edit_says():
@@ -147,6 +180,8 @@ def only_sound():
         (lambda: b"ffconcat version 1.0\nfile other.mp4\n", "not a video"),
         (lambda: b"#EXTM3U\n#EXT-X-TARGETDURATION:2\n#EXTINF:2,\nother.mp4\n", "not a video"),
         (lambda: CLIP[: len(CLIP) // 2], "damaged or cut short"),
+        (lambda: encoded(numbered_frames(90), 10, "matroska")[:-900], "it is cut short"),
+        (lambda: encoded(numbered_frames(2), **{"x264-params": "colormatrix=YCgCo"}), "colour"),
         (only_sound, "no video track"),
         (
             lambda: encoded(noisy_frames(2, 64, 64), 10, "mov", "svq1", "yuv410p"),
@@ -157,7 +192,7 @@ def only_sound():
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_file_that_cannot_be_used_says_why(make, message):
-    with pytest.raises(ImageError, match=message):
+    with pytest.raises(MediaError, match=message):
         frames_of(make(), [0])
 
 
@@ -165,18 +200,18 @@ def test_a_download_that_stopped_is_not_taken_for_a_shorter_video(tmp_path):
     whole = looped(CLIP, 1, tmp_path / "a.mp4").read_bytes()
     assert opened(whole).timeline.frames == 20
     for missing in range(1, 300, 7):
-        with pytest.raises(ImageError, match="cut short"):
+        with pytest.raises(MediaError, match="cut short"):
             opened(whole[:-missing])
 
 
 def test_a_playlist_that_passes_for_a_video_opens_no_other_file(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(video_file, "is_video", lambda _: True)
+    monkeypatch.setattr(container, "is_video", lambda _: True)
     (tmp_path / "other.mp4").write_bytes(CLIP)
     playlist = b"ffconcat version 1.0\nfile other.mp4\n"
     with av.open(io.BytesIO(playlist)) as unguarded:
         assert len(list(unguarded.decode())) == 20
-    with pytest.raises(ImageError):
+    with pytest.raises(MediaError):
         opened(playlist)
 
 
@@ -184,18 +219,18 @@ def test_a_playlist_that_passes_for_a_video_opens_no_other_file(tmp_path, monkey
     ("module", "limit", "message"),
     [
         (sources, "MAX_STREAMED_BYTES", "larger than the limit"),
-        (video_file, "MAX_FRAMES", "more frames than the limit"),
-        (video_file, "MAX_SECONDS", "it lasts 2 seconds"),
-        (video_file, "MAX_FRAME_PIXELS", "96x64 pixels"),
+        (packet_index, "MAX_FRAMES", "more frames than the limit"),
+        (packet_index, "MAX_SECONDS", "it lasts 2 seconds"),
+        (container, "MAX_FRAME_PIXELS", "96x64 pixels"),
         (video_file, "MAX_DECODED_PIXELS", "pixels to decode"),
     ],
 )
-def test_limits_refuse_before_any_frame_is_decoded(
+def test_limits_refuse_before_any_frame_is_taken(
     module, limit, message, package, tmp_path, monkeypatch
 ):
     (file := tmp_path / "a.mp4").write_bytes(CLIP)
     monkeypatch.setattr(module, limit, 1)
-    monkeypatch.setattr(video_file.VideoFile, "_decode", None)
+    monkeypatch.setattr(video_file, "_upright", None)
     with pytest.raises(RequestError, match=f"cannot use the video .*a.mp4: .*{message}"):
         maker_of(package("qwen3_vl")).from_messages(user(video(file)))
 
@@ -207,6 +242,7 @@ def test_limits_refuse_before_any_frame_is_decoded(
         ("qwen3_vl", [video(CLIP)], {"fps": 0}, "mm_processor_kwargs: fps must be"),
         ("qwen3_vl", [video(CLIP)], {"fps": float("nan")}, "fps must be"),
         ("qwen3_vl", [video(CLIP, num_frames=10**6)], {}, r"content\[0\]: num_frames must be"),
+        ("qwen3_vl", [video(CLIP, video_start=1)], {}, "and not 'video_start'"),
         ("qwen3_vl", [video([noise(9, 9)])], {}, "give a file"),
         ("qwen2_vl", [video(CLIP)], {"fps": 10, "min_pixels": 10**5}, "videos alone take"),
         ("qwen2_vl", [video(CLIP), "<|video_pad|>"], {}, "no text may hold it"),
