@@ -30,6 +30,7 @@ from support.retrieval_checkpoints import (
 )
 from support.server import send_only, serving, wait_until
 
+_LOGITS = {"method": "forward", "method_output_name": "logits"}
 WIDE, TALL = noise(160, 64), noise(96, 200, seed=1)
 # As sentence-transformers takes them.
 INPUTS = ["a red cat", WIDE, {"image": TALL, "text": "on a mat"}, "rain in the night " * 9, TALL]
@@ -121,6 +122,22 @@ def test_truncation_keeps_the_templates_ending_and_whole_pictures(embedder):
     with pytest.raises(RequestError, match=r"input 1: .*room for its images") as refusal:
         llm.embed(["a", ours(TALL)], truncate_prompt_tokens=45)
     assert refusal.value.index == 1
+
+
+def test_the_server_truncates_as_python_does(embedder, server):
+    many = [{"role": "user", "content": text} for text in ["rain " * 190, *[""] * 80]]
+    long = user(*["rain " * 7200] * 3)
+    for messages in (many, long, [*long, *many]):
+        expected = embedder[0].embed(messages, truncate_prompt_tokens=-1)
+        assert_close(embedded(server, messages=messages, truncate_prompt_tokens=-1), expected)
+
+
+@pytest.mark.parametrize(
+    "name", ["add_special_tokens", "chat_template_kwargs", "mm_processor_kwargs"]
+)
+def test_a_keyword_of_the_wrong_kind_is_named(name, embedder):
+    with pytest.raises(RequestError, match=f"{name} must be"):
+        embedder[0].embed("a", **{name: "no"})
 
 
 def test_messages_are_taken_as_vllm_takes_them(embedder, server):
@@ -236,7 +253,7 @@ def test_a_reranker_is_served_and_awaited(built):
 
     async def score():
         async with AsyncLLM(path) as llm:
-            return await llm.score(query, documents, instruction="Look.")
+            return await llm.score(query, documents, chat_template_kwargs={"instruction": "Look."})
 
     np.testing.assert_allclose(asyncio.run(score()), expected, atol=2e-4)
 
@@ -369,6 +386,11 @@ def test_a_vision_model_with_no_template_embeds_its_parts_as_they_come(checkpoin
 @pytest.mark.parametrize(
     ("file", "changes", "message"),
     [
+        (
+            "sentence_bert_config.json",
+            {"modality_config": {"text": _LOGITS, "image": _LOGITS}},
+            "modality_config",
+        ),
         ("1_LogitScore/config.json", {"true_token_id": 475}, "names the token 475"),
         ("1_LogitScore/config.json", {"true_token_id": "yes"}, "must give true_token_id"),
         (

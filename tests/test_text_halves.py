@@ -1,11 +1,13 @@
 """`--language-model-only`, on checkpoints whose tower has an adapter or has none."""
 
+import json
 import shutil
 
 import numpy as np
 import pytest
 import transformers
 from click.testing import CliRunner
+from tokenizers import processors
 
 from aotpack.builder import Progress, build
 from aotpack.builder.errors import BuildError, UnsupportedModelError
@@ -16,6 +18,7 @@ from aotpack.runtime.errors import RequestError
 from aotpack.runtime.package import Package
 from support import reference
 from support.checkpoints import edit_tensors
+from support.pictures import user
 from support.tower_checkpoints import PARTS_ONLY, TOWER_MODELS, without_timm, write_tower_model
 
 _FAST = ("llava", "gemma3")
@@ -86,6 +89,28 @@ def test_the_commands_take_the_flag_and_the_processors_template_takes_text(llava
         assert inputs.from_messages(turns).token_ids == expected["input_ids"]
         with pytest.raises(RequestError, match="only text"):
             llm.chat([{"role": "user", "content": [{"type": "image", "image": b""}]}])
+
+
+@pytest.mark.parametrize("opening", ["", pytest.param("{{ bos_token }}", marks=pytest.mark.slow)])
+def test_a_chat_has_one_start_token_whether_or_not_the_template_writes_it(opening, llava, tmp_path):
+    folder, template = shutil.copytree(llava, tmp_path / "model"), opening + PARTS_ONLY
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder, bos_token="<|im_start|>")
+    tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing(
+        "<|im_start|> $A", special_tokens=[("<|im_start|>", tokenizer.bos_token_id)]
+    )
+    tokenizer.chat_template = None
+    tokenizer.save_pretrained(folder)
+    (folder / "chat_template.json").write_text(json.dumps({"chat_template": template}))
+    processor = transformers.LlavaProcessor(
+        transformers.CLIPImageProcessorPil(), tokenizer, patch_size=14, chat_template=template
+    )
+    (expected,) = processor.apply_chat_template(
+        user("Hi"), add_generation_prompt=True, tokenize=True
+    )
+    build_text_half(folder, tmp_path / "text.pkg", verify=False)
+    with LLM(tmp_path / "text.pkg") as llm:
+        ids = llm.chat(user("Hi"), SamplingParams(max_tokens=1))[0].prompt_token_ids
+    assert ids == expected and ids.count(tokenizer.bos_token_id) == 1
 
 
 def test_an_unknown_tower_is_refused_with_the_flag_and_the_known_families(llava, tmp_path):

@@ -1,6 +1,7 @@
 """The chat template that transformers would choose, held to transformers' own rendering."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 from tokenizers import Tokenizer
@@ -34,6 +35,7 @@ TEXT_AS_PARTS = (
     " if turn.content is string else turn] %}{% endfor %}"
     "{% set all.turns = all.turns + some.turns %}{% endfor %}{% set messages = all.turns %}\n"
 )
+_START_TOKEN = "{{ bos_token }}{# The processor adds it. #}\n"
 
 
 def read_chat(checkpoint: Checkpoint, tokenizer: Tokenizer) -> dict[str, Any]:
@@ -56,6 +58,9 @@ def read_chat(checkpoint: Checkpoint, tokenizer: Tokenizer) -> dict[str, Any]:
             chat["templates"]["default"] = TEXT_AS_PARTS + chat["templates"]["default"]
             ours = ChatTemplate(chat["templates"]["default"], special_tokens)
             conversation = list(map(with_parts, _CONVERSATION))
+        if start_ids := _start_left_to_processor(checkpoint, ours):
+            chat["templates"]["default"] = _START_TOKEN + chat["templates"]["default"]
+            ours = ChatTemplate(chat["templates"]["default"], special_tokens)
     except RequestError as error:
         raise BuildError(str(error)) from None
     # Verification starts from token ids, so the way to them is held to transformers here.
@@ -67,11 +72,27 @@ def read_chat(checkpoint: Checkpoint, tokenizer: Tokenizer) -> dict[str, Any]:
         except Exception:  # the template wants other messages than these
             continue
         text = ours.render(_CONVERSATION, variables)
-        if tokenizer.encode(text, add_special_tokens=False).ids != theirs["input_ids"]:
+        if tokenizer.encode(text, add_special_tokens=False).ids != start_ids + theirs["input_ids"]:
             raise BuildError(
                 "the chat template or the tokenizer gives other ids than in transformers"
             )
     return chat
+
+
+def _start_left_to_processor(checkpoint: Checkpoint, template: ChatTemplate) -> list[int]:
+    """Unlike a tokenizer alone, a processor adds the start token where the template has not."""
+    source = checkpoint.tokenizer
+    if not _has_processor(checkpoint) or source.encode("a")[:1] != [source.bos_token_id]:
+        return []
+    turn = with_parts(_CONVERSATION[0]) if checkpoint.vision else _CONVERSATION[0]
+    with suppress(RequestError):  # it wants other messages than this
+        if not template.render([turn], {}).startswith(source.bos_token):
+            return [source.bos_token_id]
+    return []
+
+
+def _has_processor(checkpoint: Checkpoint) -> bool:
+    return bool(checkpoint.vision or checkpoint.is_text_half)
 
 
 def special_tokens_of(tokenizer: Any) -> dict[str, str]:
@@ -85,8 +106,7 @@ def saved_templates(checkpoint: Checkpoint) -> dict[str, str]:
         for name in ("processor_config.json", "chat_template.json")
     )
     own = checkpoint.tokenizer.chat_template
-    has_processor = checkpoint.vision or checkpoint.is_text_half
-    found = own if own and not has_processor else next(filter(None, of_processor), own)
+    found = own if own and not _has_processor(checkpoint) else next(filter(None, of_processor), own)
     templates = found if isinstance(found, dict) else {"default": found} if found else {}
     if not all(isinstance(template, str) for template in templates.values()):
         raise BuildError(f"the chat template must be text, not {found!r}")

@@ -224,7 +224,9 @@ def _chat_form(settings: Mapping[str, Any], output: str) -> ChatForm | None:
     """A model that knows messages gets every input as one."""
     usual = {"method": "forward", "method_output_name": output}
     modalities = settings.get("modality_config", {"text": usual})
-    if not isinstance(modalities, dict) or not modalities.keys() & {"text", "message"}:
+    if not isinstance(modalities, dict) or not (
+        "message" in modalities or [*modalities] == ["text"]
+    ):
         raise _unsupported(f"Transformer modules with the modality_config {modalities}")
     for entry in modalities.values():
         if not isinstance(entry, dict) or not usual.items() <= entry.items():

@@ -25,8 +25,8 @@ class TextSettings:
 def read_text_settings(checkpoint: Checkpoint) -> TextSettings:
     source = checkpoint.tokenizer
     # What a template gives is cut by a rule of the runtime's, and never by the tokenizer's.
-    cuts_texts = not (checkpoint.pooling and checkpoint.pooling.chat)
-    refuse_lost_settings(source, not checkpoint.pooling, cuts_texts)
+    tokenizer_truncates = not (checkpoint.pooling and checkpoint.pooling.chat)
+    refuse_lost_settings(source, not checkpoint.pooling, tokenizer_truncates)
     tokenizer = Tokenizer.from_str(source.backend_tokenizer.to_str())
     # Left on, these would quietly cut or pad a prompt.
     tokenizer.no_truncation()

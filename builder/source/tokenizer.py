@@ -56,12 +56,12 @@ def load_tokenizer(folder: Path, config: PreTrainedConfig) -> Any:
     return tokenizer
 
 
-def refuse_lost_settings(tokenizer: Any, generates: bool, cuts_texts: bool = True) -> None:
+def refuse_lost_settings(tokenizer: Any, generates: bool, tokenizer_truncates: bool = True) -> None:
     """transformers applies these itself, around the tokenizer that a package holds."""
     if tokenizer.split_special_tokens:
         raise _refusal("split_special_tokens", "false")
     if not generates:
-        if cuts_texts and tokenizer.truncation_side != "right":
+        if tokenizer_truncates and tokenizer.truncation_side != "right":
             raise _refusal("truncation_side", '"right"')
         return
     if tokenizer.sanitize_control_tokens:

@@ -9,7 +9,7 @@ from typing import Any, Generic, TypedDict, TypeVar, Unpack, cast
 import numpy as np
 
 from aotpack.runtime.api.frontend import Frontend
-from aotpack.runtime.api.scoring import Scoring
+from aotpack.runtime.api.scoring import Scoring, instruction_among
 from aotpack.runtime.engine.request import Listener, Prompt, Request
 from aotpack.runtime.errors import AotpackError, RequestError
 from aotpack.runtime.inputs.messages import Message
@@ -146,6 +146,8 @@ def score(
     **keywords: Unpack[PoolingKeywords],
 ) -> Call[Array]:
     scoring = Scoring(frontend.model, queries, documents)
+    if instruction := instruction_among(keywords.get("chat_template_kwargs")):
+        keywords["instruction"] = keywords.get("instruction") or instruction
     return _pool(
         frontend, scoring.inputs, scoring.naming, scoring.prompt_names, scoring.scores, **keywords
     )
@@ -184,16 +186,15 @@ def _pool(
     mm_processor_kwargs: Mapping[str, Any] | None = None,
     **scheduling: Unpack[SchedulingKeywords],
 ) -> Call[Array]:
-    if not isinstance(use_activation, bool):
-        message = f"use_activation must be True or False, not {use_activation!r}"
-        raise RequestError(message, "use_activation")
+    _check_kind("use_activation", use_activation, bool, "True or False")
+    _check_kind("add_special_tokens", add_special_tokens, bool | None, "True or False")
+    _check_kind("chat_template_kwargs", chat_template_kwargs, Mapping | None, "a dict")
+    _check_kind("mm_processor_kwargs", mm_processor_kwargs, Mapping | None, "a dict")
     processor, limit, collector = frontend.prompts, frontend.engine.max_model_len, OutputCollector()
     names = prompt_names(asked_prompt(prompt_name, instruction))
     options = ChatOptions(chat_template_kwargs, mm_processor_kwargs, add_special_tokens)
-    inputs, frames_texts = (
-        with_chats(processor, inputs, options, naming, names),
-        add_special_tokens is not False,
-    )
+    inputs = with_chats(processor, inputs, options, naming, names)
+    frames_texts = add_special_tokens is not False
     prompts = pooling_prompts(
         processor, inputs, limit, truncate_prompt_tokens, frames_texts, naming, names
     )
@@ -228,6 +229,11 @@ def _prompts_of(
         for one in given
     ]
     return _with_scheduling(prompts, **scheduling)
+
+
+def _check_kind(name: str, value: object, kind: Any, wanted: str) -> None:
+    if not isinstance(value, kind):
+        raise RequestError(f"{name} must be {wanted}, not {value!r}", name)
 
 
 def _as_batch(prompts: Any) -> Sequence[Any]:

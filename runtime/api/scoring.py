@@ -1,6 +1,6 @@
 """Scores documents against queries, with either kind of pooling model."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -66,3 +66,8 @@ def _texts(given: Any, field: str) -> list[Content]:
             f'{field} must be a text or a list of texts, or of {{"content": [parts]}}', field
         )
     return texts
+
+
+def instruction_among(variables: object) -> Any:
+    """vLLM's rerank templates read it as a variable, so its users may give it as one."""
+    return variables.get("instruction") if isinstance(variables, Mapping) else None

@@ -12,8 +12,7 @@ from aotpack.runtime.engine.request import Prompt
 from aotpack.runtime.errors import RequestError
 from aotpack.runtime.inputs.context_length import too_long
 from aotpack.runtime.inputs.named_prompts import PromptName, named_prompt
-from aotpack.runtime.inputs.pooling_chats import Chat, ChatOptions, as_chat, framed, truncated
-from aotpack.runtime.inputs.pooling_chats import Pair as Pair
+from aotpack.runtime.inputs.pooling_chats import Chat, ChatOptions, Pair, as_chat, framed, truncated
 from aotpack.runtime.inputs.prompts import InputProcessor
 from aotpack.runtime.params.sampling import is_within
 

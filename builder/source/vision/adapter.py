@@ -50,7 +50,7 @@ class Adapter(ABC):
     def _refuse_other_processing(self, saved_class: str) -> None:
         if not self.processor.do_resize:
             raise UnsupportedModelError("its image processor does not resize (do_resize)")
-        for switch in ("do_center_crop", *self.refused_switches):
+        for switch in self.refused_switches:
             if getattr(self.processor, switch, None):
                 raise UnsupportedModelError(f"its image processor sets {switch}")
         kind = saved_class.removesuffix("Fast").removesuffix("Pil")

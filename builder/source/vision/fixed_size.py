@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, ClassVar
 from unittest import mock
 
 from PIL.Image import Image
@@ -19,6 +19,7 @@ class FixedSize(Adapter):
 
     family = "fixed_size"
     sample_pixels = PixelRange(None, None)
+    refused_switches: ClassVar[tuple[str, ...]] = ("do_center_crop",)
 
     @abstractmethod
     def project(self, model: Any, patches: Tensor) -> Tensor:

@@ -21,6 +21,7 @@ class Mistral3(Adapter):
     family = "pixtral"
     processor_class = "PixtralImageProcessorPil"
     tower_type = "pixtral"
+    refused_switches = ("do_center_crop",)
     sample_pixels = PixelRange(1, 65536)
 
     @property

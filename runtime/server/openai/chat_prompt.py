@@ -1,6 +1,6 @@
 """Turns a chat request into its prompt."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
@@ -63,8 +63,8 @@ def _begin(
     traits = service.traits
     messages = [message.model_dump(exclude_none=True) for message in request.messages]
     listed = [tool.model_dump(exclude_none=True) for tool in tools]
-    shown = [*map(_without_images, messages), listed, request.chat_template_kwargs]
-    service.text_limits.check_characters(_characters(shown), "messages")
+    characters = text_characters(messages, request.chat_template_kwargs, listed)
+    service.text_limits.check_characters(characters, "messages")
 
     for index, message in enumerate(request.messages):
         _adapt(messages[index], message, f"messages[{index}]")
@@ -121,11 +121,17 @@ def _effort(effort: str | None, known: frozenset[str]) -> dict[str, Any]:
     return {"reasoning_effort": effort, "enable_thinking": effort != "none"}
 
 
-def _without_images(message: dict[str, Any]) -> dict[str, Any]:
+def text_characters(
+    messages: Sequence[Mapping[str, Any]], variables: Mapping[str, Any], tools: Sequence[Any] = ()
+) -> int:
+    return _characters([*map(_without_images, messages), list(tools), dict(variables)])
+
+
+def _without_images(message: Mapping[str, Any]) -> Mapping[str, Any]:
     """They have limits of their own, and never become text."""
     if not isinstance(parts := message.get("content"), list):
         return message
-    return message | {"content": [text_of(part) for part in parts]}
+    return {**message, "content": [text_of(part) for part in parts]}
 
 
 def _characters(value: Any) -> int:

@@ -2,7 +2,7 @@
 
 import base64
 from abc import abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
 from typing import Any, ClassVar, TypeVar
@@ -13,10 +13,11 @@ from pydantic_core import to_json
 from starlette.responses import Response
 from starlette.types import Send
 
-from aotpack.runtime.api.scoring import Scoring
+from aotpack.runtime.api.scoring import Scoring, instruction_among
 from aotpack.runtime.engine.pooling import Pooling, normalized
 from aotpack.runtime.engine.request import Listener, Prompt
 from aotpack.runtime.errors import RequestError
+from aotpack.runtime.inputs.messages import Message
 from aotpack.runtime.inputs.named_prompts import PromptName, asked_prompt
 from aotpack.runtime.inputs.pooling_chats import Chat, ChatOptions, Pair, is_conversation
 from aotpack.runtime.inputs.pooling_prompts import (
@@ -27,6 +28,7 @@ from aotpack.runtime.inputs.pooling_prompts import (
     with_chats,
 )
 from aotpack.runtime.server.handler import Handler, Json
+from aotpack.runtime.server.openai.chat_prompt import text_characters
 from aotpack.runtime.server.protocol import as_batch
 from aotpack.runtime.server.request_tracker import PoolingTracker
 from aotpack.runtime.server.vllm.chat_poolings import ChatPoolingTracker
@@ -95,8 +97,7 @@ class PoolingHandler(Handler[RequestBody]):
     def _with_chats(self) -> list[Any]:
         request, inputs = self.request, self.inputs()
         variables = dict(request.template_variables())
-        # vLLM's templates read it as a variable, so its clients may send it as one.
-        instruction = variables.get("instruction") if self.task == "score" else None
+        instruction = instruction_among(variables) if self.task == "score" else None
         asked = asked_prompt(request.prompt_name, request.instruction or instruction)
         self._names = self.prompt_names(asked, len(inputs))
         options = ChatOptions(variables, request.mm_processor_kwargs, request.add_special_tokens)
@@ -156,9 +157,10 @@ class PoolingHandler(Handler[RequestBody]):
     def _bounded(self, given: Any, index: int) -> Any:
         """A text that is far too long is never tokenized whole."""
         if isinstance(given, Chat) and self.request.truncate_prompt_tokens is not None:
-            # One limit covers all of a chat's turns and their keys.
-            share = self.service.text_limits.max_characters // (len(given.messages) + 1)
-            return replace(given, messages=[_with_text_cut(x, share) for x in given.messages])
+            # The limit also covers the keys, and what is left of the texts that come too late.
+            rest = text_characters(_with_texts_cut(given.messages, 0), given.variables)
+            room = self.service.text_limits.max_characters - rest
+            return replace(given, messages=_with_texts_cut(given.messages, room))
         if isinstance(given, Pair):
             return Pair(*(self._bounded(text, index) for text in given))
         if isinstance(given, str) and self.request.truncate_prompt_tokens is not None:
@@ -292,14 +294,23 @@ def _as_json(given: Any) -> Any:
     return given.model_dump(exclude_none=True) if isinstance(given, BaseModel) else given
 
 
-def _with_text_cut(message: Mapping[str, Any], length: int) -> Mapping[str, Any]:
-    if isinstance(content := message.get("content"), str):
-        return {**message, "content": content[:length]}
-    parts = [
-        part | {"text": part["text"][:length]} if isinstance(part.get("text"), str) else part
-        for part in content or ()
-    ]
-    return {**message, "content": parts}
+def _with_texts_cut(messages: Sequence[Message], room: int) -> list[Message]:
+    """`room` is spent from the front, as the tokens are cut. No text becomes empty."""
+
+    def cut(text: str) -> str:
+        nonlocal room
+        room -= len(text := text[: max(room, 1)])
+        return text
+
+    def cut_content(content: Any) -> Any:
+        if isinstance(content, str):
+            return cut(content)
+        return [
+            part | {"text": cut(part["text"])} if isinstance(part.get("text"), str) else part
+            for part in content or ()
+        ]
+
+    return [{**message, "content": cut_content(message.get("content"))} for message in messages]
 
 
 def _shown(document: Any) -> Json:

@@ -7,7 +7,8 @@ import pytest
 from tokenizers import Tokenizer
 
 from aotpack.runtime import LLM, EngineError, RequestError
-from aotpack.runtime.inputs.pooling_prompts import Pair, pooling_prompts
+from aotpack.runtime.inputs.pooling_chats import Pair
+from aotpack.runtime.inputs.pooling_prompts import pooling_prompts
 from aotpack.runtime.inputs.prompts import InputProcessor
 from aotpack.runtime.package import Package
 from aotpack.runtime.params.engine import EngineOptions
