@@ -10,6 +10,7 @@ import av
 from av.stream import Disposition
 from av.video.stream import VideoStream
 
+from aotpack.runtime.host import return_freed_memory
 from aotpack.runtime.inputs.images.errors import MediaError
 from aotpack.runtime.inputs.images.formats import is_video
 
@@ -33,11 +34,14 @@ def video_stream(open_file: Callable[[], BinaryIO]) -> Iterator[VideoStream]:
         _check_head(file)
         try:
             with av.open(file, "r", options=dict(_ALLOWED), metadata_errors="ignore") as container:
+                return_freed_memory()  # FFmpeg has just rebuilt an MP4's index, and freed the first
                 yield _checked(container.streams.best("video"))
         except MemoryError:
             raise
         except av.FFmpegError as error:
             raise MediaError(f"it is damaged or cut short ({error.strerror})") from None
+        finally:
+            return_freed_memory()  # a long video's index, which would otherwise add to the next
 
 
 def packets_of(stream: VideoStream) -> Iterator["av.Packet[VideoStream]"]:

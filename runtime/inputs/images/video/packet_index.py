@@ -47,8 +47,8 @@ class PacketIndex:
             raise MediaError(f"it is cut short, after {len(times)} of its {stream.frames} frames")
         if not shown or not keys:
             raise MediaError("it has no frame that can be decoded")
-        self.times, self._keys = np.array(times), np.array(keys)  # the times are in ticks
-        self._shown = np.array(shown)[np.argsort(self.times[shown], kind="stable")]
+        self.times, self._keys = np.asarray(times), np.asarray(keys)  # the times are in ticks
+        self._shown = np.asarray(shown)[np.argsort(self.times[shown], kind="stable")]
         self._tick = stream.time_base
         self.timeline = self._timeline(end, stream.average_rate)
 
@@ -70,10 +70,11 @@ class PacketIndex:
         return np.trim_zeros(is_needed, "b")
 
     def _timeline(self, end: int, stated_fps: Fraction | None) -> Timeline:
-        times = np.unique(self.times[self._shown])
+        times = self.times[self._shown]
         frames, seconds = len(self._shown), (end - int(times[0])) * self._tick
         _check_seconds(float(seconds))
-        shortest = int(np.diff(times, append=times[-1] + (end - times[0])).min()) * self._tick
+        gaps = np.diff(times)
+        shortest = int(gaps.min(where=gaps > 0, initial=end - times[0])) * self._tick
         if (dense := int(seconds * min(1 / shortest, Fraction(_USUAL_FPS)))) > 1.5 * frames:
             frames = dense  # at its average rate, a screen's recording would lose brief scenes
         elif stated_fps and abs(seconds * stated_fps - frames) < 0.5:
