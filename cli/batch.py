@@ -1,6 +1,5 @@
 """`run-batch`, and what it shares with `generate --each`."""
 
-import logging
 from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,6 +12,7 @@ from aotpack.cli.options import (
     image_memory_option,
     media_options,
     model_name_option,
+    show_notes,
     take_package,
 )
 from aotpack.runtime.params.engine import EngineOptions
@@ -52,8 +52,7 @@ def run_job(job: "Job[Any]", file: str, output: Path | None, options: dict[str, 
     from aotpack.cli.batch_display import displaying_batch
     from aotpack.runtime.batch.runner import run
 
-    logging.basicConfig(format="Note: %(message)s")
-    logging.getLogger("aotpack").setLevel(logging.INFO)
+    show_notes()
     names = options.keys() & {field.name for field in fields(ServerOptions)}
     server = ServerOptions(**{name: options.pop(name) for name in names})
     package = take_package(file, options, private=True)  # a rebuild must not end a night's work

@@ -1,7 +1,6 @@
 """`embed`."""
 
 import json
-import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -11,20 +10,19 @@ from typing import Any
 
 import click
 
-from aotpack.cli.options import engine_options, open_package
+from aotpack.cli.options import engine_options, file_options, open_package
+from aotpack.cli.prompt_files import NOT_TEXT
 from aotpack.runtime import RequestError
 from aotpack.runtime.targets import Array
 
 _LINES_AT_ONCE = 1024
 _FILES_AT_ONCE = 4  # whose pixels are in memory
-_NOT_TEXT = re.compile("[\0\udc80-\udcff]")  # a sign of UTF-16, or a byte that is not UTF-8
 
 
 @click.command()
 @click.argument("file")
 @click.argument("texts", nargs=-1)
-@click.option("--image", "images", metavar="FILE", multiple=True, help="Or a PDF. Repeatable.")
-@click.option("--video", "videos", metavar="FILE", multiple=True, help="Repeatable.")
+@file_options
 @click.option("--pages", help="Of each PDF or TIFF, such as 1-3,5.")
 @click.option("--instruction", help="The system message of a model that has a chat template.")
 @click.option(
@@ -105,7 +103,7 @@ def _input_lines() -> Iterator[str]:
     stream: Any = sys.stdin
     stream.reconfigure(encoding="utf-8-sig", errors="surrogateescape", newline=None)
     for number, line in enumerate(stream, 1):
-        if _NOT_TEXT.search(line):
+        if NOT_TEXT.search(line):
             message = f"line {number} is not UTF-8 text; convert it first, as with `iconv -t UTF-8`"
             raise click.ClickException(message)
         yield line.removesuffix("\n")

@@ -15,6 +15,7 @@ import click
 from aotpack.cli.batch import FILE_PATH, run_job
 from aotpack.cli.options import (
     engine_options,
+    file_options,
     image_memory_option,
     media_limit_option,
     open_package,
@@ -52,8 +53,7 @@ def _checked_pages(context: click.Context, option: click.Parameter, pages: str |
 @click.argument("file")
 @click.argument("prompt")
 @system_option
-@click.option("--image", "images", metavar="FILE", multiple=True, help="Or a PDF. Repeatable.")
-@click.option("--video", "videos", metavar="FILE", multiple=True, help="Repeatable.")
+@file_options
 @click.option("--pages", callback=_checked_pages, help="Of each PDF or TIFF, such as 1-3,5.")
 @click.option("--json-schema", type=FILE_PATH, help="Answer in JSON that fits this schema.")
 @click.option(

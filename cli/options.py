@@ -69,6 +69,11 @@ video_options = _together(
     integer_option("--max-video-pixels", None, "Shrink a video's frames to this area in all."),
 )
 
+file_options = _together(
+    click.option("--image", "images", metavar="FILE", multiple=True, help="Or a PDF. Repeatable."),
+    click.option("--video", "videos", metavar="FILE", multiple=True, help="Repeatable."),
+)
+
 trust_options = _together(
     click.option(
         "--sha256", metavar="DIGEST", help="Refuse any other file. A URL needs this or a key."
@@ -159,10 +164,14 @@ def take_package(file: str, options: dict[str, Any], **keywords: Any) -> Package
         return Package.open(file, watcher=watcher, **trust, **keywords)
 
 
-def open_package(file: str, options: dict[str, Any], task: Task) -> LLM:
-    """The engine's notes go to standard error."""
+def show_notes() -> None:
+    """The engine's go to standard error."""
     logging.basicConfig(format="Note: %(message)s")
     logging.getLogger("aotpack").setLevel(logging.INFO)
+
+
+def open_package(file: str, options: dict[str, Any], task: Task) -> LLM:
+    show_notes()
     package = take_package(file, options)
     require_task(package.manifest["model"], task)
     return LLM(package, **options)

@@ -12,6 +12,7 @@ from aotpack.runtime.sizes import format_size
 
 MAX_PROMPT_CHARACTERS = 16_000_000
 MAX_SCHEMA_BYTES = 1 << 20
+NOT_TEXT = re.compile("[\0\udc80-\udcff]")  # a sign of UTF-16, or a byte that is not UTF-8
 
 
 def read_prompt() -> str:
@@ -22,7 +23,7 @@ def read_prompt() -> str:
     text: str = stream.read(MAX_PROMPT_CHARACTERS + 1)
     if len(text) > MAX_PROMPT_CHARACTERS:
         raise click.ClickException(f"the prompt is over {MAX_PROMPT_CHARACTERS:,} characters")
-    if re.search("[\0\udc80-\udcff]", text):  # a sign of UTF-16, or a byte that is not UTF-8
+    if NOT_TEXT.search(text):
         raise click.ClickException(
             "the prompt is not UTF-8 text; convert it first, as with `iconv -t UTF-8`"
         )

@@ -82,6 +82,7 @@ class Frontend:
         params = params._with_defaults(self.model["sampling_defaults"])
         if params.structured_outputs and not grammar:
             grammar = self.grammar_compiler.compile(grammar_spec(params.structured_outputs))
+        longest = min(self.engine.max_model_len, self._room_in_positions(prompt))
         return [
             Generation(
                 prompt,
@@ -91,7 +92,7 @@ class Frontend:
                 stream=stream,
                 tokenizer=self.prompts.tokenizer,
                 end_ids=self.model["end_token_ids"],
-                max_model_len=min(self.engine.max_model_len, self._room_in_positions(prompt)),
+                max_model_len=longest,
                 grammar=grammar,
             )
             for index in range(params.n)

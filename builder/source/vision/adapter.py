@@ -91,12 +91,15 @@ class Adapter(ABC):
         """The side of the square of patches that becomes one token."""
         return 1
 
-    def patch_inputs(self, **widths: int) -> dict[str, Value]:
+    @property
+    def patch_rows(self) -> Rows:
+        return Rows("tokens", self.merge_size**2)
+
+    def patch_inputs(self, frames: int = 1, **widths: int) -> dict[str, Value]:
         """For `inputs`: the patches and their bounds, and that many integers for each patch."""
-        patches = Rows("tokens", self.merge_size**2)
         return {
-            "patches": Value(patches, 3 * self.config.patch_size**2),
-            **{name: Value(patches, width, "int32") for name, width in widths.items()},
+            "patches": Value(self.patch_rows, 3 * frames * self.config.patch_size**2),
+            **{name: Value(self.patch_rows, width, "int32") for name, width in widths.items()},
             "cu_seqlens": Value(Rows("bounds"), 1, "int32"),
         }
 
@@ -113,6 +116,7 @@ class Adapter(ABC):
         processor = self.processor
         return {
             "patch_size": self.config.patch_size,
+            "merge_size": self.merge_size,
             "resample": int(Resampling(processor.resample)),
             "rescale_factor": float(processor.rescale_factor if processor.do_rescale else 1),
             "mean": _by_channel(processor.image_mean if processor.do_normalize else 0),

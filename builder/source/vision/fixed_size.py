@@ -43,7 +43,7 @@ class FixedSize(Adapter):
             raise UnsupportedModelError("its projector does not take whole squares of patches")
 
     def settings(self) -> dict[str, Any]:
-        return super().settings() | {"size": self.config.image_size, "merge_size": self.merge_size}
+        return super().settings() | {"size": self.config.image_size}
 
     def two_way_tokens(self) -> int:
         return self.tokens

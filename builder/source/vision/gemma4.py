@@ -33,9 +33,6 @@ class Gemma4(Adapter):
     def pixel_range(self) -> PixelRange:
         return PixelRange(None, self.processor.max_soft_tokens * self._cell**2)
 
-    def settings(self) -> dict[str, Any]:
-        return super().settings() | {"merge_size": self.merge_size}
-
     def marks(self, tokenizer: Any) -> dict[str, str]:
         start, end = special_tokens(tokenizer, "boi_token", "eoi_token")
         return {"opening": start, "closing": end}

@@ -8,7 +8,7 @@ import torch
 from PIL.Image import Image
 from torch import Tensor
 
-from aotpack.builder.graph import Rows, Value
+from aotpack.builder.graph import Value
 from aotpack.builder.source.vision.adapter import Adapter
 from aotpack.runtime.inputs.images.family import PixelRange
 
@@ -19,22 +19,20 @@ class Idefics3(Adapter):
     sample_pixels = PixelRange(1, 1)  # one tile
     equal_processors = ("SmolVLMImageProcessor",)
 
+    @property
+    def merge_size(self) -> int:
+        return int(self.model.config.scale_factor)
+
     def settings(self) -> dict[str, Any]:
         return super().settings() | {
             "tile_size": self._tile,
             "longest_edge": self.processor.size["longest_edge"],
             "splits": self.processor.do_image_splitting,
-            "merge_size": self.model.config.scale_factor,
             "position_ids": self._position_ids(),
         }
 
     def inputs(self) -> dict[str, Value]:
-        patches = Rows("tokens", self.model.config.scale_factor**2)
-        return {
-            "patches": Value(patches, 3 * self.config.patch_size**2),
-            "position_ids": Value(patches, 1, "int32"),
-            "cu_seqlens": Value(Rows("bounds"), 1, "int32"),
-        }
+        return self.patch_inputs(position_ids=1)
 
     def call_tower(self, model: Any, inputs: Mapping[str, Tensor]) -> Sequence[Tensor]:
         """The host has cut the patches, and put those that make one token side by side."""

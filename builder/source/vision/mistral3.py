@@ -35,11 +35,7 @@ class Mistral3(Adapter):
             raise UnsupportedModelError("its image processor's size gives no longest_edge")
 
     def settings(self) -> dict[str, Any]:
-        sizes = {
-            "merge_size": self.merge_size,
-            "longest_edge": self.processor.size.get("longest_edge"),
-        }
-        return super().settings() | sizes
+        return super().settings() | {"longest_edge": self.processor.size.get("longest_edge")}
 
     def prompt_sizes(self) -> dict[str, int]:
         return {"patch_size": self.config.patch_size, "spatial_merge_size": self.merge_size}

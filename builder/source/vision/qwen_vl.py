@@ -25,6 +25,11 @@ class Qwen2VL(Adapter):
         "temporal_patch_size": "temporal_patch_size",
         "merge_size": "spatial_merge_size",
     }
+    token_types = "mm_token_type_ids"
+
+    @property
+    def merge_size(self) -> int:
+        return int(self.config.spatial_merge_size)
 
     def pixel_range(self) -> PixelRange:
         bounds = [self.processor.size.get(name) for name in _BOUNDS]
@@ -33,19 +38,10 @@ class Qwen2VL(Adapter):
         return PixelRange(*map(int, bounds))
 
     def settings(self) -> dict[str, Any]:
-        sizes = {
-            "merge_size": self.config.spatial_merge_size,
-            "frames": self.config.temporal_patch_size,
-        }
-        return super().settings() | sizes
+        return super().settings() | {"frames": self.config.temporal_patch_size}
 
     def inputs(self) -> dict[str, Value]:
-        width = 3 * self.config.temporal_patch_size * self.config.patch_size**2
-        return {
-            "patches": Value(self._patches, width),
-            "positions": Value(self._patches, 2, "int32"),
-            "cu_seqlens": Value(Rows("bounds"), 1, "int32"),
-        }
+        return self.patch_inputs(self.config.temporal_patch_size, positions=2)
 
     def call_tower(self, model: Any, inputs: Mapping[str, Tensor]) -> Sequence[Tensor]:
         return [self._call(model.base_model.visual, inputs).pooler_output]
@@ -58,14 +54,6 @@ class Qwen2VL(Adapter):
     def processed(self, image: Image, pixels: PixelRange) -> dict[str, Tensor]:
         size = dict(zip(_BOUNDS, pixels, strict=True))
         return dict(self.processor(image, size=size, return_tensors="pt"))
-
-    def reference_inputs(self, image: Image, token_ids: Tensor) -> dict[str, Tensor]:
-        is_image = token_ids == self.model.config.image_token_id
-        return super().reference_inputs(image, token_ids) | {"mm_token_type_ids": is_image.int()}
-
-    @property
-    def _patches(self) -> Rows:
-        return Rows("tokens", self.config.spatial_merge_size**2)
 
     def _call(self, tower: Any, inputs: Mapping[str, Tensor], **more: Any) -> Any:
         """Given all that it would derive from the grid, the tower needs no grid."""
@@ -108,7 +96,10 @@ class Qwen3VL(Qwen2VL):
         }
 
     def inputs(self) -> dict[str, Value]:
-        taps = {"tap_ids": Value(self._patches, 4, "int32"), "tap_shares": Value(self._patches, 4)}
+        taps = {
+            "tap_ids": Value(self.patch_rows, 4, "int32"),
+            "tap_shares": Value(self.patch_rows, 4),
+        }
         return super().inputs() | taps
 
     def call_tower(self, model: Any, inputs: Mapping[str, Tensor]) -> Sequence[Tensor]:

@@ -50,6 +50,10 @@ class Header(NamedTuple):
     decoding_bytes: int  # the most memory that `decode` takes
 
 
+def is_document(data: bytes) -> bool:
+    return image_format(data) in _PAGE_COUNTERS
+
+
 def page_count(data: bytes) -> int:
     """An animation's frames and a burst's photos are not pages."""
     with _explained(data):

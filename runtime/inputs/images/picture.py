@@ -4,9 +4,8 @@ from collections.abc import Iterator, Sequence
 
 from PIL.Image import Image
 
-from aotpack.runtime.inputs.images.decode import decode, page_count, read_header
+from aotpack.runtime.inputs.images.decode import decode, is_document, page_count, read_header
 from aotpack.runtime.inputs.images.errors import MediaError
-from aotpack.runtime.inputs.images.formats import image_format
 from aotpack.runtime.inputs.images.media import ALLOCATOR_SLACK, Media, resizing_memory
 from aotpack.runtime.inputs.images.pages import chosen_pages
 from aotpack.runtime.inputs.images.settings import MediaOptions, MediaSettings
@@ -32,7 +31,7 @@ class Picture(Media):
         data = value if isinstance(value, Image) else self._settings.policy.read(value)
         self.file_bytes = len(data) if isinstance(data, bytes) else 0
         pages = [0]
-        if isinstance(data, bytes) and image_format(data) in ("PDF", "TIFF"):
+        if isinstance(data, bytes) and is_document(data):
             pages = chosen_pages(self._options.pages, page_count(data))
         self.count = len(pages)
         if self.count > limit:

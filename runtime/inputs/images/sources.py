@@ -4,7 +4,8 @@ import base64
 import os
 import re
 import stat
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from io import BytesIO
 from pathlib import Path
@@ -34,8 +35,8 @@ class MediaPolicy:
     def read(self, source: object) -> bytes:
         """A string is a client's URL. Bytes and paths can only come from the program itself."""
         if path := self._local_path(source):
-            with _open_file(path, MAX_BYTES) as file:
-                return _within_limit(file.read(MAX_BYTES + 1))
+            with _file_errors(), _open_file(path, MAX_BYTES) as file:
+                return _within_limit(file.read())
         if isinstance(source, bytes | bytearray):
             return _within_limit(bytes(source))
         if not isinstance(source, str):
@@ -95,12 +96,18 @@ def _decode_data_url(url: str) -> bytes:
 
 
 def _open_file(path: Path, limit: int) -> BinaryIO:
-    try:
+    with _file_errors():
         status = path.stat()
         if not stat.S_ISREG(status.st_mode):
             raise MediaError("it is not a regular file")
         _check_size(status.st_size, limit)
         return path.open("rb")
+
+
+@contextmanager
+def _file_errors() -> Iterator[None]:
+    try:
+        yield
     except OSError as error:
         raise MediaError(f"cannot read it: {error.strerror}") from None
     except ValueError:
