@@ -12,10 +12,10 @@ from aotpack.builder.graph import weight_of, width_of
 from aotpack.builder.lowering.weight_file import Slot
 from aotpack.builder.weights import Weight
 from aotpack.targets.cuda.build.emitter import FUSED, Emitter, Value
+from aotpack.targets.cuda.run.shapes import MAX_FLASH_HEAD_DIM
 from aotpack.targets.cuda.run.steps import BOUNDS, Layer
 
 _MAX_HEAD_DIM = 512
-_MAX_FLASH_HEAD_DIM = 256  # the kernel for wider heads has no sinks
 _OUTSIDE_WINDOW = -3e4  # finite, since a tile of nothing but -inf could give NaN
 
 
@@ -25,8 +25,7 @@ def paged_attention(g: Emitter, node: Node, q: Node, k: Node, v: Node, **op: Any
     sinks = op.get("sinks")
     lacking = {
         f"heads wider than {_MAX_HEAD_DIM}": head_dim > _MAX_HEAD_DIM,
-        f"sinks in heads wider than {_MAX_FLASH_HEAD_DIM}": sinks
-        and head_dim > _MAX_FLASH_HEAD_DIM,
+        f"sinks in heads wider than {MAX_FLASH_HEAD_DIM}": sinks and head_dim > MAX_FLASH_HEAD_DIM,
         "ALiBi": op.get("slopes"),
         "chunked form, in which a token sees only its own chunk": op.get("chunk"),
     }

@@ -89,8 +89,14 @@ def _clamp(g: Emitter, node: Node, x: Node, low: float, high: float) -> Value:
 
 
 def _activation(g: Emitter, node: Node, x: Node, kind: str) -> Value:
+    return _activated(g, g.operands(node, x)[0], kind, width_of(node))
+
+
+def _activated(g: Emitter, x: Value, kind: str, width: int) -> Value:
     op_type, attributes = _ACTIVATIONS[kind]
-    return g.op(op_type, *g.operands(node, x), **attributes)
+    if op_type == "FastGelu" and width % 2:  # in float16 it takes pairs, and skips an odd one out
+        return g.cast(g.op(op_type, g.cast(x, torch.float32), **attributes), x.dtype)
+    return g.op(op_type, x, **attributes)
 
 
 def _gated_activation(g: Emitter, node: Node, x: Node, kind: str) -> Value:
@@ -98,8 +104,7 @@ def _gated_activation(g: Emitter, node: Node, x: Node, kind: str) -> Value:
         return g.op("SwiGLU", g.value(x), domain=FUSED)
     halves = {"axis": 1, "num_outputs": 2}
     gate, up = g.op_with_outputs("Split", [g.value(x)], [g.dtype] * 2, attributes=halves)
-    op_type, attributes = _ACTIVATIONS[kind]
-    return g.op("Mul", g.op(op_type, gate, **attributes), up)
+    return g.op("Mul", _activated(g, gate, kind, width_of(node)), up)
 
 
 def _replace_rows(g: Emitter, node: Node, x: Node, source: Node, indices: Node) -> Value:

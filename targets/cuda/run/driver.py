@@ -5,17 +5,20 @@ import math
 import sys
 import time
 import weakref
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
-from ctypes import byref, c_char_p, c_int, c_size_t, c_uint64, c_void_p
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
+from ctypes import addressof, byref, c_char_p, c_int, c_size_t, c_uint64, c_void_p
 from functools import cache, cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from aotpack.runtime.targets import Array
+from aotpack.targets.cuda.run.nvrtc import compile_cubin
 
 _CAPABILITY_ATTRIBUTES = (75, 76)  # major and minor
+_NON_BLOCKING = 1  # a stream that does not wait for the default one
 _COPIED_BYTES = 512 << 20  # ten times an H100's cache
 _PINNED_FLOATS = 16 << 20  # the logits of 64 requests, with a vocabulary of 262,144
 _COPIES, _ROUNDS = 8, 5
@@ -43,98 +46,119 @@ def count_gpus() -> int:
     return count.value
 
 
-class Driver:
-    """For one GPU, once `count_gpus` has found it."""
+class _Context:
+    """The one that ONNX Runtime uses too. It and its kernels last as long as the process."""
 
     def __init__(self, index: int) -> None:
-        self._device = c_int()
-        _call("cuDeviceGet", byref(self._device), index)
+        device, self._handle, major, minor = c_int(), c_void_p(), c_int(), c_int()
+        _call("cuDeviceGet", byref(device), index)
+        _call("cuDevicePrimaryCtxRetain", byref(self._handle), device)
+        for number, attribute in zip((major, minor), _CAPABILITY_ATTRIBUTES, strict=True):
+            _call("cuDeviceGetAttribute", byref(number), attribute, device)
+        self.capability = major.value, minor.value
+
+    def call(self, function: str, *arguments: Any) -> None:
+        _call("cuCtxPushCurrent_v2", self._handle)
+        try:
+            _call(function, *arguments)
+        finally:
+            _call("cuCtxPopCurrent_v2", None)
+
+
+_context_of = cache(_Context)
+
+
+@cache
+def _module_of(context: _Context, source: Path) -> c_void_p:
+    module = c_void_p()
+    context.call("cuModuleLoadData", byref(module), compile_cubin(source, context.capability))
+    return module
+
+
+class Driver:
+    """For one GPU, once `count_gpus` has found it. Its work runs in order on `stream`, which ONNX
+    Runtime is given too. That is never destroyed, since a session uses it up to its very end."""
+
+    def __init__(self, index: int) -> None:
+        self._context = _context_of(index)
+        self._call, self.capability = self._context.call, self._context.capability
+        self.stream = c_void_p()
+        self._call("cuStreamCreate", byref(self.stream), _NON_BLOCKING)
         self._lent: weakref.ref[Array] | None = None
 
-    def capability(self) -> tuple[int, int]:
-        major, minor = c_int(), c_int()
-        for number, attribute in zip((major, minor), _CAPABILITY_ATTRIBUTES, strict=True):
-            _call("cuDeviceGetAttribute", byref(number), attribute, self._device)
-        return major.value, minor.value
+    def wait(self) -> None:
+        self._call("cuStreamSynchronize", self.stream)
 
     def free_memory(self) -> int:
         free, total = c_size_t(), c_size_t()
-        with _context_of(self._device):
-            _call("cuMemGetInfo_v2", byref(free), byref(total))
+        self._call("cuMemGetInfo_v2", byref(free), byref(total))
         return free.value
 
+    def allocate_pinned(self, size: int) -> Any:
+        """Bytes of the host that the GPU reads and writes directly."""
+        address = c_void_p()
+        self._call("cuMemAllocHost_v2", byref(address), c_size_t(size))
+        pinned = (ctypes.c_char * size).from_address(address.value or 0)
+        weakref.finalize(pinned, self._call, "cuMemFreeHost", address)
+        return pinned
+
     def fill_with_zeros(self, address: int, size: int) -> None:
-        with _context_of(self._device):
-            _call("cuMemsetD8_v2", c_uint64(address), 0, c_size_t(size))
-            _call("cuCtxSynchronize")
+        self._call("cuMemsetD8Async", c_uint64(address), 0, c_size_t(size), self.stream)
 
     def copy(self, spans: Iterable[tuple[int, int, int]]) -> None:
-        """Each is a source, a target and a size, on the device.
+        """Each is a source, a target and a size, on the device."""
+        for source, target, size in spans:
+            self._copy("DtoD", target, source, size)
 
-        ONNX Runtime's stream and these copies do not wait for each other, so the host waits.
-        """
-        with _context_of(self._device):
-            _call("cuCtxSynchronize")
-            for source, target, size in spans:
-                _call("cuMemcpyDtoD_v2", c_uint64(target), c_uint64(source), c_size_t(size))
-            _call("cuCtxSynchronize")
-
-    def bandwidth(self) -> float:
-        """Bytes read plus bytes written in a second, by the fastest round of large copies."""
-        size = min(_COPIED_BYTES, self.free_memory() // 4)
-        source, copy, seconds = c_uint64(), c_uint64(), []
-        with _context_of(self._device), ExitStack() as buffers:
-            for address in (source, copy):
-                _call("cuMemAlloc_v2", byref(address), c_size_t(size))
-                buffers.callback(_call, "cuMemFree_v2", address)
-            for _ in range(_ROUNDS):
-                start = time.perf_counter()
-                for _ in range(_COPIES):
-                    _call("cuMemcpyDtoD_v2", copy, source, c_size_t(size))
-                _call("cuCtxSynchronize")
-                seconds.append(time.perf_counter() - start)
-        return 2 * size * _COPIES / min(seconds)
+    def write(self, address: int, array: Array) -> None:
+        """The driver stages memory that is not pinned, so the array may change at once."""
+        self._copy("HtoD", address, array.ctypes.data, array.nbytes)
 
     def read(self, address: int, shape: tuple[int, int]) -> Array:
-        """Float32 from the device. The caller owns the result."""
+        """Waits for the stream, and gives float32 from the device. The caller owns the result."""
         count = math.prod(shape)
-        if count <= _PINNED_FLOATS and not (self._lent and self._lent() is not None):
+        if 0 < count <= _PINNED_FLOATS and not (self._lent and self._lent() is not None):
             floats = np.frombuffer(self._pinned, np.float32, count)
             self._lent = weakref.ref(floats)  # which every view of it keeps alive
         else:
             floats = np.empty(count, np.float32)
-        with _context_of(self._device):
-            _call(
-                "cuMemcpyDtoH_v2",
-                c_void_p(floats.ctypes.data),
-                c_uint64(address),
-                c_size_t(floats.nbytes),
-            )
+        if count:
+            self._copy("DtoH", floats.ctypes.data, address, floats.nbytes)
+        self.wait()
         return floats.reshape(shape)
+
+    def load_kernel(self, source: Path, name: str) -> c_void_p:
+        kernel, module = c_void_p(), _module_of(self._context, source)
+        self._call("cuModuleGetFunction", byref(kernel), module, name.encode())
+        return kernel
+
+    def launch(self, kernel: c_void_p, blocks: int, threads: int, arguments: Sequence[Any]) -> None:
+        addresses = (c_void_p * len(arguments))(*map(addressof, arguments))
+        grid, block, shared_bytes = (blocks, 1, 1), (threads, 1, 1), 0
+        self._call(
+            "cuLaunchKernel", kernel, *grid, *block, shared_bytes, self.stream, addresses, None
+        )
+
+    def bandwidth(self) -> float:
+        """Bytes read plus bytes written in a second, by the fastest round of large copies."""
+        size = min(_COPIED_BYTES, self.free_memory() // 4)
+        source, target, seconds = c_uint64(), c_uint64(), []
+        with ExitStack() as buffers:
+            for address in (source, target):
+                self._call("cuMemAlloc_v2", byref(address), c_size_t(size))
+                buffers.callback(self._call, "cuMemFree_v2", address)
+            for _ in range(_ROUNDS):
+                start = time.perf_counter()
+                self.copy([(source.value, target.value, size)] * _COPIES)
+                self.wait()
+                seconds.append(time.perf_counter() - start)
+        return 2 * size * _COPIES / min(seconds)
+
+    def _copy(self, direction: str, target: int, source: int, size: int) -> None:
+        places = c_uint64(target), c_uint64(source), c_size_t(size)
+        self._call(f"cuMemcpy{direction}Async_v2", *places, self.stream)
 
     @cached_property
     def _pinned(self) -> Any:
-        """Host memory that the GPU writes to directly, and so several times as fast."""
-        kind, address = ctypes.c_float * _PINNED_FLOATS, c_void_p()
-        with _context_of(self._device):
-            _call("cuMemAllocHost_v2", byref(address), c_size_t(ctypes.sizeof(kind)))
-        pinned = kind.from_address(address.value or 0)
-        weakref.finalize(pinned, _free_pinned, self._device, address)
-        return pinned
-
-
-def _free_pinned(device: c_int, address: c_void_p) -> None:
-    with _context_of(device):
-        _call("cuMemFreeHost", address)
-
-
-@contextmanager
-def _context_of(device: c_int) -> Iterator[None]:
-    """The one that ONNX Runtime uses too, for the calling thread."""
-    context = c_void_p()
-    with ExitStack() as undo:
-        _call("cuDevicePrimaryCtxRetain", byref(context), device)
-        undo.callback(_call, "cuDevicePrimaryCtxRelease_v2", device)
-        _call("cuCtxPushCurrent_v2", context)
-        undo.callback(_call, "cuCtxPopCurrent_v2", byref(c_void_p()))
-        yield
+        """A copy to it is several times as fast."""
+        return self.allocate_pinned(4 * _PINNED_FLOATS)

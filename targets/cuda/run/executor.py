@@ -1,21 +1,24 @@
 """Runs a package's ONNX programs, on a GPU or by the check route."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from importlib.util import find_spec
-from typing import Protocol
+from typing import NamedTuple, Protocol, cast
 
 import onnxruntime as ort
 
 from aotpack.runtime.errors import EngineError, PackageError, PluginError
 from aotpack.runtime.package import Package
 from aotpack.runtime.replay import has_experts
-from aotpack.runtime.targets import Array, ExecutorOptions, how_to_install
+from aotpack.runtime.targets import Array, Draw, ExecutorOptions, how_to_install
 from aotpack.targets.cuda.run.describe import cache_bytes_per_token, state_bytes
 from aotpack.targets.cuda.run.driver import count_gpus
 from aotpack.targets.cuda.run.gpu import Gpu, has_provider, open_gpu
-from aotpack.targets.cuda.run.gpu_program import GpuProgram
-from aotpack.targets.cuda.run.steps import EXTRA_STATE_ROWS, Layer, Pages, State, Step, make_step
+from aotpack.targets.cuda.run.gpu_program import GpuProgram, Outputs
+from aotpack.targets.cuda.run.sampler import Sampler
+from aotpack.targets.cuda.run.shapes import MAX_FLASH_HEAD_DIM, Pages
+from aotpack.targets.cuda.run.steps import EXTRA_STATE_ROWS, Layer, State, Step, make_step
 from aotpack.targets.cuda.run.warm_up import usual_steps
 from aotpack.targets.executor_errors import allocating_cache, require_layout
 
@@ -35,6 +38,18 @@ class Program(Protocol):
         """Within each of those inputs."""
 
     def run(self, step: Step) -> list[Array]: ...
+
+
+class _LaunchedStep(NamedTuple):
+    gpu: Gpu
+    program: str
+    outputs: Outputs
+    tokens: Array
+
+    def wait(self, rows: int) -> tuple[Array, list[int]]:
+        with _reporting(self.program, self.gpu.name):
+            logits = self.gpu.read_rows(self.outputs.buffers[0], rows)
+        return logits, self.tokens.tolist()
 
 
 class CudaExecutor:
@@ -70,6 +85,10 @@ class CudaExecutor:
                     f"ONNX Runtime {ort.__version__} cannot load the {name} program of "
                     f"{package.name} on {self.device}: {error}"
                 ) from None
+        self._sampler = None
+        if gpu and "decoder" in self._programs:
+            self._sampler = _open_sampler(gpu, options.max_num_batched_tokens)
+        self.can_launch = self._sampler is not None
         self.block_size: int = settings["block_size"]
         self.block_bytes = self.block_size * cache_bytes_per_token(settings)
         self.state_bytes = state_bytes(settings)
@@ -93,7 +112,7 @@ class CudaExecutor:
         return self._gpu.driver.bandwidth() if self._gpu else None
 
     def allocate_cache(self, blocks: int) -> None:
-        self._pages = Pages(self.block_size, spare_block=blocks)
+        self._pages = Pages(self.block_size, blocks, self._most_prompts())
         with allocating_cache(blocks * self.block_bytes, self.device, Exception):
             for name, program in self._programs.items():
                 for part, shape in self._cache_shapes(name, blocks + 1).items():
@@ -116,17 +135,36 @@ class CudaExecutor:
                 program.copy_row(tables, source + EXTRA_STATE_ROWS, target + EXTRA_STATE_ROWS)
 
     def run(self, program: str, inputs: Mapping[str, Array]) -> list[Array]:
-        step = make_step(self._specs[program], inputs, self._step_inputs[program], self._pages)
-        return self._run_step(program, step)
+        return self._run_step(program, self._make_step(program, inputs))
+
+    def launch(
+        self, program: str, inputs: Mapping[str, Array], draws: Sequence[Draw]
+    ) -> _LaunchedStep:
+        assert self._gpu and self._sampler
+        step = self._make_step(program, inputs)
+        with _reporting(program, self.device):
+            outputs = cast(GpuProgram, self._programs[program]).start(step)
+            logits = outputs.buffers[0]
+            tokens = self._sampler.start(logits.data_ptr(), logits.shape()[1], draws)
+        return _LaunchedStep(self._gpu, program, outputs, tokens)
 
     def close(self) -> None:
-        self._programs = {}
+        self._programs, self._sampler = {}, None
+
+    def _make_step(self, program: str, inputs: Mapping[str, Array]) -> Step:
+        return make_step(self._specs[program], inputs, self._step_inputs[program], self._pages)
 
     def _run_step(self, program: str, step: Step) -> list[Array]:
-        try:
+        with _reporting(program, self.device):
             return self._programs[program].run(step)
-        except Exception as error:
-            raise EngineError(f"the {program} program failed on {self.device}: {error}") from error
+
+    def _most_prompts(self) -> int:
+        """Only FlashAttention does next to nothing for a request of padding. The other kernels
+        copy a whole context for it, and a recurrent op a whole state."""
+        layers: list[Layer] = self._settings["layers"].get("decoder", [])
+        is_flash = all(layer["head_dim"] <= MAX_FLASH_HEAD_DIM for layer in layers)
+        is_flash &= not self._gpu or self._gpu.driver.capability >= _AMPERE
+        return self._options.max_num_seqs if is_flash and not self.state_bytes else 0
 
     def _cache_shapes(self, program: str, blocks: int) -> dict[str, tuple[int, ...]]:
         layers: list[Layer] = self._settings["layers"][program]
@@ -137,6 +175,22 @@ class CudaExecutor:
         }
 
 
+@contextmanager
+def _reporting(program: str, device: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise EngineError(f"the {program} program failed on {device}: {error}") from error
+
+
+def _open_sampler(gpu: Gpu, most_draws: int) -> Sampler:
+    try:
+        return Sampler(gpu.driver, most_draws)
+    except OSError as error:
+        cure = how_to_install("aotpack[cuda]")
+        raise PluginError(f"the cuda target needs NVRTC ({error}): {cure}") from None
+
+
 def _require_capability(package: Package, gpu: Gpu) -> None:
     """ONNX Runtime would load such a package, and fail at its first request."""
     needs = {
@@ -144,7 +198,7 @@ def _require_capability(package: Package, gpu: Gpu) -> None:
         "its attention sinks": "biased_paged_attention" in package.manifest["ops"],
         "its bfloat16": package.manifest["target_settings"]["activations"] == "bfloat16",
     }
-    capability = gpu.driver.capability()
+    capability = gpu.driver.capability
     if capability < _AMPERE and (reasons := [reason for reason, holds in needs.items() if holds]):
         raise PackageError(
             f"{package.name} needs compute capability 8.0 for {' and '.join(reasons)}, and "

@@ -1,6 +1,7 @@
 """Finding a GPU, opening a session on it, and its memory."""
 
 import logging
+import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import redirect_stdout
@@ -52,6 +53,8 @@ def open_gpu(device: str | None) -> "Gpu":
     if int(index or 0) >= count:
         raise OptionError(f"--device {device} is past this host's last GPU, cuda:{count - 1}")
     ort.set_default_logger_severity(LOG_ERRORS_ONLY)  # or it warns of each session and each state
+    # It would check the block tables that the engine has just made, with two kernels in each layer.
+    os.environ.setdefault("ORT_PAGED_ATTENTION_SKIP_SANITIZER", "1")
     with redirect_stdout(sys.stderr):  # it prints what it cannot load
         ort.preload_dlls()
     return Gpu(int(index or 0))
@@ -120,7 +123,7 @@ class Gpu:
         def fill(arrays: Mapping[str, Array]) -> None:
             for name, view in views.items():
                 view[...] = arrays[name]
-            buffer.update_inplace(staged)
+            self.driver.write(buffer.data_ptr(), staged)
 
         return fill
 
@@ -130,11 +133,12 @@ class Gpu:
         binding.bind_output(name, self.kind, self.index, np.float32, shape, buffer.data_ptr())
 
     def read_rows(self, buffer: Any, rows: int) -> Array:
-        """The first rows of a float32 buffer, on the host."""
+        """The first rows of a float32 buffer, on the host, once all that was started has run."""
         return self.driver.read(buffer.data_ptr(), (rows, buffer.shape()[1]))
 
     def _session(self, model: bytes, options: Any, **settings: str | int) -> Any:
         settings |= {"device_id": self.index, "use_tf32": 0}  # routers are float32 for a reason
+        settings["user_compute_stream"] = str(self.driver.stream.value)
         session = ort.InferenceSession(model, options, [(PROVIDER, settings)], enable_fallback=0)
         if PROVIDER not in session.get_providers():
             raise RuntimeError("its CUDA libraries did not load")

@@ -23,6 +23,11 @@ class _Replay(NamedTuple):
     outputs: list[Any]
 
 
+class Outputs(NamedTuple):
+    buffers: list[Any]
+    owner: Any = None  # of their memory
+
+
 class GpuProgram:
     def __init__(self, package: Package, name: str, gpu: Gpu) -> None:
         self._gpu = gpu
@@ -56,15 +61,15 @@ class GpuProgram:
         self._gpu.copy_row([self._kept[name] for name in names], source, target)
 
     def run(self, step: Step) -> list[Array]:
+        outputs = self.start(step)
+        return list(map(self._gpu.read_rows, outputs.buffers, step.output_rows))
+
+    def start(self, step: Step) -> Outputs:
+        """Returns once the step is on the stream."""
         if step.batch and self._captures:
-            outputs = self._replay(step, step.batch)
-        else:
-            binding = self._run_eagerly(step)  # which owns its outputs
-            outputs = binding.get_outputs()[len(self._states) :]
-        return [
-            self._gpu.read_rows(output, rows) if rows else np.empty((0, width), np.float32)
-            for output, rows, width in zip(outputs, step.output_rows, self._widths, strict=True)
-        ]
+            return Outputs(self._replay(step, step.batch))
+        binding = self._run_eagerly(step)
+        return Outputs(binding.get_outputs()[len(self._states) :], binding)
 
     def _run_eagerly(self, step: Step) -> Any:
         binding = self._new_binding()
@@ -115,4 +120,5 @@ class GpuProgram:
 def _run_options(graph: int) -> Any:
     options = ort.RunOptions()
     options.add_run_config_entry("gpu_graph_id", str(graph))
+    options.add_run_config_entry("disable_synchronize_execution_providers", "1")
     return options

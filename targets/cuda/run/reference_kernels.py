@@ -43,6 +43,8 @@ def paged_attention(
     )
     result = np.empty(query.shape, np.float32)
     for (start, end), length, blocks in zip(pairwise(starts), lengths, block_table, strict=True):
+        if start == end:
+            continue
         seen = np.arange(length)
         new = seen[length - (end - start) :]
         context = []

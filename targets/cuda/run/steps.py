@@ -7,6 +7,7 @@ import numpy as np
 
 from aotpack.runtime.package.manifest import ProgramSpec
 from aotpack.runtime.targets import Array
+from aotpack.targets.cuda.run.shapes import Pages, Shape, padded_shape
 from aotpack.targets.program_inputs import (
     ZERO_STATE_ROW,
     block_tables,
@@ -23,9 +24,6 @@ UPDATED = ".updated"  # ends the name of the output that a table of states is wr
 # Before the slots, a table has a row that stays zeros, and one that padding writes to.
 _SPARE_ROW, EXTRA_STATE_ROWS = 1, 2
 _STARTS = "paging.query_starts"
-_BATCH_MULTIPLE = 8
-# The sizes that equal the number of requests when each brings one token.
-_PER_REQUEST = ("tokens", "outputs", "requests")
 
 
 class Layer(TypedDict):
@@ -44,15 +42,10 @@ class State(TypedDict):
     dtype: str
 
 
-class Pages(NamedTuple):
-    block_size: int
-    spare_block: int  # what the requests that fill up a batch write to
-
-
 class Step(NamedTuple):
     arrays: dict[str, Array]
     output_rows: list[int]  # of each output, those that are no padding
-    batch: int | None = None  # for a decode step, whose shapes are among a few, its padded rows
+    batch: int | None = None  # for a step with a `Shape`, the rows of an output with its padding
 
 
 def make_step(
@@ -63,21 +56,22 @@ def make_step(
     arrays = {s["name"]: np.asarray(inputs[s["name"]], s["dtype"]) for s in specs}
     output_rows = [rows_of(output, sizes) for output in spec["outputs"]]
 
-    batch = padded_batch(sizes["requests"]) if _STARTS in names and _is_decode(sizes) else None
-    for tensor in specs:
-        name, size = tensor["name"], tensor["rows"]
-        units = batch if batch and size in _PER_REQUEST else 1  # not every kernel takes no rows
-        arrays[name] = _with_rows(arrays[name], units * tensor["multiple"])
+    shape = None
     if _STARTS in names:
-        starts = np.arange(batch + 1) if batch else inputs["query_starts"][:, 0]
-        arrays[_STARTS] = starts.astype(np.int32)
+        shape = padded_shape(sizes, int(inputs["context_lengths"].max()), pages)
+        arrays[_STARTS] = _query_starts(inputs["query_starts"][:, 0], shape)
+    padded = shape.sizes if shape else {}
+    for tensor in specs:
+        units = padded.get(tensor["rows"], 1)  # not every kernel takes no rows
+        arrays[tensor["name"]] = _with_rows(arrays[tensor["name"]], units * tensor["multiple"])
     if BOUNDS in names:
-        arrays |= _decode_paging(spec, inputs, batch, pages) if batch else _paging(inputs)
+        arrays |= _padded_paging(spec, inputs, shape, pages) if shape else _paging(inputs)
     if STATE_READ in names:
-        arrays |= _state_rows(inputs, batch or sizes["requests"])
+        arrays |= _state_rows(inputs, (padded or sizes)["requests"])
     for source in (name.removesuffix(".offsets") for name in names if name.endswith(".offsets")):
         arrays |= _sequences(source, arrays[source][:, 0])
-    return Step({name: np.ascontiguousarray(arrays[name]) for name in names}, output_rows, batch)
+    arrays = {name: np.ascontiguousarray(arrays[name]) for name in names}
+    return Step(arrays, output_rows, rows_of(spec["outputs"][0], padded) if shape else None)
 
 
 def leaving_states(arrays: Mapping[str, Array]) -> dict[str, Array]:
@@ -88,20 +82,12 @@ def leaving_states(arrays: Mapping[str, Array]) -> dict[str, Array]:
     }
 
 
-def _is_decode(sizes: Mapping[str, int]) -> bool:
-    requests = sizes["requests"]
-    usual = dict.fromkeys(_PER_REQUEST, requests) | {"bounds": requests + 1}
-    return all(count == usual.get(size, 1) for size, count in sizes.items())
-
-
-def padded_batch(requests: int) -> int:
-    if requests < _BATCH_MULTIPLE:
-        return _power_of_two(requests)
-    return requests + -requests % _BATCH_MULTIPLE
-
-
-def _power_of_two(at_least: int) -> int:
-    return 1 << (at_least - 1).bit_length()
+def _query_starts(starts: Array, shape: Shape | None) -> Array:
+    """Each request of padding takes as many of the tokens of padding as it may."""
+    if shape:
+        ends = starts[-1] + shape.most_new * np.arange(1, shape.requests + 2 - len(starts))
+        starts = np.concatenate([starts, np.minimum(ends, shape.tokens)])
+    return starts.astype(np.int32)
 
 
 def _with_rows(array: Array, at_least: int) -> Array:
@@ -120,21 +106,19 @@ def _paging(inputs: Mapping[str, Array]) -> dict[str, Array]:
     }
 
 
-def _decode_paging(
-    spec: ProgramSpec, inputs: Mapping[str, Array], batch: int, pages: Pages
+def _padded_paging(
+    spec: ProgramSpec, inputs: Mapping[str, Array], shape: Shape, pages: Pages
 ) -> dict[str, Array]:
-    """A CUDA graph keeps the bounds that it was captured with, so they follow from the shapes."""
-    lengths = inputs["context_lengths"][:, 0]
-    used = -(-int(lengths.max()) // pages.block_size)
-    width, tables = _power_of_two(used), {}
+    tables = {}
     for name in block_tables(spec):
-        tables[name] = np.full((batch, width), pages.spare_block, np.int32)
-        tables[name][: len(lengths), :used] = inputs[name][:, :used]
-    at_most, above = (blocks * pages.block_size for blocks in (width, width // 2))
+        given = inputs[name][:, : shape.blocks]
+        tables[name] = np.full((shape.requests, shape.blocks), pages.spare_block, np.int32)
+        tables[name][: len(given), : given.shape[1]] = given
+    at_most = shape.blocks * pages.block_size
     return {
         **tables,
-        "paging.past_lengths": _with_rows((lengths - 1).astype(np.int32), batch),
-        BOUNDS: np.array([1, at_most, above + 1], np.int32),
+        "paging.past_lengths": _with_rows(past_lengths(inputs).astype(np.int32), shape.requests),
+        BOUNDS: np.array([shape.most_new, at_most, shape.at_least], np.int32),
     }
 
 

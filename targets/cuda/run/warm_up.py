@@ -1,13 +1,21 @@
 """Steps that change nothing, run at the start so that no request waits for what a first run does:
 choosing kernels, taking working memory and capturing CUDA graphs."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
+from functools import partial
 
 import numpy as np
 
 from aotpack.runtime.package.manifest import ProgramSpec
 from aotpack.runtime.targets import ExecutorOptions
-from aotpack.targets.cuda.run.steps import Pages, Step, leaving_states, make_step, padded_batch
+from aotpack.targets.cuda.run.shapes import (
+    MOST_PROMPT_TOKENS,
+    Pages,
+    padded_batch,
+    padded_prompts,
+    padded_tokens,
+)
+from aotpack.targets.cuda.run.steps import Step, leaving_states, make_step
 from aotpack.targets.program_inputs import block_tables
 
 USUAL_CONTEXT = 2048  # tokens. A longer one's graph is captured when it is first met.
@@ -19,10 +27,11 @@ def usual_steps(
 ) -> Iterator[Step]:
     """The largest come first, so that the others fit in their memory."""
 
-    def step(new: list[int], context: int, outputs: int) -> Step:
-        """Each request brings its `new` tokens, which end a context of at least that length."""
-        count, lengths = len(new), np.maximum(new, context)
-        sizes = {"tokens": sum(new), "outputs": outputs, "requests": count}
+    def step(tokens: int, count: int, outputs: int, context: int = 0) -> Step:
+        """All but the first request bring one token. Each has at least that context."""
+        new = [tokens - count + 1] + [1] * (count - 1)
+        lengths = np.maximum(new, context)
+        sizes = {"tokens": tokens, "outputs": outputs, "requests": count}
         inputs = {
             s["name"]: np.zeros((sizes.get(s["rows"], 1) * s["multiple"], s["width"] or 1))
             for s in spec["inputs"]
@@ -39,11 +48,17 @@ def usual_steps(
     spare = pages.spare_block  # which is also the number of the others
     tokens = min(options.max_num_batched_tokens, spare * pages.block_size)
     requests = min(options.max_num_seqs, tokens)
-    yield step(
-        [tokens - requests + 1] + [1] * (requests - 1), 0, max(requests, min(tokens, _MOST_OUTPUTS))
-    )
+    yield step(tokens, requests, max(requests, min(tokens, _MOST_OUTPUTS)))
     most_blocks = min(USUAL_CONTEXT // pages.block_size, spare)
-    batches = {padded_batch(count) for count in range(1, requests + 1)}
-    for batch in sorted(batches, reverse=True):
+    for batch in _each_size(padded_batch, requests):
         for power in reversed(range((most_blocks - 1).bit_length() + 1)):
-            yield step([1] * batch, pages.block_size << power, batch)
+            yield step(batch, batch, batch, pages.block_size << power)
+    for size in _each_size(padded_tokens, min(tokens, MOST_PROMPT_TOKENS)):
+        for batch in _each_size(
+            partial(padded_prompts, pages=pages), min(size, pages.most_prompts)
+        ):
+            yield step(size, 1, batch)
+
+
+def _each_size(padded: Callable[[int], int], most: int) -> list[int]:
+    return sorted({padded(count) for count in range(1, most + 1)}, reverse=True)

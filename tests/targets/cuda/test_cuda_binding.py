@@ -10,13 +10,16 @@ from aotpack.builder.conformance.op_cases import make_case
 from aotpack.builder.conformance.op_checks import TOLERANCES, CompiledCases
 from aotpack.builder.conformance.recurrent_cases import RECURRENT_CASES
 from aotpack.runtime.package import Package
+from aotpack.runtime.params.engine import EngineOptions
 from aotpack.targets.cuda.build.lowerings import LOWERINGS
 from aotpack.targets.cuda.run import executor
 from aotpack.targets.cuda.run.gpu import Gpu, ort
 from aotpack.targets.cuda.run.gpu_program import GpuProgram
-from aotpack.targets.cuda.run.steps import BOUNDS, Pages, Step, make_step
+from aotpack.targets.cuda.run.shapes import Pages
+from aotpack.targets.cuda.run.steps import BOUNDS, Step, make_step
+from aotpack.targets.cuda.run.warm_up import usual_steps
 
-PAGES = Pages(block_size=256, spare_block=99)
+PAGES = Pages(block_size=256, spare_block=99, most_prompts=20)
 NAMES = ["token_ids", "block_table", "paging.query_starts", "paging.past_lengths", BOUNDS]
 
 
@@ -33,8 +36,7 @@ class CapturingSession(ort.InferenceSession):
 
 
 class HostDriver:
-    def capability(self):
-        return 9, 0
+    capability = 9, 0
 
     def fill_with_zeros(self, address, size):
         ctypes.memset(address, 0, size)
@@ -42,6 +44,9 @@ class HostDriver:
     def copy(self, spans):
         for source, target, size in spans:
             ctypes.memmove(target, source, size)
+
+    def write(self, address, array):
+        ctypes.memmove(address, array.ctypes.data, array.nbytes)
 
     def read(self, address, shape):
         floats = np.empty(shape, np.float32)
@@ -99,7 +104,7 @@ def column(values):
     return np.array(values, np.int32).reshape(-1, 1)
 
 
-def step_for(spec, lengths, new=1, outputs=None, **tables):
+def step_for(spec, lengths, new=1, outputs=None, pages=PAGES, **tables):
     count = len(lengths)
     inputs = {
         "token_ids": column([7] * count * new),
@@ -109,7 +114,7 @@ def step_for(spec, lengths, new=1, outputs=None, **tables):
         "context_lengths": column(lengths),
         "block_table": np.ones((count, -(-max(lengths) // 256)), np.int32),
     }
-    return make_step(spec, inputs | tables, [*NAMES, *tables], PAGES)
+    return make_step(spec, inputs | tables, [*NAMES, *tables], pages)
 
 
 @pytest.fixture
@@ -143,6 +148,36 @@ def test_decode_steps_of_one_shape_share_bounds_that_hold_for_each(spec):
     assert len(bounds_by_shape) == 11 * 4
 
 
+def test_prompts_are_filled_up_with_one_request_of_tokens_and_others_of_none(spec):
+    step = step_for(spec, [5, 300], new=5)
+    assert (step.batch, step.output_rows, len(step.arrays["token_ids"])) == (4, [2], 16)
+    assert step.arrays["paging.query_starts"].tolist() == [0, 5, 10, 16, 16, 16]
+    assert step.arrays["paging.past_lengths"].tolist() == [0, 295, 0, 0, 0]
+    assert step.arrays["block_table"].tolist() == [[1, 1] + [99] * 14] * 2 + [[99] * 16] * 3
+    assert step.arrays[BOUNDS].tolist() == [16, 4096, 1]
+
+
 def test_other_steps_are_not_replayed(spec):
-    assert step_for(spec, [9, 9], new=2).batch is None
-    assert step_for(spec, [9, 9], outputs=1).batch is None
+    assert step_for(spec, [9] * 20, new=2).batch == 20
+    assert step_for(spec, [9] * 21, new=2).batch is None
+    assert step_for(spec, [30], new=30, outputs=30).batch is None
+    assert step_for(spec, [513], new=513).batch is None
+    assert step_for(spec, [4097], new=2).batch is None
+    assert step_for(spec, [9], new=2, pages=PAGES._replace(most_prompts=0)).batch is None
+
+
+@pytest.mark.parametrize(("requests", "tokens"), [(1, 7), (20, 100), (64, 2048)])
+def test_every_shape_up_to_the_usual_context_is_met_at_the_start(requests, tokens, spec):
+    pages = PAGES._replace(most_prompts=requests)
+    options = EngineOptions(max_num_seqs=requests, max_num_batched_tokens=tokens).for_executor()
+
+    def shapes(steps):
+        return {tuple(x.shape for x in step.arrays.values()) for step in steps if step.batch}
+
+    steps = (
+        step_for(spec, [longest] * count, new, pages=pages)
+        for count in range(1, requests + 1)
+        for new in range(1, min(tokens, 512) // count + 1)
+        for longest in (new, 512, 1024, 2048)
+    )
+    assert shapes(steps) <= shapes(usual_steps(spec, NAMES, pages, options))

@@ -1,10 +1,15 @@
 """Whole cuda packages on an NVIDIA GPU, against transformers."""
 
+import numpy as np
 import pytest
 
 from aotpack.builder.conformance import check_model, check_pooling_model
+from aotpack.runtime import LLM, SamplingParams
 from aotpack.targets.cuda.run.executor import CudaExecutor
+from aotpack.targets.cuda.run.gpu import open_gpu
+from aotpack.targets.cuda.run.sampler import Sampler
 from support.checkpoints import TEXT_MODELS
+from support.draws import WIDTHS, check_draws, check_rows_that_are_not_finite
 from support.vision_checkpoints import VISION_MODELS
 
 pytestmark = [
@@ -40,3 +45,57 @@ def test_a_model_equals_transformers_in_every_way(name, weights, checkpoint, pac
 )
 def test_a_pooling_model_equals_transformers_in_every_way(name, weights, checkpoint, package):
     check_pooling_model(package(name, weights, "cuda"), checkpoint(name), device="cuda")
+
+
+@pytest.fixture(scope="module")
+def sample():
+    gpu = open_gpu("cuda")
+    sampler = Sampler(gpu.driver, most_draws=512)
+
+    def on_the_gpu(logits, draws):
+        buffer = gpu.allocate(logits.shape, "float32")
+        gpu.driver.write(buffer.data_ptr(), logits)
+        tokens = sampler.start(buffer.data_ptr(), logits.shape[1], draws)
+        gpu.driver.wait()
+        return tokens.tolist()
+
+    return on_the_gpu
+
+
+@pytest.mark.parametrize("width", [*WIDTHS, 151_936])
+def test_the_sampler_draws_what_numpy_does(width, sample):
+    check_draws(sample, width)
+
+
+def test_a_row_that_is_not_finite_gets_no_token(sample):
+    check_rows_that_are_not_finite(sample)
+
+
+@pytest.mark.parametrize("speculation", [None, {"method": "ngram", "num_speculative_tokens": 3}])
+def test_tokens_drawn_on_the_gpu_are_those_drawn_on_the_host(speculation, package):
+    """A request that asks for logprobs is drawn on the host. Here both kinds share their steps."""
+    prompts = [[5 + i, 6, 7] * 4 for i in range(6) for _ in range(2)]
+    params = [
+        SamplingParams(temperature=i % 3 / 2, top_p=0.9, seed=i, max_tokens=24, logprobs=logprobs)
+        for i in range(6)
+        for logprobs in (None, 0)
+    ]
+    with LLM(package("qwen3", "f16", "cuda"), speculative_config=speculation) as llm:
+        answers = [result.outputs[0].token_ids for result in llm.generate(prompts, params)]
+        assert bool(llm.stats().draft_tokens) == bool(speculation)
+    assert answers[::2] == answers[1::2] and len(set(map(tuple, answers))) == 6
+
+
+@pytest.mark.parametrize("name", ["qwen3", "gemma3"])
+def test_padded_prompts_get_the_logits_that_they_get_unpadded(name, package):
+    """Also in steps with no more tokens than requests, which ONNX Runtime may take for decode."""
+    path, rng = package(name, "f16", "cuda"), np.random.default_rng(0)
+    params = SamplingParams(temperature=0, max_tokens=1, logprobs=1)
+    with LLM(path, max_num_seqs=63, enable_prefix_caching=False) as llm:
+        for lengths in ([2], [8], [9, 1], [2] * 5, [1] * 16 + [2], [3] * 21, [2] * 63, [300, 70]):
+            prompts = [rng.integers(100, size=length).tolist() for length in lengths]
+            for prompt, result in zip(prompts, llm.generate(prompts, params), strict=True):
+                logits = llm.logits([*prompt, *[0] * 64])[len(prompt) - 1]  # too many to pad
+                (token,), (logprob,) = result.outputs[0].token_ids, result.outputs[0].logprobs
+                expected = logits[token] - np.logaddexp.reduce(logits)
+                assert logprob == pytest.approx(expected, abs=0.02 * logits.std())

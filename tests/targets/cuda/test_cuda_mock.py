@@ -173,19 +173,33 @@ def test_the_mock_sees_each_rule_broken(run):
 
 @on_each_gpu
 @for_each_model
-def test_a_decode_step_is_one_replay_and_launches_nothing_else(name, weights, sm, served):
+def test_a_decode_step_is_one_replay_and_the_sampler(name, weights, sm, served):
     for decode in served(name, weights, sm).decodes:
         replays = decode.again.replays - decode.prompts_only.replays
         launches = decode.again.launches - decode.prompts_only.launches
-        assert (replays, launches) == (decode.steps, 0), f"{decode.requests} requests"
+        assert (replays, launches) == (decode.steps, decode.steps), f"{decode.requests} requests"
+
+
+@pytest.mark.parametrize(
+    ("params", "reads"),
+    [({"temperature": 0}, 0), ({"top_k": 20, "top_p": 0.9}, 0), ({"logprobs": 1}, 4)],
+)
+def test_a_step_is_waited_for_once_and_copies_back_only_logits_that_are_read(
+    params, reads, run, package
+):
+    """The sampler writes its tokens to pinned memory."""
+    record = run("steps_with", package("qwen3", "int8", "cuda"), params, sm=90)
+    assert (record.replays, record.waits, record.reads) == (4, 4, reads)
+    assert record.launches == 4 - reads and ("sample_tokens" in record.kernels) == (not reads)
 
 
 @on_each_gpu
 @for_each_model
-def test_usual_decode_steps_capture_nothing_after_start_up(name, weights, sm, served):
+def test_usual_steps_capture_nothing_after_start_up(name, weights, sm, served):
     record = served(name, weights, sm)
     assert not [decode.requests for decode in record.decodes if decode.first.captures]
     assert not record.mixed.captures
+    assert not [prefill.rows for prefill in record.prefills if prefill.captures]
 
 
 @on_each_gpu

@@ -1,5 +1,7 @@
 // libcuda.so.1. The header gives many of these names their suffix _v2.
+#include <elf.h>
 #include <stdio.h>
+#include <string.h>
 
 #include "device.h"
 
@@ -176,6 +178,11 @@ CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, u
                         CUstream stream, void **arguments, void **extra) {
   dim3 grid = {grid_x, grid_y, grid_z}, block = {block_x, block_y, block_z};
   return launch(function, grid, block, shared_size, stream);
+}
+
+CUresult cuModuleLoadData(CUmodule *module, const void *image) {
+  REQUIRE_CONTEXT();
+  return memcmp(image, ELFMAG, SELFMAG) ? CUDA_ERROR_INVALID_IMAGE : CUDA_SUCCESS;
 }
 
 CUresult cuModuleGetFunction(CUfunction *function, CUmodule module, const char *name) {

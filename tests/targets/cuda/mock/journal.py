@@ -24,6 +24,8 @@ def take_activity():
         "launches": len(details["launched"]),
         "captures": len(details["capture"]),
         "replays": len(details["replay"]),
+        "waits": len(details["wait"]),
+        "reads": len(details["read"]),  # copies from the device to the host
         "faults": sorted(set(details["fault"])),
         "memory": driver.used_memory(),
         "peak_memory": driver.peak_memory(),

@@ -134,6 +134,7 @@ CUresult copy(void *to, const void *from, size_t size, CUstream stream) {
   }
   // A replay would use the host's buffer again, after ONNX Runtime has given it to another.
   if (place_of(to) != DEVICE || place_of(from) != DEVICE) forbid_in_capture("a host copy");
+  if (place_of(from) == DEVICE && place_of(to) != DEVICE) record("read", "");
   enqueue_access(to, size, stream);
   enqueue_access(from, size, stream);
   memmove(bytes_at(to), bytes_at(from), size);

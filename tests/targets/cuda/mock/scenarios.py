@@ -56,6 +56,14 @@ def _prefill(llm, rows):
     return {"rows": rows} | take_activity()
 
 
+def steps_with(path, params):
+    """A prompt and three decode steps."""
+    with LLM(path, device="cuda") as llm:
+        take_activity()
+        llm.generate([[5] * 40], SamplingParams(max_tokens=4, ignore_eos=True, **params))
+        return take_activity()
+
+
 def run_case(path, steps_path, blocks):
     """A package of one program, which fails to load if any of its nodes would run on the host."""
     gpu._SESSION_CONFIG["session.disable_cpu_ep_fallback"] = "1"

@@ -51,6 +51,7 @@ CUresult synchronize(CUstream stream) {
   check_stream(stream);
   if (!stream || is_capturing(stream)) forbid_in_capture("a synchronization");
   if (!stream) is_copy_running = false;
+  record("wait", "");
   return CUDA_SUCCESS;
 }
 
