@@ -98,4 +98,4 @@ def test_padded_prompts_get_the_logits_that_they_get_unpadded(name, package):
                 logits = llm.logits([*prompt, *[0] * 64])[len(prompt) - 1]  # too many to pad
                 (token,), (logprob,) = result.outputs[0].token_ids, result.outputs[0].logprobs
                 expected = logits[token] - np.logaddexp.reduce(logits)
-                assert logprob == pytest.approx(expected, abs=0.02 * logits.std())
+                assert abs(logprob - expected) < 0.02 * logits.std()
