@@ -80,14 +80,14 @@ def run(models: dict[str, Writer], scratch: Path, device: str, rounds: int) -> I
     scripts = {text: "gpu_engines.py", vision: "first_token_worker.py"}
     with ExitStack() as stack:
 
-        def start(folder: Path, name: str, python: Path | None = None) -> Worker:
+        def start(script: str, folder: Path, name: str, python: Path | None = None) -> Worker:
             arguments = (folder / "source", name, folder, device)
-            return stack.enter_context(Worker(name, scripts[folder], *arguments, python=python))
+            return stack.enter_context(Worker(name, script, *arguments, python=python))
 
         def prepare(folder: Path) -> tuple[str, list[Worker]]:
             processes.submit(models[folder.name], folder / "source").result()
             checked = processes.submit(build_and_check, folder, device)
-            peers = [start(folder, *peer) for peer in peers_on(device)]
+            peers = [start(scripts[folder], folder, *peer) for peer in peers_on(device)]
             return checked.result(), peers
 
         with (
@@ -101,9 +101,12 @@ def run(models: dict[str, Writer], scratch: Path, device: str, rounds: int) -> I
 
         text_peers, vision_peers = (peers for _, peers in prepared)
         bandwidth = Driver(0).bandwidth() if device == "cuda" else None
-        with start(text, OURS) as ours:
-            yield from compare_workloads(text, [ours, *text_peers], rounds, bandwidth)
-        yield from compare_first_token(vision, [start(vision, OURS), *vision_peers], rounds)
+        # The larger model's text has no peer, since compiling it would take minutes more.
+        for folder, peers in ((text, text_peers), (vision, [])):
+            with start(scripts[text], folder, OURS) as ours:
+                yield from compare_workloads(folder, [ours, *peers], rounds, bandwidth)
+        ours = start(scripts[vision], vision, OURS)
+        yield from compare_first_token(vision, [ours, *vision_peers], rounds)
 
 
 def describe_host(device: str) -> str:
