@@ -79,9 +79,12 @@ def _mixture(g: Emitter, layer: _Experts, x: Value, logits: Value, top_k: int, w
     """Blends each row's `top_k` experts by shares that sum to 1."""
     attributes = {"k": top_k, "normalize_routing_weights": 1, **_activation(layer)}
     inner, down_format = weight_of(layer.down).shape[1], weight_of(layer.down).format
-    is_quantized = {weight_of(layer.up).format, down_format} in ({"int8"}, {"int4"})
-    up_rows = _Rows(layer.experts, 2 if layer.form == "gated" else 1, inner)
-    down_rows = _Rows(layer.experts, 1, width)
+    formats = {weight_of(layer.up).format, down_format}
+    is_quantized = formats in ({"int8"}, {"int4"})
+    # A byte holds two groups' zero points, and the CUDA kernel misreads a row that ends in half.
+    multiple = 2 * GROUP if formats == {"int4"} else GROUP
+    up_rows = _Rows(layer.experts, 2 if layer.form == "gated" else 1, inner, multiple)
+    down_rows = _Rows(layer.experts, 1, width, multiple)
     up = _matrices(g, layer.up, up_rows, is_quantized)
     down = _matrices(g, layer.down, down_rows, is_quantized)
     weights = [*up[:2], _biases(g, layer.up_bias, up_rows)]
@@ -90,10 +93,10 @@ def _mixture(g: Emitter, layer: _Experts, x: Value, logits: Value, top_k: int, w
         weights += [None, None, None, *up[2:], *down[2:]]  # no third matrix, and any zero points
         bits = FORMAT_BITS[down_format]
         attributes |= {"expert_weight_bits": bits, "block_size": GROUP, "weights_prepacked": 0}
-    padded = g.resized(x, width, round_up(width, GROUP))
+    padded = g.resized(x, width, round_up(width, multiple))
     op_type = "QMoE" if is_quantized else "MoE"
     mixed = g.op(op_type, padded, logits, *weights, domain=FUSED, **attributes)
-    return g.resized(mixed, round_up(width, GROUP), width)
+    return g.resized(mixed, round_up(width, multiple), width)
 
 
 def _activation(layer: _Experts) -> dict[str, Any]:
@@ -127,28 +130,32 @@ class _Rows(NamedTuple):
     experts: int
     halves: int
     outputs: int
+    multiple: int  # that outputs and inputs are padded to
 
     @property
     def stored_shape(self) -> tuple[int, int]:
-        return self.experts, self.halves * round_up(self.outputs, GROUP)
+        return self.experts, self.halves * round_up(self.outputs, self.multiple)
 
-    def arranged(self, x: Tensor) -> Tensor:
-        """Pads the outputs to whole groups, and puts each gate's row beside its up's."""
-        padding = (0, 0, 0, -self.outputs % GROUP)
-        return functional.pad(x.reshape(*self, -1), padding).transpose(1, 2)
+    def arranged(self, x: Tensor, columns: int) -> Tensor:
+        """Pads it to that many columns, and puts each gate's row beside its up's."""
+        stacked = x.reshape(self.experts, self.halves, self.outputs, -1)
+        padding = (0, columns - stacked.shape[-1], 0, -self.outputs % self.multiple)
+        return functional.pad(stacked, padding).transpose(1, 2)
 
 
 def _matrices(g: Emitter, weight: Node, rows: _Rows, is_quantized: bool) -> list[Value]:
-    """Floats, or else levels, scales and any zero points. Inputs are padded to whole groups."""
+    """Floats, or else levels, scales and any zero points."""
     matrix = weight_of(weight)
-    columns = round_up(matrix.shape[1], GROUP)
+    columns = round_up(matrix.shape[1], rows.multiple)
 
     def read() -> Sequence[Tensor]:
         encoded = matrix.encoded()
         if is_quantized:
-            return as_bytes(*map(rows.arranged, in_whole_groups(encoded)))
+            levels, *by_group = in_whole_groups(encoded)
+            by_group = [rows.arranged(part, columns // GROUP) for part in by_group]
+            return as_bytes(rows.arranged(levels, columns), *by_group)
         values = encoded.values if encoded.scales is None else encoded.decode()
-        return [rows.arranged(functional.pad(values, (0, columns - matrix.shape[1])))]
+        return [rows.arranged(values, columns)]
 
     slots = [Slot(matrix.name, g.dtype, (*rows.stored_shape, columns))]
     if is_quantized:
@@ -161,4 +168,4 @@ def _biases(g: Emitter, bias: Node | None, rows: _Rows) -> Value | None:
         return None
     weight = weight_of(bias)
     slot = Slot(weight.name, g.dtype, rows.stored_shape)
-    return g.stored((weight, rows), [slot], lambda: [rows.arranged(weight.values())])[0]
+    return g.stored((weight, rows), [slot], lambda: [rows.arranged(weight.values(), 1)])[0]

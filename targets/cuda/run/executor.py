@@ -10,12 +10,12 @@ import onnxruntime as ort
 
 from aotpack.runtime.errors import EngineError, PackageError, PluginError
 from aotpack.runtime.package import Package
-from aotpack.runtime.replay import has_experts
 from aotpack.runtime.targets import Array, Draw, ExecutorOptions, how_to_install
 from aotpack.targets.cuda.run.describe import cache_bytes_per_token, state_bytes
 from aotpack.targets.cuda.run.driver import count_gpus
 from aotpack.targets.cuda.run.gpu import Gpu, has_provider, open_gpu
 from aotpack.targets.cuda.run.gpu_program import GpuProgram, Outputs
+from aotpack.targets.cuda.run.refusals import AMPERE, require_runnable
 from aotpack.targets.cuda.run.sampler import Sampler
 from aotpack.targets.cuda.run.shapes import MAX_FLASH_HEAD_DIM, Pages
 from aotpack.targets.cuda.run.steps import EXTRA_STATE_ROWS, Layer, State, Step, make_step
@@ -23,7 +23,6 @@ from aotpack.targets.cuda.run.warm_up import usual_steps
 from aotpack.targets.executor_errors import allocating_cache, require_layout
 
 LAYOUT_VERSION = 2
-_AMPERE = (8, 0)
 
 logger = logging.getLogger("aotpack")
 
@@ -66,7 +65,7 @@ class CudaExecutor:
         self._gpu = gpu = None if options.device == "cpu" else open_gpu(options.device)
         self.device = gpu.name if gpu else "cpu"
         if gpu:
-            _require_capability(package, gpu)
+            require_runnable(package, gpu)
         else:
             _announce_check_route()
         self._options = options
@@ -163,7 +162,7 @@ class CudaExecutor:
         copy a whole context for it, and a recurrent op a whole state."""
         layers: list[Layer] = self._settings["layers"].get("decoder", [])
         is_flash = all(layer["head_dim"] <= MAX_FLASH_HEAD_DIM for layer in layers)
-        is_flash &= not self._gpu or self._gpu.driver.capability >= _AMPERE
+        is_flash &= not self._gpu or self._gpu.driver.capability >= AMPERE
         return self._options.max_num_seqs if is_flash and not self.state_bytes else 0
 
     def _cache_shapes(self, program: str, blocks: int) -> dict[str, tuple[int, ...]]:
@@ -189,21 +188,6 @@ def _open_sampler(gpu: Gpu, most_draws: int) -> Sampler:
     except OSError as error:
         cure = how_to_install("aotpack[cuda]")
         raise PluginError(f"the cuda target needs NVRTC ({error}): {cure}") from None
-
-
-def _require_capability(package: Package, gpu: Gpu) -> None:
-    """ONNX Runtime would load such a package, and fail at its first request."""
-    needs = {
-        "its experts": has_experts(package),
-        "its attention sinks": "biased_paged_attention" in package.manifest["ops"],
-        "its bfloat16": package.manifest["target_settings"]["activations"] == "bfloat16",
-    }
-    capability = gpu.driver.capability
-    if capability < _AMPERE and (reasons := [reason for reason, holds in needs.items() if holds]):
-        raise PackageError(
-            f"{package.name} needs compute capability 8.0 for {' and '.join(reasons)}, and "
-            f"{gpu.name} has {capability[0]}.{capability[1]}"
-        )
 
 
 def _announce_check_route() -> None:

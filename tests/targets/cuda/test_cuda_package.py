@@ -4,7 +4,9 @@ import re
 import sys
 import zipfile
 from collections import Counter
+from contextlib import nullcontext
 from pathlib import Path
+from types import SimpleNamespace
 
 import onnx
 import pytest
@@ -19,6 +21,7 @@ from aotpack.runtime.replay import replay
 from aotpack.targets.cuda.run import gpu
 from aotpack.targets.cuda.run.executor import CudaExecutor
 from aotpack.targets.cuda.run.gpu import ort
+from aotpack.targets.cuda.run.refusals import require_runnable
 
 
 @pytest.fixture
@@ -74,6 +77,37 @@ def test_a_package_of_the_first_layout_still_runs():
     package = Package.open(Path(__file__).parents[2] / "fixtures" / "format-1-cuda.pkg")
     assert package.manifest["target_settings"]["layout_version"] == 1
     assert "recorded logits" in replay(package, CudaExecutor.find_device() or "cpu")
+
+
+@pytest.mark.parametrize(("weights", "groups"), [("int8", 1), ("int4", 2)])
+def test_int4_experts_have_an_even_number_of_groups(weights, groups, tmp_path):
+    """The CUDA kernel misreads the zero points of others. The first `down` has 20 inputs."""
+    cases = CompiledCases(["experts"], tmp_path / "case.pkg", target="cuda", weights=weights)
+    graph = graph_of(cases.package, "experts")
+    scales = next(node for node in graph.node if node.op_type == "QMoE").input[6]
+    assert next(t.dims for t in graph.initializer if t.name == scales) == [7, 128, groups]
+
+
+@pytest.mark.parametrize(
+    ("layout", "weights", "inner", "is_refused"),
+    [
+        (1, "int4", 192, True),
+        (1, "int4", 200, False),
+        (1, "int8", 192, False),
+        (2, "int4", 192, False),
+    ],
+)
+def test_a_gpu_refuses_int4_experts_that_were_not_padded(layout, weights, inner, is_refused):
+    matrices = {"gate_up": [4 * inner, 128], "down": [256, inner]}
+    arguments = {name: {"shape": shape, "format": weights} for name, shape in matrices.items()}
+    settings = {"layout_version": layout, "activations": "float16"}
+    package = SimpleNamespace(
+        name="old.pkg",
+        manifest={"target_settings": settings, "programs": ["decoder"], "ops": ["fused_moe"]},
+        json=lambda _: {"nodes": [{"op": "fused_moe", "arguments": arguments}]},
+    )
+    with pytest.raises(PackageError, match="Build it again") if is_refused else nullcontext():
+        require_runnable(package, SimpleNamespace(driver=SimpleNamespace(capability=(9, 0))))
 
 
 @pytest.mark.parametrize(
