@@ -96,7 +96,7 @@ def run(models: dict[str, Writer], scratch: Path, device: str, rounds: int) -> I
         ):
             tests = threads.submit(run_tests)
             prepared = list(threads.map(prepare, (text, vision)))
-        yield f"\n- Tests: {tests.result()}"
+        yield f"\n- Tests: {tests.result().stdout.splitlines()[-1]}"
         yield from (f"- {checked}" for checked, _ in prepared)
 
         text_peers, vision_peers = (peers for _, peers in prepared)
@@ -107,6 +107,8 @@ def run(models: dict[str, Writer], scratch: Path, device: str, rounds: int) -> I
                 yield from compare_workloads(folder, [ours, *peers], rounds, bandwidth)
         ours = start(scripts[vision], vision, OURS)
         yield from compare_first_token(vision, [ours, *vision_peers], rounds)
+    if tests.result().returncode:  # only now, so that one run on a new device tells all
+        raise SystemExit("The tests failed.")
 
 
 def describe_host(device: str) -> str:
@@ -132,15 +134,15 @@ def share_the_cores() -> None:
     torch.set_num_threads(quarter_of_the_cores())
 
 
-def run_tests() -> str:
+def run_tests() -> subprocess.CompletedProcess[str]:
     files = [HERE.parent / "tests" / "targets" / "cuda" / name for name in TESTS]
     options = ["-q", "-m", "not slow", f"--numprocesses={2 * quarter_of_the_cores()}"]
     result = subprocess.run(
         [sys.executable, "-m", "pytest", *options, *files], stdout=subprocess.PIPE, text=True
     )
     if result.returncode:
-        raise SystemExit(result.stdout)
-    return result.stdout.splitlines()[-1]
+        print(result.stdout, file=sys.stderr)
+    return result
 
 
 def package_in(folder: Path) -> Path:
