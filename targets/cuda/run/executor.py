@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib.util import find_spec
 from typing import NamedTuple, Protocol, cast
 
@@ -22,7 +22,7 @@ from aotpack.targets.cuda.run.steps import EXTRA_STATE_ROWS, Layer, State, Step,
 from aotpack.targets.cuda.run.warm_up import usual_steps
 from aotpack.targets.executor_errors import allocating_cache, require_layout
 
-LAYOUT_VERSION = 2
+LAYOUT_VERSION = 3
 
 logger = logging.getLogger("aotpack")
 
@@ -111,7 +111,7 @@ class CudaExecutor:
         return self._gpu.driver.bandwidth() if self._gpu else None
 
     def allocate_cache(self, blocks: int) -> None:
-        self._pages = Pages(self.block_size, blocks, self._most_prompts())
+        self._pages = Pages(self.block_size, blocks, self._most_prompt_rows())
         with allocating_cache(blocks * self.block_bytes, self.device, Exception):
             for name, program in self._programs.items():
                 for part, shape in self._cache_shapes(name, blocks + 1).items():
@@ -148,6 +148,9 @@ class CudaExecutor:
         return _LaunchedStep(self._gpu, program, outputs, tokens)
 
     def close(self) -> None:
+        if self._gpu:
+            with suppress(RuntimeError):  # a failed GPU runs nothing more
+                self._gpu.driver.wait()  # a step that nobody waited for still uses its buffers
         self._programs, self._sampler = {}, None
 
     def _make_step(self, program: str, inputs: Mapping[str, Array]) -> Step:
@@ -157,7 +160,7 @@ class CudaExecutor:
         with _reporting(program, self.device):
             return self._programs[program].run(step)
 
-    def _most_prompts(self) -> int:
+    def _most_prompt_rows(self) -> int:
         """Only FlashAttention does next to nothing for a request of padding. The other kernels
         copy a whole context for it, and a recurrent op a whole state."""
         layers: list[Layer] = self._settings["layers"].get("decoder", [])

@@ -1,7 +1,6 @@
 """Finding a GPU, opening a session on it, and its memory."""
 
 import logging
-import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import redirect_stdout
@@ -24,6 +23,8 @@ _SESSION_CONFIG = {
     "ep.cuda.fpa_intb_gemm": "1",  # int8 and int4 on tensor cores
     # It would move a bias into its product, which those kernels then refuse.
     "optimization.disable_specified_optimizers": "MatMulNBitsFusion",
+    # It would check the block tables that the engine has just made, with two kernels in each layer.
+    "session.paged_attention.skip_input_sanitizer": "1",
     # An arena grows by doubling, so weights in one could take twice their size.
     "session.use_device_allocator_for_initializers": "1",
 }
@@ -53,8 +54,6 @@ def open_gpu(device: str | None) -> "Gpu":
     if int(index or 0) >= count:
         raise OptionError(f"--device {device} is past this host's last GPU, cuda:{count - 1}")
     ort.set_default_logger_severity(LOG_ERRORS_ONLY)  # or it warns of each session and each state
-    # It would check the block tables that the engine has just made, with two kernels in each layer.
-    os.environ.setdefault("ORT_PAGED_ATTENTION_SKIP_SANITIZER", "1")
     with redirect_stdout(sys.stderr):  # it prints what it cannot load
         ort.preload_dlls()
     return Gpu(int(index or 0))

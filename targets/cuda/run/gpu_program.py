@@ -83,7 +83,7 @@ class GpuProgram:
     def _replay(self, step: Step, batch: int) -> list[Any]:
         """ONNX Runtime captures a graph the first time that it meets its number, and to do so runs
         it several times. Keys may be written again, but a state must advance only once."""
-        shapes = tuple(array.shape for array in step.arrays.values())
+        shapes = tuple(array.shape for array in step.arrays.values())  # which decide the bounds
         if shapes not in self._replays:
             self._replays[shapes] = self._prepare_replay(step, batch)
             if self._states:

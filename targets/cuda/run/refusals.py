@@ -6,12 +6,15 @@ from aotpack.runtime.replay import has_experts
 from aotpack.targets.cuda.run.gpu import Gpu
 
 AMPERE = (8, 0)
-_GROUP = 64
+_GROUP = 64  # inputs that share a zero point
+_PADDED = 3  # the first layout that pads int4 experts
 
 
 def require_runnable(package: Package, gpu: Gpu) -> None:
     _require_capability(package, gpu)
-    if package.manifest["target_settings"]["layout_version"] == 1 and _has_odd_experts(package):
+    if package.manifest["target_settings"]["layout_version"] < _PADDED and _has_odd_experts(
+        package
+    ):
         raise PackageError(
             f"{package.name} has int4 experts with an odd number of groups, which ONNX Runtime "
             "misreads on a GPU. Build it again, or pass --device cpu."
@@ -33,7 +36,6 @@ def _require_capability(package: Package, gpu: Gpu) -> None:
 
 
 def _has_odd_experts(package: Package) -> bool:
-    """Later layouts pad them."""
     graphs = (package.json(f"graphs/{name}.json") for name in package.manifest["programs"])
     layers = (
         [node["arguments"][part] for part in ("gate_up", "down")]

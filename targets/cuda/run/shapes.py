@@ -14,7 +14,8 @@ _FEWEST_TOKENS, _TOKEN_MULTIPLE = 8, 64
 class Pages(NamedTuple):
     block_size: int
     spare_block: int  # what padding writes to
-    most_prompts: int = 0  # requests, in a padded step that is not all decode
+    # The most requests, or outputs, of a step with prompts that is padded. With 0, none is.
+    most_prompt_rows: int = 0
 
 
 class Shape(NamedTuple):
@@ -42,9 +43,9 @@ def padded_shape(sizes: Mapping[str, int], longest: int, pages: Pages) -> Shape 
         batch, blocks = padded_batch(requests), _power_of_two(-(-longest // pages.block_size))
         return Shape(batch, batch, batch, blocks, 1, blocks // 2 * pages.block_size + 1)
     rows = max(requests, outputs)
-    if rows > pages.most_prompts or tokens > MOST_PROMPT_TOKENS or longest > PROMPT_CONTEXT:
+    if rows > pages.most_prompt_rows or tokens > MOST_PROMPT_TOKENS or longest > PROMPT_CONTEXT:
         return None
-    batch, tokens = padded_prompts(rows, pages), padded_tokens(tokens)
+    batch, tokens = padded_prompt_rows(rows, pages), padded_tokens(tokens)
     # One more request takes the tokens of padding.
     return Shape(tokens, batch + 1, batch, PROMPT_CONTEXT // pages.block_size, tokens, 1)
 
@@ -53,10 +54,10 @@ def padded_batch(requests: int) -> int:
     return _padded(requests, _BATCH_MULTIPLE)
 
 
-def padded_prompts(requests: int, pages: Pages) -> int:
+def padded_prompt_rows(rows: int, pages: Pages) -> int:
     """A power of four: these cost little, and each size takes a graph for each count of tokens."""
-    bits = (requests - 1).bit_length()
-    return min(1 << bits + bits % 2, pages.most_prompts)
+    bits = (rows - 1).bit_length()
+    return min(1 << (bits + bits % 2), pages.most_prompt_rows)
 
 
 def padded_tokens(tokens: int) -> int:

@@ -12,7 +12,7 @@ from aotpack.targets.cuda.run.shapes import (
     MOST_PROMPT_TOKENS,
     Pages,
     padded_batch,
-    padded_prompts,
+    padded_prompt_rows,
     padded_tokens,
 )
 from aotpack.targets.cuda.run.steps import Step, leaving_states, make_step
@@ -55,7 +55,7 @@ def usual_steps(
             yield step(batch, batch, batch, pages.block_size << power)
     for size in _each_size(padded_tokens, min(tokens, MOST_PROMPT_TOKENS)):
         for batch in _each_size(
-            partial(padded_prompts, pages=pages), min(size, pages.most_prompts)
+            partial(padded_prompt_rows, pages=pages), min(size, pages.most_prompt_rows)
         ):
             yield step(size, 1, batch)
 

@@ -19,7 +19,7 @@ from aotpack.targets.cuda.run.shapes import Pages
 from aotpack.targets.cuda.run.steps import BOUNDS, Step, make_step
 from aotpack.targets.cuda.run.warm_up import usual_steps
 
-PAGES = Pages(block_size=256, spare_block=99, most_prompts=20)
+PAGES = Pages(block_size=256, spare_block=99, most_prompt_rows=20)
 NAMES = ["token_ids", "block_table", "paging.query_starts", "paging.past_lengths", BOUNDS]
 
 
@@ -37,6 +37,9 @@ class CapturingSession(ort.InferenceSession):
 
 class HostDriver:
     capability = 9, 0
+
+    def wait(self):
+        pass
 
     def fill_with_zeros(self, address, size):
         ctypes.memset(address, 0, size)
@@ -163,12 +166,12 @@ def test_other_steps_are_not_replayed(spec):
     assert step_for(spec, [30], new=30, outputs=30).batch is None
     assert step_for(spec, [513], new=513).batch is None
     assert step_for(spec, [4097], new=2).batch is None
-    assert step_for(spec, [9], new=2, pages=PAGES._replace(most_prompts=0)).batch is None
+    assert step_for(spec, [9], new=2, pages=PAGES._replace(most_prompt_rows=0)).batch is None
 
 
 @pytest.mark.parametrize(("requests", "tokens"), [(1, 7), (20, 100), (64, 2048)])
 def test_every_shape_up_to_the_usual_context_is_met_at_the_start(requests, tokens, spec):
-    pages = PAGES._replace(most_prompts=requests)
+    pages = PAGES._replace(most_prompt_rows=requests)
     options = EngineOptions(max_num_seqs=requests, max_num_batched_tokens=tokens).for_executor()
 
     def shapes(steps):

@@ -76,8 +76,8 @@ def test_tokens_drawn_on_the_gpu_are_those_drawn_on_the_host(speculation, packag
     """A request that asks for logprobs is drawn on the host. Here both kinds share their steps."""
     prompts = [[5 + i, 6, 7] * 4 for i in range(6) for _ in range(2)]
     params = [
-        SamplingParams(temperature=i % 3 / 2, top_p=0.9, seed=i, max_tokens=24, logprobs=logprobs)
-        for i in range(6)
+        SamplingParams(temperature=heat, top_p=0.9, seed=i, max_tokens=60, logprobs=logprobs)
+        for i, heat in enumerate([0, 0.05, 0.1, 0.2, 0.5, 1])  # the cooler repeat, and get drafts
         for logprobs in (None, 0)
     ]
     with LLM(package("qwen3", "f16", "cuda"), speculative_config=speculation) as llm:

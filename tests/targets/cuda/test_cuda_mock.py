@@ -190,6 +190,7 @@ def test_a_step_is_waited_for_once_and_copies_back_only_logits_that_are_read(
     """The sampler writes its tokens to pinned memory."""
     record = run("steps_with", package("qwen3", "int8", "cuda"), params, sm=90)
     assert (record.replays, record.waits, record.reads) == (4, 4, reads)
+    assert not [kernel for kernel in record.kernels if "Sanitize" in kernel]
     assert record.launches == 4 - reads and ("sample_tokens" in record.kernels) == (not reads)
 
 

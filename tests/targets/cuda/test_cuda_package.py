@@ -92,9 +92,10 @@ def test_int4_experts_have_an_even_number_of_groups(weights, groups, tmp_path):
     ("layout", "weights", "inner", "is_refused"),
     [
         (1, "int4", 192, True),
+        (2, "int4", 192, True),
         (1, "int4", 200, False),
         (1, "int8", 192, False),
-        (2, "int4", 192, False),
+        (3, "int4", 192, False),
     ],
 )
 def test_a_gpu_refuses_int4_experts_that_were_not_padded(layout, weights, inner, is_refused):
