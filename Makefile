@@ -8,7 +8,8 @@ MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 PACKAGE := artifacts/SmolLM2-135M-Instruct-cpu.pkg
 C_SOURCES := $(wildcard targets/cpu/native/*.[ch] targets/cpu/native/*/*.[ch] tests/targets/cpu/*.h \
 	targets/cpu/library/*.[ch] tests/targets/cpu/*.c tests/targets/cpu/library/*.c examples/c/*.c \
-	examples/plugins/*/*/*.c targets/cuda/run/*.cu tests/targets/cuda/mock/*.[ch])
+	examples/plugins/*/*/*.c targets/cuda/run/*.cu tests/targets/cuda/*.cpp \
+	tests/targets/cuda/mock/*.[ch])
 
 .PHONY: demo test test-all test-webgpu test-cuda-mock test-gpu test-libtpu test-census census \
 	lint format peers

@@ -38,8 +38,8 @@ from support.vision_checkpoints import write_vision_model
 OURS = "aotpack:int8"
 WORKLOADS = ("prefill", "decode", "serve")
 IMAGE = "1024x768"
-# The ops, and the package of an earlier layout, run on the GPU if there is one.
-TESTS = ("test_cuda_device.py", "test_cuda_ops.py", "test_cuda_package.py")
+# The ops, the sampler and the package of an earlier layout run on the GPU if there is one.
+TESTS = ("test_cuda_device.py", "test_cuda_ops.py", "test_cuda_package.py", "test_cuda_sampler.py")
 
 Writer = Callable[[Path], Path]
 FULL_SIZE: dict[str, Writer] = {

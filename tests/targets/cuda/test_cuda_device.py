@@ -6,10 +6,7 @@ import pytest
 from aotpack.builder.conformance import check_model, check_pooling_model
 from aotpack.runtime import LLM, SamplingParams
 from aotpack.targets.cuda.run.executor import CudaExecutor
-from aotpack.targets.cuda.run.gpu import open_gpu
-from aotpack.targets.cuda.run.sampler import Sampler
 from support.checkpoints import TEXT_MODELS
-from support.draws import WIDTHS, check_draws, check_rows_that_are_not_finite
 from support.vision_checkpoints import VISION_MODELS
 
 pytestmark = [
@@ -45,30 +42,6 @@ def test_a_model_equals_transformers_in_every_way(name, weights, checkpoint, pac
 )
 def test_a_pooling_model_equals_transformers_in_every_way(name, weights, checkpoint, package):
     check_pooling_model(package(name, weights, "cuda"), checkpoint(name), device="cuda")
-
-
-@pytest.fixture(scope="module")
-def sample():
-    gpu = open_gpu("cuda")
-    sampler = Sampler(gpu.driver, most_draws=512)
-
-    def on_the_gpu(logits, draws):
-        buffer = gpu.allocate(logits.shape, "float32")
-        gpu.driver.write(buffer.data_ptr(), logits)
-        tokens = sampler.start(buffer.data_ptr(), logits.shape[1], draws)
-        gpu.driver.wait()
-        return tokens.tolist()
-
-    return on_the_gpu
-
-
-@pytest.mark.parametrize("width", [*WIDTHS, 151_936])
-def test_the_sampler_draws_what_numpy_does(width, sample):
-    check_draws(sample, width)
-
-
-def test_a_row_that_is_not_finite_gets_no_token(sample):
-    check_rows_that_are_not_finite(sample)
 
 
 @pytest.mark.parametrize("speculation", [None, {"method": "ngram", "num_speculative_tokens": 3}])
