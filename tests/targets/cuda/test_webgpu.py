@@ -37,7 +37,7 @@ pytestmark = pytest.mark.slow
 
 class WebGpu(Gpu):
     kind = "webgpu"
-    driver = SimpleNamespace(capability=lambda: (9, 0), free_memory=lambda: 1 << 30)
+    driver = SimpleNamespace(capability=(9, 0), free_memory=lambda: 1 << 30, wait=lambda: None)
 
     def __init__(self, device):
         super().__init__(0)
@@ -89,6 +89,7 @@ def webgpu():
         except ort.capi.onnxruntime_pybind11_state.EPFail:
             pytest.skip("WebGPU has no Vulkan driver: install micromamba, and `make test-webgpu`")
         patch.setattr(executor, "open_gpu", lambda _: gpu)
+        patch.setattr(executor, "_open_sampler", lambda *_: None)  # its kernel is CUDA's
         # Only CUDA has SwiGLU and RMSNormRotary. A rotary that is not ours is joined to nothing.
         patch.delitem(LOWERINGS, "gated_activation")
         patch.setitem(LOWERINGS, "apply_rotary_emb", partial(LOWERINGS["apply_rotary_emb"]))
