@@ -20,7 +20,7 @@ TARGET = Target(
     run_needs=("onnxruntime",),
     requirement="aotpack[cuda]",
     hardware=(
-        "has not run on an NVIDIA GPU; the same file has run on ONNX Runtime's CPU kernels with "
-        "reference attention, and on its CUDA provider over a mock that checks no numbers"
+        "its ops and tiny models have run on an H100; sampling on the GPU and padded prompts have "
+        "met only emulation, and a mock that checks no numbers"
     ),
 )
