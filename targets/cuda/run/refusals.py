@@ -1,5 +1,8 @@
 """Packages that ONNX Runtime would load on a GPU, and then fail on or answer wrongly."""
 
+from collections.abc import Iterator
+from typing import Any
+
 from aotpack.runtime.errors import PackageError
 from aotpack.runtime.package import Package
 from aotpack.runtime.replay import has_experts
@@ -7,14 +10,14 @@ from aotpack.targets.cuda.run.gpu import Gpu
 
 AMPERE = (8, 0)
 _GROUP = 64  # inputs that share a zero point
+_EXPERT_MATRICES = {"fused_moe": ("gate_up", "down"), "routed_experts": ("up", "down")}
 _PADDED = 3  # the first layout that pads int4 experts
 
 
 def require_runnable(package: Package, gpu: Gpu) -> None:
     _require_capability(package, gpu)
-    if package.manifest["target_settings"]["layout_version"] < _PADDED and _has_odd_experts(
-        package
-    ):
+    layout = package.manifest["target_settings"]["layout_version"]
+    if layout < _PADDED and has_experts(package) and any(map(_has_odd_groups, _experts(package))):
         raise PackageError(
             f"{package.name} has int4 experts with an odd number of groups, which ONNX Runtime "
             "misreads on a GPU. Build it again, or pass --device cpu."
@@ -35,16 +38,14 @@ def _require_capability(package: Package, gpu: Gpu) -> None:
         )
 
 
-def _has_odd_experts(package: Package) -> bool:
-    graphs = (package.json(f"graphs/{name}.json") for name in package.manifest["programs"])
-    layers = (
-        [node["arguments"][part] for part in ("gate_up", "down")]
-        for graph in (graphs if has_experts(package) else ())
-        for node in graph["nodes"]
-        if node["op"] == "fused_moe"
-    )
-    return any(
-        all(matrix["format"] == "int4" for matrix in layer)
-        and any(-(-matrix["shape"][1] // _GROUP) % 2 for matrix in layer)
-        for layer in layers
-    )
+def _experts(package: Package) -> Iterator[list[dict[str, Any]]]:
+    """The two matrices of each layer that has them."""
+    for program in package.manifest["programs"]:
+        for node in package.json(f"graphs/{program}.json")["nodes"]:
+            if names := _EXPERT_MATRICES.get(node["op"]):
+                yield [node["arguments"][name] for name in names]
+
+
+def _has_odd_groups(matrices: list[dict[str, Any]]) -> bool:
+    is_int4 = all(matrix["format"] == "int4" for matrix in matrices)
+    return is_int4 and any(-(-matrix["shape"][1] // _GROUP) % 2 for matrix in matrices)

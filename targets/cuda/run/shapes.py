@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-MAX_FLASH_HEAD_DIM = 256
+MAX_FLASH_HEAD_DIM = 256  # wider heads get a slower kernel, which has no sinks
 MOST_PROMPT_TOKENS = 512  # a longer step keeps the GPU busy while its kernels are launched
 PROMPT_CONTEXT = 4096  # and so does a longer context
 _TEXT_SIZES = ("tokens", "requests", "outputs", "bounds")

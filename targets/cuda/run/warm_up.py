@@ -53,10 +53,9 @@ def usual_steps(
     for batch in _each_size(padded_batch, requests):
         for power in reversed(range((most_blocks - 1).bit_length() + 1)):
             yield step(batch, batch, batch, pages.block_size << power)
+    padded_rows = partial(padded_prompt_rows, pages=pages)
     for size in _each_size(padded_tokens, min(tokens, MOST_PROMPT_TOKENS)):
-        for batch in _each_size(
-            partial(padded_prompt_rows, pages=pages), min(size, pages.most_prompt_rows)
-        ):
+        for batch in _each_size(padded_rows, min(size, pages.most_prompt_rows)):
             yield step(size, 1, batch)
 
 

@@ -98,14 +98,17 @@ def test_int4_experts_have_an_even_number_of_groups(weights, groups, tmp_path):
         (3, "int4", 192, False),
     ],
 )
-def test_a_gpu_refuses_int4_experts_that_were_not_padded(layout, weights, inner, is_refused):
-    matrices = {"gate_up": [4 * inner, 128], "down": [256, inner]}
+@pytest.mark.parametrize(("op", "up"), [("fused_moe", "gate_up"), ("routed_experts", "up")])
+def test_a_gpu_refuses_int4_experts_that_were_not_padded(
+    op, up, layout, weights, inner, is_refused
+):
+    matrices = {up: [4 * inner, 128], "down": [256, inner]}
     arguments = {name: {"shape": shape, "format": weights} for name, shape in matrices.items()}
     settings = {"layout_version": layout, "activations": "float16"}
     package = SimpleNamespace(
         name="old.pkg",
-        manifest={"target_settings": settings, "programs": ["decoder"], "ops": ["fused_moe"]},
-        json=lambda _: {"nodes": [{"op": "fused_moe", "arguments": arguments}]},
+        manifest={"target_settings": settings, "programs": ["decoder"], "ops": [op]},
+        json=lambda _: {"nodes": [{"op": op, "arguments": arguments}]},
     )
     with pytest.raises(PackageError, match="Build it again") if is_refused else nullcontext():
         require_runnable(package, SimpleNamespace(driver=SimpleNamespace(capability=(9, 0))))
