@@ -48,6 +48,9 @@ class Compiler(Protocol):
     place of its own estimate, and `plain_ops(graphs)`, which names the ops for which some layer
     gets no fused kernel.
 
+    One may have a method `finish(package, writer)`, which adds the members that depend on the
+    manifest. It is called after `compile`, for a whole model and not for single ops under test.
+
     One whose `takes_cache_groups(decoder)` says so may get attention layers with several block
     tables. Each table's layers fill a block alone, and `layer` counts within them. A window's old
     blocks are freed.

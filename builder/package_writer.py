@@ -40,10 +40,6 @@ class PackageWriter:
     def add_json(self, name: str, content: Any) -> None:
         self.add(name, json.dumps(content, separators=(",", ":")).encode())
 
-    def read(self, name: str) -> bytes:
-        with zipfile.ZipFile(self._file) as archive:
-            return archive.read(name)
-
     def preview(self, manifest: Manifest) -> Package:
         """The members so far, as the runtime will see them."""
         return Package(self._file, self._name, manifest)

@@ -120,6 +120,8 @@ def _compile(
         members=writer.members,
         verification={"verified": False, "variants": []},
     )
+    if finish := getattr(compiler, "finish", None):
+        finish(writer.preview(manifest), writer)
 
     package = writer.preview(manifest)
     manifest["verification"] = (

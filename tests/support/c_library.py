@@ -23,9 +23,9 @@ Status = enum.IntEnum(
 )
 
 
-def sized_struct(**fields):
+def sized_struct(earlier=None, /, **fields):
     class Struct(ctypes.Structure):
-        _fields_ = (("size", c_uint32), *fields.items())
+        _fields_ = (*(earlier._fields_ if earlier else [("size", c_uint32)]), *fields.items())
 
         def __init__(self, **values):
             super().__init__(**{"size": ctypes.sizeof(self), **values})
@@ -33,9 +33,12 @@ def sized_struct(**fields):
     return Struct
 
 
-# These are the structs of the first release, which every later library must take. Test a new field
-# with a struct of its own.
-Options = sized_struct(
+def fitting(released, current, fields):
+    """The first release's struct wherever it will do, since every later library must take it."""
+    return (released if fields.keys() <= dict(released._fields_).keys() else current)(**fields)
+
+
+ReleasedOptions = sized_struct(
     threads=c_uint32, max_model_len=c_uint32, verify_checksums=c_uint32, variant=c_char_p
 )
 Info = sized_struct(
@@ -45,11 +48,16 @@ Info = sized_struct(
     embedding_width=c_size_t,
     cache_bytes=c_size_t,
     variant=c_char_p,
+    takes_messages=c_uint32,
+    takes_images=c_uint32,
+    takes_clips=c_uint32,
+    label_count=c_uint32,
+    labels=POINTER(c_char_p),
 )
-Prompt = sized_struct(
+ReleasedPrompt = sized_struct(
     verbatim=c_uint32, text=c_char_p, token_ids=POINTER(c_int32), token_count=c_size_t
 )
-Sampling = sized_struct(
+ReleasedSampling = sized_struct(
     max_tokens=c_uint32,
     ignore_eos=c_uint32,
     temperature=c_float,
@@ -60,6 +68,38 @@ Sampling = sized_struct(
 )
 Token = sized_struct(
     id=c_int32, text=c_void_p, text_bytes=c_size_t, finish=c_int, cached_tokens=c_uint32
+)
+ShouldCancel = ctypes.CFUNCTYPE(c_int, c_void_p)
+Options = sized_struct(ReleasedOptions, should_cancel=ShouldCancel, cancel_context=c_void_p)
+Image = sized_struct(
+    width=c_uint32,
+    height=c_uint32,
+    channels=c_uint32,
+    stride=c_size_t,
+    pixels=c_void_p,
+    frames=POINTER(c_void_p),
+    frame_count=c_size_t,
+    fps=ctypes.c_double,
+    min_pixels=c_uint32,
+    max_pixels=c_uint32,
+)
+Message = sized_struct(role=c_char_p, text=c_char_p, images=POINTER(Image), image_count=c_size_t)
+Prompt = sized_struct(
+    ReleasedPrompt,
+    messages=POINTER(Message),
+    message_count=c_size_t,
+    images=POINTER(Image),
+    image_count=c_size_t,
+    thinking=c_int,
+)
+Sampling = sized_struct(
+    ReleasedSampling,
+    repetition_penalty=c_float,
+    presence_penalty=c_float,
+    frequency_penalty=c_float,
+    model_defaults=c_uint32,
+    stop=POINTER(c_char_p),
+    stop_count=c_size_t,
 )
 Callback = ctypes.CFUNCTYPE(c_int, POINTER(Token), c_void_p)
 
@@ -80,7 +120,7 @@ class Model:
     def __init__(self, folder, library=None, **options):
         self.library = ctypes.CDLL(str(library or folder / "libaotpack.so"))
         self.handle = c_void_p()
-        options = Options(**{"threads": 1, **options})
+        self._options = options = fitting(ReleasedOptions, Options, {"threads": 1, **options})
         self.call("open", bytes(folder), byref(options), byref(self.handle))
         self.library.aotpack_describe.restype = POINTER(Info)
         self.info = self.library.aotpack_describe(self.handle).contents
@@ -97,13 +137,13 @@ class Model:
             raise LibraryError(f"{Status(status).name}: {error.value.decode()}")
 
     def tokenize(self, prompt, **fields):
-        prompt, count = _prompt(prompt, **fields), c_size_t()
+        prompt, count = byref(c_prompt(prompt, **fields)), c_size_t()
         self.call("tokenize", self.handle, prompt, None, c_size_t(0), byref(count))
         ids = (c_int32 * count.value)()
         self.call("tokenize", self.handle, prompt, ids, count, byref(count))
         return list(ids)
 
-    def generate(self, prompt, cancels=lambda answer: False, **sampling):
+    def generate(self, prompt, cancels=lambda answer: False, stop=(), **sampling):
         answer = Answer()
 
         @Callback
@@ -115,24 +155,71 @@ class Model:
             answer.cached_tokens = token.cached_tokens
             return bool(cancels(answer))
 
-        sampling = byref(Sampling(**sampling))
-        self.call("generate", self.handle, _prompt(prompt), sampling, receive, None)
+        if stop:
+            sampling |= {"stop": array_of(c_char_p, map(_encoded, stop)), "stop_count": len(stop)}
+        sampling = byref(fitting(ReleasedSampling, Sampling, sampling))
+        self.call("generate", self.handle, byref(c_prompt(prompt)), sampling, receive, None)
         return answer
 
     def embed(self, prompt, capacity=None):
         embedding = (c_float * (capacity or self.info.embedding_width))()
-        self.call("embed", self.handle, _prompt(prompt), embedding, c_size_t(len(embedding)))
+        prompt = byref(c_prompt(prompt))
+        self.call("embed", self.handle, prompt, embedding, c_size_t(len(embedding)))
         return np.array(embedding, np.float32)
 
     def reset(self):
         self.call("reset", self.handle)
 
 
-def _prompt(prompt, **fields):
-    if isinstance(prompt, list):
-        ids = (c_int32 * len(prompt))(*prompt)
-        return byref(Prompt(token_ids=ids, token_count=len(prompt), **fields))
-    return byref(Prompt(text=prompt.encode() if isinstance(prompt, str) else prompt, **fields))
+def array_of(kind, items):
+    items = list(items)
+    return (kind * len(items))(*items)
+
+
+def c_prompt(prompt, images=(), **fields):
+    """Of text, token ids, or `c_message`s. A struct stays as it is."""
+    if isinstance(prompt, ctypes.Structure):
+        return prompt
+    if not isinstance(prompt, list):
+        fields["text"] = _encoded(prompt)
+    elif prompt and isinstance(prompt[0], Message):
+        fields |= {"messages": array_of(Message, prompt), "message_count": len(prompt)}
+    else:
+        fields |= {"token_ids": array_of(c_int32, prompt), "token_count": len(prompt)}
+    return fitting(ReleasedPrompt, Prompt, fields | _with_images(images))
+
+
+def c_message(role, text, *images):
+    return Message(role=_encoded(role), text=_encoded(text), **_with_images(images))
+
+
+def c_image(picture, **fields):
+    """Of a Pillow image, or an array of [height, width, channels], or a clip's array of those."""
+    pixels = np.asarray(picture)
+    height, width, channels = pixels.shape[-3:]
+    given = {"width": width, "height": height, "channels": channels, "stride": pixels.strides[-3]}
+    if pixels.ndim == 4:
+        given["frames"] = array_of(c_void_p, (_address(frame) for frame in pixels))
+        given["frame_count"] = len(pixels)
+    else:
+        given["pixels"] = _address(pixels)
+    _PIXELS_IN_USE.append(pixels)
+    return Image(**given | fields)
+
+
+_PIXELS_IN_USE = []  # a struct that holds an address does not keep its array alive
+
+
+def _address(pixels):
+    return pixels.ctypes.data
+
+
+def _with_images(images):
+    return {"images": array_of(Image, images), "image_count": len(images)} if images else {}
+
+
+def _encoded(text):
+    return text.encode() if isinstance(text, str) else text
 
 
 def unpack(package, folder, *flags):
@@ -151,8 +238,9 @@ def run_tool(program, *arguments, **options):
     return result.stdout
 
 
-def compile_example(folder, compiler="gcc"):
+def compile_example(folder, compiler="gcc", name="generate"):
     strictly = ("-std=c99", "-pedantic", "-Wall", "-Wextra", "-Werror")
     linking = (f"-L{folder}", "-laotpack", f"-Wl,-rpath,{folder}")
-    run_tool(compiler, *strictly, EXAMPLE, f"-I{folder}", *linking, "-o", folder / "generate")
-    return folder / "generate"
+    source = EXAMPLE.with_stem(name)
+    run_tool(compiler, *strictly, source, f"-I{folder}", *linking, "-o", folder / name)
+    return folder / name

@@ -14,6 +14,7 @@ from aotpack.runtime.package import Package
 from aotpack.targets.cpu.build.attention import BLOCK_SIZE
 from aotpack.targets.cpu.build.codegen import generate
 from aotpack.targets.cpu.build.library import add_c_library
+from aotpack.targets.cpu.build.library_tables import add_tables
 from aotpack.targets.cpu.build.lowerings import LOWERINGS
 from aotpack.targets.cpu.build.toolchain import (
     PLATFORMS,
@@ -74,8 +75,11 @@ class CpuCompiler:
             for build, library in zip(builds, compiling, strict=True):
                 package.add(_library(*build)["member"], library.result())
                 progress.advance()
-        add_c_library(package, self._platforms)
         return settings
+
+    def finish(self, package: Package, writer: PackageWriter) -> None:
+        add_tables(package, writer)
+        add_c_library(writer, self._platforms)
 
     def variants(self, package: Package) -> list[Variant]:
         """This host's come first. Another platform's has this host's fastest for its proxy."""

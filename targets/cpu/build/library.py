@@ -6,12 +6,9 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from aotpack.builder.package_writer import PackageWriter
-from aotpack.runtime.inputs.prompts import TOKENIZER
-from aotpack.targets.cpu.build.library_tokenizer import tokenizer_tables
 from aotpack.targets.cpu.build.toolchain import NATIVE, PLATFORMS, run_zig
 from aotpack.targets.cpu.run.unpack import (
     HEADER,
-    TOKENIZER_TABLES,
     c_library_member,
     c_library_name,
 )
@@ -21,9 +18,6 @@ LANGUAGE_FLAGS = ("-std=gnu2x", "-D_GNU_SOURCE", "-ffp-contract=off", f"-I{NATIV
 
 
 def add_c_library(package: PackageWriter, platforms: Iterable[str]) -> None:
-    if TOKENIZER not in package.members:
-        return  # single ops under test, and no model
-    package.add(TOKENIZER_TABLES, tokenizer_tables(package.read(TOKENIZER).decode()))
     package.add(HEADER, (SOURCES / "aotpack.h").read_bytes())
     for platform in platforms:
         package.add(c_library_member(platform), _compiled(platform))

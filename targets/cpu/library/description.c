@@ -29,15 +29,6 @@ static const char *const INPUT_NAMES[INPUT_KINDS] = {
     [POOLED] = "pooled",
 };
 
-static const char *const POOLING_NAMES[POOLINGS] = {
-    [CLS] = "cls",
-    [LAST] = "last",
-    [MEAN] = "mean",
-    [MEAN_SQRT_LENGTH] = "mean_sqrt_length",
-    [WEIGHTED_MEAN] = "weighted_mean",
-    [MAXIMUM] = "max",
-};
-
 typedef struct {
   uint32_t number, output_width;
 } ProgramRecord;
@@ -47,22 +38,17 @@ typedef struct {
   uint32_t width;
 } InputRecord;
 
-typedef struct {
-  char task[24], method[24], activation[24];
-} PoolingRecord;
-
 Path path_of(const Description *description, const char *name) {
   Path path;
   snprintf(path.text, sizeof path.text, "%s/%s", description->folder, name);
   return path;
 }
 
-static aotpack_status malformed(const Description *d, const char *reason, aotpack_error *error) {
+aotpack_status malformed(const Description *d, const char *reason, aotpack_error *error) {
   return damaged(path_of(d, "model.bin").text, reason, error);
 }
 
-// Returns `count` if the name is not found.
-static size_t index_of(const char *name, const char *const *names, size_t count) {
+size_t index_of(const char *name, const char *const *names, size_t count) {
   size_t index = 0;
   while (index < count && strcmp(name, names[index])) index++;
   return index;
@@ -95,44 +81,6 @@ static aotpack_status read_program(const Description *d, const char *name, Progr
   return AOTPACK_OK;
 }
 
-static aotpack_status read_pooling(Description *d, aotpack_error *error) {
-  const PoolingRecord *record = find_record(d->sections, "pooling", sizeof *record);
-  if (!record) return AOTPACK_OK;
-  if (!IS_TERMINATED(record->task) || !IS_TERMINATED(record->method) ||
-      !IS_TERMINATED(record->activation))
-    return malformed(d, "the pooling's names have no end", error);
-  if (strcmp(record->task, "embed"))
-    return fail(error, AOTPACK_UNSUPPORTED,
-                "this model's task is to %s, and the C library only generates and embeds",
-                record->task);
-  d->embeds = true;
-  d->pooling = index_of(record->method, POOLING_NAMES, POOLINGS);
-  d->normalizes = !strcmp(record->activation, "normalize");
-  if (d->pooling == POOLINGS || (!d->normalizes && strcmp(record->activation, "none")))
-    return fail(error, AOTPACK_UNSUPPORTED, "this library cannot pool by %s and then %s",
-                record->method, record->activation);
-  return AOTPACK_OK;
-}
-
-static aotpack_status read_embedding(Description *d, aotpack_error *error) {
-  d->whole_width = (d->head.output_width ? d->head : d->body).output_width;
-  const uint32_t *truncate_dim = find_record(d->sections, "truncate_dim", sizeof *truncate_dim);
-  d->embedding_width = truncate_dim ? *truncate_dim : d->whole_width;
-  if (!d->embedding_width || d->embedding_width > d->whole_width)
-    return malformed(d, "the embedding's width is out of range", error);
-  ARRAY(char) prompt;
-  READ_SECTION(d->sections, "default_prompt", prompt);
-  if (!prompt.count) return AOTPACK_OK;
-  const uint32_t *pooled_from = find_record(d->sections, "pooled_from", sizeof *pooled_from);
-  if (prompt.items[prompt.count - 1] || !pooled_from)
-    return malformed(d, "the default prompt is not whole", error);
-  if (strlen(prompt.items) + 1 < prompt.count)
-    return fail(error, AOTPACK_UNSUPPORTED, "this library cannot take a NUL in a default prompt");
-  d->default_prompt = prompt.items;
-  d->pooled_from = *pooled_from;
-  return AOTPACK_OK;
-}
-
 static aotpack_status read_model(Description *d, aotpack_error *error) {
   const ModelRecord *model = d->model = find_record(d->sections, "model", sizeof *model);
   if (!model || !IS_TERMINATED(model->platform) || !model->block_size || !model->max_model_len ||
@@ -140,7 +88,7 @@ static aotpack_status read_model(Description *d, aotpack_error *error) {
       model->block_bytes > MAX_BLOCK_BYTES || model->state_bytes > INT64_MAX / 2)
     return malformed(d, "the model's sizes are out of range", error);
   READ_SECTION(d->sections, "end_tokens", d->end_tokens);
-  TRY(read_pooling(d, error));
+  d->pools = find_record(d->sections, "pooling", 1);
   TRY(read_program(d, "encoder", &d->body, error));
   d->is_encoder = d->body.output_width;
   if (!d->is_encoder) TRY(read_program(d, "decoder", &d->body, error));
@@ -148,9 +96,9 @@ static aotpack_status read_model(Description *d, aotpack_error *error) {
   if (model->block_bytes * d->body.cache_groups > MAX_BLOCK_BYTES)
     return malformed(d, "the model's sizes are out of range", error);
   bool gives_logits = !d->is_encoder && d->body.output_width == model->vocab_size;
-  if (!d->body.output_width || !(d->embeds || gives_logits) || d->body.widths[POSITIONS] > MAX_AXES)
+  if (!d->body.output_width || !(d->pools || gives_logits) || d->body.widths[POSITIONS] > MAX_AXES)
     return malformed(d, "its programs do not fit the model", error);
-  return d->embeds ? read_embedding(d, error) : AOTPACK_OK;
+  return AOTPACK_OK;
 }
 
 static aotpack_status check_file(const Description *d, const FileRecord *record, bool verify,

@@ -56,8 +56,6 @@ typedef struct {
   uint32_t widths[INPUT_KINDS];  // by kind; 0 if it is unused, or has no fixed width
 } Program;
 
-typedef enum { CLS, LAST, MEAN, MEAN_SQRT_LENGTH, WEIGHTED_MEAN, MAXIMUM, POOLINGS } Pooling;
-
 typedef struct {
   char folder[PATH_MAX];
   Sections *sections;
@@ -66,11 +64,7 @@ typedef struct {
   ARRAY(VariantRecord) variants;  // fastest first
   ARRAY(int32_t) end_tokens;
   Program body, head;
-  bool is_encoder, embeds, normalizes;
-  Pooling pooling;
-  size_t whole_width, embedding_width;  // before and after sentence-transformers' truncate_dim
-  const char *default_prompt;           // NULL if the model has none
-  size_t pooled_from;                   // in a text that follows the default prompt
+  bool is_encoder, pools;
 } Description;
 
 // Checks every file's size too, and if asked its checksum. The caller frees `sections`.
@@ -82,3 +76,9 @@ typedef struct {
 } Path;
 
 Path path_of(const Description *description, const char *name);
+
+// Fails with the reason that model.bin is damaged.
+aotpack_status malformed(const Description *description, const char *reason, aotpack_error *error);
+
+// Returns `count` if the name is not found.
+size_t index_of(const char *name, const char *const *names, size_t count);

@@ -1,12 +1,12 @@
 // The generation loop: prefill, then decode until an end token, a limit or a cancellation.
 #include "detokenizer.h"
-#include "model.h"
+#include "prompt.h"
 
 static const float GREEDY_BELOW = 1e-5f, MAX_TEMPERATURE = 1e6f;
 
 typedef struct {
   aotpack_model *model;
-  Tokens tokens;  // the prompt, and the answer so far
+  Sequence sequence;  // the prompt, and the answer so far
   aotpack_sampling sampling;
   aot_draw draw;
   Detokenizer detokenizer;
@@ -15,7 +15,8 @@ typedef struct {
 static aotpack_status read_sampling(Generation *g, const aotpack_sampling *given,
                                     aotpack_error *error) {
   aotpack_sampling *s = &g->sampling;
-  TRY(read_struct(given, s, sizeof *s, "sampling", error));
+  TRY(read_struct(given, s, offsetof(aotpack_sampling, repetition_penalty), sizeof *s, "sampling",
+                  error));
   if (!(s->temperature >= 0 && s->temperature <= MAX_TEMPERATURE))
     return fail(error, AOTPACK_INVALID_ARGUMENT, "temperature must be a number from 0 to %g",
                 MAX_TEMPERATURE);
@@ -37,18 +38,13 @@ static bool is_end_token(const Description *d, int32_t token) {
 
 static aotpack_status append_token(Generation *g, aotpack_error *error) {
   aotpack_model *model = g->model;
-  size_t length = g->tokens.count;
-  if (model->long_rope != needs_long_rope(model, length)) reuse_prefix(model, &g->tokens);
-  while (model->cached.count < length) {
-    size_t end = min_size(length, model->cached.count + PREFILL_CHUNK);
-    TRY(step(model, &g->tokens, end, end - 1, end == length, error));
-  }
+  TRY(compute_logits(model, &g->sequence, error));
   int32_t token;
   aot_tensor logits = {model->output.data, 1, model->info.vocab_size};
   TRY(native_sample(&model->native, logits, g->draw, &token, error));
   g->draw.position++;
-  APPEND(&g->tokens, token);
-  return g->tokens.failed ? out_of_memory(error) : AOTPACK_OK;
+  APPEND(&g->sequence.tokens, token);
+  return g->sequence.tokens.failed ? out_of_memory(error) : AOTPACK_OK;
 }
 
 static aotpack_status stream(Generation *g, aotpack_callback *callback, void *context,
@@ -56,16 +52,16 @@ static aotpack_status stream(Generation *g, aotpack_callback *callback, void *co
   aotpack_model *model = g->model;
   const aotpack_sampling *settings = &g->sampling;
   size_t limit = model->info.max_model_len;
-  if (settings->max_tokens) limit = min_size(limit, g->tokens.count + settings->max_tokens);
-  reuse_prefix(model, &g->tokens);
-  uint32_t cached_tokens = model->cached.count;
+  if (settings->max_tokens)
+    limit = min_size(limit, g->sequence.tokens.count + settings->max_tokens);
+  uint32_t cached_tokens = reuse_prefix(model, &g->sequence);
   for (;;) {
     TRY(append_token(g, error));
-    int32_t id = g->tokens.items[g->tokens.count - 1];
+    int32_t id = g->sequence.tokens.items[g->sequence.tokens.count - 1];
     bool stops = !settings->ignore_eos && is_end_token(&model->description, id);
-    aotpack_finish finish = stops                      ? AOTPACK_FINISH_STOP
-                            : g->tokens.count == limit ? AOTPACK_FINISH_LENGTH
-                                                       : AOTPACK_FINISH_NONE;
+    aotpack_finish finish = stops                               ? AOTPACK_FINISH_STOP
+                            : g->sequence.tokens.count == limit ? AOTPACK_FINISH_LENGTH
+                                                                : AOTPACK_FINISH_NONE;
     if (!detokenize(&g->detokenizer, &model->tokenizer, stops ? -1 : id, finish))
       return out_of_memory(error);
     const Bytes *text = &g->detokenizer.text;
@@ -83,13 +79,13 @@ static aotpack_status stream(Generation *g, aotpack_callback *callback, void *co
 static aotpack_status generate(Generation *g, const aotpack_prompt *prompt,
                                const aotpack_sampling *sampling, aotpack_callback *callback,
                                void *context, aotpack_error *error) {
-  if (g->model->description.embeds)
+  if (g->model->description.pools)
     return fail(error, AOTPACK_UNSUPPORTED, "this model embeds, and does not generate");
   if (!callback) return fail(error, AOTPACK_INVALID_ARGUMENT, "callback must not be NULL");
   TRY(read_sampling(g, sampling, error));
-  TRY(read_fitting_prompt(g->model, prompt, 1, &g->tokens, error));
+  TRY(read_prompt(g->model, prompt, 1, &g->sequence, error));
   aotpack_status status = stream(g, callback, context, error);
-  if (status == AOTPACK_FAILED) g->model->cached.count = 0;  // the cause may be in the cache
+  if (status == AOTPACK_FAILED) start_afresh(g->model, 0);  // the cause may be in the cache
   return status;
 }
 
@@ -99,7 +95,7 @@ aotpack_status aotpack_generate(aotpack_model *model, const aotpack_prompt *prom
   TRY(acquire(model, error));
   Generation generation = {.model = model};
   aotpack_status status = generate(&generation, prompt, sampling, callback, context, error);
-  free(generation.tokens.items);
+  free_sequence(&generation.sequence);
   free_detokenizer(&generation.detokenizer);
   model->busy = false;
   return status;

@@ -13,8 +13,12 @@ static aotpack_status load(aotpack_model *model, const char *folder, aotpack_opt
     return fail(error, AOTPACK_INVALID_ARGUMENT, "max_model_len is %u, and the model's own is %u",
                 options.max_model_len, d->model->max_model_len);
   TRY(load_tokenizer(&model->tokenizer, path_of(d, d->tokenizer->path).text, error));
+  TRY(load_chat(&model->chat, d, error));
+  TRY(load_vision(&model->vision, d, error));
+  TRY(load_pooler(&model->pooler, d, error));
   uint32_t threads = options.threads ? options.threads : min_size(usable_cores(""), MAX_THREADS);
   TRY(native_open(&model->native, d, options.variant, threads, error));
+  model->native.cancellation = (Cancellation){options.should_cancel, options.cancel_context};
 
   uint32_t length = options.max_model_len ? options.max_model_len : d->model->max_model_len;
   size_t blocks = d->body.cache_groups * blocks_for(model, length);
@@ -23,9 +27,14 @@ static aotpack_status load(aotpack_model *model, const char *folder, aotpack_opt
       .takes_text = !model->tokenizer.refusal,
       .vocab_size = d->model->vocab_size,
       .max_model_len = length,
-      .embedding_width = d->embedding_width,
+      .embedding_width = model->pooler.embedding_width,
       .cache_bytes = blocks * d->model->block_bytes + d->model->state_bytes,
       .variant = model->native.variant->name,
+      .takes_messages = !model->tokenizer.refusal && !model->chat.refusal,
+      .takes_images = !model->tokenizer.refusal && !model->vision.refusal,
+      .takes_clips = !model->tokenizer.refusal && !model->vision.clip_refusal,
+      .label_count = model->pooler.label_count,
+      .labels = model->pooler.labels,
   };
   return AOTPACK_OK;
 }
@@ -36,7 +45,8 @@ aotpack_status aotpack_open(const char *folder, const aotpack_options *given, ao
   if (!folder || !model)
     return fail(error, AOTPACK_INVALID_ARGUMENT, "folder and model must not be NULL");
   aotpack_options options;
-  TRY(read_struct(given, &options, sizeof options, "options", error));
+  TRY(read_struct(given, &options, offsetof(aotpack_options, should_cancel), sizeof options,
+                  "options", error));
   if (options.threads > MAX_THREADS)
     return fail(error, AOTPACK_INVALID_ARGUMENT, "threads must be at most %d", MAX_THREADS);
   aotpack_model *opened = calloc(1, sizeof *opened);
@@ -61,8 +71,7 @@ aotpack_status acquire(aotpack_model *model, aotpack_error *error) {
 }
 
 static void free_buffers(aotpack_model *model) {
-  free(model->cached.items);
-  model->cached = (Tokens){};
+  free_conversation(&model->conversation);
   unmap(&model->cache);
   unmap(&model->state);
   unmap(&model->inputs);
@@ -81,6 +90,7 @@ void aotpack_close(aotpack_model *model) {
   if (!model) return;
   free_buffers(model);
   native_close(&model->native);
+  free_pooler(&model->pooler);
   free(model->tokenizer.sections);
   free(model->description.sections);
   free(model);

@@ -31,6 +31,7 @@ static aotpack_status load(Native *native, const Description *d, const VariantRe
                 "%s has ABI version %u, and this library calls up to version %d. Use the library "
                 "that was unpacked with it.",
                 path.text, describe()->abi_version, AOT_ABI_VERSION);
+  native->run_with_pauses = dlsym(library, "aot_run_with_pauses");
   native->variant = variant;
   return AOTPACK_OK;
 }
@@ -102,43 +103,6 @@ aotpack_status native_open(Native *native, const Description *d, const char *var
                          .weights_bytes = native->weights.mapping.size};
   const char *fault = native->open(&options, &native->session);
   return fault ? fail(error, AOTPACK_FAILED, "cannot open %s: %s", d->folder, fault) : AOTPACK_OK;
-}
-
-static aotpack_status check_weights(Native *native, aotpack_error *error) {
-  if (!was_overwritten(&native->weights)) return AOTPACK_OK;
-  return fail(error, AOTPACK_DAMAGED, "the model's weights were overwritten; open it again");
-}
-
-aotpack_status native_run(Native *native, const Program *program,
-                          const aot_tensor inputs[INPUT_KINDS], aot_tensor output, size_t tallest,
-                          aotpack_error *error) {
-  TRY(check_weights(native, error));
-  aot_tensor tensors[MAX_INPUTS + 1];
-  for (size_t i = 0, group = 0; i < program->input_count; i++) {
-    aot_tensor input = inputs[program->inputs[i]];
-    if (program->inputs[i] == BLOCK_TABLE)  // it has a row for each cache group
-      input = (aot_tensor){(int32_t *)input.data + group++ * input.columns, 1, input.columns};
-    tensors[i] = input;
-  }
-  tensors[program->input_count] = output;
-  if (!reserve(&native->workspace, native->workspace_bytes(program->number, tallest)))
-    return out_of_memory(error);
-  aot_call call = {.size = sizeof call,
-                   .program = program->number,
-                   .tensors = tensors,
-                   .tensor_count = program->input_count + 1,
-                   .workspace = native->workspace.data,
-                   .workspace_bytes = native->workspace.size};
-  const char *fault = native->run(native->session, &call);
-  if (fault) return fail(error, AOTPACK_FAILED, "the model refused its inputs: %s", fault);
-  return check_weights(native, error);
-}
-
-aotpack_status native_sample(Native *native, aot_tensor logits, aot_draw draw, int32_t *token,
-                             aotpack_error *error) {
-  const char *fault = native->sample(native->session, &logits, &draw, 1, token);
-  if (!fault && *token < 0) fault = "the model's logits are not finite (NaN or infinity)";
-  return fault ? fail(error, AOTPACK_FAILED, "%s", fault) : AOTPACK_OK;
 }
 
 void native_close(Native *native) {

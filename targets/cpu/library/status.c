@@ -1,6 +1,7 @@
 #include "status.h"
 
 #include <limits.h>
+#include <stdalign.h>
 #include <stdarg.h>
 #include <stdbool.h>
 #include <stdio.h>
@@ -35,19 +36,18 @@ aotpack_status fail(aotpack_error *error, aotpack_status status, const char *for
   return status;
 }
 
-aotpack_status read_struct(const void *given, void *copy, size_t size, const char *name,
-                           aotpack_error *error) {
+aotpack_status read_struct(const void *given, void *copy, size_t least_size, size_t size,
+                           const char *name, aotpack_error *error) {
   memset(copy, 0, size);
   if (!given) return AOTPACK_OK;
   uint32_t given_size = *(const uint32_t *)given;
-  // Once a struct grows, its earlier sizes must pass here too.
-  if (given_size < size)
+  if (given_size < least_size || given_size % alignof(void *))
     return fail(error, AOTPACK_INVALID_ARGUMENT, "%s.size is %u, and must be the struct's size",
                 name, given_size);
   for (size_t i = size; i < given_size; i++)
     if (((const char *)given)[i])
       return fail(error, AOTPACK_UNSUPPORTED, "%s sets a field that this library is too old for",
                   name);
-  memcpy(copy, given, size);
+  memcpy(copy, given, given_size < size ? given_size : size);
   return AOTPACK_OK;
 }

@@ -18,6 +18,12 @@ static inline aotpack_status out_of_memory(aotpack_error *error) {
   return fail(error, AOTPACK_OUT_OF_MEMORY, "out of memory");
 }
 
-// Copies a caller's struct, which may be NULL, or longer if it comes from a later aotpack.h.
-aotpack_status read_struct(const void *given, void *copy, size_t size, const char *name,
-                           aotpack_error *error);
+// Copies a caller's struct. It may be NULL, or from another aotpack.h, and so end anywhere from
+// `least_size` on.
+aotpack_status read_struct(const void *given, void *copy, size_t least_size, size_t size,
+                           const char *name, aotpack_error *error);
+
+// An item of a caller's array of such structs, whose first gives the size of all.
+static inline const void *item_of(const void *array, size_t index) {
+  return (const char *)array + index * *(const uint32_t *)array;
+}

@@ -1,21 +1,6 @@
 // Makes a program's inputs for a batch of one sequence, whose blocks lie in order in the cache.
 #include "model.h"
 
-bool needs_long_rope(const aotpack_model *model, size_t length) {
-  size_t threshold = model->description.model->long_context_after;
-  return threshold && length > threshold;
-}
-
-void reuse_prefix(aotpack_model *model, const Tokens *tokens) {
-  Tokens *cached = &model->cached;
-  size_t shared = 0, most = min_size(cached->count, tokens->count - 1);
-  while (shared < most && cached->items[shared] == tokens->items[shared]) shared++;
-  bool cannot_rewind = model->description.model->state_bytes && shared < cached->count;
-  bool was_long_rope = model->long_rope;
-  model->long_rope = needs_long_rope(model, tokens->count);
-  cached->count = cannot_rewind || was_long_rope != model->long_rope ? 0 : shared;
-}
-
 // Bump-allocates a matrix from the input buffer.
 static aot_tensor take(int32_t **space, size_t rows, size_t columns) {
   aot_tensor tensor = {*space, rows, columns};
@@ -34,7 +19,7 @@ static aot_tensor positions(const aotpack_model *model, aot_tensor tensor, size_
   bool switches = model->description.model->long_context_after;
   for (int64_t row = 0; row < tensor.rows; row++)
     for (int64_t axis = 0; axis < tensor.columns; axis++)
-      if (!switches || axis == model->long_rope)
+      if (!switches || axis == model->conversation.long_rope)
         ((int32_t *)tensor.data)[row * tensor.columns + axis] = first + row;
   return tensor;
 }
@@ -55,14 +40,15 @@ static aotpack_status reserve_context(aotpack_model *model, size_t tokens, aotpa
     return fail(error, AOTPACK_OUT_OF_MEMORY,
                 "there is no room for a cache of %zu bytes; lower max_model_len",
                 model->info.cache_bytes);
-  return MAKE_ROOM(&model->cached, tokens) ? AOTPACK_OK : out_of_memory(error);
+  return MAKE_ROOM(&model->conversation.cached, tokens) ? AOTPACK_OK : out_of_memory(error);
 }
 
-aotpack_status step(aotpack_model *model, const Tokens *tokens, size_t end, size_t first_wanted,
+aotpack_status step(aotpack_model *model, const Sequence *sequence, size_t end, size_t first_wanted,
                     size_t rows, aotpack_error *error) {
   const ModelRecord *sizes = model->description.model;
   const Program *program = &model->description.body;
-  size_t start = model->cached.count, count = end - start, blocks = blocks_for(model, end);
+  size_t start = model->conversation.cached.count, count = end - start,
+         blocks = blocks_for(model, end);
   size_t axes = program->widths[POSITIONS], features = program->widths[IMAGE_FEATURES];
   size_t groups = program->cache_groups, all_blocks = groups * blocks;
   size_t input_bytes = (count + features + count * axes + rows + all_blocks + 3) * sizeof(int32_t);
@@ -75,7 +61,7 @@ aotpack_status step(aotpack_model *model, const Tokens *tokens, size_t end, size
   aot_tensor zeros = take(&space, count, 1), bounds = take(&space, 2, 1);
   ((int32_t *)bounds.data)[1] = count;
   aot_tensor inputs[INPUT_KINDS] = {
-      [TOKEN_IDS] = {tokens->items + start, count, 1},
+      [TOKEN_IDS] = {sequence->tokens.items + start, count, 1},
       [TOKEN_TYPES] = zeros,
       [QUERY_STARTS] = bounds,
       [CU_SEQLENS] = bounds,
@@ -93,7 +79,8 @@ aotpack_status step(aotpack_model *model, const Tokens *tokens, size_t end, size
   aot_tensor output = {model->output.data, rows, program->output_width};
   TRY(native_run(&model->native, program, inputs, output, count, error));
 
-  memcpy(model->cached.items + start, tokens->items + start, count * sizeof(int32_t));
-  model->cached.count = end;
+  memcpy(model->conversation.cached.items + start, sequence->tokens.items + start,
+         count * sizeof(int32_t));
+  model->conversation.cached.count = end;
   return AOTPACK_OK;
 }

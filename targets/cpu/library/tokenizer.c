@@ -122,13 +122,13 @@ static void normalize(Encoder *encoder, Text text) {
   split_added(encoder, t->added_normalized, text, split_digits);
 }
 
-static aotpack_status encode(Encoder *encoder, const char *text, aotpack_error *error) {
-  size_t size = strlen(text);
+static aotpack_status encode(Encoder *encoder, const PromptText *text, aotpack_error *error) {
+  size_t size = text->bytes.count;
   if (size > MAX_TEXT_BYTES)
     return fail(error, AOTPACK_TOO_LONG, "the text has %zu bytes, and the limit is %d", size,
                 MAX_TEXT_BYTES);
   for (size_t at = 0, used; at < size; at += used) {
-    int32_t character = utf8_decode((const uint8_t *)text + at, size - at, &used);
+    int32_t character = utf8_decode(text->bytes.items + at, size - at, &used);
     if (character < 0)
       return fail(error, AOTPACK_INVALID_ARGUMENT, "the text is not UTF-8 at byte %zu", at);
     APPEND(&encoder->text, character);
@@ -140,7 +140,7 @@ static aotpack_status encode(Encoder *encoder, const char *text, aotpack_error *
   return failed ? out_of_memory(error) : AOTPACK_OK;
 }
 
-aotpack_status encode_text(const Tokenizer *t, const char *text, bool framed, Tokens *tokens,
+aotpack_status encode_text(const Tokenizer *t, const PromptText *text, bool framed, Tokens *tokens,
                            aotpack_error *error) {
   if (t->refusal)
     return fail(error, AOTPACK_UNSUPPORTED,

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "bpe.h"
+#include "prompt_text.h"
 #include "unicode.h"
 
 typedef struct {
@@ -32,5 +33,5 @@ typedef struct {
 aotpack_status load_tokenizer(Tokenizer *tokenizer, const char *path, aotpack_error *error);
 
 // Appends to `tokens`. With `framed`, the text gets the tokenizer's start and end tokens.
-aotpack_status encode_text(const Tokenizer *tokenizer, const char *text, bool framed,
+aotpack_status encode_text(const Tokenizer *tokenizer, const PromptText *text, bool framed,
                            Tokens *tokens, aotpack_error *error);

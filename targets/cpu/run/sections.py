@@ -1,4 +1,4 @@
-"""Writes the one kind of file that the C library parses. library/sections.c reads it."""
+"""The one kind of file that the C library parses, in library/sections.c."""
 
 import struct
 from collections.abc import Mapping
@@ -19,6 +19,12 @@ def pack_sections(sections: Mapping[str, bytes]) -> bytes:
         contents += content + bytes(-len(content) % _ALIGNMENT)
     body = bytes(entries + contents)
     return _HEADER.pack(b"aotpack", VERSION, len(sections), xxhash.xxh64_intdigest(body)) + body
+
+
+def read_sections(file: bytes | memoryview) -> dict[str, bytes]:
+    count = _HEADER.unpack_from(file)[2]
+    entries = _ENTRY.iter_unpack(file[_HEADER.size :][: count * _ENTRY.size])
+    return {name.rstrip(b"\0").decode(): bytes(file[at : at + size]) for name, at, size in entries}
 
 
 def c_string(text: str, size: int) -> bytes:

@@ -121,5 +121,5 @@ def _one_instruction_set():
         mock.patch.dict(
             PLATFORMS, {host_platform(): replace(platform, instruction_sets=(fastest,))}
         ),
-        mock.patch("aotpack.targets.cpu.build.compiler.add_c_library"),
+        mock.patch("aotpack.targets.cpu.build.compiler.CpuCompiler.finish"),
     ]

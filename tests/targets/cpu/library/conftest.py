@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from aotpack.targets.cpu.build.library import LANGUAGE_FLAGS, SOURCES
-from support.c_library import run_tool, unpack
+from support.c_library import Status, run_tool, unpack
 
 SANITIZERS = ("-fsanitize=address,undefined", "-fno-sanitize-recover=all")
 
@@ -31,3 +31,19 @@ def sanitized(tmp_path_factory):
         return folder / name
 
     return link
+
+
+@pytest.fixture
+def fuzz(sanitized, tmp_path_factory):
+    """fuzz(package, mode, rounds, fuzzer) is the statuses that came back. See fuzzing.h."""
+
+    def run(package, mode, rounds, fuzzer="fuzz"):
+        wrapping = "-Wl,--wrap=malloc,--wrap=calloc,--wrap=realloc"
+        program = sanitized(fuzzer, wrapping, Path(__file__).with_name("fuzzing.c"))
+        folder = unpack(package, tmp_path_factory.mktemp("fuzzed"))
+        counts = run_tool(
+            program, mode, folder, str(rounds), env={"ASAN_OPTIONS": "detect_leaks=1"}
+        )
+        return {status for status, count in zip(Status, counts.split(), strict=True) if int(count)}
+
+    return run

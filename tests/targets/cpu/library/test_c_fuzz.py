@@ -2,20 +2,7 @@
 
 import pytest
 
-from support.c_library import Status, run_tool, unpack
-
-
-@pytest.fixture
-def fuzz(sanitized, tmp_path):
-    def run(package, mode, rounds):
-        program = sanitized("fuzz", "-Wl,--wrap=malloc,--wrap=calloc,--wrap=realloc")
-        folder = unpack(package, tmp_path / package.stem)
-        counts = run_tool(
-            program, mode, folder, str(rounds), env={"ASAN_OPTIONS": "detect_leaks=1"}
-        )
-        return {status for status, count in zip(Status, counts.split(), strict=True) if int(count)}
-
-    return run
+from support.c_library import Status
 
 
 @pytest.mark.parametrize("rounds", [1000, pytest.param(10_000, marks=pytest.mark.slow)])

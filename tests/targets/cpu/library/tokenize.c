@@ -13,7 +13,10 @@ static void check(aotpack_status status, const aotpack_error *error) {
 static void encode(const Tokenizer *tokenizer, const char *text) {
   Tokens tokens = {};
   aotpack_error error;
-  check(encode_text(tokenizer, text, true, &tokens, &error), &error);
+  PromptText whole = {};
+  append_markup(&whole, text, strlen(text));
+  check(encode_text(tokenizer, &whole, true, &tokens, &error), &error);
+  free_prompt_text(&whole);
   for (size_t i = 0; i < tokens.count; i++) printf("%d ", tokens.items[i]);
   free(tokens.items);
 }
