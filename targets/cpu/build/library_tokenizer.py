@@ -46,9 +46,12 @@ class _UnmatchedError(Exception):
     pass
 
 
-def tokenizer_tables(tokenizer_json: str) -> bytes:
+def tokenizer_tables(tokenizer_json: str, placeholders: Iterable[int] = ()) -> bytes:
+    """No message may spell a special token, nor one of `placeholders`."""
     try:
-        return pack_sections(_sections(tokenizer_json))
+        return pack_sections(
+            _sections(tokenizer_json) | {"placeholders": _integers(sorted(placeholders))}
+        )
     except _UnmatchedError as reason:
         return pack_sections({"refusal": f"{reason}\0".encode()})
 

@@ -6,6 +6,7 @@
 #include "words.h"
 
 enum { MAX_TEXT_BYTES = 1 << 27 };  // so that positions fit 32 bits, even after normalizing
+enum { LITERAL = 1 << 21 };         // set in the characters of a user's own words
 
 typedef struct {
   const Tokenizer *tokenizer;
@@ -45,6 +46,7 @@ aotpack_status load_tokenizer(Tokenizer *t, const char *path, aotpack_error *err
   READ_SECTION(t->sections, "added_normalized", t->added_normalized);
   READ_SECTION(t->sections, "added_text", t->added_text);
   READ_SECTION(t->sections, "specials", t->specials);
+  READ_SECTION(t->sections, "placeholders", t->placeholders);
   READ_SECTION(t->sections, "opening", t->opening);
   READ_SECTION(t->sections, "closing", t->closing);
   if (!t->settings || !is_valid(&t->vocabulary) || !in_bounds(t->added, t->added_text.count) ||
@@ -81,15 +83,28 @@ static void split_digits(Encoder *encoder, Text text) {
   encode_words(encoder, slice(text, start, text.count));
 }
 
+static bool holds(const int32_t *sorted, size_t count, int32_t id) {
+  size_t at = LOWER_BOUND(i, count, sorted[i] < id);
+  return at < count && sorted[at] == id;
+}
+
+static bool starts_with(const Tokenizer *t, Text text, const AddedToken *token) {
+  if (token->length > text.count) return false;
+  uint32_t flags = 0;
+  for (size_t i = 0; i < token->length; flags |= text.items[i++])
+    if ((text.items[i] & ~LITERAL) != t->added_text.items[token->start + i]) return false;
+  return !(flags & LITERAL) || !(holds(t->specials.items, t->specials.count, token->id) ||
+                                 holds(t->placeholders.items, t->placeholders.count, token->id));
+}
+
 // The longest added token that the text starts with, or NULL.
 static const AddedToken *added_token_at(const Tokenizer *t, AddedTokens added, Text text) {
   const uint32_t *spelling = t->added_text.items;
-  size_t at = LOWER_BOUND(i, added.count, spelling[added.items[i].start] < text.items[0]);
-  for (; at < added.count && spelling[added.items[at].start] == text.items[0]; at++) {
+  uint32_t first = text.items[0] & ~LITERAL;
+  size_t at = LOWER_BOUND(i, added.count, spelling[added.items[i].start] < first);
+  for (; at < added.count && spelling[added.items[at].start] == first; at++) {
     const AddedToken *token = &added.items[at];
-    if (token->length <= text.count &&
-        !memcmp(text.items, spelling + token->start, token->length * sizeof *spelling))
-      return token;
+    if (starts_with(t, text, token)) return token;
   }
   return NULL;
 }
@@ -104,7 +119,8 @@ static void split_added(Encoder *encoder, AddedTokens added, Text text, Stage *b
       continue;
     }
     size_t end = at;
-    while (token->takes_spaces && end > start && kind_of(&t->unicode, text.items[end - 1]) == SPACE)
+    while (token->takes_spaces && end > start &&
+           kind_of(&t->unicode, text.items[end - 1] & ~LITERAL) == SPACE)
       end--;
     if (end > start) between(encoder, slice(text, start, end));
     APPEND(encoder->tokens, token->id);
@@ -115,6 +131,7 @@ static void split_added(Encoder *encoder, AddedTokens added, Text text, Stage *b
 
 static void normalize(Encoder *encoder, Text text) {
   const Tokenizer *t = encoder->tokenizer;
+  for (size_t i = 0; i < text.count; i++) ((uint32_t *)text.items)[i] &= ~LITERAL;
   if (t->settings->normalizes) {
     normalize_nfc(&t->unicode, text, &encoder->normalized);
     text = (Text){encoder->normalized.items, encoder->normalized.count};
@@ -131,7 +148,8 @@ static aotpack_status encode(Encoder *encoder, const PromptText *text, aotpack_e
     int32_t character = utf8_decode(text->bytes.items + at, size - at, &used);
     if (character < 0)
       return fail(error, AOTPACK_INVALID_ARGUMENT, "the text is not UTF-8 at byte %zu", at);
-    APPEND(&encoder->text, character);
+    APPEND(&encoder->text,
+           character | (touches_literal(text, (Span){at, at + used}) ? LITERAL : 0));
   }
   Text whole = {encoder->text.items, encoder->text.count};
   split_added(encoder, encoder->tokenizer->added, whole, normalize);

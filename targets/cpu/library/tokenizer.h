@@ -26,6 +26,7 @@ typedef struct {
   Vocabulary vocabulary;
   AddedTokens added, added_normalized;
   ARRAY(uint32_t) added_text;
+  ARRAY(int32_t) placeholders;  // sorted, as specials are. Only markup may spell either.
   ARRAY(int32_t) specials, opening, closing;
 } Tokenizer;
 

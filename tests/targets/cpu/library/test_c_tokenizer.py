@@ -24,6 +24,7 @@ from transformers.convert_slow_tokenizer import TikTokenConverter
 from transformers.models.qwen2 import tokenization_qwen2
 from transformers.models.qwen3_5 import tokenization_qwen3_5
 
+from aotpack.runtime.inputs.special_tokens import SpecialTokenSplitter
 from aotpack.targets.cpu.build.library_tokenizer import tokenizer_tables
 from support import tokenizers as tiny
 from support.c_library import run_tool
@@ -101,12 +102,13 @@ def make_tokenizer(style, vocab=None, merges=None):
 
 
 class Ours:
-    def __init__(self, program, tokenizer, folder):
+    def __init__(self, program, tokenizer, folder, placeholders=()):
         self.command = program, folder / "tokenizer.bin"
-        self.command[1].write_bytes(tokenizer_tables(tokenizer.to_str()))
+        self.command[1].write_bytes(tokenizer_tables(tokenizer.to_str(), placeholders))
 
     def encode(self, texts):
-        output = run_tool(*self.command, "encode", input="\0".join([*texts, ""]).encode())
+        given = "\0".join([*texts, ""]).encode(errors="surrogateescape")
+        output = run_tool(*self.command, "encode", input=given)
         return [list(map(int, line.split())) for line in output.splitlines()]
 
     def decode(self, sequences):
@@ -121,7 +123,7 @@ class Ours:
 
 @pytest.fixture
 def ours(sanitized, tmp_path):
-    return lambda tokenizer: Ours(sanitized("tokenize"), tokenizer, tmp_path)
+    return lambda tokenizer, *more: Ours(sanitized("tokenize"), tokenizer, tmp_path, *more)
 
 
 def assert_encodes_alike(ours, tokenizer, texts):
@@ -143,6 +145,23 @@ def assert_alike(ours, tokenizer, count):
 def test_random_text_and_random_tokens(ours, style):
     tokenizer = make_tokenizer(style)
     assert_alike(ours(tokenizer), tokenizer, 2000)
+
+
+@pytest.mark.parametrize("style", ["qwen", "roberta"])
+def test_only_markup_spells_special_tokens_and_placeholders(ours, style):
+    tokenizer, rng = make_tokenizer(style), random.Random(3)
+    tokenizer.add_tokens([AddedToken("<image>", normalized=False)])
+    splitter = SpecialTokenSplitter(tokenizer, "", ["<image>"])
+    words = [*ADDED, "<image>", "<ima", "ge>"]
+    turns = [
+        (rng.choice(words[:-2]), random_text(rng, words), random_text(rng, words))
+        for _ in range(500)
+    ]
+    texts = [f"{mark}\udcff{a}\udcff\udcff{b}\udcff{mark}" for mark, a, b in turns]
+    tables = ours(tokenizer, [tokenizer.token_to_id("<image>")])
+    for (mark, *parts), ids in zip(turns, tables.encode(texts), strict=True):
+        rendered = splitter.with_aliases(mark + "".join(splitter.escaped(parts)) + mark)
+        assert ids == splitter.tokenizer.encode(rendered).ids, ascii((mark, parts))
 
 
 @pytest.mark.parametrize(

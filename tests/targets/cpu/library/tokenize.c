@@ -1,4 +1,5 @@
 // tokenize TABLES encode: for each text of the input, which ends in NUL, prints a line of ids.
+//   A byte 0xff begins or ends a literal part.
 // tokenize TABLES decode: for each line of ids, prints each token's text in hex on one line.
 #include <stdio.h>
 
@@ -14,7 +15,11 @@ static void encode(const Tokenizer *tokenizer, const char *text) {
   Tokens tokens = {};
   aotpack_error error;
   PromptText whole = {};
-  append_markup(&whole, text, strlen(text));
+  for (bool is_literal = false; *text; is_literal = !is_literal) {
+    size_t size = strcspn(text, "\xff");
+    (is_literal ? append_literal : append_markup)(&whole, text, size);
+    text += size + !!text[size];
+  }
   check(encode_text(tokenizer, &whole, true, &tokens, &error), &error);
   free_prompt_text(&whole);
   for (size_t i = 0; i < tokens.count; i++) printf("%d ", tokens.items[i]);
