@@ -26,6 +26,10 @@ static bool in_bounds(AddedTokens tokens, size_t characters) {
 
 aotpack_status load_tokenizer(Tokenizer *t, const char *path, aotpack_error *error) {
   TRY(load_sections(path, &t->sections, error));
+  return read_tokenizer(t, path, error);
+}
+
+aotpack_status read_tokenizer(Tokenizer *t, const char *path, aotpack_error *error) {
   ARRAY(char) refusal;
   READ_SECTION(t->sections, "refusal", refusal);
   if (refusal.count && !refusal.items[refusal.count - 1]) {

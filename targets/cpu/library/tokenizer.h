@@ -33,6 +33,9 @@ typedef struct {
 // The caller frees `sections`.
 aotpack_status load_tokenizer(Tokenizer *tokenizer, const char *path, aotpack_error *error);
 
+// The same once `sections` is loaded. `path` is only for messages.
+aotpack_status read_tokenizer(Tokenizer *tokenizer, const char *path, aotpack_error *error);
+
 // Appends to `tokens`. With `framed`, the text gets the tokenizer's start and end tokens.
 aotpack_status encode_text(const Tokenizer *tokenizer, const PromptText *text, bool framed,
                            Tokens *tokens, aotpack_error *error);
