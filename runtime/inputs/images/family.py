@@ -47,10 +47,16 @@ def patches(piece: Piece, settings: Mapping[str, Any], order: Array) -> Array:
     down, across = (side // size for side in piece.pixels.shape[:2])
     cells = piece.pixels[: down * size, : across * size].reshape(down, size, across, size, 3)
     chosen = cells[order // across, :, order % across].transpose(0, 3, 1, 2)
+    tables = normalized_levels(settings)
+    return np.stack([tables[channel][chosen[:, channel]] for channel in range(3)], axis=1)
+
+
+def normalized_levels(settings: Mapping[str, Any]) -> Array:
+    """The tower's input for each byte of each channel, as [3, 256]."""
     levels = (np.arange(256) * settings["rescale_factor"]).astype(np.float32)
     mean, std = (np.array(settings[name], np.float32)[:, None] for name in ("mean", "std"))
-    tables = (levels - mean) / std
-    return np.stack([tables[channel][chosen[:, channel]] for channel in range(3)], axis=1)
+    tables: Array = (levels - mean) / std
+    return tables
 
 
 def in_squares(down: int, across: int, side: int) -> Array:

@@ -8,13 +8,15 @@
 enum { PREFILL_CHUNK = 256 };
 
 typedef struct {
-  Tokens cached;   // the tokens in the KV cache and the recurrent state
-  bool long_rope;  // they were cached with LongRoPE's long frequencies
+  Tokens cached;       // the tokens in the KV cache and the recurrent state
+  bool long_rope;      // they were cached with LongRoPE's long frequencies
+  MediaPieces pieces;  // of the last prompt, with their features
 } Conversation;
 
 // Prefix caching: cuts the cache to what it shares with all but the sequence's last token. Returns
-// how many tokens stay.
-size_t reuse_prefix(aotpack_model *model, const Sequence *sequence);
+// how many tokens stay. It takes over the sequence's pieces, with any features that it has for
+// them.
+size_t reuse_prefix(aotpack_model *model, Sequence *sequence);
 
 // Empties the cache, for a sequence of this length to be computed from its start.
 void start_afresh(aotpack_model *model, size_t length);

@@ -1,5 +1,6 @@
 // Makes a program's inputs for a batch of one sequence, whose blocks lie in order in the cache.
 #include "model.h"
+#include "tower.h"
 
 // Bump-allocates a matrix from the input buffer.
 static aot_tensor take(int32_t **space, size_t rows, size_t columns) {
@@ -14,14 +15,43 @@ static aot_tensor arange(aot_tensor tensor, size_t first) {
   return tensor;
 }
 
-// LongRoPE has a short and a long axis, and leaves one at 0. M-RoPE's axes are equal for text.
+// M-RoPE's axes are time, row and column, and are equal for text.
+static size_t mrope_position(const MediaPieces *pieces, size_t token, size_t axis) {
+  const MediaPiece *piece = piece_up_to(pieces, token);
+  if (!piece) return token;
+  if (token >= piece->end) return piece->following + token - piece->end;
+  size_t cell = token - piece->start, across = piece->grid.width;
+  return piece->origin + (axis == 0 ? piece->time : axis == 1 ? cell / across : cell % across);
+}
+
+// LongRoPE has a short and a long axis, and leaves one at 0.
+static size_t position_of(const aotpack_model *model, size_t token, size_t axis, size_t axes) {
+  if (model->description.model->long_context_after)
+    return axis == model->conversation.long_rope ? token : 0;
+  return axes > 1 ? mrope_position(&model->conversation.pieces, token, axis) : token;
+}
+
 static aot_tensor positions(const aotpack_model *model, aot_tensor tensor, size_t first) {
-  bool switches = model->description.model->long_context_after;
+  int32_t *position = tensor.data;
   for (int64_t row = 0; row < tensor.rows; row++)
     for (int64_t axis = 0; axis < tensor.columns; axis++)
-      if (!switches || axis == model->conversation.long_rope)
-        ((int32_t *)tensor.data)[row * tensor.columns + axis] = first + row;
+      *position++ = position_of(model, first + row, axis, tensor.columns);
   return tensor;
+}
+
+// The step's features follow a row of zeros, which the tokens of text take.
+static void add_features(const aotpack_model *model, size_t start, size_t end, aot_tensor *inputs) {
+  aot_tensor *features = &inputs[IMAGE_FEATURES];
+  for (size_t token = start; token < end; token++) {
+    const MediaPiece *piece = piece_up_to(&model->conversation.pieces, token);
+    if (!piece || token >= piece->end) continue;
+    ((int32_t *)inputs[LOOKAHEAD].data)[token - start] = piece->end - 1 - token;
+    size_t cell = token - piece->start, column = cell % piece->grid.width;
+    if (column >= piece->filled_across) continue;
+    copy_features(&model->vision, piece, cell / piece->grid.width * piece->filled_across + column,
+                  (float *)features->data + features->rows * features->columns);
+    ((int32_t *)inputs[IMAGE_ROWS].data)[token - start] = features->rows++;
+  }
 }
 
 // The groups take turns, so that a short conversation touches only the start of the cache. A window
@@ -47,17 +77,18 @@ aotpack_status step(aotpack_model *model, const Sequence *sequence, size_t end, 
                     size_t rows, aotpack_error *error) {
   const ModelRecord *sizes = model->description.model;
   const Program *program = &model->description.body;
-  size_t start = model->conversation.cached.count, count = end - start,
-         blocks = blocks_for(model, end);
+  Tokens *cached = &model->conversation.cached;
+  size_t start = cached->count, count = end - start, blocks = blocks_for(model, end);
   size_t axes = program->widths[POSITIONS], features = program->widths[IMAGE_FEATURES];
   size_t groups = program->cache_groups, all_blocks = groups * blocks;
-  size_t input_bytes = (count + features + count * axes + rows + all_blocks + 3) * sizeof(int32_t);
+  size_t zeroed_bytes = (count * (3 + axes) + rows + all_blocks + 3 + features) * sizeof(int32_t);
+  size_t feature_bytes = model->conversation.pieces.count ? count * features * sizeof(float) : 0;
   TRY(reserve_context(model, end, error));
-  if (!reserve(&model->inputs, input_bytes) ||
+  if (!reserve(&model->inputs, zeroed_bytes + feature_bytes) ||
       !reserve(&model->output, rows * program->output_width * sizeof(float)))
     return out_of_memory(error);
 
-  int32_t *space = memset(model->inputs.data, 0, input_bytes);
+  int32_t *space = memset(model->inputs.data, 0, zeroed_bytes);
   aot_tensor zeros = take(&space, count, 1), bounds = take(&space, 2, 1);
   ((int32_t *)bounds.data)[1] = count;
   aot_tensor inputs[INPUT_KINDS] = {
@@ -68,19 +99,24 @@ aotpack_status step(aotpack_model *model, const Sequence *sequence, size_t end, 
       [CACHE] = {model->cache.data, all_blocks, sizes->block_bytes},
       [STATE_SLOTS] = {zeros.data, 1, 1},
       [STATE] = {model->state.data, 1, sizes->state_bytes},
-      [IMAGE_ROWS] = zeros,
-      [LOOKAHEAD] = zeros,
   };
   inputs[POSITIONS] = positions(model, take(&space, count, axes), start);
   inputs[OUTPUT_ROWS] = arange(take(&space, rows, 1), first_wanted - start);
   inputs[CONTEXT_LENGTHS] = arange(take(&space, 1, 1), end);
   inputs[BLOCK_TABLE] = block_tables(take(&space, groups, blocks));
-  inputs[IMAGE_FEATURES] = take(&space, 1, features);
+  inputs[IMAGE_ROWS] = take(&space, count, 1);
+  inputs[LOOKAHEAD] = take(&space, count, 1);
+  inputs[IMAGE_FEATURES] = take(&space, 1, features);  // last, since it grows
+  add_features(model, start, end, inputs);
   aot_tensor output = {model->output.data, rows, program->output_width};
-  TRY(native_run(&model->native, program, inputs, output, count, error));
-
-  memcpy(model->conversation.cached.items + start, sequence->tokens.items + start,
-         count * sizeof(int32_t));
-  model->conversation.cached.count = end;
-  return AOTPACK_OK;
+  // The features may have one more row than there are tokens.
+  size_t tallest = count + (inputs[IMAGE_FEATURES].rows > 1);
+  aotpack_status status = native_run(&model->native, program, inputs, output, tallest, error);
+  if (status == AOTPACK_OK) {
+    memcpy(cached->items + start, sequence->tokens.items + start, count * sizeof(int32_t));
+    cached->count = end;
+  } else if (sizes->state_bytes) {
+    cached->count = 0;  // the state may be half-way through the step
+  }
+  return status;
 }

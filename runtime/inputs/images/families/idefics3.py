@@ -11,8 +11,8 @@ from aotpack.runtime.engine.input_batch import column
 from aotpack.runtime.inputs.images.family import Layout, Piece, PixelRange, in_squares, patches
 from aotpack.runtime.targets import Array
 
-_MARK = "<fake_token_around_image>"
-_MAX_TILES_ACROSS = 6  # the vocabulary names no more rows or columns
+MARK = "<fake_token_around_image>"
+MAX_TILES_ACROSS = 6  # the vocabulary names no more rows or columns
 
 
 class Idefics3:
@@ -39,13 +39,13 @@ class Idefics3:
             for row in range(down):
                 pieces += [Piece(grid[row, :, x], (side, side)) for x in range(across)]
                 names = (f"<row_{row + 1}_col_{x + 1}>" for x in range(across))
-                text += "".join(_MARK + name + tokens for name in names) + "\n"
+                text += "".join(MARK + name + tokens for name in names) + "\n"
             text += "\n"
         pieces.append(Piece(np.asarray(image.resize((tile, tile), resample)), (side, side)))
         return pieces, text + self.whole_image_text(token)
 
     def whole_image_text(self, token: str) -> str:
-        return f"{_MARK}<global-img>{token * self.tokens_across**2}{_MARK}"
+        return f"{MARK}<global-img>{token * self.tokens_across**2}{MARK}"
 
     def tower_inputs(self, piece: Piece) -> dict[str, Array]:
         # In this order, the connector's pixel shuffle has nothing left to move.
@@ -63,7 +63,7 @@ class Idefics3:
         """The processor's own, moved by whole tiles until the area is in range."""
         edge: int = self._settings["longest_edge"]
         while math.prod(fit(size, edge)) < (pixels.min_pixels or 0):
-            if edge + self._tile > _MAX_TILES_ACROSS * self._tile:
+            if edge + self._tile > MAX_TILES_ACROSS * self._tile:
                 break
             edge += self._tile
         while edge > self._tile and math.prod(fit(size, edge)) > (pixels.max_pixels or math.inf):

@@ -13,7 +13,7 @@ from aotpack.runtime.inputs.images.video.family import Timeline
 from aotpack.runtime.params.video import VideoOptions
 from aotpack.runtime.targets import Array
 
-_START, _END = "<|vision_start|>", "<|vision_end|>"
+START, END = "<|vision_start|>", "<|vision_end|>"
 
 
 class Qwen2Video:
@@ -50,7 +50,7 @@ class Qwen2Video:
         times = (np.arange(self._pairs, dtype=np.float32) * step).astype(int).tolist()
         first, *later = self._paired(frames)
         pieces = [piece._replace(time=time) for piece, time in zip(later, times[1:], strict=True)]
-        return [first, *pieces], _START + token * math.prod(first.grid) * self._pairs + _END
+        return [first, *pieces], START + token * math.prod(first.grid) * self._pairs + END
 
     def tower_inputs(self, piece: Piece) -> dict[str, Array]:
         return self._images.tower_inputs(piece)
@@ -82,7 +82,7 @@ class Qwen3Video(Qwen2Video):
         for piece, start in zip(pieces, range(0, len(times), self._pair), strict=True):
             own = times[start : start + self._pair]
             tokens = token * math.prod(piece.grid)
-            text += f"<{(own[0] + own[-1]) / 2:.1f} seconds>{_START}{tokens}{_END}"
+            text += f"<{(own[0] + own[-1]) / 2:.1f} seconds>{START}{tokens}{END}"
         return pieces, text
 
     def _sample(self, count: int, is_by_rate: bool) -> Array:

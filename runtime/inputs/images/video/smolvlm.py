@@ -15,7 +15,7 @@ from aotpack.runtime.params.video import VideoOptions
 from aotpack.runtime.targets import Array
 
 # The model was trained on these words.
-_OPENING = (
+OPENING = (
     "You are provided the following series of {count} frames from a {length} [H:MM:SS] video.\n"
 )
 _BEFORE_FRAME = "\nFrame from {:02.0f}:{:02.0f}:"
@@ -52,7 +52,7 @@ class SmolVLMVideo:
 
         length = timedelta(seconds=int(self._timeline.seconds))
         text, side = (
-            _OPENING.format(count=num2words(len(frames)), length=length),
+            OPENING.format(count=num2words(len(frames)), length=length),
             self._images.tokens_across,
         )
         for index in self.indices:
