@@ -50,7 +50,9 @@ _PADDED = rf"({_NEWLINES})?({_SPACE})?Text(\d+)x({_SPACE})?({_NEWLINES})?"
 # Forms are learned with fields for the date, and checked on this day.
 _SOME_DAY = date(2001, 2, 3)
 _MONTHS = {"%b": "Feb", "%B": "February"}  # whatever the locale
-_DATE = {ord(field): _MONTHS.get(code, f"{_SOME_DAY:{code}}") for code, field in DATE_FIELDS.items()}
+_DATE = {
+    ord(field): _MONTHS.get(code, f"{_SOME_DAY:{code}}") for code, field in DATE_FIELDS.items()
+}
 
 
 def derive(render: Render, placeholders: Mapping[Part, str], constants: probes.Constants) -> Forms:
@@ -162,15 +164,15 @@ class _Derivation:
     def _find_refused_phrases(self, phrases: list[str]) -> None:
         """A template may act on a phrase in a message, such as <tool_response> or /no_think."""
         table = self._table
-        chats = [probes.chat_of(shape) for shape in ("S U A U", "U A U", "S U", "U")]
-        if table.reasoning_end:
-            answer = probes.reasoned(table.reasoning_end)
-            chats = [probes.with_answers(chat, answer) for chat in chats[:2]] + chats
-        richest = [chat for chat in chats if not table.refuses(chat)][:1]
-        places = [(chat, index) for chat in richest for index in range(len(chat))]
+        places = []
+        for shape, indexes in probes.PLACES_OF_PHRASES.items():
+            chat = probes.chat_of(shape)
+            reasoned = probes.with_answers(chat, probes.reasoned(table.reasoning_end))
+            chat = chat if table.refuses(reasoned) else reasoned
+            places += [] if table.refuses(chat) else [(chat, index) for index in indexes]
         tags = list(filter(_is_tag, phrases))
         words = [phrase for phrase in phrases if phrase not in tags]
-        for chat, index in (*places, (probes.chat_of("U A"), 1)):
+        for chat, index in places:
             # Most words are the names of roles and keys, and one probe clears them all.
             together = probes.with_texts(chat, " ".join(words), [index])
             suspects = phrases if table.refuses(together) or self._fault(together) else tags

@@ -12,11 +12,13 @@ from aotpack.targets.cpu.build.chat_forms import Chat, Message, Part
 _MEDIA = {"p": Part.PICTURE, "c": Part.CLIP}
 _ROLES = {"S": "system", "A": "assistant"}
 # All that Python strips, and last two that it does not.
-_EDGE = (
-    "\n\n \t\r\v\f\x1c\x1d\x1e\x1f\x85\xa0\u1680\u2000\u200a\u2028\u2029\u202f\u205f\u3000\u200b\ufeff"
-)
+_EDGE = "\n\n \t\r\v\f\x1c\x1d\x1e\x1f\x85\xa0"
+_EDGE += "\u1680\u2000\u200a\u2028\u2029\u202f\u205f\u3000\u200b\ufeff"
 _ODD_TEXT = f"{_EDGE}{string.printable}  e\u0301 É 中 😀 {{{{ 1 }}}} %s{_EDGE[::-1]}"
 _MOST_TURNS, _MOST_CHARACTERS = 300, 1 << 20
+
+# Shapes, and the messages of each that get a phrase in turn.
+PLACES_OF_PHRASES = {"U": [0], "S U": [0], "U A U": [0, 1, 2], "S U A U": [0, 1], "U A": [1]}
 
 
 class Constants(NamedTuple):
