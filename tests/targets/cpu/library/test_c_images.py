@@ -210,18 +210,18 @@ def test_a_bad_clip_is_named(model, fields, reason):
 
 def test_too_many_tokens_are_refused_before_any_pixel_is_read(model):
     unreadable = {"pixels": 1, "min_pixels": 2**24}
-    with pytest.raises(LibraryError, match="TOO_LONG: the images alone .* room for 1024"):
+    with pytest.raises(LibraryError, match=r"TOO_LONG: the images alone .* room for 1024"):
         greedy(model, asking(FIRST, **unreadable))
 
 
 def test_a_model_says_what_it_does_not_take(tiny_package, package, unpacked):
     with Model(unpacked(tiny_package)) as model:
         assert (model.info.takes_images, model.info.takes_clips) == (0, 0)
-        with pytest.raises(LibraryError, match="UNSUPPORTED: .*it has no vision tower"):
+        with pytest.raises(LibraryError, match=r"UNSUPPORTED: .*it has no vision tower"):
             greedy(model, asking(FIRST))
     with Model(unpacked(package("smolvlm"))) as model:
         assert (model.info.takes_images, model.info.takes_clips) == (1, 0)
-        with pytest.raises(LibraryError, match="UNSUPPORTED: .*takes no clips"):
+        with pytest.raises(LibraryError, match=r"UNSUPPORTED: .*takes no clips"):
             greedy(model, asking(noisy_frames(2, 32, 32), fps=1))
 
 
