@@ -1,4 +1,4 @@
-"""The C example's time from process start to its first token, and its peak memory."""
+"""The C library's size, its example's time from process start to its first token, and its peak memory."""
 
 import argparse
 import json
@@ -34,6 +34,7 @@ def main() -> None:
     weights = (folder / "cpu" / "weights.bin").stat().st_size
     print(f"| {args.model}, {args.weights} | |\n| --- | ---: |")
     spread = f"{min(seconds) * 1e3:.0f} to {max(seconds) * 1e3:.0f}"
+    print(f"| the library | {(folder / 'libaotpack.so').stat().st_size / 1e3:.0f} kB |")
     print(f"| first token | {median(seconds) * 1e3:.0f} ms ({spread}) |")
     print(f"| first token, with the files not in memory | {cold * 1e3:.0f} ms |")
     print(f"| peak memory | {max(peaks) / MB:.1f} MB |")

@@ -27,6 +27,12 @@ def ensure_gguf(source: str, form: str, path: Path, *flags: str) -> None:
         subprocess.run([*command, *flags], check=True, stdout=sys.stderr)
 
 
+def ensure_package(source: str, form: str, path: Path) -> None:
+    if not path.exists():
+        command = [Path(sys.executable).with_name("aotpack"), "build", source]
+        subprocess.run([*command, "--weights", form, "-o", path], check=True, stdout=sys.stderr)
+
+
 class LlamaCpp:
     """libllama, compiled for this CPU, under a minimal continuous-batching loop."""
 
@@ -178,9 +184,7 @@ class Aotpack:
     ) -> None:
         from aotpack.runtime import LLM, SamplingParams
 
-        if not path.exists():
-            command = [Path(sys.executable).with_name("aotpack"), "build", source]
-            subprocess.run([*command, "--weights", form, "-o", path], check=True, stdout=sys.stderr)
+        ensure_package(source, form, path)
         self.params = partial(SamplingParams, temperature=0, ignore_eos=True)
         self.llm = LLM(path, device=device, threads=THREADS, max_num_seqs=CONCURRENCY)
 

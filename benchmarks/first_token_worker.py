@@ -6,6 +6,7 @@ Each turn is a line "WIDTHxHEIGHT SEED".
 """
 
 import json
+import shutil
 import subprocess
 import sys
 import time
@@ -14,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from engines import Aotpack
+from engines import Aotpack, ensure_package
 from gpu_engines import Vllm
 from mtmd import Mtmd
 from PIL import Image
@@ -34,6 +35,22 @@ def aotpack(source: Path, form: str, path: Path, device: str | None) -> Ask:
     engine = Aotpack(str(source), form, path, device=device)
     params = engine.params(max_tokens=1)
     return lambda picture: len(engine.llm.chat(messages(picture), params)[0].prompt_token_ids)
+
+
+def c_library(source: Path, form: str, path: Path, device: str | None) -> Ask:
+    """From the Python engine's own package. Its bindings need PYTHONPATH=tests."""
+    from support.c_library import Model, c_image, c_message, unpack
+
+    ensure_package(str(source), form, package := path.with_name(f"aotpack-{form}"))
+    shutil.rmtree(path, ignore_errors=True)
+    model = Model(unpack(package, path), threads=0, variant=device and device.encode())
+
+    def ask(picture: Image.Image) -> int:
+        chat = [c_message("user", QUESTION, c_image(picture))]
+        model.generate(chat, max_tokens=1)
+        return len(model.tokenize(chat))
+
+    return ask
 
 
 def llama_cpp(source: Path, form: str, path: Path, device: str | None) -> Ask:
@@ -109,6 +126,7 @@ def load(source: str, name: str, folder: str, device: str | None = None) -> Call
     kind, form, path = engine_of(name, folder)
     engines = {
         "aotpack": aotpack,
+        "aotpack-c": c_library,
         "llama.cpp": llama_cpp,
         "openvino": openvino,
         "transformers": transformers,
