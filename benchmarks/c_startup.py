@@ -1,4 +1,4 @@
-"""The C library's size, its example's time from process start to its first token, and its peak memory."""
+"""The C library's size, and its example's time to the first token and peak memory."""
 
 import argparse
 import json
