@@ -1,5 +1,5 @@
 // show_inputs DIR TEXT: for each image of the input, prints a line of JSON with what the model
-// would be given, or with the error. The programs are not run.
+// would be given, or with the error. The programs are not run, and no keys or values are kept.
 //
 // An image is a line "WIDTH HEIGHT CHANNELS STRIDE FRAMES FPS MIN_PIXELS MAX_PIXELS" and its bytes.
 #include <stdio.h>
@@ -43,7 +43,7 @@ static void show(aotpack_model *model, const char *text, aotpack_image image) {
   aotpack_prompt prompt = {sizeof prompt, true, text, .images = &image, .image_count = 1};
   aotpack_sampling sampling = {sizeof sampling, .max_tokens = 1};
   aotpack_error error = {};
-  aotpack_reset(model, NULL);
+  start_afresh(model, 0);
   printf("{\"tower\": [");
   aotpack_generate(model, &prompt, &sampling, ignore, NULL, &error);
   printf("null], ");

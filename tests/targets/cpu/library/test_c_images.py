@@ -123,17 +123,10 @@ def test_a_clip_at_another_speed_is_not_taken_from_the_cache(package, unpacked):
         assert 0 < after.cached_tokens < len(model.tokenize(asking(frames, fps=0.5))) - 10
 
 
-def test_features_outlive_the_cache_and_serve_a_repeated_picture(package, unpacked):
-    """The library asks about cancelling before each picture that it resizes."""
-    path, canceller = package("qwen3_vl"), Canceller()
-    messages = [c_message("system", "Be brief."), *asking(FIRST, FIRST)]
-    with Model(unpacked(path), should_cancel=canceller.function) as model:
-        greedy(model, asking(FIRST))
-        canceller.asked, canceller.cancel_at = 0, 1
-        with pytest.raises(LibraryError, match="CANCELLED"):
-            model.generate(messages, max_tokens=1)
-        ours = greedy(model, messages)
-    with LLM(path, threads=1) as llm:
+def test_kept_features_serve_a_picture_that_has_moved_and_is_repeated(model, package):
+    greedy(model, asking(FIRST))
+    ours = greedy(model, [c_message("system", "Be brief."), *asking(FIRST, FIRST)])
+    with LLM(package("qwen3_vl"), threads=1) as llm:
         theirs = [{"role": "system", "content": "Be brief."}, *user(FIRST, FIRST, "What is it?")]
         assert ours.token_ids == expected(llm, theirs).token_ids
 

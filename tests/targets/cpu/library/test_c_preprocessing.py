@@ -73,16 +73,24 @@ def pythons(processor, specs, text, case):
 
 
 @pytest.fixture
-def compare(package, unpacked, sanitized):
+def show(package, unpacked, sanitized):
+    def run(name, text, cases):
+        program = sanitized("show_inputs", "-Wl,--wrap=call_program,--wrap=native_run")
+        given = b"".join(case.for_c() for case in cases)
+        lines = run_tool(program, unpacked(package(name)), text, input=given).splitlines()
+        return [json.loads(line) for line in lines]
+
+    return run
+
+
+@pytest.fixture
+def compare(package, show):
     def run(name, kind, cases):
         opened = Package.open(package(name))
         processor = InputProcessor(opened, EngineOptions())
         text = f"Look: {processor.placeholders[kind]} What is it?"
-        program = sanitized("show_inputs", "-Wl,--wrap=call_program,--wrap=native_run")
-        given = b"".join(case.for_c() for case in cases)
-        lines = run_tool(program, unpacked(package(name)), text, input=given).splitlines()
         specs, taken = opened.manifest["programs"]["vision"]["inputs"], 0
-        for case, ours in zip(cases, map(json.loads, lines), strict=True):
+        for case, ours in zip(cases, show(name, text, cases), strict=True):
             if expected := pythons(processor, specs, text, case):
                 assert ours == expected, (case.pixels.shape, case.fps, case.range)
                 taken += 1
@@ -91,6 +99,13 @@ def compare(package, unpacked, sanitized):
         assert taken > len(cases) / 2
 
     return run
+
+
+def test_a_picture_is_not_encoded_again_when_its_tokens_must_be(show):
+    case = Case(np.random.default_rng(0))
+    first, second = show("smolvlm", "<image>", [case, case])
+    assert len(first["tower"]) > 1 and second["tower"] == [None]
+    assert second["ids"] == first["ids"]
 
 
 @pytest.mark.parametrize("count", [4, pytest.param(300, marks=pytest.mark.slow)])
