@@ -7,7 +7,8 @@ CUDA_MOCK_TESTS := tests/targets/cuda/test_cuda_mock.py
 MODEL := HuggingFaceTB/SmolLM2-135M-Instruct
 PACKAGE := artifacts/SmolLM2-135M-Instruct-cpu.pkg
 C_SOURCES := $(wildcard targets/cpu/native/*.[ch] targets/cpu/native/*/*.[ch] tests/targets/cpu/*.h \
-	targets/cpu/library/*.[ch] tests/targets/cpu/*.c tests/targets/cpu/library/*.[ch] examples/c/*.c \
+	targets/cpu/library/*.[ch] targets/cpu/library/*/*.[ch] \
+	tests/targets/cpu/*.c tests/targets/cpu/library/*.[ch] examples/c/*.c \
 	examples/plugins/*/*/*.c targets/cuda/run/*.cu tests/targets/cuda/*.cpp \
 	tests/targets/cuda/mock/*.[ch])
 

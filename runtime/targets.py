@@ -58,6 +58,9 @@ class Target:
     # A function (package, platform or None) -> {path: bytes}: what `aotpack unpack` writes in
     # place of the members as they are.
     unpacker: str | None = None
+    # A function (package) -> {path: [bytes, ...]}: what `aotpack unpack --sources` writes, each
+    # file in parts.
+    source_unpacker: str | None = None
     # A function (package) -> `Description`. It runs none of the package's code, and imports none
     # of `run_needs`.
     describer: str | None = None

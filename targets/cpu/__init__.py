@@ -12,12 +12,14 @@ TARGET = Target(
     executor="aotpack.targets.cpu.run.executor:CpuExecutor",
     describer="aotpack.targets.cpu.run.describe:describe",
     unpacker="aotpack.targets.cpu.run.unpack:unpacked_files",
+    source_unpacker="aotpack.targets.cpu.run.sources:source_files",
     build_needs=("ziglang",),
     requirement="aotpack[build]",
     options=(
         TargetOption(
             name="platform",
-            help="linux-x86_64, linux-aarch64 or macos-arm64. Repeat it for several.",
+            help="linux-x86_64, linux-aarch64, macos-arm64 or windows-x86_64. "
+            "Repeat it for several.",
             default="host",
             repeatable=True,
         ),
@@ -25,5 +27,6 @@ TARGET = Target(
             name="kv_cache_dtype", help="auto, or int8 for half of the memory.", default="auto"
         ),
     ),
-    hardware="x86-64 has run on hardware (AMX in emulation), Arm Linux under qemu, and macOS never",
+    hardware="x86-64 Linux has run on hardware (AMX in emulation), Arm Linux under qemu, "
+    "Windows under Wine, and macOS never",
 )

@@ -16,6 +16,7 @@ from aotpack.targets.cpu.build.codegen import generate
 from aotpack.targets.cpu.build.library import add_c_library
 from aotpack.targets.cpu.build.library_tables import add_tables
 from aotpack.targets.cpu.build.lowerings import LOWERINGS
+from aotpack.targets.cpu.build.sources import add_sources
 from aotpack.targets.cpu.build.toolchain import (
     PLATFORMS,
     InstructionSet,
@@ -71,6 +72,7 @@ class CpuCompiler:
             package.add(WEIGHTS, generated.weights.chunks(progress))
             package.add_json("cpu/weights.json", list(generated.weights.layouts.values()))
             package.add_json(OP_LABELS, generated.labels)
+            add_sources(package, generated.source, self._cache_bits)
             progress.stage("Compiling", total=len(compiling))
             for build, library in zip(builds, compiling, strict=True):
                 package.add(_library(*build)["member"], library.result())
@@ -122,5 +124,5 @@ def _cache_bits(option: str, weights: str) -> int:
 
 
 def _library(platform: str, isa: InstructionSet) -> Library:
-    member = f"cpu/{platform}/{isa.name}.so"
+    member = f"cpu/{platform}/{isa.name}{PLATFORMS[platform].library_suffix}"
     return Library(platform=platform, variant=isa.name, member=member, features=list(isa.features))

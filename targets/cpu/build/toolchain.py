@@ -4,7 +4,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from aotpack.builder.errors import BuildError
@@ -24,23 +24,22 @@ class InstructionSet:
 class Platform:
     triple: str
     instruction_sets: tuple[InstructionSet, ...]  # fastest first; the last runs on any CPU
+    library_suffix: str = ".so"
 
 
 _AVX2 = ("avx2", "fma")
 _AVX512 = (*_AVX2, "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni")
+_AMX = InstructionSet("amx", "isa/amx.h", "x86_64", (*_AVX512, "amx_tile", "amx_int8"))
+_X86 = (
+    InstructionSet("avx512vnni", "isa/avx512vnni.h", "x86_64", _AVX512),
+    InstructionSet("avxvnni", "isa/avxvnni.h", "x86_64", (*_AVX2, "avxvnni")),
+    InstructionSet("avx2", "isa/avx2.h", "x86_64", _AVX2),
+    InstructionSet("portable", "isa/portable.h", "x86_64"),
+)
 
 # A variant's name is unique across the platforms.
 PLATFORMS = {
-    "linux-x86_64": Platform(
-        "x86_64-linux-gnu.2.28",
-        (
-            InstructionSet("amx", "isa/amx.h", "x86_64", (*_AVX512, "amx_tile", "amx_int8")),
-            InstructionSet("avx512vnni", "isa/avx512vnni.h", "x86_64", _AVX512),
-            InstructionSet("avxvnni", "isa/avxvnni.h", "x86_64", (*_AVX2, "avxvnni")),
-            InstructionSet("avx2", "isa/avx2.h", "x86_64", _AVX2),
-            InstructionSet("portable", "isa/portable.h", "x86_64"),
-        ),
-    ),
+    "linux-x86_64": Platform("x86_64-linux-gnu.2.28", (_AMX, *_X86)),
     "linux-aarch64": Platform(
         "aarch64-linux-gnu.2.28",
         (
@@ -50,7 +49,13 @@ PLATFORMS = {
         ),
     ),
     "macos-arm64": Platform(
-        "aarch64-macos", (InstructionSet("apple", "isa/dotprod.h", "apple_m1"),)
+        "aarch64-macos.11.0",  # the first for Arm
+        (InstructionSet("apple", "isa/dotprod.h", "apple_m1"),),
+    ),
+    "windows-x86_64": Platform(
+        "x86_64-windows-gnu",
+        tuple(replace(isa, name=f"windows-{isa.name}") for isa in _X86),
+        library_suffix=".dll",
     ),
 }
 
@@ -66,9 +71,17 @@ def compiler_flags(platform: Platform, isa: InstructionSet, cache_bits: int) -> 
     return [
         *("-target", platform.triple, "-mcpu=" + "+".join([isa.cpu, *isa.features])),
         *_FLAGS,
-        *(f"-I{NATIVE}", f'-DAOT_ISA="{isa.header}"', f"-DAOT_CACHE_BITS={cache_bits}"),
-        "-DAOT_FEATURES=" + "".join(f'"{feature}",' for feature in isa.features),
+        f"-I{NATIVE}",
+        *(f"-D{name}={value}" for name, value in variant_macros(isa, cache_bits).items()),
     ]
+
+
+def variant_macros(isa: InstructionSet, cache_bits: int) -> dict[str, str]:
+    return {
+        "AOT_ISA": f'"{isa.header}"',
+        "AOT_CACHE_BITS": str(cache_bits),
+        "AOT_FEATURES": "".join(f'"{feature}",' for feature in isa.features),
+    }
 
 
 def compile_library(program: str, flags: Sequence[str]) -> bytes:

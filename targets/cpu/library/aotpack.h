@@ -20,7 +20,13 @@
 extern "C" {
 #endif
 
+#if !defined(_WIN32)
 #define AOTPACK_API __attribute__((visibility("default")))
+#elif defined(AOTPACK_EXPORTS)
+#define AOTPACK_API __declspec(dllexport)
+#else
+#define AOTPACK_API __declspec(dllimport)
+#endif
 
 typedef enum {
   AOTPACK_OK = 0,
@@ -153,12 +159,14 @@ typedef struct {
 // Its first call comes only after the whole prompt is computed. It must not throw or longjmp.
 typedef int aotpack_callback(const aotpack_token *token, void *context);
 
-// `options` may be NULL. On failure, *model is NULL.
+// On Windows, `folder` is UTF-8. `options` may be NULL. On failure, *model is NULL.
 AOTPACK_API aotpack_status aotpack_open(const char *folder, const aotpack_options *options,
                                         aotpack_model **model, aotpack_error *error);
 
-// The same for the one file that `aotpack unpack --sources` wrote, which lies at `offset` in an
+// The same for the model.data that `aotpack unpack --sources` wrote, which lies at `offset` in an
 // open file, as an Android asset does. The descriptor stays yours, and may be closed at once.
+// The weights are mapped in place if `offset` is a multiple of 64, and are otherwise copied.
+// Only the static library has a model's code, so the shared one gives AOTPACK_UNSUPPORTED.
 AOTPACK_API aotpack_status aotpack_open_fd(int descriptor, uint64_t offset, uint64_t length,
                                            const aotpack_options *options, aotpack_model **model,
                                            aotpack_error *error);

@@ -1,11 +1,6 @@
 #include "description.h"
 
-#include <errno.h>
 #include <stdio.h>
-#include <stdlib.h>
-#include <sys/stat.h>
-
-#include "checksum.h"
 
 // Far above any model's, and low enough that no product of sizes overflows.
 enum { MAX_WIDTH = 1 << 22, MAX_AXES = 16 };
@@ -45,7 +40,7 @@ Path path_of(const Description *description, const char *name) {
 }
 
 aotpack_status malformed(const Description *d, const char *reason, aotpack_error *error) {
-  return damaged(path_of(d, "model.bin").text, reason, error);
+  return damaged(d->path.text, reason, error);
 }
 
 size_t index_of(const char *name, const char *const *names, size_t count) {
@@ -101,47 +96,9 @@ static aotpack_status read_model(Description *d, aotpack_error *error) {
   return AOTPACK_OK;
 }
 
-static aotpack_status check_file(const Description *d, const FileRecord *record, bool verify,
-                                 aotpack_error *error) {
-  if (!record || !IS_TERMINATED(record->path)) return malformed(d, "a file has no name", error);
-  Path path = path_of(d, record->path);
-  Mapping file;
-  TRY(map_file(path.text, &file, error));
-  const char *fault = NULL;
-  if (file.size != record->size)
-    fault = "its size is wrong";
-  else if (verify && checksum(file.data, file.size) != record->checksum)
-    fault = "its checksum is wrong";
-  unmap(&file);
-  return fault ? damaged(path.text, fault, error) : AOTPACK_OK;
-}
-
-static aotpack_status read_files(Description *d, bool verify, aotpack_error *error) {
+aotpack_status read_description(Description *d, aotpack_error *error) {
+  TRY(read_model(d, error));
   d->weights = find_record(d->sections, "weights", sizeof(FileRecord));
   d->tokenizer = find_record(d->sections, "tokenizer", sizeof(FileRecord));
-  TRY(check_file(d, d->weights, verify, error));
-  TRY(check_file(d, d->tokenizer, true, error));
-  READ_SECTION(d->sections, "variants", d->variants);
-  if (!d->variants.count) return malformed(d, "it lists no code", error);
-  for (size_t i = 0; i < d->variants.count; i++) {
-    const VariantRecord *variant = &d->variants.items[i];
-    if (!IS_TERMINATED(variant->name) || !IS_TERMINATED(variant->features))
-      return malformed(d, "a variant's names have no end", error);
-    TRY(check_file(d, &variant->file, verify, error));
-  }
-  return AOTPACK_OK;
-}
-
-aotpack_status load_description(Description *d, const char *folder, bool verify,
-                                aotpack_error *error) {
-  // Resolved once, so that all files come from one folder even if a link or the cwd changes.
-  if (!realpath(folder, d->folder))
-    return fail(error, AOTPACK_UNREADABLE, "cannot read %s: %s", folder, strerror(errno));
-  struct stat found;
-  if (!stat(d->folder, &found) && !S_ISDIR(found.st_mode))
-    return fail(error, AOTPACK_UNREADABLE,
-                "%s is not a folder. `aotpack unpack` makes one from a package.", folder);
-  TRY(load_sections(path_of(d, "model.bin").text, &d->sections, error));
-  TRY(read_model(d, error));
-  return read_files(d, verify, error);
+  return d->weights && d->tokenizer ? AOTPACK_OK : malformed(d, "a file has no name", error);
 }

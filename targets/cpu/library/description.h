@@ -1,4 +1,4 @@
-// model.bin, which run/unpack.py writes from the package's manifest.
+// model.bin, which run/description.py writes from the package's manifest.
 #pragma once
 
 #include <limits.h>
@@ -57,7 +57,12 @@ typedef struct {
 } Program;
 
 typedef struct {
-  char folder[PATH_MAX];
+  char text[MAX_PATH_BYTES + sizeof(FileRecord)];
+} Path;
+
+typedef struct {
+  char folder[MAX_PATH_BYTES];
+  Path path;  // of the file that it came from, for messages
   Sections *sections;
   const ModelRecord *model;
   const FileRecord *weights, *tokenizer;
@@ -67,13 +72,8 @@ typedef struct {
   bool is_encoder, pools;
 } Description;
 
-// Checks every file's size too, and if asked its checksum. The caller frees `sections`.
-aotpack_status load_description(Description *description, const char *folder, bool verify,
-                                aotpack_error *error);
-
-typedef struct {
-  char text[PATH_MAX + sizeof(FileRecord)];
-} Path;
+// Fills in what `sections` say, but for the variants. The caller frees `sections`.
+aotpack_status read_description(Description *description, aotpack_error *error);
 
 Path path_of(const Description *description, const char *name);
 

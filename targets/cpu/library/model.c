@@ -2,17 +2,17 @@
 #include "model.h"
 
 #include "cores.h"
+#include "storage.h"
 
 enum { MAX_THREADS = 1024 };
 
-static aotpack_status load(aotpack_model *model, const char *folder, aotpack_options options,
+static aotpack_status load(aotpack_model *model, Location location, aotpack_options options,
                            aotpack_error *error) {
   Description *d = &model->description;
-  TRY(load_description(d, folder, options.verify_checksums, error));
+  TRY(load_model_data(model, location, options.verify_checksums, error));
   if (options.max_model_len > d->model->max_model_len)
     return fail(error, AOTPACK_INVALID_ARGUMENT, "max_model_len is %u, and the model's own is %u",
                 options.max_model_len, d->model->max_model_len);
-  TRY(load_tokenizer(&model->tokenizer, path_of(d, d->tokenizer->path).text, error));
   TRY(load_chat(&model->chat, d, error));
   TRY(load_vision(&model->vision, d, error));
   TRY(load_pooler(&model->pooler, d, error));
@@ -39,11 +39,8 @@ static aotpack_status load(aotpack_model *model, const char *folder, aotpack_opt
   return AOTPACK_OK;
 }
 
-aotpack_status aotpack_open(const char *folder, const aotpack_options *given, aotpack_model **model,
-                            aotpack_error *error) {
-  if (model) *model = NULL;
-  if (!folder || !model)
-    return fail(error, AOTPACK_INVALID_ARGUMENT, "folder and model must not be NULL");
+static aotpack_status open_at(Location location, const aotpack_options *given,
+                              aotpack_model **model, aotpack_error *error) {
   aotpack_options options;
   TRY(read_struct(given, &options, offsetof(aotpack_options, should_cancel), sizeof options,
                   "options", error));
@@ -51,12 +48,28 @@ aotpack_status aotpack_open(const char *folder, const aotpack_options *given, ao
     return fail(error, AOTPACK_INVALID_ARGUMENT, "threads must be at most %d", MAX_THREADS);
   aotpack_model *opened = calloc(1, sizeof *opened);
   if (!opened) return out_of_memory(error);
-  aotpack_status status = load(opened, folder, options, error);
+  aotpack_status status = load(opened, location, options, error);
   if (status == AOTPACK_OK)
     *model = opened;
   else
     aotpack_close(opened);
   return status;
+}
+
+aotpack_status aotpack_open(const char *folder, const aotpack_options *options,
+                            aotpack_model **model, aotpack_error *error) {
+  if (model) *model = NULL;
+  if (!folder || !model)
+    return fail(error, AOTPACK_INVALID_ARGUMENT, "folder and model must not be NULL");
+  return open_at((Location){.folder = folder}, options, model, error);
+}
+
+aotpack_status aotpack_open_fd(int descriptor, uint64_t offset, uint64_t length,
+                               const aotpack_options *options, aotpack_model **model,
+                               aotpack_error *error) {
+  if (!model) return fail(error, AOTPACK_INVALID_ARGUMENT, "model must not be NULL");
+  *model = NULL;
+  return open_at((Location){NULL, descriptor, offset, length}, options, model, error);
 }
 
 const aotpack_info *aotpack_describe(const aotpack_model *model) {

@@ -1,37 +1,26 @@
 #include "native.h"
 
-#include <dlfcn.h>
-
-// As build/toolchain.py names them.
-#if defined(__APPLE__)
-static const char PLATFORM[] = "macos-arm64";
-#elif defined(__aarch64__)
-static const char PLATFORM[] = "linux-aarch64";
-#else
-static const char PLATFORM[] = "linux-x86_64";
-#endif
-
 static aotpack_status load(Native *native, const Description *d, const VariantRecord *variant,
                            aotpack_error *error) {
-  if (native->library) dlclose(native->library);
+  if (native->code) close_code(native->code);
+  native->code = NULL;
+  TRY(open_code(d, variant, &native->code, error));
+  Code *code = native->code;
   Path path = path_of(d, variant->file.path);
-  void *library = native->library = dlopen(path.text, RTLD_NOW | RTLD_LOCAL);
-  if (!library)
-    return fail(error, AOTPACK_UNREADABLE, "cannot load the model's code: %s", dlerror());
-  __typeof__(aot_describe) *describe = dlsym(library, "aot_describe");
-  if (!describe || !(native->host_has = dlsym(library, "aot_host_has")) ||
-      !(native->open = dlsym(library, "aot_open")) ||
-      !(native->workspace_bytes = dlsym(library, "aot_workspace_bytes")) ||
-      !(native->run = dlsym(library, "aot_run")) ||
-      !(native->sample = dlsym(library, "aot_sample")) ||
-      !(native->close = dlsym(library, "aot_close")))
+  __typeof__(aot_describe) *describe = find_function(code, "aot_describe");
+  if (!describe || !(native->host_has = find_function(code, "aot_host_has")) ||
+      !(native->open = find_function(code, "aot_open")) ||
+      !(native->workspace_bytes = find_function(code, "aot_workspace_bytes")) ||
+      !(native->run = find_function(code, "aot_run")) ||
+      !(native->sample = find_function(code, "aot_sample")) ||
+      !(native->close = find_function(code, "aot_close")))
     return damaged(path.text, "it lacks a function", error);
   if (describe()->abi_version > AOT_ABI_VERSION)
     return fail(error, AOTPACK_UNSUPPORTED,
                 "%s has ABI version %u, and this library calls up to version %d. Use the library "
                 "that was unpacked with it.",
                 path.text, describe()->abi_version, AOT_ABI_VERSION);
-  native->run_with_pauses = dlsym(library, "aot_run_with_pauses");
+  native->run_with_pauses = find_function(code, "aot_run_with_pauses");
   native->variant = variant;
   return AOTPACK_OK;
 }
@@ -51,18 +40,19 @@ static aotpack_status check_features(const Native *native, VariantRecord variant
 // CPU that could run it.
 static aotpack_status check_results(const Native *native, const Description *d,
                                     aotpack_error *error) {
-  __typeof__(aot_agrees_with) *agrees_with = dlsym(native->library, "aot_agrees_with");
+  __typeof__(aot_agrees_with) *agrees_with = find_function(native->code, "aot_agrees_with");
   const VariantRecord *next = native->variant + 1, *end = d->variants.items + d->variants.count;
   while (next < end && check_features(native, *next, NULL) != AOTPACK_OK) next++;
   if (next == end || !agrees_with) return AOTPACK_OK;
   Native other = {};
   aotpack_status status = load(&other, d, next, error);
-  __typeof__(aot_probe) *probe = status == AOTPACK_OK ? dlsym(other.library, "aot_probe") : NULL;
+  __typeof__(aot_probe) *probe =
+      status == AOTPACK_OK ? find_function(other.code, "aot_probe") : NULL;
   if (probe && !agrees_with(probe))
     status = fail(error, AOTPACK_UNSUPPORTED,
                   "on this CPU the %s variant does not give the results of %s",
                   native->variant->name, next->name);
-  if (other.library) dlclose(other.library);
+  if (other.code) close_code(other.code);
   return status;
 }
 
@@ -91,23 +81,19 @@ static aotpack_status load_best(Native *native, const Description *d, const char
 
 aotpack_status native_open(Native *native, const Description *d, const char *variant,
                            uint32_t threads, aotpack_error *error) {
-  // Given code for another architecture, dlopen would report a missing file.
-  if (strcmp(d->model->platform, PLATFORM))
-    return fail(error, AOTPACK_UNSUPPORTED, "%s is for %s. Unpack it with --platform %s.",
-                d->folder, d->model->platform, PLATFORM);
   TRY(load_best(native, d, variant, error));
-  TRY(watch_file(path_of(d, d->weights->path).text, d->weights->checksum, &native->weights, error));
   aot_options options = {.size = sizeof options,
                          .threads = threads,
-                         .weights = native->weights.mapping.data,
-                         .weights_bytes = native->weights.mapping.size};
+                         .weights = native->weights.data,
+                         .weights_bytes = native->weights.size};
   const char *fault = native->open(&options, &native->session);
-  return fault ? fail(error, AOTPACK_FAILED, "cannot open %s: %s", d->folder, fault) : AOTPACK_OK;
+  return fault ? fail(error, AOTPACK_FAILED, "cannot open %s: %s", d->path.text, fault)
+               : AOTPACK_OK;
 }
 
 void native_close(Native *native) {
   if (native->session) native->close(native->session);
-  if (native->library) dlclose(native->library);
+  if (native->code) close_code(native->code);
   unwatch(&native->weights);
   unmap(&native->workspace);
 }

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "abi.h"
-#include "description.h"
+#include "code.h"
 
 typedef struct {
   int (*should_cancel)(void *context);  // or NULL
@@ -10,7 +10,7 @@ typedef struct {
 } Cancellation;
 
 typedef struct {
-  void *library;
+  Code *code;
   const VariantRecord *variant;
   __typeof__(aot_host_has) *host_has;
   __typeof__(aot_open) *open;
@@ -25,7 +25,8 @@ typedef struct {
   Cancellation cancellation;
 } Native;
 
-// Loads the variant that is named, or if NULL the fastest that this CPU runs.
+// Loads the variant that is named, or if NULL the fastest that this CPU runs. `weights` are mapped
+// already.
 aotpack_status native_open(Native *native, const Description *description, const char *variant,
                            uint32_t threads, aotpack_error *error);
 

@@ -25,7 +25,7 @@ aotpack_status damaged(const char *path, const char *reason, aotpack_error *erro
 
 static aotpack_status check(const Sections *file, size_t size, const char *path,
                             aotpack_error *error) {
-  if (size < sizeof *file || memcmp(file->magic, "aotpack", sizeof file->magic))
+  if (memcmp(file->magic, "aotpack", sizeof file->magic))
     return damaged(path, "it has no header", error);
   if (file->version != VERSION)
     return fail(error, AOTPACK_UNSUPPORTED,
@@ -44,13 +44,19 @@ static aotpack_status check(const Sections *file, size_t size, const char *path,
 }
 
 // The file is copied, so that what has been checked cannot change.
+aotpack_status copy_sections(const uint8_t *file, size_t size, const char *path,
+                             Sections **sections, aotpack_error *error) {
+  if (size < sizeof **sections) return damaged(path, "it has no header", error);
+  if (!(*sections = malloc(size))) return out_of_memory(error);
+  return check(memcpy(*sections, file, size), size, path, error);
+}
+
 aotpack_status load_sections(const char *path, Sections **sections, aotpack_error *error) {
   Mapping file;
   TRY(map_file(path, &file, error));
-  size_t size = file.size;
-  if ((*sections = malloc(size))) memcpy(*sections, file.data, size);
+  aotpack_status status = copy_sections(file.data, file.size, path, sections, error);
   unmap(&file);
-  return *sections ? check(*sections, size, path, error) : out_of_memory(error);
+  return status;
 }
 
 const void *find_section(const Sections *sections, const char *name, size_t item_bytes,

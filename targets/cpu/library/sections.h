@@ -22,6 +22,10 @@ typedef struct Sections Sections;  // free() releases it
 // Checks the version, the checksum, and that each section lies within the file.
 aotpack_status load_sections(const char *path, Sections **sections, aotpack_error *error);
 
+// The same for a file that is in memory. `path` is only for messages.
+aotpack_status copy_sections(const uint8_t *file, size_t size, const char *path,
+                             Sections **sections, aotpack_error *error);
+
 const void *find_section(const Sections *sections, const char *name, size_t item_bytes,
                          size_t *count);
 

@@ -1,13 +1,12 @@
 #include "status.h"
 
-#include <limits.h>
 #include <stdalign.h>
 #include <stdarg.h>
 #include <stdbool.h>
 #include <stdio.h>
 #include <string.h>
 
-enum { LONGEST_MESSAGE = 2 * PATH_MAX + 1024 };
+enum { LONGEST_MESSAGE = 2 * MAX_PATH_BYTES + 1024 };
 
 static bool continues_a_character(char byte) { return (byte & 0xc0) == 0x80; }
 

@@ -3,6 +3,8 @@
 
 #include "aotpack.h"
 
+enum { MAX_PATH_BYTES = 4096 };  // with the NUL
+
 #define TRY(call)                              \
   do {                                         \
     aotpack_status status_ = (call);           \

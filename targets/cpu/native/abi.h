@@ -5,7 +5,14 @@
 #include <stdint.h>
 
 #define AOT_ABI_VERSION 1
+
+#if defined(AOT_NO_EXPORTS)  // in a static library
+#define AOT_EXPORT
+#elif defined(_WIN32)
+#define AOT_EXPORT __declspec(dllexport)
+#else
 #define AOT_EXPORT __attribute__((visibility("default")))
+#endif
 
 // The library checks every index and shape that aot_run is given.
 #define AOT_CAN_CHECK_INPUTS (1u << 0)

@@ -5,12 +5,9 @@
 
 #if defined(__x86_64__)
 #include <cpuid.h>
-#include <sys/syscall.h>
-#include <unistd.h>
 
 enum { EAX, EBX, ECX, EDX };
 enum { YMM_STATE = 0x06, ZMM_STATE = 0xe6, TILE_STATE = 0x60000 };
-enum { ARCH_REQ_XCOMP_PERM = 0x1023, XFEATURE_XTILEDATA = 18 };
 
 static const struct {
   const char *name;
@@ -32,10 +29,22 @@ static unsigned saved_state(void) {
   return low;
 }
 
+#if defined(__linux__) && !defined(__ANDROID__)
+#include <sys/syscall.h>
+#include <unistd.h>
+
+enum { ARCH_REQ_XCOMP_PERM = 0x1023, XFEATURE_XTILEDATA = 18 };
+
 // Linux lets a process use AMX only once it has asked.
+static int may_use_tiles(void) {
+  return !syscall(SYS_arch_prctl, ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA);
+}
+#else
+static int may_use_tiles(void) { return 0; }
+#endif
+
 static int may_use(unsigned state) {
-  if ((saved_state() & state) != state) return 0;
-  return state != TILE_STATE || !syscall(SYS_arch_prctl, ARCH_REQ_XCOMP_PERM, XFEATURE_XTILEDATA);
+  return (saved_state() & state) == state && (state != TILE_STATE || may_use_tiles());
 }
 
 int aot_host_has(const char *feature) {
@@ -49,18 +58,28 @@ int aot_host_has(const char *feature) {
 }
 
 #elif defined(__APPLE__)
+#include <sys/sysctl.h>
 
-// Every Mac with an Arm processor has the dot product.
-int aot_host_has(const char *feature) { return !strcmp(feature, "dotprod"); }
+// Systems before iOS 15 and macOS 12 lack these names, and so seem to lack the features.
+static int is_set(const char *name) {
+  int value = 0;
+  size_t size = sizeof value;
+  return !sysctlbyname(name, &value, &size, NULL, 0) && value;
+}
+
+int aot_host_has(const char *feature) {
+  if (!strcmp(feature, "i8mm")) return is_set("hw.optional.arm.FEAT_I8MM");
+  return !strcmp(feature, "dotprod") && is_set("hw.optional.arm.FEAT_DotProd");
+}
 
 #else
 #include <sys/auxv.h>
 
-enum { I8MM_BIT = 1 << 13 };  // older C libraries have no name for it
+enum { DOTPROD_BIT = 1 << 20, I8MM_BIT = 1 << 13 };  // not every C library has names for them
 
 int aot_host_has(const char *feature) {
   if (!strcmp(feature, "i8mm")) return (getauxval(AT_HWCAP2) & I8MM_BIT) != 0;
-  return !strcmp(feature, "dotprod") && getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+  return !strcmp(feature, "dotprod") && getauxval(AT_HWCAP) & DOTPROD_BIT;
 }
 
 #endif

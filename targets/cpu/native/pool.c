@@ -3,15 +3,10 @@
 // at most the one task that it holds.
 #include "pool.h"
 
-#include <pthread.h>
-#include <sched.h>
-#include <signal.h>
 #include <stdalign.h>
 #include <stdatomic.h>
-#include <stdbool.h>
-#include <stdint.h>
-#include <stdlib.h>
-#include <time.h>
+
+#include "os.h"
 
 enum {
   CALLER_SPIN_NS = 200000,   // longer than a task: past this, its thread was preempted
@@ -26,13 +21,12 @@ typedef struct {
   // The end in the high half and the next task in the low, so that one add claims a task.
   alignas(CACHE_LINE) _Atomic uint64_t tasks;
   Pool *pool;
-  pthread_t thread;
+  Thread thread;
 } TaskQueue;
 
 // Where threads sleep until a counter changes.
 typedef struct {
-  pthread_mutex_t mutex;
-  pthread_cond_t changed;
+  Monitor monitor;
   _Atomic int sleepers;
 } Event;
 
@@ -49,11 +43,7 @@ struct Pool {
   TaskQueue queues[];
 };
 
-uint64_t now_ns(void) {
-  struct timespec time;
-  clock_gettime(CLOCK_MONOTONIC, &time);
-  return time.tv_sec * 1000000000ull + time.tv_nsec;
-}
+uint64_t now_ns(void) { return monotonic_ns(); }
 
 static void cpu_relax(void) {
 #if defined(__x86_64__)
@@ -65,9 +55,9 @@ static void cpu_relax(void) {
 
 static void notify(Event *event) {
   if (!event->sleepers) return;
-  pthread_mutex_lock(&event->mutex);
-  pthread_cond_broadcast(&event->changed);
-  pthread_mutex_unlock(&event->mutex);
+  monitor_lock(&event->monitor);
+  monitor_wake_all(&event->monitor);
+  monitor_unlock(&event->monitor);
 }
 
 // Spins, then yields, then sleeps, until the counter is no longer `seen`.
@@ -78,13 +68,13 @@ static void await_change(_Atomic size_t *counter, size_t seen, Event *event, uin
       if (*counter != seen) return;
       cpu_relax();
     }
-    if (waited > spin_ns) sched_yield();
+    if (waited > spin_ns) yield_thread();
   }
-  pthread_mutex_lock(&event->mutex);
+  monitor_lock(&event->monitor);
   event->sleepers++;
-  while (*counter == seen) pthread_cond_wait(&event->changed, &event->mutex);
+  while (*counter == seen) monitor_wait(&event->monitor);
   event->sleepers--;
-  pthread_mutex_unlock(&event->mutex);
+  monitor_unlock(&event->monitor);
 }
 
 static bool has_task(uint64_t tasks) { return (uint32_t)tasks < tasks >> 32; }
@@ -96,16 +86,17 @@ static void run_and_steal(Pool *pool, size_t own) {
     for (uint64_t claim; has_task(queue->tasks) && has_task(claim = queue->tasks++); finished++)
       pool->task(pool->job, (uint32_t)claim);
   }
-  if (finished && (pool->unfinished -= finished) == 0) notify(&pool->work_done);
+  if (finished && atomic_fetch_sub(&pool->unfinished, finished) == finished)
+    notify(&pool->work_done);
 }
 
-static void *worker(void *argument) {
+static ThreadResult worker(void *argument) {
   TaskQueue *queue = argument;
   Pool *pool = queue->pool;
   for (size_t seen = 0;;) {
     await_change(&pool->generation, seen, &pool->work_posted, WORKER_SPIN_NS, WORKER_IDLE_NS);
     seen = pool->generation;
-    if (pool->stopping) return NULL;
+    if (pool->stopping) return 0;
     run_and_steal(pool, queue - pool->queues);
   }
 }
@@ -171,28 +162,19 @@ void pool_run_rows(Pool *pool, Task *row_task, const void *job, size_t rows, siz
 }
 
 Pool *pool_start(size_t threads) {
-  Pool *pool = aligned_alloc(CACHE_LINE, sizeof(Pool) + threads * sizeof(TaskQueue));
+  Pool *pool = allocate_aligned(CACHE_LINE, sizeof(Pool) + threads * sizeof(TaskQueue));
   if (!pool) return NULL;
   *pool = (Pool){
       .threads = threads,
-      .work_posted = {PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER, 0},
-      .work_done = {PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER, 0},
+      .work_posted = {MONITOR_INITIALIZER, 0},
+      .work_done = {MONITOR_INITIALIZER, 0},
   };
   for (size_t i = 0; i < threads; i++) pool->queues[i] = (TaskQueue){.pool = pool};
 
-  // Workers block all signals, so that the host's signals go to the host's threads.
-  sigset_t all, previous;
-  sigfillset(&all);
-  pthread_sigmask(SIG_SETMASK, &all, &previous);
-  pthread_attr_t attributes;
-  pthread_attr_init(&attributes);
-  pthread_attr_setstacksize(&attributes, STACK_BYTES);
   size_t started = 1;
-  while (started < threads && !pthread_create(&pool->queues[started].thread, &attributes, worker,
-                                              &pool->queues[started]))
+  while (started < threads &&
+         start_thread(&pool->queues[started].thread, worker, &pool->queues[started], STACK_BYTES))
     started++;
-  pthread_attr_destroy(&attributes);
-  pthread_sigmask(SIG_SETMASK, &previous, NULL);
   if (started == threads) return pool;
   pool->threads = started;
   pool_stop(pool);
@@ -203,6 +185,6 @@ void pool_stop(Pool *pool) {
   pool->stopping = true;
   pool->generation++;
   notify(&pool->work_posted);
-  for (size_t i = 1; i < pool->threads; i++) pthread_join(pool->queues[i].thread, NULL);
-  free(pool);
+  for (size_t i = 1; i < pool->threads; i++) join_thread(pool->queues[i].thread);
+  free_aligned(pool);
 }

@@ -1,6 +1,8 @@
 // A persistent thread pool. The caller works too, and never waits for a thread that holds no task.
 #pragma once
 
+// Otherwise longjmp on Windows unwinds each frame, and ours have nothing to clean up.
+#define __USE_MINGW_SETJMP_NON_SEH
 #include <setjmp.h>
 #include <stddef.h>
 #include <stdint.h>

@@ -1,8 +1,7 @@
 // A small fixed computation that uses every instruction in which variants differ. A host runs it
 // in two variants, since the build may have had no CPU that could run the faster one.
-#include <stdlib.h>
-
 #include "formats/format.h"
+#include "os.h"
 #include "page.h"
 #include "session.h"
 
@@ -42,14 +41,14 @@ static void run_attention(Pool *pool, View x, View out) {
 int aot_probe(float *results) {
   if (!host_has_our_features()) return 0;
   Pool *pool = pool_start(1);
-  InputSpan *scratch = aligned_alloc(CACHE_LINE, BLOCKS * BLOCK * sizeof *scratch);
+  InputSpan *scratch = allocate_aligned(CACHE_LINE, BLOCKS * BLOCK * sizeof *scratch);
   const bool has_memory = pool && scratch;
   if (has_memory) {
     run_layer(pool, scratch, (View){results, PANEL});
     run_attention(pool, (View){results, PANEL}, (View){results + ROWS * PANEL, PANEL});
   }
   if (pool) pool_stop(pool);
-  free(scratch);
+  free_aligned(scratch);
   return has_memory;
 }
 

@@ -1,6 +1,8 @@
 // What the entry points of abi.h share.
 #pragma once
 
+#include <stdbool.h>
+
 #include "abi.h"
 #include "pool.h"
 

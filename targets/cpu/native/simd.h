@@ -31,18 +31,36 @@ INLINE size_t min_size(size_t a, size_t b) { return a < b ? a : b; }
 INLINE size_t ceil_div(size_t a, size_t b) { return (a + b - 1) / b; }
 
 static const Ints LANE_NUMBERS = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+
+// For the end of a row: lanes past `count` read as zero, and are not written.
+#if __has_builtin(__builtin_masked_load)
 typedef bool Mask __attribute__((ext_vector_type(LANES)));
 #define lanes_below(count) CONVERT(Mask, LANE_NUMBERS < (int32_t)(count))
 
-// For the end of a row: lanes past `count` read as zero, and are not written.
+INLINE Floats load_part(const float *from, size_t count) {
+  return __builtin_masked_load(lanes_below(count), from, (Floats)0);
+}
+
+INLINE void store_part(float *to, Floats x, size_t count) {
+  __builtin_masked_store(lanes_below(count), x, to);
+}
+#else  // before clang 22
+INLINE Floats load_part(const float *from, size_t count) {
+  float part[LANES] = {};
+  return load(memcpy(part, from, count * sizeof *from));
+}
+
+INLINE void store_part(float *to, Floats x, size_t count) { memcpy(to, &x, count * sizeof *to); }
+#endif
+
 INLINE Floats load_up_to(const float *from, size_t count) {
   if (__builtin_expect(count >= LANES, 1)) return load(from);
-  return __builtin_masked_load(lanes_below(count), from, (Floats)0);
+  return load_part(from, count);
 }
 
 INLINE void store_up_to(float *to, Floats x, size_t count) {
   if (__builtin_expect(count >= LANES, 1)) return store(to, x);
-  __builtin_masked_store(lanes_below(count), x, to);
+  store_part(to, x, count);
 }
 
 INLINE Floats from_bf16(Halves x) { return BITS_AS(Floats, CONVERT(Ints, x) << 16); }

@@ -6,7 +6,9 @@
 #include "tile.h"
 
 enum { KV_BLOCKS = 8, KV_TILE = KV_BLOCKS * BLOCK };
-_Static_assert(QNORM * 11.4 * QMAX < INT32_MAX && 11.4 * 11.4 > KV_TILE, "sums fit int32");
+// The square root of KV_TILE is below 11.4.
+_Static_assert(QNORM * 114ll * QMAX / 10 < INT32_MAX && 114 * 114 > 100 * KV_TILE,
+               "sums fit int32");
 
 // KV_TILE keys from `start`. Only those from `first` to `end` are unmasked for some query.
 typedef struct {

@@ -7,6 +7,8 @@
 #include <stdint.h>
 #include <string.h>
 
+#include "builtins.h"
+
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLLED _Pragma("clang loop unroll(full)")
 #define ROLLED _Pragma("clang loop unroll(disable)")

@@ -11,7 +11,7 @@ from aotpack.targets.cpu.run import native
 
 # The device of a cross-build's check route: the same programs, compiled for the build's host.
 TWIN = "twin"
-PLATFORM_NAMES = ("linux-x86_64", "linux-aarch64", "macos-arm64")
+PLATFORM_NAMES = ("linux-x86_64", "linux-aarch64", "macos-arm64", "windows-x86_64")
 
 logger = logging.getLogger("aotpack")
 
@@ -28,7 +28,8 @@ class Library(TypedDict):
 
 def host_platform() -> str:
     system = {"Darwin": "macos"}.get(platform.system(), platform.system().lower())
-    return f"{system}-{platform.machine().lower()}"
+    machine = {"AMD64": "x86_64"}.get(platform.machine(), platform.machine().lower())
+    return f"{system}-{machine}"
 
 
 def platforms_of(package: Package) -> list[str]:

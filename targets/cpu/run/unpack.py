@@ -8,17 +8,20 @@ from aotpack.runtime.errors import OptionError
 from aotpack.runtime.package import Package
 from aotpack.targets.cpu.run.description import PROMPT_TABLES, Files, description
 from aotpack.targets.cpu.run.libraries import Library, host_platform, platforms_of
+from aotpack.targets.cpu.run.sources import SOURCE_ARCHIVE
 
 HEADER = "cpu/aotpack.h"
 DESCRIPTION = "model.bin"
+_C_LIBRARY = {
+    "linux": ("libaotpack.so",),
+    "macos": ("libaotpack.dylib",),
+    "windows": ("aotpack.dll", "aotpack.lib"),
+}
 
 
-def c_library_name(platform: str) -> str:
-    return "libaotpack.dylib" if platform.startswith("macos") else "libaotpack.so"
-
-
-def c_library_member(platform: str) -> str:
-    return f"cpu/{platform}/{c_library_name(platform)}"
+def c_library_members(platform: str) -> dict[str, str]:
+    """By their names in the folder: the library, and then any import library."""
+    return {name: f"cpu/{platform}/{name}" for name in _C_LIBRARY[platform.partition("-")[0]]}
 
 
 def unpacked_files(package: Package, platform: str | None) -> Files:
@@ -27,11 +30,12 @@ def unpacked_files(package: Package, platform: str | None) -> Files:
     files: dict[str, bytes | memoryview] = {
         name: package.view(name)
         for name in package.manifest["members"]
-        if _platform_of(name) in (None, platform)
+        if _platform_of(name) in (None, platform) and name != SOURCE_ARCHIVE
     }
     if HEADER in files:
         files["aotpack.h"] = files.pop(HEADER)
-        files[c_library_name(platform)] = files.pop(c_library_member(platform))
+        for name, member in c_library_members(platform).items():
+            files[name] = files.pop(member)
         variants = [
             _named_by_content(library, files)
             for library in libraries

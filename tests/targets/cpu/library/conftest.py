@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from aotpack.targets.cpu.build.library import LANGUAGE_FLAGS, SOURCES
+from aotpack.targets.cpu.build.library import LANGUAGE_FLAGS, shared_sources
 from support.c_library import Status, run_tool, unpack
 
 SANITIZERS = ("-fsanitize=address,undefined", "-fno-sanitize-recover=all")
@@ -21,8 +21,8 @@ def unpacked(tmp_path_factory):
 def sanitized(tmp_path_factory):
     """sanitized(name) is the program NAME.c with the library's sources, under the sanitizers."""
     folder = tmp_path_factory.mktemp("sanitized")
-    flags = (*LANGUAGE_FLAGS, *SANITIZERS, f"-I{SOURCES}", "-g1", "-Wall", "-Wextra", "-Werror")
-    run_tool("gcc", *flags, "-c", *SOURCES.glob("*.c"), cwd=folder)
+    flags = (*LANGUAGE_FLAGS, *SANITIZERS, "-g1", "-Wall", "-Wextra", "-Werror")
+    run_tool("gcc", *flags, "-c", *shared_sources("linux"), cwd=folder)
 
     @functools.cache
     def link(name, *more):
