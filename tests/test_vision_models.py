@@ -7,12 +7,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image
 
 from aotpack.builder import build
 from aotpack.runtime import LLM, EngineError
 from aotpack.runtime.package import Package
-from support.pictures import asking_about, data_url, noise, user
+from support.pictures import asking_about, blue_circle, data_url, garden_sign, noise, user
 from support.reference import SMOLVLM, assert_chat_equals_transformers
 from support.reference import VISION_PARAMS as PARAMS
 from support.server import serving
@@ -141,9 +141,6 @@ def test_pixel_limits_come_from_the_request_or_the_run_or_the_build(checkpoint, 
 
 @pytest.mark.slow
 def test_smolvlm_reads_text_and_names_a_colour_through_the_openai_client(package):
-    sign, shape = (Image.new("RGB", (512, 384), "white") for _ in range(2))
-    ImageDraw.Draw(sign).text((70, 130), "GARDEN", "black", ImageFont.load_default(90))
-    ImageDraw.Draw(shape).ellipse((130, 70, 380, 320), "blue")
     with serving(package(SMOLVLM, "int8"), "--max-pixels", "262144") as server:
 
         def ask(picture, question):
@@ -155,8 +152,8 @@ def test_smolvlm_reads_text_and_names_a_colour_through_the_openai_client(package
             )
             return reply.choices[0].message.content.lower()
 
-        assert "garden" in ask(sign, "What word is written in the image?")
-        assert "blue" in ask(shape, "What colour is the circle?")
+        assert "garden" in ask(garden_sign(), "What word is written in the image?")
+        assert "blue" in ask(blue_circle(), "What colour is the circle?")
 
 
 @pytest.mark.slow

@@ -4,13 +4,25 @@ import base64
 import io
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageDraw, ImageFont
 
 
 def noise(width, height, seed=0):
     return Image.fromarray(
         np.random.default_rng(seed).integers(0, 256, (height, width, 3), np.uint8)
     )
+
+
+def garden_sign():
+    sign = Image.new("RGB", (512, 384), "white")
+    ImageDraw.Draw(sign).text((70, 130), "GARDEN", "black", ImageFont.load_default(90))
+    return sign
+
+
+def blue_circle():
+    shape = Image.new("RGB", (512, 384), "white")
+    ImageDraw.Draw(shape).ellipse((130, 70, 380, 320), "blue")
+    return shape
 
 
 def saved(image, kind="PNG", **options):
