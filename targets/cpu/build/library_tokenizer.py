@@ -1,188 +1,142 @@
-"""Tables for the C library's byte-level BPE, in the forms of library/tokenizer.h.
+"""Tables for the C library's tokenizer, in the forms of library/tokenizer.h.
 
 A tokenizer with any setting that the library does not follow exactly gets only the reason.
 """
 
 import json
 import struct
-from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterable
 
-import numpy as np
-from tokenizers import Tokenizer
+from tokenizers import Encoding, Tokenizer
 
-from aotpack.runtime.outputs.token_bytes import BYTE_OF
-from aotpack.targets.cpu.build.library_unicode import character_classes, normalization
+from aotpack.targets.cpu.build.library_stages import (
+    Json,
+    Kind,
+    Stage,
+    UnmatchedError,
+    integers,
+    normalizer_stages,
+    pre_tokenizer_stages,
+    require,
+    steps_of,
+)
+from aotpack.targets.cpu.build.library_unicode import space_classes, word_edge_classes
+from aotpack.targets.cpu.build.library_vocabulary import (
+    byte_level_stage,
+    decoder_sections,
+    model_stage,
+    token_count,
+)
 from aotpack.targets.cpu.run.sections import pack_sections
 
-Json = Mapping[str, Any]
-
-_ID_BITS, _RANK_BITS = 21, 22
-
-
-class Splitting(NamedTuple):
-    """How text is cut into words."""
-
-    digits_apart: bool = False
-    longest_number: int = 0  # 0 for ByteLevel's own pattern, which has no limit
-    letters: str = r"\p{L}"
-
-
-def _pattern(word: str, letters: str, number: str) -> str:
-    return (
-        rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{{L}}\p{{N}}]?{word}+|{number}"
-        rf"| ?[^\s{letters}\p{{N}}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-    )
-
-
-_PATTERNS = {
-    _pattern(r"\p{L}", r"\p{L}", r"\p{N}"): Splitting(longest_number=1),
-    _pattern(r"\p{L}", r"\p{L}", r"\p{N}{1,3}"): Splitting(longest_number=3),
-    _pattern(r"[\p{L}\p{M}]", r"\p{L}\p{M}", r"\p{N}"): Splitting(False, 1, r"\p{L}\p{M}"),
-}
-
-
-class _UnmatchedError(Exception):
-    pass
+_MAX_STAGES = 32
+_PROBES = ("a b", "c d e")
 
 
 def tokenizer_tables(tokenizer_json: str, placeholders: Iterable[int] = ()) -> bytes:
     """No message may spell a special token, nor one of `placeholders`."""
     try:
-        return pack_sections(
-            _sections(tokenizer_json) | {"placeholders": _integers(sorted(placeholders))}
-        )
-    except _UnmatchedError as reason:
-        return pack_sections({"refusal": f"{reason}\0".encode()})
+        sections = _sections(Tokenizer.from_str(tokenizer_json), placeholders)
+        reason = "needs a later library than this"  # only one that knows no stages reads it
+    except UnmatchedError as error:
+        sections, reason = {}, str(error)
+    return pack_sections(sections | {"refusal": f"{reason}\0".encode()})
 
 
-def _sections(tokenizer_json: str) -> dict[str, bytes]:
-    config = json.loads(tokenizer_json)
-    model = config["model"]
-    _check_model(model, config["decoder"])
-    normalizes, splitting = _is_nfc(config["normalizer"]), _splitting(config["pre_tokenizer"])
-    tokenizer = Tokenizer.from_str(tokenizer_json)
-    count = max(tokenizer.get_vocab().values()) + 1
-    _require(count <= 1 << _ID_BITS and len(model["merges"]) <= 1 << _RANK_BITS, "is too large")
-    pieces = [_bytes_of(tokenizer.id_to_token(id) or "") for id in range(count)]
-    alphabet = sorted(BYTE_OF, key=BYTE_OF.__getitem__)
+def _sections(tokenizer: Tokenizer, placeholders: Iterable[int]) -> dict[str, bytes]:
+    # Written anew, since `tokenizers` fills in old forms, and rounds scores in a way of its own.
+    config = json.loads(tokenizer.to_str())
+    model, added = config["model"], config["added_tokens"]
+    normalizers = steps_of(config["normalizer"], "normalizers")
+    pre_tokenizers = steps_of(config["pre_tokenizer"], "pretokenizers")
+    decoders = steps_of(config["decoder"], "decoders")
+    if model["type"] != "Unigram":
+        require(len(model["vocab"]) == tokenizer.get_vocab_size(False), "gives two tokens one id")
+    edges = word_edge_classes() if any(x["single_word"] for x in added) else space_classes()
+    stages = [
+        Stage(Kind.ADDED_TOKENS, 0, edges),
+        *normalizer_stages(normalizers),
+        Stage(Kind.ADDED_NORMALIZED_TOKENS, 0, edges),
+        *pre_tokenizer_stages(pre_tokenizers, normalizers),
+    ]
+    if any(step["type"] == "ByteLevel" for step in pre_tokenizers):
+        sections = _stages([*stages, byte_level_stage(model, decoders, tokenizer)])
+    else:
+        sections = _stages([*stages, model_stage(model)]) | decoder_sections(decoders, tokenizer)
+    reserved = {*placeholders, *(token["id"] for token in added if token["special"])}
     return {
-        "settings": struct.pack("<3I", normalizes, *splitting[:2]),
-        "classes": character_classes(splitting.letters, normalizes),
-        **(normalization() if normalizes else {}),
-        "pieces": b"".join(pieces),
-        "piece_starts": _integers(np.cumsum([0, *map(len, pieces)])),
-        "byte_tokens": _integers(model["vocab"].get(letter, -1) for letter in alphabet),
-        **_merges(model),
-        "whole_words": _whole_words(model, pieces),
-        **_added_tokens(config["added_tokens"], tokenizer),
+        **sections,
+        **_added_tokens(added, tokenizer),
+        "reserved": integers(sorted(reserved)),
+        "specials": integers(_skipped(added, tokenizer)),
         **_framing(tokenizer),
     }
 
 
-def _require(condition: object, otherwise: str) -> None:
-    if not condition:
-        raise _UnmatchedError(otherwise)
-
-
-def _check_model(model: Json, decoder: Json | None) -> None:
-    is_byte_level = decoder and decoder["type"] == "ByteLevel"
-    _require(model["type"] == "BPE" and is_byte_level, "is not a byte-level BPE")
-    for setting in ("dropout", "continuing_subword_prefix", "end_of_word_suffix"):
-        _require(not model[setting], f"sets {setting}")
-    # Without a stand-in, a byte that has no token is dropped.
-    has_stand_in = model["unk_token"] is not None or model["byte_fallback"]
-    _require(not has_stand_in or BYTE_OF.keys() <= model["vocab"].keys(), "has unknown bytes")
-    _require(len(set(model["vocab"].values())) == len(model["vocab"]), "gives two tokens one id")
-
-
-def _steps(stage: Json | None, key: str) -> list[Json]:
-    if stage is None:
-        return []
-    if stage["type"] != "Sequence":
-        return [stage]
-    return [step for inner in stage[key] for step in _steps(inner, key)]
-
-
-def _is_nfc(normalizer: Json | None) -> bool:
-    types = [step["type"] for step in _steps(normalizer, "normalizers")]
-    _require(types in ([], ["NFC"]), f"normalizes by {', '.join(types)}")
-    return bool(types)
-
-
-def _splitting(pre_tokenizer: Json | None) -> Splitting:
-    match _steps(pre_tokenizer, "pretokenizers"):
-        case [*before, {"type": "ByteLevel", "add_prefix_space": False, "use_regex": True}] if (
-            before in ([], [{"type": "Digits", "individual_digits": True}])
-        ):
-            return Splitting(digits_apart=bool(before))
-        case [
-            {"type": "Split", "pattern": {"Regex": regex}, "behavior": "Isolated", "invert": False},
-            {"type": "ByteLevel", "add_prefix_space": False, "use_regex": False},
-        ] if regex in _PATTERNS:
-            return _PATTERNS[regex]
-    raise _UnmatchedError("splits words in a way of its own")
-
-
-def _bytes_of(token: str) -> bytes:
-    """An added token may be plain text."""
-    try:
-        return bytes(map(BYTE_OF.__getitem__, token))
-    except KeyError:
-        return token.encode()
-
-
-def _merges(model: Json) -> dict[str, bytes]:
-    vocab, merges = model["vocab"], model["merges"]
-    keys = [
-        (vocab[left] << _ID_BITS | vocab[right]) << _RANK_BITS | rank
-        for rank, (left, right) in enumerate(merges)
-    ]
-    return {
-        "merges": np.sort(np.array(keys, "<u8")).tobytes(),
-        "merged": _integers(vocab[left + right] for left, right in merges),
-    }
-
-
-def _whole_words(model: Json, pieces: list[bytes]) -> bytes:
-    """With `ignore_merges`, a word that is in the vocabulary is taken as it is."""
-    vocab = model["vocab"] if model["ignore_merges"] else {}
-    words = {id: token for token, id in vocab.items() if BYTE_OF.keys() >= set(token)}
-    is_spelled = all(pieces[id] == _bytes_of(token) for id, token in words.items())
-    _require(is_spelled, "gives two tokens one id")
-    return _integers(sorted(words, key=pieces.__getitem__))
+def _stages(stages: list[Stage]) -> dict[str, bytes]:
+    require(len(stages) <= _MAX_STAGES, f"has over {_MAX_STAGES} stages")
+    sections = {"stages": b"".join(struct.pack("<II", x.kind, x.option) for x in stages)}
+    for index, stage in enumerate(stages):
+        sections |= {f"stage.{index}": stage.table, **stage.sections}
+    return sections
 
 
 def _added_tokens(tokens: list[Json], tokenizer: Tokenizer) -> dict[str, bytes]:
-    """Some are sought in the text as it is given, and the others once it is normalized."""
+    """Some are sought in the text as it is given, and the others once both are normalized."""
     normalize = tokenizer.normalizer.normalize_str if tokenizer.normalizer else str
+    sought = {
+        (normalize(x["content"]) if x["normalized"] else x["content"], x["normalized"]): x
+        for x in tokens
+    }
+    are_distinct = len(sought) == len(tokens) and all(content for content, _ in sought)
+    require(are_distinct, "normalizes an added token into another, or into nothing")
     records = {"added": b"", "added_normalized": b""}
     text = ""
-    for token in sorted(tokens, key=lambda token: (token["content"][0], -len(token["content"]))):
-        content, is_normalized = token["content"], token["normalized"]
-        for setting in ("single_word", "rstrip"):
-            _require(not token[setting], f"has an added token with {setting}")
-        _require(not is_normalized or normalize(content) == content, "normalizes an added token")
-        record = struct.pack("<4I", token["id"], len(text), len(content), token["lstrip"])
+    for content, is_normalized in sorted(sought, key=lambda key: (key[0][0], -len(key[0]))):
+        token = sought[content, is_normalized]
+        options = token["lstrip"] | token["rstrip"] << 1 | token["single_word"] << 2
+        record = struct.pack("<4I", token["id"], len(text), len(content), options)
         records["added_normalized" if is_normalized else "added"] += record
         text += content
-    specials = sorted(token["id"] for token in tokens if token["special"])
-    return {**records, "added_text": text.encode("utf-32-le"), "specials": _integers(specials)}
+    return {**records, "added_text": text.encode("utf-32-le")}
+
+
+def _skipped(added: list[Json], tokenizer: Tokenizer) -> list[int]:
+    """The ids that never reach the decoder. A special token that is normalized may."""
+    anchor = tokenizer.encode(_PROBES[0], add_special_tokens=False).ids
+    plain = tokenizer.decode(anchor)
+    specials = [token["id"] for token in added if token["special"]]
+    gaps = [id for id in range(token_count(tokenizer)) if tokenizer.id_to_token(id) is None]
+    return sorted([*gaps, *(id for id in specials if tokenizer.decode([*anchor, id]) == plain)])
 
 
 def _framing(tokenizer: Tokenizer) -> dict[str, bytes]:
-    """What the post-processor puts around a text. The tokenizer is left without one."""
-    framed = tokenizer.encode("a b")
+    """What the post-processor puts around one text, and two. The tokenizer is left without one."""
+    single, pair = tokenizer.encode(_PROBES[0]), tokenizer.encode(*_PROBES)
     tokenizer.post_processor = None
-    plain = tokenizer.encode("a b")
-    own = [index for index, added in enumerate(framed.special_tokens_mask) if not added]
-    is_framing = own and framed.ids[own[0] : own[-1] + 1] == plain.ids
-    _require(is_framing, "has a post-processor that alters the text")
+    texts = [tokenizer.encode(text).ids for text in _PROBES]
+    ids = [id for id, _ in _template(single, texts[:1])]
+    require(ids and not any(single.type_ids), "has a post-processor that alters the text")
     return {
-        "opening": _integers(framed.ids[: own[0]]),
-        "closing": _integers(framed.ids[own[-1] + 1 :]),
+        "opening": integers(ids[: ids.index(-1)]),
+        "closing": integers(ids[ids.index(-1) + 1 :]),
+        "pair": integers(value for part in _template(pair, texts) for value in part),
     }
 
 
-def _integers(values: Iterable[int]) -> bytes:
-    return np.fromiter(values, "<i4").tobytes()
+def _template(framed: Encoding, texts: list[list[int]]) -> list[tuple[int, int]]:
+    """Ids and their types, with -1 and -2 for the texts. Empty unless each comes once, in order."""
+    ids, types, is_added = framed.ids, framed.type_ids, framed.special_tokens_mask
+    parts, at, found = [], 0, 0
+    while at < len(ids):
+        if is_added[at]:
+            parts.append((ids[at], types[at]))
+            at += 1
+            continue
+        end = at + len(texts[found]) if found < len(texts) else at
+        if len(set(types[at:end])) != 1 or ids[at:end] != texts[found]:
+            return []
+        found += 1
+        parts.append((-found, types[at]))
+        at = end
+    return parts if found == len(texts) else []

@@ -2,33 +2,16 @@
 #include "bpe.h"
 
 #include "lower_bound.h"
+#include "utf8.h"
+
+enum { ID_BITS = 21, RANK_BITS = 22 };
 
 static const uint32_t NONE = UINT32_MAX;
 
-bool is_valid(const Vocabulary *v) {
-  if (v->byte_tokens.count != 256 || !v->piece_starts.count) return false;
-  for (size_t i = 1; i < v->piece_starts.count; i++)
-    if (v->piece_starts.items[i] < v->piece_starts.items[i - 1]) return false;
+bool has_valid_merges(const Vocabulary *v) {
   for (size_t i = 0; i < v->merges.count; i++)
     if (v->merges.items[i] % (1 << RANK_BITS) >= v->merged.count) return false;
-  return v->piece_starts.items[v->piece_starts.count - 1] == v->pieces.count;
-}
-
-Piece piece_of(const Vocabulary *v, int32_t token) {
-  if (token < 0 || (size_t)token >= v->piece_starts.count - 1) return (Piece){v->pieces.items, 0};
-  const uint32_t *start = &v->piece_starts.items[token];
-  return (Piece){v->pieces.items + start[0], start[1] - start[0]};
-}
-
-static int compare(Piece a, Piece b) {
-  int order = memcmp(a.bytes, b.bytes, a.size < b.size ? a.size : b.size);
-  return order ? order : (a.size > b.size) - (a.size < b.size);
-}
-
-static int32_t whole_word(const Vocabulary *v, Piece word) {
-  const int32_t *ids = v->whole_words.items;
-  size_t at = LOWER_BOUND(i, v->whole_words.count, compare(piece_of(v, ids[i]), word) < 0);
-  return at < v->whole_words.count && !compare(piece_of(v, ids[at]), word) ? ids[at] : -1;
+  return true;
 }
 
 // The rank of the merge of a symbol with the next, or NONE.
@@ -46,13 +29,14 @@ static void push_candidate(const Vocabulary *v, BpeScratch *scratch, uint32_t le
   if (rank != NONE) heap_push(&scratch->candidates, (uint64_t)rank << 32 | left);
 }
 
-static void merge_all(const Vocabulary *v, BpeScratch *scratch) {
+static void merge_all(const Vocabulary *v, bool hides_reserved, BpeScratch *scratch) {
   Symbol *symbols = scratch->symbols.items;
   for (uint32_t i = 0; i < scratch->symbols.count; i++) push_candidate(v, scratch, i);
   while (scratch->candidates.count) {
     uint64_t candidate = heap_pop(&scratch->candidates);
     uint32_t rank = candidate >> 32, at = (uint32_t)candidate;
     if (rank_at(v, symbols, at) != rank) continue;  // stale: one of the pair has changed
+    if (hides_reserved && has_id(v->reserved, v->merged.items[rank])) continue;
     Symbol *left = &symbols[at], *right = &symbols[left->next];
     left->token = v->merged.items[rank];
     left->next = right->next;
@@ -63,22 +47,48 @@ static void merge_all(const Vocabulary *v, BpeScratch *scratch) {
   }
 }
 
-void encode_word(const Vocabulary *v, Piece word, BpeScratch *scratch, Tokens *tokens) {
-  int32_t whole = whole_word(v, word);
+static void add_symbol(BpeScratch *scratch, int32_t token) {
+  uint32_t count = scratch->symbols.count;
+  if (token >= 0) APPEND(&scratch->symbols, ((Symbol){token, count - 1, count + 1}));
+}
+
+static void add_bytes(const Vocabulary *v, Piece piece, BpeScratch *scratch) {
+  for (size_t i = 0; i < piece.size; i++) add_symbol(scratch, v->byte_tokens.items[piece.bytes[i]]);
+}
+
+// As in `tokenizers`, an unknown token is held back past any characters that fall back to bytes.
+static void add_characters(Prefix root, Piece word, BpeScratch *scratch) {
+  const Vocabulary *v = root.vocabulary;
+  int32_t held = -1;
+  for (size_t at = 0, size; at < word.size; at += size) {
+    utf8_decode(word.bytes + at, word.size - at, &size);
+    Piece character = {word.bytes + at, size};
+    int32_t token = find_token(root, character);
+    if (token < 0 && falls_back_to_bytes(v, character)) {
+      add_bytes(v, character, scratch);
+      continue;
+    }
+    if (token >= 0 || !v->unknown.fuses) add_symbol(scratch, held);
+    add_symbol(scratch, token);
+    held = token < 0 ? v->unknown.id : -1;
+  }
+  add_symbol(scratch, held);
+}
+
+void encode_bpe(Prefix root, uint32_t options, Piece word, BpeScratch *scratch, Tokens *tokens) {
+  int32_t whole = options & WHOLE_WORDS ? find_token(root, word) : -1;
   if (whole >= 0) {
     APPEND(tokens, whole);
     return;
   }
-  if (!MAKE_ROOM(&scratch->symbols, word.size)) return;
+  scratch->symbols.count = 0;
+  if (options & FROM_BYTES)
+    add_bytes(root.vocabulary, word, scratch);
+  else
+    add_characters(root, word, scratch);
+  if (!scratch->symbols.count) return;
   Symbol *symbols = scratch->symbols.items;
-  uint32_t count = 0;
-  for (size_t i = 0; i < word.size; i++) {
-    symbols[count] = (Symbol){v->byte_tokens.items[word.bytes[i]], count - 1, count + 1};
-    count += symbols[count].token >= 0;
-  }
-  if (!count) return;
-  symbols[count - 1].next = NONE;
-  scratch->symbols.count = count;
-  merge_all(v, scratch);
+  symbols[scratch->symbols.count - 1].next = NONE;
+  merge_all(root.vocabulary, root.hides_reserved, scratch);
   for (uint32_t at = 0; at != NONE; at = symbols[at].next) APPEND(tokens, symbols[at].token);
 }

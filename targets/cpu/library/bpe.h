@@ -2,23 +2,7 @@
 #pragma once
 
 #include "heap.h"
-#include "sections.h"
-
-enum { ID_BITS = 21, RANK_BITS = 22 };
-
-typedef struct {
-  ARRAY(uint8_t) pieces;         // every token's bytes, by id
-  ARRAY(uint32_t) piece_starts;  // one more than there are tokens
-  ARRAY(int32_t) byte_tokens;    // 256 of them; a byte whose token is -1 is dropped
-  ARRAY(uint64_t) merges;        // the left id, the right id and the rank, sorted
-  ARRAY(int32_t) merged;         // the token that each rank merges into
-  ARRAY(int32_t) whole_words;    // ids that need no merging, sorted by their bytes
-} Vocabulary;
-
-typedef struct {
-  const uint8_t *bytes;
-  size_t size;
-} Piece;
+#include "vocabulary.h"
 
 typedef struct {
   int32_t token;  // -1 once it is merged into the one before
@@ -31,9 +15,11 @@ typedef struct {
   Heap candidates;
 } BpeScratch;
 
-bool is_valid(const Vocabulary *vocabulary);
+enum {
+  FROM_BYTES = 1,   // byte-level. SentencePiece's kind starts from characters.
+  WHOLE_WORDS = 2,  // a word that is a token is not merged
+};
 
-// Empty for an id that the tokenizer lacks, as a model's vocabulary is often padded.
-Piece piece_of(const Vocabulary *vocabulary, int32_t token);
+bool has_valid_merges(const Vocabulary *vocabulary);
 
-void encode_word(const Vocabulary *vocabulary, Piece word, BpeScratch *scratch, Tokens *tokens);
+void encode_bpe(Prefix root, uint32_t options, Piece word, BpeScratch *scratch, Tokens *tokens);

@@ -1,20 +1,37 @@
 #include "detokenizer.h"
 
-#include "lower_bound.h"
 #include "utf8.h"
 
 enum { REPLACEMENT_CHARACTER = 0xfffd };
 
-static bool is_special(const Tokenizer *t, int32_t token) {
-  size_t at = LOWER_BOUND(i, t->specials.count, t->specials.items[i] < token);
-  return at < t->specials.count && t->specials.items[at] == token;
+// The ids of `pieces` end where the first forms begin.
+static size_t token_count(const Tokenizer *t) {
+  return t->pieces.starts.count - 1 - t->first_forms.count;
+}
+
+static bool has_text(const Tokenizer *t, int32_t token) {
+  return !t->refusal && token >= 0 && (size_t)token < token_count(t) && !has_id(t->skipped, token);
+}
+
+static Piece text_of(const Tokenizer *t, int32_t token, bool is_first) {
+  Piece piece = piece_of(&t->pieces, token);
+  if (!is_first) return piece;
+  size_t form = index_of_id(t->first_forms, token);
+  if (form < t->first_forms.count) return piece_of(&t->pieces, token_count(t) + form);
+  size_t dropped = t->drops_first_space && piece.size && piece.bytes[0] == ' ';
+  return (Piece){piece.bytes + dropped, piece.size - dropped};
+}
+
+void follow_prompt(Detokenizer *d, const Tokenizer *t, int32_t last_token) {
+  d->is_first = !has_text(t, last_token);
 }
 
 bool detokenize(Detokenizer *d, const Tokenizer *t, int32_t token, bool is_last) {
   Bytes *pending = &d->pending;
-  if (!t->refusal && !is_special(t, token)) {
-    Piece piece = piece_of(&t->vocabulary, token);
+  if (has_text(t, token)) {
+    Piece piece = text_of(t, token, d->is_first);
     for (size_t i = 0; i < piece.size; i++) APPEND(pending, piece.bytes[i]);
+    d->is_first = false;
   }
   d->text.count = 0;
   size_t at = 0;

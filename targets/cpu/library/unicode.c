@@ -3,57 +3,51 @@
 #include "heap.h"
 #include "lower_bound.h"
 
-enum { KIND_MASK = 3, DIGIT_BIT = 4, COMBINING_SHIFT = 3, START_SHIFT = 11 };
+enum { COMBINING_SHIFT = 3, START_SHIFT = 11 };
 
 // A Hangul syllable is a leading consonant, a vowel and perhaps a trailing consonant.
 enum { FIRST_SYLLABLE = 0xac00, FIRST_LEAD = 0x1100, FIRST_VOWEL = 0x1161, NO_TRAIL = 0x11a7 };
 enum { LEADS = 19, VOWELS = 21, TRAILS = 28, SYLLABLES = LEADS * VOWELS * TRAILS };
 
-static uint32_t properties(const Unicode *unicode, uint32_t character) {
-  const uint32_t *runs = unicode->classes.items;
-  size_t after = LOWER_BOUND(i, unicode->classes.count, runs[i] >> START_SHIFT <= character);
+uint32_t class_of(Classes classes, uint32_t character) {
+  const uint32_t *runs = classes.items;
+  size_t after = LOWER_BOUND(i, classes.count, runs[i] >> START_SHIFT <= (character & CODE_POINT));
   return after ? runs[after - 1] % (1 << START_SHIFT) : 0;
 }
 
-Kind kind_of(const Unicode *unicode, uint32_t character) {
-  return properties(unicode, character) & KIND_MASK;
+static uint32_t combining_class(Classes classes, uint32_t character) {
+  return class_of(classes, character) >> COMBINING_SHIFT;
 }
 
-bool is_digit(const Unicode *unicode, uint32_t character) {
-  return properties(unicode, character) & DIGIT_BIT;
-}
-
-static uint32_t combining_class(const Unicode *unicode, uint32_t character) {
-  return properties(unicode, character) >> COMBINING_SHIFT;
-}
-
-static void decompose(const Unicode *unicode, uint32_t character, CodePoints *parts) {
+static void decompose(const Unicode *unicode, uint32_t marked, CodePoints *parts) {
+  uint32_t character = marked & CODE_POINT, literal = marked & LITERAL;
   uint32_t syllable = character - FIRST_SYLLABLE;
   if (syllable < SYLLABLES) {
-    APPEND(parts, FIRST_LEAD + syllable / TRAILS / VOWELS);
-    APPEND(parts, FIRST_VOWEL + syllable / TRAILS % VOWELS);
-    if (syllable % TRAILS) APPEND(parts, NO_TRAIL + syllable % TRAILS);
+    APPEND(parts, (FIRST_LEAD + syllable / TRAILS / VOWELS) | literal);
+    APPEND(parts, (FIRST_VOWEL + syllable / TRAILS % VOWELS) | literal);
+    if (syllable % TRAILS) APPEND(parts, (NO_TRAIL + syllable % TRAILS) | literal);
     return;
   }
   const Decomposition *table = unicode->decompositions.items;
   size_t at = LOWER_BOUND(i, unicode->decompositions.count, table[i].character < character);
   if (at == unicode->decompositions.count || table[at].character != character) {
-    APPEND(parts, character);
+    APPEND(parts, marked);
     return;
   }
-  for (int i = 0; i < 4 && table[at].parts[i]; i++) APPEND(parts, table[at].parts[i] & 0x1fffff);
+  for (int i = 0; i < 4 && table[at].parts[i]; i++)
+    APPEND(parts, (table[at].parts[i] & CODE_POINT) | literal);
 }
 
 // Canonical ordering: sorts combining marks by class. The position in the key makes it stable.
-static void order_marks(const Unicode *unicode, CodePoints *text) {
+static void order_marks(Classes combining, CodePoints *text) {
   Heap marks = {};
   for (size_t at = 0; at <= text->count; at++) {
-    uint64_t class = at < text->count ? combining_class(unicode, text->items[at]) : 0;
+    uint64_t class = at < text->count ? combining_class(combining, text->items[at]) : 0;
     if (class)
-      heap_push(&marks, class << 56 | (uint64_t)at << 21 | text->items[at]);
+      heap_push(&marks, class << 56 | (uint64_t)at << 22 | text->items[at]);
     else
       for (size_t to = at - marks.count; to < at; to++)
-        text->items[to] = heap_pop(&marks) & 0x1fffff;
+        text->items[to] = heap_pop(&marks) & (LITERAL | CODE_POINT);
   }
   text->failed |= marks.failed;
   free(marks.items);
@@ -71,19 +65,19 @@ static uint32_t composed(const Unicode *unicode, uint32_t first, uint32_t second
   size_t at = LOWER_BOUND(
       i, count, table[i].first < first || (table[i].first == first && table[i].second < second));
   bool found = at < count && table[at].first == first && table[at].second == second;
-  return found ? table[at].composed : 0;
+  return found ? table[at].composed & CODE_POINT : 0;
 }
 
-static void compose(const Unicode *unicode, CodePoints *text) {
+static void compose(const Unicode *unicode, Classes combining, CodePoints *text) {
   uint32_t *starter = NULL, last_class = 0;
   size_t kept = 0;
   for (size_t at = 0; at < text->count; at++) {
-    uint32_t character = text->items[at], class = combining_class(unicode, character);
+    uint32_t character = text->items[at], class = combining_class(combining, character);
     // A mark that was kept blocks a starter, and any mark of its own class.
     bool reaches = starter && (!last_class || last_class < class);
-    uint32_t both = reaches ? composed(unicode, *starter, character) : 0;
+    uint32_t both = reaches ? composed(unicode, *starter & CODE_POINT, character & CODE_POINT) : 0;
     if (both) {
-      *starter = both;
+      *starter = both | ((*starter | character) & LITERAL);
       continue;
     }
     if (!class) starter = &text->items[kept];
@@ -93,9 +87,12 @@ static void compose(const Unicode *unicode, CodePoints *text) {
   text->count = kept;
 }
 
-void normalize_nfc(const Unicode *unicode, Text text, CodePoints *normalized) {
-  normalized->count = 0;
+void normalize_nfd(const Unicode *unicode, Classes combining, Text text, CodePoints *normalized) {
   for (size_t i = 0; i < text.count; i++) decompose(unicode, text.items[i], normalized);
-  order_marks(unicode, normalized);
-  compose(unicode, normalized);
+  order_marks(combining, normalized);
+}
+
+void normalize_nfc(const Unicode *unicode, Classes combining, Text text, CodePoints *normalized) {
+  normalize_nfd(unicode, combining, text, normalized);
+  compose(unicode, combining, normalized);
 }

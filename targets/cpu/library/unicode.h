@@ -1,4 +1,4 @@
-// Character classes and NFC, from the tables of build/library_unicode.py.
+// Character classes, NFD and NFC, from the tables of build/library_unicode.py.
 #pragma once
 
 #include "list.h"
@@ -9,6 +9,12 @@ typedef struct {
   size_t count;
 } Text;
 
+// The bit above a code point marks a user's own words. Normalizers hand it on.
+enum { CODE_POINT = (1 << 21) - 1, LITERAL = 1 << 21 };
+
+// Runs of code points: each one's start, above 11 bits that mean what the table's reader says.
+typedef Text Classes;
+
 typedef struct {
   uint32_t character, parts[4];  // fully decomposed, then zeros
 } Decomposition;
@@ -18,20 +24,29 @@ typedef struct {
 } Composition;
 
 typedef struct {
-  // Ranges of code points. From the high bits down: start, combining class, digit, kind.
-  ARRAY(uint32_t) classes;
   ARRAY(Decomposition) decompositions;
   ARRAY(Composition) compositions;
 } Unicode;
 
 typedef enum { OTHER, LETTER, NUMBER, SPACE } Kind;
 
-Kind kind_of(const Unicode *unicode, uint32_t character);
-bool is_digit(const Unicode *unicode, uint32_t character);
+uint32_t class_of(Classes classes, uint32_t character);
 
-// Replaces the contents of `normalized`.
-void normalize_nfc(const Unicode *unicode, Text text, CodePoints *normalized);
+static inline Kind kind_of(Classes classes, uint32_t character) {
+  return class_of(classes, character) & 3;
+}
+
+// Fills an empty list.
+void normalize_nfd(const Unicode *unicode, Classes combining, Text text, CodePoints *normalized);
+void normalize_nfc(const Unicode *unicode, Classes combining, Text text, CodePoints *normalized);
 
 static inline Text slice(Text text, size_t start, size_t end) {
   return (Text){text.items + start, end - start};
+}
+
+static inline bool starts_with(Text text, Text start) {
+  if (start.count > text.count) return false;
+  for (size_t i = 0; i < start.count; i++)
+    if ((text.items[i] & CODE_POINT) != start.items[i]) return false;
+  return true;
 }

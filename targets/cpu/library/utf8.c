@@ -18,9 +18,15 @@ int32_t utf8_decode(const uint8_t *bytes, size_t size, size_t *used) {
   return code_point;
 }
 
-void utf8_append(Bytes *bytes, uint32_t code_point) {
+size_t utf8_encode(uint32_t code_point, uint8_t bytes[UTF8_LONGEST]) {
   static const uint8_t LEADS[] = {0, 0xc0, 0xe0, 0xf0};
-  int following = (code_point >= 0x80) + (code_point >= 0x800) + (code_point >= 0x10000);
-  APPEND(bytes, LEADS[following] | code_point >> 6 * following);
-  while (following--) APPEND(bytes, 0x80 | (code_point >> 6 * following & 0x3f));
+  size_t following = (code_point >= 0x80) + (code_point >= 0x800) + (code_point >= 0x10000);
+  for (size_t i = following; i; i--, code_point >>= 6) bytes[i] = 0x80 | (code_point & 0x3f);
+  bytes[0] = LEADS[following] | code_point;
+  return following + 1;
+}
+
+void utf8_append(Bytes *bytes, uint32_t code_point) {
+  if (MAKE_ROOM(bytes, bytes->count + UTF8_LONGEST))
+    bytes->count += utf8_encode(code_point, bytes->items + bytes->count);
 }

@@ -1,6 +1,5 @@
 """The C library's tokenizer against `tokenizers`."""
 
-import functools
 import json
 import random
 import subprocess
@@ -18,87 +17,22 @@ from tokenizers import (
     normalizers,
     pre_tokenizers,
     processors,
-    trainers,
 )
-from transformers.convert_slow_tokenizer import TikTokenConverter
-from transformers.models.qwen2 import tokenization_qwen2
-from transformers.models.qwen3_5 import tokenization_qwen3_5
 
 from aotpack.runtime.inputs.special_tokens import SpecialTokenSplitter
+from aotpack.runtime.outputs.detokenizer import Detokenizer
+from aotpack.targets.cpu.build.library_graphemes import cluster_counter
 from aotpack.targets.cpu.build.library_tokenizer import tokenizer_tables
-from support import tokenizers as tiny
 from support.c_library import run_tool
+from support.tokenizer_styles import ADDED, STYLES, byte_level, make_tokenizer, random_text
 
 PUBLISHED = Path(__file__).parents[5] / "shared" / "checkpoints" / "published"
-PATTERNS = {
-    "qwen": tokenization_qwen2.PRETOKENIZE_REGEX,
-    "qwen3_5": tokenization_qwen3_5.PRETOKENIZE_REGEX,
-    "llama3": TikTokenConverter().pattern,
-}
-STYLES = [*PATTERNS, "smollm", "roberta"]
-ADDED = ["<s>", "</s>", "<|end|>", "<|end|>!", "<mask>", "<think>", "é 中", "|>e"]
-FRAGMENTS = [
-    *("the", "rain", "in", "Spain", "aaaa", "2024", "3.14", "1234567", "?!", "...", "_", "<", "|>"),
-    *("中文", "😀", "👩\u200d👧", "مرحبا", "हिन्दी", "'", "''", "'\u017f", "'\ufb06"),
-    *("'s", "'S", "'t", "'RE", "'ve", "'m", "'ll", "'Ll", "'d", "'r", "'l"),
-    *(" ", " ", " ", "  ", "\n", "\r\n", "\n\n", "\t", " \n "),
-    *"\x04\x0b\x1c\x7f\x85\xa0\xad\u180e\u2003\u200b\u2028\u3000\ufeff\ufffd\U0010ffff",
-    *"²½Ⅷ٣\u3007ae\u212b\u0958\u0344\u0f73\u1e9b\u1f82가각\u1100\u1161\u11a7\u11a8\u0b47\u0b3e",
-    *"\u0301\u0302\u0308\u0313\u0323\u0327\u0334\u0345\u05b0\u093c\u3099",
-]
-RANGES = [(1, 0x80), (0x80, 0x500), (0x300, 0x370), (0x500, 0x3400), (0xE000, 0x20000)]
+FAST = {"qwen", "qwen3_5", "llama3", "smollm", "roberta", "tekken"}
+FAST |= {"llama2", "mistral", "gemma", "uncased", "unigram"}
 
 
-def random_text(rng, added):
-    def part():
-        if (choice := rng.random()) < 0.7:
-            return rng.choice(FRAGMENTS if choice < 0.62 else added)
-        return chr(rng.randrange(*rng.choice(RANGES)))
-
-    return "".join(part() for _ in range(rng.randrange(24)))
-
-
-@functools.cache
-def trained_model():
-    """Trained on whole texts, so that its merges cross words and a wrong split shows."""
-    rng = random.Random(0)
-    tokenizer = Tokenizer(models.BPE())
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    alphabet = pre_tokenizers.ByteLevel.alphabet()
-    trainer = trainers.BpeTrainer(vocab_size=3000, initial_alphabet=alphabet, show_progress=False)
-    tokenizer.train_from_iterator((random_text(rng, ADDED) for _ in range(3000)), trainer)
-    model = json.loads(tokenizer.to_str())["model"]
-    return model["vocab"], [tuple(merge) for merge in model["merges"]]
-
-
-def make_tokenizer(style, vocab=None, merges=None):
-    if vocab is None:
-        vocab, merges = trained_model()
-    if style == "llama3":  # some of its tokens cannot be reached by merging
-        merges = [merge for rank, merge in enumerate(merges) if rank % 7]
-    if style == "smollm":  # some bytes have no token
-        vocab = {token: id for token, id in vocab.items() if "Ą" not in token}
-        merges = [merge for merge in merges if "".join(merge) in vocab]
-        vocab = {token: id for id, token in enumerate(vocab)}
-    tokenizer = Tokenizer(models.BPE(vocab, merges, ignore_merges=style == "llama3"))
-    tokenizer.decoder = decoders.ByteLevel()
-    steps = [pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=style not in PATTERNS)]
-    if style in PATTERNS:
-        steps.insert(0, pre_tokenizers.Split(Regex(PATTERNS[style]), "isolated"))
-    if style == "smollm":
-        steps.insert(0, pre_tokenizers.Digits(individual_digits=True))
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(steps)
-    if style.startswith("qwen"):
-        tokenizer.normalizer = normalizers.NFC()
-    tokenizer.add_special_tokens([*ADDED[:4], AddedToken("<mask>", lstrip=style == "roberta")])
-    tokenizer.add_tokens([AddedToken(text, normalized=text != "<think>") for text in ADDED[5:]])
-    start, end = ((token, tokenizer.token_to_id(token)) for token in ADDED[:2])
-    if style == "llama3":
-        template = processors.TemplateProcessing("<s> $A", special_tokens=[start])
-        tokenizer.post_processor = processors.Sequence([processors.ByteLevel(), template])
-    if style == "roberta":
-        tokenizer.post_processor = processors.RobertaProcessing(end, start)
-    return tokenizer
+def marked(styles):
+    return [pytest.param(x, marks=() if x in FAST else pytest.mark.slow) for x in styles]
 
 
 class Ours:
@@ -112,11 +46,11 @@ class Ours:
         return [list(map(int, line.split())) for line in output.splitlines()]
 
     def decode(self, sequences):
-        """Each token's text is decoded alone, which fails on a part of a character."""
+        """The text of each token after the first, which stands for a prompt."""
         lines = "".join(" ".join(map(str, ids)) + "\n" for ids in sequences)
         output = run_tool(*self.command, "decode", input=lines.encode()).decode()
         return [
-            "".join(bytes.fromhex(text).decode() for text in line.split())
+            [bytes.fromhex(text).decode() for text in line.split(" ")[:-1]]
             for line in output.splitlines()
         ]
 
@@ -131,6 +65,12 @@ def assert_encodes_alike(ours, tokenizer, texts):
         assert ids == tokenizer.encode(text).ids, ascii(text[:400])
 
 
+def streamed(tokenizer, ids):
+    detokenizer = Detokenizer(tokenizer, ids[:1], skip_special=True)
+    *texts, last = map(detokenizer.push, ids[1:])
+    return [*texts, last + detokenizer.flush()]
+
+
 def assert_alike(ours, tokenizer, count):
     rng = random.Random(1)
     added = [token.content for token in tokenizer.get_added_tokens_decoder().values()]
@@ -138,24 +78,33 @@ def assert_alike(ours, tokenizer, count):
     size = tokenizer.get_vocab_size()
     ranges = [(0, 300), (0, size), (size - 12, size + 2)]
     sequences = [[rng.randrange(*rng.choice(ranges)) for _ in range(12)] for _ in range(count)]
-    assert ours.decode(sequences) == [tokenizer.decode(ids) for ids in sequences]
+    for ids, texts in zip(sequences, ours.decode(sequences), strict=True):
+        assert texts == streamed(tokenizer, ids), list(map(tokenizer.id_to_token, ids))
 
 
-@pytest.mark.parametrize("style", STYLES)
-def test_random_text_and_random_tokens(ours, style):
+@pytest.mark.parametrize(
+    ("style", "count"),
+    [
+        *((x, 1000) for x in sorted(FAST)),
+        *(pytest.param(x, 10_000, marks=pytest.mark.slow) for x in STYLES),
+    ],
+)
+def test_random_text_and_random_tokens(ours, style, count):
     tokenizer = make_tokenizer(style)
-    assert_alike(ours(tokenizer), tokenizer, 2000)
+    assert_alike(ours(tokenizer), tokenizer, count)
 
 
-@pytest.mark.parametrize("style", ["qwen", "roberta"])
+@pytest.mark.parametrize(
+    "style", marked(["qwen", "llama2", "uncased", "unigram", "prefixed", "mistral", "phi3", "e5"])
+)
 def test_only_markup_spells_special_tokens_and_placeholders(ours, style):
     tokenizer, rng = make_tokenizer(style), random.Random(3)
     tokenizer.add_tokens([AddedToken("<image>", normalized=False)])
     splitter = SpecialTokenSplitter(tokenizer, "", ["<image>"])
+    marks = ["<s>", "</s>", "<mask>", "<think>", "<image>"]
     words = [*ADDED, "<image>", "<ima", "ge>"]
     turns = [
-        (rng.choice(words[:-2]), random_text(rng, words), random_text(rng, words))
-        for _ in range(500)
+        (rng.choice(marks), random_text(rng, words), random_text(rng, words)) for _ in range(500)
     ]
     texts = [f"{mark}\udcff{a}\udcff\udcff{b}\udcff{mark}" for mark, a, b in turns]
     tables = ours(tokenizer, [tokenizer.token_to_id("<image>")])
@@ -170,12 +119,36 @@ def test_only_markup_spells_special_tokens_and_placeholders(ours, style):
         "HuggingFaceTB/SmolLM2-135M-Instruct",
         pytest.param("openai-community/gpt2", marks=pytest.mark.slow),
         pytest.param("FacebookAI/roberta-base", marks=pytest.mark.slow),
+        pytest.param("answerdotai/ModernBERT-base", marks=pytest.mark.slow),
     ],
 )
 def test_a_real_tokenizer(ours, model):
     tokenizer = Tokenizer.from_file(hf_hub_download(model, "tokenizer.json"))
     assert_alike(tables := ours(tokenizer), tokenizer, 2000)
     assert tables.command[1].stat().st_size < 1_200_000
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "model",
+    [
+        "sentence-transformers/all-MiniLM-L6-v2",
+        "sentence-transformers/all-mpnet-base-v2",
+        "google-bert/bert-base-multilingual-cased",
+        "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2",
+        "FacebookAI/xlm-roberta-base",
+    ],
+)
+def test_a_real_wordpiece_or_unigram(ours, model):
+    tokenizer = Tokenizer.from_file(hf_hub_download(model, "tokenizer.json"))
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    tokenizer, rng = Tokenizer.from_str(tokenizer.to_str()), random.Random(4)
+    assert_alike(tables := ours(tokenizer), tokenizer, 10_000)
+    ids = range(tokenizer.get_vocab_size())
+    assert_encodes_alike(
+        tables, tokenizer, [tokenizer.decode(rng.sample(ids, 20)) for _ in range(3000)]
+    )
 
 
 @pytest.mark.slow
@@ -190,17 +163,56 @@ def test_the_added_tokens_that_qwen_published(ours, family):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("style", ["qwen", "qwen3_5", "smollm"])
+@pytest.mark.parametrize("style", ["qwen", "qwen3_5", "smollm", "tekken"])
 def test_every_character_is_in_its_class(ours, style):
     """These merges join a mark of each class to any byte, wherever the two share a word."""
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     merges = [(mark, byte) for mark in "x7!ĉ" for byte in alphabet]
     merges += [(byte, "q") for byte in alphabet if byte not in "x7!ĉ"]
     vocab = {token: id for id, token in enumerate([*alphabet, *map("".join, merges)])}
-    tokenizer = make_tokenizer(style, vocab, merges)
+    tokenizer = byte_level(style, vocab, merges)
+    texts = with_every_character("x{0}7{0}!{0}\t{0}\t'{0}q {0}Xq")
+    assert_encodes_alike(ours(tokenizer), tokenizer, texts)
+
+
+def with_every_character(form):
     points = [*range(1, 0xD800), *range(0xE000, 0x20000), *range(0x20000, 0x110000, 37)]
-    lines = [f"x{c}7{c}!{c}\t{c}\t'{c}q" for c in map(chr, points)]
-    texts = ["\n".join(lines[start : start + 20]) for start in range(0, len(lines), 20)]
+    points += [
+        plane + offset
+        for plane in range(0x20000, 0x110000, 0x10000)
+        for offset in (0, 1, 0xFFFD, 0xFFFE)
+    ]
+    lines = [form.format(chr(point)) for point in points]
+    return ["\n".join(lines[start : start + 20]) for start in range(0, len(lines), 20)]
+
+
+def spelling_out(normalizer, pre_tokenizer=None):
+    """Its tokens are the normalized bytes, and a mark where each word begins."""
+    vocab = {token: id for id, token in enumerate(["▁", *(f"<0x{x:02X}>" for x in range(256))])}
+    tokenizer = Tokenizer(models.BPE(vocab, [], byte_fallback=True))
+    tokenizer.normalizer = normalizer
+    steps = [pre_tokenizer] if pre_tokenizer else []
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*steps, pre_tokenizers.Metaspace()])
+    return tokenizer
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("style", ["uncased", "cased", "e5", "albert", "fallback"])
+def test_every_character_is_normalized_and_split_alike(ours, style):
+    original = make_tokenizer(style)
+    tokenizer = spelling_out(original.normalizer, original.pre_tokenizer)
+    tokenizer.add_tokens([AddedToken("<a>", single_word=True, rstrip=True, normalized=False)])
+    assert_encodes_alike(ours(tokenizer), tokenizer, with_every_character("a{0}b{0}\u0301<a>{0}"))
+
+
+@pytest.mark.slow
+def test_a_charsmap_sees_the_same_grapheme_clusters(ours):
+    tokenizer, rng = spelling_out(cluster_counter()), random.Random(5)
+    parts = "a\r\n\x85\u0301\u0301\u200d\u200c©😀\u0600\u0915\u094d\u093c\u0903\u1100\u1161\u11a8가각\U0001f1e9"
+    texts = ["".join(rng.choices(parts, k=12)) for _ in range(50_000)]
+    texts += with_every_character(
+        "a{0}\u0301 {0}a©\u200d{0}\u0301\u0915{0}\u0915\u0301\u1100{0}\u0301{0}\u11a8\u0301"
+    )
     assert_encodes_alike(ours(tokenizer), tokenizer, texts)
 
 
@@ -218,10 +230,11 @@ def test_every_mark_and_composite_is_normalized_alike(ours):
     assert_encodes_alike(ours(tokenizer), tokenizer, texts)
 
 
-def test_very_long_words(ours):
+@pytest.mark.parametrize("style", marked(["qwen", "o200k", "phi3", "cased", "e5"]))
+def test_very_long_words(ours, style):
     """In quadratic time these would take many minutes."""
-    tokenizer = make_tokenizer("qwen")
-    texts = [unit * (100_000 // len(unit)) for unit in ("a", " ", "\u0301\u0323")]
+    tokenizer = make_tokenizer(style)
+    texts = [unit * (100_000 // len(unit)) for unit in ("a", "A", " ", "\u0301\u0323")]
     assert_encodes_alike(ours(tokenizer), tokenizer, texts)
 
 
@@ -232,19 +245,31 @@ def altered(**attributes):
     return tokenizer
 
 
-def with_token(token):
+def with_tokens(*tokens):
     tokenizer = make_tokenizer("qwen")
-    tokenizer.add_tokens([token])
+    tokenizer.add_tokens(list(tokens))
+    return tokenizer
+
+
+def with_decoders(*steps):
+    tokenizer = make_tokenizer("gemma")
+    tokenizer.decoder = decoders.Sequence(list(steps))
     return tokenizer
 
 
 UNMATCHED = {
-    "is not a byte-level BPE": lambda: tiny.byte_fallback().backend_tokenizer,
+    "has a WordLevel model": lambda: Tokenizer(models.WordLevel({"a": 0}, "a")),
+    "has no token for what is unknown": lambda: Tokenizer(models.Unigram([("a", 0)], None)),
+    "gives two tokens one id": lambda: Tokenizer(models.BPE({"a": 0, "b": 0}, [])),
+    "is byte-level only in part": lambda: altered(decoder=decoders.Fuse()),
     "sets dropout": lambda: altered(dropout=0.5),
-    "normalizes by NFKC": lambda: altered(normalizer=normalizers.NFKC()),
-    "splits words": lambda: altered(pre_tokenizer=pre_tokenizers.ByteLevel(add_prefix_space=True)),
-    "has an added token with rstrip": lambda: with_token(AddedToken("<a>", rstrip=True)),
-    "normalizes an added token": lambda: with_token(AddedToken("e\u0301", normalized=True)),
+    "normalizes by Replace 'a+'": lambda: altered(normalizer=normalizers.Replace(Regex("a+"), "")),
+    "splits words by Whitespace": lambda: altered(pre_tokenizer=pre_tokenizers.Whitespace()),
+    "marks a text's first word only after": lambda: altered(
+        pre_tokenizer=pre_tokenizers.Metaspace(prepend_scheme="first")
+    ),
+    "normalizes an added token into another": lambda: with_tokens("e\u0301!", "é!"),
+    "decodes by Replace": lambda: with_decoders(decoders.Fuse(), decoders.Replace("ab", "c")),
     "has a post-processor": lambda: altered(post_processor=processors.TemplateProcessing("$A $A")),
 }
 

@@ -1,6 +1,7 @@
 // tokenize TABLES encode: for each text of the input, which ends in NUL, prints a line of ids.
 //   A byte 0xff begins or ends a literal part.
 // tokenize TABLES decode: for each line of ids, prints each token's text in hex on one line.
+//   The first id is the prompt's last.
 #include <stdio.h>
 
 #include "detokenizer.h"
@@ -28,6 +29,7 @@ static void encode(const Tokenizer *tokenizer, const char *text) {
 
 static void decode(const Tokenizer *tokenizer, char *line) {
   Detokenizer detokenizer = {};
+  follow_prompt(&detokenizer, tokenizer, strtol(line, &line, 10));
   while (*line != '\n') {
     int32_t token = strtol(line, &line, 10);
     if (!detokenize(&detokenizer, tokenizer, token, *line == '\n')) exit(1);
