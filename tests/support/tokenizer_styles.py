@@ -180,7 +180,7 @@ def unigram(style):
     """Its scores often tie, and some are far below an unknown character's."""
     rng = random.Random(0)
     bytewise = [f"<0x{byte:02X}>" for byte in range(0xEF)] * (style == "fallback")
-    tokens = [x for x in trained_characters()[0] if x not in "aS"]
+    tokens = [x for x in trained_characters()[0] if x not in ("n", "S")]
     scored = [
         (x, -rng.choice([1, 2, 3, 5, 40, rng.random() * 9])) for x in [*bytewise, *tokens, "e"]
     ]

@@ -99,6 +99,9 @@ def _traits() -> dict[int, set[str]]:
         "links": _joined(_CONSONANT + "{}" + consonant, extending),
         **{part: list(map(chr, points)) for part, points in _HANGUL.items()},
     }
+    # Later versions of Unicode join some vowels of other scripts as they do Hangul's.
+    before_vowels = _joined("{}\u1161" + _ACUTE, sorted(set(others) - set(kinds["prepends"])))
+    kinds["vowel"] += _joined("{}\u11a8" + _ACUTE, before_vowels)
     traits = collections.defaultdict(set)
     for trait, characters in kinds.items():
         for character in sorted(characters):

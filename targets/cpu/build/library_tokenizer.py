@@ -105,9 +105,13 @@ def _skipped(added: list[Json], tokenizer: Tokenizer) -> list[int]:
     """The ids that never reach the decoder. A special token that is normalized may."""
     anchor = tokenizer.encode(_PROBES[0], add_special_tokens=False).ids
     plain = tokenizer.decode(anchor)
-    specials = [token["id"] for token in added if token["special"]]
-    gaps = [id for id in range(token_count(tokenizer)) if tokenizer.id_to_token(id) is None]
-    return sorted([*gaps, *(id for id in specials if tokenizer.decode([*anchor, id]) == plain)])
+    specials = {token["content"] for token in added if token["special"]}  # one may have two ids
+    return [
+        id
+        for id in range(token_count(tokenizer))
+        if (token := tokenizer.id_to_token(id)) is None
+        or (token in specials and tokenizer.decode([*anchor, id]) == plain)
+    ]
 
 
 def _framing(tokenizer: Tokenizer) -> dict[str, bytes]:

@@ -75,7 +75,7 @@ def character_map(name: str, *settings: bool) -> tuple[int, bytes]:
     normalize = getattr(normalizers, name)(*settings).normalize_str
     asked = "\0" + _characters().replace(_SEPARATOR, "")
     answers = zip(asked, normalize(_SEPARATOR.join(asked)).split(_SEPARATOR), strict=True)
-    forms = {(_ITSELF,): 0}
+    forms: dict[tuple[int, ...], int] = {(_ITSELF,): 0}
     form_of = np.zeros(0x110000, np.uint32)
 
     def numbered(character: str, answer: str) -> int:

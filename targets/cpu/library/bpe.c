@@ -36,8 +36,11 @@ static void merge_all(const Vocabulary *v, bool hides_reserved, BpeScratch *scra
     uint64_t candidate = heap_pop(&scratch->candidates);
     uint32_t rank = candidate >> 32, at = (uint32_t)candidate;
     if (rank_at(v, symbols, at) != rank) continue;  // stale: one of the pair has changed
-    if (hides_reserved && has_id(v->reserved, v->merged.items[rank])) continue;
     Symbol *left = &symbols[at], *right = &symbols[left->next];
+    // The unknown token is special, and may be one of the pair.
+    if (hides_reserved && (has_id(v->reserved, v->merged.items[rank]) ||
+                           has_id(v->reserved, left->token) || has_id(v->reserved, right->token)))
+      continue;
     left->token = v->merged.items[rank];
     left->next = right->next;
     right->token = -1;

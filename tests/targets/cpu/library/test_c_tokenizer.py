@@ -1,5 +1,6 @@
 """The C library's tokenizer against `tokenizers`."""
 
+import itertools
 import json
 import random
 import subprocess
@@ -38,7 +39,8 @@ def marked(styles):
 class Ours:
     def __init__(self, program, tokenizer, folder, placeholders=()):
         self.command = program, folder / "tokenizer.bin"
-        self.command[1].write_bytes(tokenizer_tables(tokenizer.to_str(), placeholders))
+        saved = tokenizer if isinstance(tokenizer, str) else tokenizer.to_str()
+        self.command[1].write_bytes(tokenizer_tables(saved, placeholders))
 
     def encode(self, texts):
         given = "\0".join([*texts, ""]).encode(errors="surrogateescape")
@@ -71,6 +73,12 @@ def streamed(tokenizer, ids):
     return [*texts, last + detokenizer.flush()]
 
 
+def so_far(texts):
+    """Python finds the start of a surrogate invalid one byte later, so its U+FFFD may lag."""
+    *earlier, whole = itertools.accumulate(texts)
+    return [*(text.rstrip("\ufffd") for text in earlier), whole]
+
+
 def assert_alike(ours, tokenizer, count):
     rng = random.Random(1)
     added = [token.content for token in tokenizer.get_added_tokens_decoder().values()]
@@ -79,7 +87,8 @@ def assert_alike(ours, tokenizer, count):
     ranges = [(0, 300), (0, size), (size - 12, size + 2)]
     sequences = [[rng.randrange(*rng.choice(ranges)) for _ in range(12)] for _ in range(count)]
     for ids, texts in zip(sequences, ours.decode(sequences), strict=True):
-        assert texts == streamed(tokenizer, ids), list(map(tokenizer.id_to_token, ids))
+        expected = streamed(tokenizer, ids)
+        assert so_far(texts) == so_far(expected), list(map(tokenizer.id_to_token, ids))
 
 
 @pytest.mark.parametrize(
@@ -106,10 +115,11 @@ def test_only_markup_spells_special_tokens_and_placeholders(ours, style):
     turns = [
         (rng.choice(marks), random_text(rng, words), random_text(rng, words)) for _ in range(500)
     ]
-    texts = [f"{mark}\udcff{a}\udcff\udcff{b}\udcff{mark}" for mark, a, b in turns]
+    gap = " " * (style == "llama2")  # whose special tokens are found only after a space
+    texts = [f"{mark}\udcff{a}\udcff\udcff{b}\udcff{gap}{mark}" for mark, a, b in turns]
     tables = ours(tokenizer, [tokenizer.token_to_id("<image>")])
     for (mark, *parts), ids in zip(turns, tables.encode(texts), strict=True):
-        rendered = splitter.with_aliases(mark + "".join(splitter.escaped(parts)) + mark)
+        rendered = splitter.with_aliases(mark + "".join(splitter.escaped(parts)) + gap + mark)
         assert ids == splitter.tokenizer.encode(rendered).ids, ascii((mark, parts))
 
 
@@ -133,6 +143,7 @@ def test_a_real_tokenizer(ours, model):
     "model",
     [
         "sentence-transformers/all-MiniLM-L6-v2",
+        "intfloat/e5-small-v2",
         "sentence-transformers/all-mpnet-base-v2",
         "google-bert/bert-base-multilingual-cased",
         "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2",
@@ -208,7 +219,8 @@ def test_every_character_is_normalized_and_split_alike(ours, style):
 @pytest.mark.slow
 def test_a_charsmap_sees_the_same_grapheme_clusters(ours):
     tokenizer, rng = spelling_out(cluster_counter()), random.Random(5)
-    parts = "a\r\n\x85\u0301\u0301\u200d\u200c©😀\u0600\u0915\u094d\u093c\u0903\u1100\u1161\u11a8가각\U0001f1e9"
+    parts = "a\r\n\x85\u0301\u0301\u200d\u200c©😀\u0600\u0915\u094d\u093c\u0903"
+    parts += "\u1100\u1161\u11a8가각\U0001f1e9"
     texts = ["".join(rng.choices(parts, k=12)) for _ in range(50_000)]
     texts += with_every_character(
         "a{0}\u0301 {0}a©\u200d{0}\u0301\u0915{0}\u0915\u0301\u1100{0}\u0301{0}\u11a8\u0301"
@@ -260,7 +272,9 @@ def with_decoders(*steps):
 UNMATCHED = {
     "has a WordLevel model": lambda: Tokenizer(models.WordLevel({"a": 0}, "a")),
     "has no token for what is unknown": lambda: Tokenizer(models.Unigram([("a", 0)], None)),
-    "gives two tokens one id": lambda: Tokenizer(models.BPE({"a": 0, "b": 0}, [])),
+    "gives two tokens one id": lambda: (
+        Tokenizer(models.BPE({"a": 0, "b": 1}, [])).to_str().replace('"b":1', '"b":0')
+    ),
     "is byte-level only in part": lambda: altered(decoder=decoders.Fuse()),
     "sets dropout": lambda: altered(dropout=0.5),
     "normalizes by Replace 'a+'": lambda: altered(normalizer=normalizers.Replace(Regex("a+"), "")),
