@@ -55,6 +55,8 @@ static aotpack_status stream(Generation *g, aotpack_callback *callback, void *co
   if (settings->max_tokens)
     limit = min_size(limit, g->sequence.tokens.count + settings->max_tokens);
   uint32_t cached_tokens = reuse_prefix(model, &g->sequence);
+  follow_prompt(&g->detokenizer, &model->tokenizer,
+                g->sequence.tokens.items[g->sequence.tokens.count - 1]);
   for (;;) {
     TRY(append_token(g, error));
     int32_t id = g->sequence.tokens.items[g->sequence.tokens.count - 1];

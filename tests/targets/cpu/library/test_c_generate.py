@@ -137,12 +137,11 @@ def test_recurrent_state_is_continued_but_never_rewound(package, unpacked, name)
             assert answer.cached_tokens == cached
 
 
-def test_another_kind_of_tokenizer_leaves_token_ids_only(package, unpacked):
-    with Model(unpacked(package("phi3"))) as model:
-        assert not model.info.takes_text
-        assert greedy(model, [1, 300]).text == ""
-        with pytest.raises(LibraryError, match=r"UNSUPPORTED: .* is not a byte-level BPE"):
-            greedy(model, "Hello")
+def test_a_sentencepiece_answer_loses_its_first_space_only_after_a_special_token(package, unpacked):
+    path = package("phi3")
+    with LLM(path, threads=1) as llm, Model(unpacked(path)) as model:
+        for prompt in (TEXT, *([id, last] for id in range(300, 330) for last in (1, 301))):
+            assert greedy(model, prompt, 3).text == expected(llm, prompt, 3).text
 
 
 def test_an_end_token_stops_it_and_has_no_text(tiny_package, llm, unpacked, tmp_path):
@@ -202,8 +201,7 @@ def test_embeddings_are_pythons(package, unpacked, name):
     path = package(name)
     with LLM(path, threads=1) as llm, Model(unpacked(path)) as model:
         longest = model.info.max_model_len
-        assert model.info.takes_text == (name != "bert_embedder")
-        for prompt in (some_ids(longest), [5], TEXT if model.info.takes_text else [9, 8, 7]):
+        for prompt in (some_ids(longest), [5], TEXT):
             np.testing.assert_allclose(model.embed(prompt), llm.embed([prompt])[0], atol=1e-6)
         with pytest.raises(LibraryError, match=f"TOO_LONG: the prompt has {longest + 1} tokens"):
             model.embed([5] * (longest + 1))
