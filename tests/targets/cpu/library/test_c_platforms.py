@@ -1,4 +1,4 @@
-"""The C example, built against an unpacked package: here, and on other CPUs under qemu."""
+"""The C example, built against an unpacked package: here, under qemu and under Wine."""
 
 import struct
 import subprocess
@@ -11,12 +11,12 @@ from aotpack.builder import build
 from aotpack.cli.main import main
 from aotpack.runtime import LLM, SamplingParams
 from aotpack.targets.cpu.build.toolchain import run_zig
+from support.c_examples import example_for
 from support.c_library import EXAMPLE, compile_example, run_tool, unpack
 from support.instruction_sets import is_x86
 from support.packages import altered
 
 PROMPT, TOKENS = "Il était une fois", 24
-ARM_ROOT = ("-L", "/usr/aarch64-linux-gnu")
 
 on_x86 = pytest.mark.skipif(not is_x86(), reason="compares with an x86 host")
 
@@ -39,7 +39,7 @@ def example(tiny_package, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def everywhere(checkpoint, tmp_path_factory):
-    options = {"platform": "linux-x86_64,linux-aarch64,macos-arm64"}
+    options = {"platform": "linux-x86_64,linux-aarch64,macos-arm64,windows-x86_64"}
     path = tmp_path_factory.mktemp("everywhere") / "model.pkg"
     return build(checkpoint("qwen3"), weights="f32", target_options=options, output=path)
 
@@ -86,9 +86,16 @@ def test_a_wrong_list_of_features_is_an_error_and_no_crash(example, tiny_package
 @pytest.mark.parametrize("cpu", ["cortex-a53", "cortex-a76"])
 def test_arm_answers_as_x86_does(everywhere, tmp_path, cpu):
     folder = unpack(everywhere, tmp_path, "--platform", "linux-aarch64")
-    program = compile_example(folder, "aarch64-linux-gnu-gcc")
-    answer = example_answer("qemu-aarch64", *ARM_ROOT, "-cpu", cpu, program, folder=folder)
-    assert answer == python_answer(everywhere)
+    generate = example_for("linux-aarch64", folder, cpu=cpu)
+    assert generate(folder, PROMPT, str(TOKENS)) == python_answer(everywhere)
+
+
+@on_x86
+@pytest.mark.slow
+def test_windows_answers_as_linux_does_from_a_folder_of_any_name(everywhere, tmp_path):
+    folder = unpack(everywhere, tmp_path / "modèle 模型", "--platform", "windows-x86_64")
+    generate = example_for("windows-x86_64", folder)
+    assert generate(folder, PROMPT, str(TOKENS)) == python_answer(everywhere)
 
 
 @on_x86
@@ -127,7 +134,7 @@ def test_unpack_takes_the_only_platform_and_otherwise_asks(everywhere, tmp_path)
 
         return altered(everywhere, tmp_path / f"{len(platforms)}.pkg", drop)
 
-    folder = unpack(without("linux-x86_64", "linux-aarch64"), tmp_path / "mac")
+    folder = unpack(without("linux-x86_64", "linux-aarch64", "windows-x86_64"), tmp_path / "mac")
     assert [file.name for file in folder.glob("libaotpack*")] == ["libaotpack.dylib"]
     result = CliRunner().invoke(main, ["unpack", str(without("linux-x86_64")), str(tmp_path / "x")])
     assert "Give --platform one of: linux-aarch64, macos-arm64" in result.stderr
