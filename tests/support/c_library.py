@@ -167,6 +167,23 @@ class Model:
         self.call("embed", self.handle, prompt, embedding, c_size_t(len(embedding)))
         return np.array(embedding, np.float32)
 
+    def embed_batch(self, prompts, capacity=None):
+        return self._pool("embed_batch", prompts, self.info.embedding_width, capacity)
+
+    def classify(self, prompts, capacity=None):
+        return self._pool("classify", prompts, self.info.label_count, capacity)
+
+    def score(self, query, documents):
+        texts, scores = array_of(c_char_p, map(_encoded, documents)), (c_float * len(documents))()
+        self.call("score", self.handle, _encoded(query), texts, c_size_t(len(texts)), scores)
+        return np.array(scores, np.float32)
+
+    def _pool(self, name, prompts, width, capacity):
+        given = array_of(Prompt, (c_prompt(prompt, thinking=0) for prompt in prompts))
+        results = (c_float * (capacity or len(given) * width))()
+        self.call(name, self.handle, given, c_size_t(len(given)), results, c_size_t(len(results)))
+        return np.array(results, np.float32).reshape(len(given), width)
+
     def reset(self):
         self.call("reset", self.handle)
 

@@ -1,108 +1,109 @@
-// Pools a text's hidden rows, and passes the result through the model's head.
-#include <math.h>
+// The calls of a model that pools: embedding, classifying and scoring.
+#include "pooling.h"
 
-#include "prompt.h"
+enum { DOCUMENTS_AT_ONCE = 256 };  // whose embeddings are in memory
 
-static void accumulate(Pooling pooling, double *sums, const float *row, size_t width,
-                       size_t position, bool is_first) {
-  double weight = pooling == WEIGHTED_MEAN ? position + 1 : 1;
-  for (size_t i = 0; i < width; i++)
-    if (pooling != MAXIMUM)
-      sums[i] += weight * row[i];
-    else if (is_first || row[i] > sums[i] || isnan(row[i]))
-      sums[i] = row[i];
+static aotpack_status lacks_task(const aotpack_model *model, const char *task,
+                                 aotpack_error *error) {
+  return fail(error, AOTPACK_UNSUPPORTED, "this model %s, and does not %s", task_of(&model->pooler),
+              task);
 }
 
-// A position's weight counts the prompt before it.
-static double divisor(Pooling pooling, double start, double end) {
-  double length = end - start;
-  switch (pooling) {
-    case MEAN:
-      return length;
-    case MEAN_SQRT_LENGTH:
-      return sqrt(length);
-    case WEIGHTED_MEAN:
-      return length * (start + end + 1) / 2;
-    default:
-      return 1;
-  }
-}
-
-static aotpack_status pool(aotpack_model *model, const Sequence *sequence, size_t pooled_from,
-                           double *sums, float *pooled, aotpack_error *error) {
-  const Description *d = &model->description;
-  size_t length = sequence->tokens.count, width = d->body.output_width;
-  if (length <= pooled_from)
-    return fail(error, AOTPACK_INVALID_ARGUMENT,
-                "the text has nothing to pool: with the default prompt it has %zu tokens, and this "
-                "model leaves out the first %zu",
-                length, pooled_from);
-  size_t first_wanted = model->pooler.pooling == LAST ? length - 1 : pooled_from;
-  size_t wanted_end = model->pooler.pooling == CLS ? first_wanted + 1 : length;
-  start_afresh(model, length);
-  for (size_t start = 0, end; start < wanted_end; start = end) {
-    end = d->is_encoder ? length : min_size(length, start + PREFILL_CHUNK);
-    size_t first = min_size(end, start > first_wanted ? start : first_wanted);
-    size_t rows = min_size(end, wanted_end) - first;
-    TRY(step(model, sequence, end, first, rows, error));
-    for (size_t row = 0; row < rows; row++)
-      accumulate(model->pooler.pooling, sums, (float *)model->output.data + row * width, width,
-                 first + row, first + row == first_wanted);
-  }
-  for (size_t i = 0; i < width; i++)
-    pooled[i] = sums[i] / divisor(model->pooler.pooling, pooled_from, length);
-  return AOTPACK_OK;
-}
-
-// As in sentence-transformers, the whole is normalized and then cut.
-static aotpack_status finish(aotpack_model *model, float *pooled, float *whole, float *embedding,
-                             aotpack_error *error) {
-  const Description *d = &model->description;
-  size_t width = model->pooler.whole_width;
-  if (d->head.output_width) {
-    aot_tensor inputs[INPUT_KINDS] = {[POOLED] = {pooled, 1, d->body.output_width}};
-    TRY(native_run(&model->native, &d->head, inputs, (aot_tensor){whole, 1, width}, 1, error));
-  } else {
-    memcpy(whole, pooled, width * sizeof *pooled);
-  }
-  double squares = 0;
-  for (size_t i = 0; i < width; i++) squares += (double)whole[i] * whole[i];
-  if (!isfinite(squares))
-    return fail(error, AOTPACK_FAILED, "the model's output is not finite (NaN or infinity)");
-  double norm = model->pooler.normalizes ? fmax(sqrt(squares), 1e-12) : 1;
-  for (size_t i = 0; i < model->pooler.embedding_width; i++) embedding[i] = whole[i] / norm;
-  return AOTPACK_OK;
-}
-
-static aotpack_status embed(aotpack_model *model, const aotpack_prompt *prompt, float *embedding,
-                            size_t capacity, aotpack_error *error) {
-  if (!model->description.pools)
-    return fail(error, AOTPACK_UNSUPPORTED, "this model generates, and does not embed");
-  if (!embedding || capacity < model->info.embedding_width)
-    return fail(error, AOTPACK_INVALID_ARGUMENT, "embedding must have room for %zu floats",
-                model->info.embedding_width);
-  Sequence sequence = {};
-  double *sums = calloc(model->description.body.output_width, sizeof *sums);
-  float *pooled = calloc(model->description.body.output_width, sizeof *pooled);
-  float *whole = calloc(model->pooler.whole_width, sizeof *whole);
-  aotpack_status status = sums && pooled && whole ? AOTPACK_OK : out_of_memory(error);
-  if (status == AOTPACK_OK) status = read_prompt(model, prompt, 0, &sequence, error);
-  if (status == AOTPACK_OK) {
-    size_t pooled_from = gets_default_prompt(model, prompt) ? model->pooler.pooled_from : 0;
-    status = pool(model, &sequence, pooled_from, sums, pooled, error);
-  }
-  if (status == AOTPACK_OK) status = finish(model, pooled, whole, embedding, error);
-  free_sequence(&sequence);
-  free(sums);
-  free(pooled);
-  free(whole);
+static aotpack_status pool_prompts(aotpack_model *model, PoolingInputs inputs, size_t count,
+                                   const char *name, float *results, size_t capacity,
+                                   aotpack_error *error) {
+  size_t width = result_width(&model->pooler);
+  if (count && !inputs.prompts)
+    return fail(error, AOTPACK_INVALID_ARGUMENT, "the prompt must not be NULL");
+  if ((results ? capacity : 0) / width < count)
+    return fail(error, AOTPACK_INVALID_ARGUMENT, "%s must have room for %zu floats%s", name, width,
+                inputs.name ? " for each prompt" : "");
+  TRY(acquire(model, error));
+  aotpack_status status = pool_inputs(model, &inputs, (Span){0, count}, results, error);
+  model->busy = false;
   return status;
+}
+
+static aotpack_status check_model(const aotpack_model *model, aotpack_error *error) {
+  return model ? AOTPACK_OK : fail(error, AOTPACK_INVALID_ARGUMENT, "model must not be NULL");
 }
 
 aotpack_status aotpack_embed(aotpack_model *model, const aotpack_prompt *prompt, float *embedding,
                              size_t capacity, aotpack_error *error) {
+  TRY(check_model(model, error));
+  if (!model->pooler.embedding_width) return lacks_task(model, "embed", error);
+  PoolingInputs inputs = {.prompts = prompt};
+  return pool_prompts(model, inputs, 1, "embedding", embedding, capacity, error);
+}
+
+aotpack_status aotpack_embed_batch(aotpack_model *model, const aotpack_prompt *prompts,
+                                   size_t count, float *embeddings, size_t capacity,
+                                   aotpack_error *error) {
+  TRY(check_model(model, error));
+  if (!model->pooler.embedding_width) return lacks_task(model, "embed", error);
+  PoolingInputs inputs = {"prompt", .prompts = prompts};
+  return pool_prompts(model, inputs, count, "embeddings", embeddings, capacity, error);
+}
+
+aotpack_status aotpack_classify(aotpack_model *model, const aotpack_prompt *prompts, size_t count,
+                                float *scores, size_t capacity, aotpack_error *error) {
+  TRY(check_model(model, error));
+  if (!model->pooler.label_count) return lacks_task(model, "classify", error);
+  PoolingInputs inputs = {"prompt", .prompts = prompts};
+  return pool_prompts(model, inputs, count, "scores", scores, capacity, error);
+}
+
+// The query is normalized already.
+static float cosine(const float *query, float *document, size_t width) {
+  activate(NORMALIZE, document, width);
+  double sum = 0;
+  for (size_t i = 0; i < width; i++) sum += (double)query[i] * document[i];
+  return sum;
+}
+
+// `vectors` has room for the query's embedding, and then for those of some documents.
+static aotpack_status score_by_cosine(aotpack_model *model, const char *query,
+                                      const char *const *documents, size_t count, float *vectors,
+                                      float *scores, aotpack_error *error) {
+  size_t width = model->pooler.embedding_width;
+  TRY(pool_inputs(model, &(PoolingInputs){"query", .texts = &query}, (Span){0, 1}, vectors, error));
+  activate(NORMALIZE, vectors, width);
+  PoolingInputs inputs = {"document", .texts = documents};
+  for (size_t start = 0, end; start < count; start = end) {
+    end = min_size(count, start + DOCUMENTS_AT_ONCE);
+    TRY(pool_inputs(model, &inputs, (Span){start, end}, vectors + width, error));
+    for (size_t i = start; i < end; i++)
+      scores[i] = cosine(vectors, vectors + (1 + i - start) * width, width);
+  }
+  return AOTPACK_OK;
+}
+
+static aotpack_status score(aotpack_model *model, const char *query, const char *const *documents,
+                            size_t count, float *scores, aotpack_error *error) {
+  size_t width = model->pooler.embedding_width;
+  if (!width) {
+    PoolingInputs pairs = {"the query with document", .texts = documents, .query = query};
+    return pool_inputs(model, &pairs, (Span){0, count}, scores, error);
+  }
+  float *vectors = calloc(1 + min_size(count, DOCUMENTS_AT_ONCE), width * sizeof *vectors);
+  if (!vectors) return out_of_memory(error);
+  aotpack_status status = score_by_cosine(model, query, documents, count, vectors, scores, error);
+  free(vectors);
+  return status;
+}
+
+aotpack_status aotpack_score(aotpack_model *model, const char *query, const char *const *documents,
+                             size_t count, float *scores, aotpack_error *error) {
+  TRY(check_model(model, error));
+  if (model->pooler.label_count > 1)
+    return fail(error, AOTPACK_UNSUPPORTED,
+                "this model has %zu labels, and only one with a single label scores",
+                model->pooler.label_count);
+  if (!result_width(&model->pooler)) return lacks_task(model, "score", error);
+  if (!query || (count && !(documents && scores)))
+    return fail(error, AOTPACK_INVALID_ARGUMENT, "query, documents and scores must not be NULL");
   TRY(acquire(model, error));
-  aotpack_status status = embed(model, prompt, embedding, capacity, error);
+  aotpack_status status = score(model, query, documents, count, scores, error);
   model->busy = false;
   return status;
 }

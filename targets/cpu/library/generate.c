@@ -82,7 +82,8 @@ static aotpack_status generate(Generation *g, const aotpack_prompt *prompt,
                                const aotpack_sampling *sampling, aotpack_callback *callback,
                                void *context, aotpack_error *error) {
   if (g->model->description.pools)
-    return fail(error, AOTPACK_UNSUPPORTED, "this model embeds, and does not generate");
+    return fail(error, AOTPACK_UNSUPPORTED, "this model %s, and does not generate",
+                task_of(&g->model->pooler));
   if (!callback) return fail(error, AOTPACK_INVALID_ARGUMENT, "callback must not be NULL");
   TRY(read_sampling(g, sampling, error));
   TRY(read_prompt(g->model, prompt, 1, &g->sequence, error));

@@ -200,11 +200,14 @@ static bool free_encoder(Encoder *encoder) {
   return !failed;
 }
 
+static aotpack_status refuse_text(const Tokenizer *t, aotpack_error *error) {
+  return fail(error, AOTPACK_UNSUPPORTED,
+              "this model takes token ids and no text, because its tokenizer %s", t->refusal);
+}
+
 aotpack_status encode_text(const Tokenizer *t, const PromptText *text, bool framed, Tokens *tokens,
                            aotpack_error *error) {
-  if (t->refusal)
-    return fail(error, AOTPACK_UNSUPPORTED,
-                "this model takes token ids and no text, because its tokenizer %s", t->refusal);
+  if (t->refusal) return refuse_text(t, error);
   // The markup's special tokens never reach the vocabulary, which might find a user's by itself.
   Encoder encoder = {
       .tokenizer = t, .tokens = tokens, .root = empty_prefix(&t->vocabulary, text->literals.count)};
@@ -213,4 +216,21 @@ aotpack_status encode_text(const Tokenizer *t, const PromptText *text, bool fram
   for (size_t i = 0; framed && i < t->closing.count; i++) APPEND(tokens, t->closing.items[i]);
   bool had_memory = free_encoder(&encoder) && !tokens->failed;
   return status == AOTPACK_OK && !had_memory ? out_of_memory(error) : status;
+}
+
+aotpack_status encode_pair(const Tokenizer *t, const PromptText texts[2], Tokens *tokens,
+                           Tokens *types, aotpack_error *error) {
+  if (t->refusal) return refuse_text(t, error);
+  if (!t->pair.count)
+    return fail(error, AOTPACK_UNSUPPORTED,
+                "this model's tokenizer tables cannot join two texts. If an earlier aotpack built "
+                "it, build it again.");
+  for (const PairPart *part = t->pair.items; part < t->pair.items + t->pair.count; part++) {
+    if (part->id == FIRST_TEXT || part->id == SECOND_TEXT)
+      TRY(encode_text(t, &texts[part->id == SECOND_TEXT], false, tokens, error));
+    else
+      APPEND(tokens, part->id);
+    while (types->count < tokens->count && !types->failed) APPEND(types, part->type);
+  }
+  return tokens->failed || types->failed ? out_of_memory(error) : AOTPACK_OK;
 }

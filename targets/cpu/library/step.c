@@ -1,4 +1,4 @@
-// Makes a program's inputs for a batch of one sequence, whose blocks lie in order in the cache.
+// Makes a decoder's inputs for a batch of one sequence, whose blocks lie in order in the cache.
 #include "model.h"
 #include "tower.h"
 
@@ -81,7 +81,7 @@ aotpack_status step(aotpack_model *model, const Sequence *sequence, size_t end, 
   size_t start = cached->count, count = end - start, blocks = blocks_for(model, end);
   size_t axes = program->widths[POSITIONS], features = program->widths[IMAGE_FEATURES];
   size_t groups = program->cache_groups, all_blocks = groups * blocks;
-  size_t zeroed_bytes = (count * (3 + axes) + rows + all_blocks + 3 + features) * sizeof(int32_t);
+  size_t zeroed_bytes = (count * (2 + axes) + rows + all_blocks + 4 + features) * sizeof(int32_t);
   size_t feature_bytes = model->conversation.pieces.count ? count * features * sizeof(float) : 0;
   TRY(reserve_context(model, end, error));
   if (!reserve(&model->inputs, zeroed_bytes + feature_bytes) ||
@@ -89,17 +89,15 @@ aotpack_status step(aotpack_model *model, const Sequence *sequence, size_t end, 
     return out_of_memory(error);
 
   int32_t *space = memset(model->inputs.data, 0, zeroed_bytes);
-  aot_tensor zeros = take(&space, count, 1), bounds = take(&space, 2, 1);
+  aot_tensor bounds = take(&space, 2, 1);
   ((int32_t *)bounds.data)[1] = count;
   aot_tensor inputs[INPUT_KINDS] = {
       [TOKEN_IDS] = {sequence->tokens.items + start, count, 1},
-      [TOKEN_TYPES] = zeros,
       [QUERY_STARTS] = bounds,
-      [CU_SEQLENS] = bounds,
       [CACHE] = {model->cache.data, all_blocks, sizes->block_bytes},
-      [STATE_SLOTS] = {zeros.data, 1, 1},
       [STATE] = {model->state.data, 1, sizes->state_bytes},
   };
+  inputs[STATE_SLOTS] = take(&space, 1, 1);
   inputs[POSITIONS] = positions(model, take(&space, count, axes), start);
   inputs[OUTPUT_ROWS] = arange(take(&space, rows, 1), first_wanted - start);
   inputs[CONTEXT_LENGTHS] = arange(take(&space, 1, 1), end);

@@ -84,3 +84,7 @@ aotpack_status read_tokenizer(Tokenizer *tokenizer, const char *path, aotpack_er
 // Appends to `tokens`. With `framed`, the text gets the tokenizer's start and end tokens.
 aotpack_status encode_text(const Tokenizer *tokenizer, const PromptText *text, bool framed,
                            Tokens *tokens, aotpack_error *error);
+
+// Fills two empty lists with the ids and the token types of a cross-encoder's two texts.
+aotpack_status encode_pair(const Tokenizer *tokenizer, const PromptText texts[2], Tokens *tokens,
+                           Tokens *types, aotpack_error *error);

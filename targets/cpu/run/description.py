@@ -58,10 +58,14 @@ def description(manifest: Manifest, variants: list[Library], files: Files) -> by
 
 def _pooling(pooling: PoolingSpec) -> dict[str, bytes]:
     task: str = pooling["task"]
-    if "chat" in pooling and pooling["chat"]["wraps_texts"] and task == "embed":
-        task = "embed by chat template"  # which the library lacks, and so refuses by name
+    if "chat" in pooling and pooling["chat"]["wraps_texts"]:
+        # The library lacks these, and so refuses them by name.
+        task = f"{'embed' if task == 'embed' else 'score'} by chat template"
     names = (task, pooling["method"], pooling["activation"])
     sections = {"pooling": b"".join(c_string(name, 24) for name in names)}
+    if pooling["task"] == "classify":
+        labels = (label.replace("\0", "?").encode(errors="replace") for label in pooling["labels"])
+        sections["labels"] = b"".join(label + b"\0" for label in labels)
     if "truncate_dim" in pooling:
         sections["truncate_dim"] = struct.pack("<I", pooling["truncate_dim"])
     if "default_prompt_name" in pooling:

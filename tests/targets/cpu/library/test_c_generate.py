@@ -247,7 +247,7 @@ def test_verbatim_text_gets_no_start_or_end_token(package, unpacked):
         assert model.tokenize(TEXT)[1:-1] == model.tokenize(TEXT, verbatim=True)
 
 
-def test_a_task_that_the_model_or_the_library_lacks_is_named(package, unpacked, model):
+def test_a_task_that_the_model_lacks_is_named(package, unpacked, model):
     with pytest.raises(LibraryError, match="UNSUPPORTED: this model generates"):
         model.embed([1], capacity=999)
     with Model(unpacked(package("bert_embedder"))) as embedder:
@@ -255,5 +255,3 @@ def test_a_task_that_the_model_or_the_library_lacks_is_named(package, unpacked, 
             embedder.generate([1])
         with pytest.raises(LibraryError, match=r"INVALID_ARGUMENT: .* room for 72 floats"):
             embedder.embed([1], capacity=71)
-    with pytest.raises(LibraryError, match="UNSUPPORTED: this model's task is to classify"):
-        Model(unpacked(package("bert_reranker")))
