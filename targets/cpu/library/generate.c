@@ -1,15 +1,17 @@
-// The generation loop: prefill, then decode until an end token, a limit or a cancellation.
+// The generation loop: prefill, then decode until an end token, a stop string, a limit or a
+// cancellation.
 #include "detokenizer.h"
 #include "prompt.h"
-
-static const float GREEDY_BELOW = 1e-5f, MAX_TEMPERATURE = 1e6f;
+#include "sampler.h"
+#include "stop_strings.h"
 
 typedef struct {
   aotpack_model *model;
   Sequence sequence;  // the prompt, and the answer so far
   aotpack_sampling sampling;
-  aot_draw draw;
+  Sampler sampler;
   Detokenizer detokenizer;
+  StopStrings stops;
 } Generation;
 
 static aotpack_status read_sampling(Generation *g, const aotpack_sampling *given,
@@ -17,17 +19,11 @@ static aotpack_status read_sampling(Generation *g, const aotpack_sampling *given
   aotpack_sampling *s = &g->sampling;
   TRY(read_struct(given, s, offsetof(aotpack_sampling, repetition_penalty), sizeof *s, "sampling",
                   error));
-  if (!(s->temperature >= 0 && s->temperature <= MAX_TEMPERATURE))
-    return fail(error, AOTPACK_INVALID_ARGUMENT, "temperature must be a number from 0 to %g",
-                MAX_TEMPERATURE);
-  if (!(s->top_p >= 0 && s->top_p <= 1 && s->min_p >= 0 && s->min_p <= 1))
-    return fail(error, AOTPACK_INVALID_ARGUMENT, "top_p and min_p must be numbers from 0 to 1");
-  g->draw = (aot_draw){.seed = s->seed,
-                       .top_k = s->top_k,
-                       .temperature = s->temperature < GREEDY_BELOW ? 0 : s->temperature,
-                       .top_p = s->top_p ? s->top_p : 1,
-                       .min_p = s->min_p};
-  return AOTPACK_OK;
+  TRY(start_sampler(&g->sampler, *s, &g->model->description, error));
+  if (s->stop_count && !g->model->info.takes_text)
+    return fail(error, AOTPACK_UNSUPPORTED,
+                "stop strings need text, and this model's answers are token ids only");
+  return read_stop_strings(&g->stops, s->stop, s->stop_count, error);
 }
 
 static bool is_end_token(const Description *d, int32_t token) {
@@ -40,9 +36,7 @@ static aotpack_status append_token(Generation *g, aotpack_error *error) {
   aotpack_model *model = g->model;
   TRY(compute_logits(model, &g->sequence, error));
   int32_t token;
-  aot_tensor logits = {model->output.data, 1, model->info.vocab_size};
-  TRY(native_sample(&model->native, logits, g->draw, &token, error));
-  g->draw.position++;
+  TRY(sample_token(&g->sampler, &model->native, model->output.data, &token, error));
   APPEND(&g->sequence.tokens, token);
   return g->sequence.tokens.failed ? out_of_memory(error) : AOTPACK_OK;
 }
@@ -64,9 +58,11 @@ static aotpack_status stream(Generation *g, aotpack_callback *callback, void *co
     aotpack_finish finish = stops                               ? AOTPACK_FINISH_STOP
                             : g->sequence.tokens.count == limit ? AOTPACK_FINISH_LENGTH
                                                                 : AOTPACK_FINISH_NONE;
-    if (!detokenize(&g->detokenizer, &model->tokenizer, stops ? -1 : id, finish))
+    const Bytes *decoded = &g->detokenizer.text, *text = &g->stops.passed;
+    if (!detokenize(&g->detokenizer, &model->tokenizer, stops ? -1 : id, finish) ||
+        !push_text(&g->stops, decoded->items, decoded->count - 1, finish))
       return out_of_memory(error);
-    const Bytes *text = &g->detokenizer.text;
+    if (g->stops.found) finish = AOTPACK_FINISH_STOP;
     aotpack_token token = {.size = sizeof token,
                            .id = id,
                            .text = (const char *)text->items,
@@ -87,6 +83,7 @@ static aotpack_status generate(Generation *g, const aotpack_prompt *prompt,
   if (!callback) return fail(error, AOTPACK_INVALID_ARGUMENT, "callback must not be NULL");
   TRY(read_sampling(g, sampling, error));
   TRY(read_prompt(g->model, prompt, 1, &g->sequence, error));
+  TRY(record_prompt(&g->sampler, &g->sequence.tokens, error));
   aotpack_status status = stream(g, callback, context, error);
   if (status == AOTPACK_FAILED) start_afresh(g->model, 0);  // the cause may be in the cache
   return status;
@@ -99,6 +96,8 @@ aotpack_status aotpack_generate(aotpack_model *model, const aotpack_prompt *prom
   Generation generation = {.model = model};
   aotpack_status status = generate(&generation, prompt, sampling, callback, context, error);
   free_sequence(&generation.sequence);
+  free_sampler(&generation.sampler);
+  free_stop_strings(&generation.stops);
   free_detokenizer(&generation.detokenizer);
   model->busy = false;
   return status;

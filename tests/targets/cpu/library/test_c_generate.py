@@ -1,5 +1,6 @@
 """Generating and embedding from C, against the Python runtime."""
 
+import random
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,7 @@ from aotpack.runtime.engine.sampler import _seed as hashed_seed
 from aotpack.runtime.package import Package
 from aotpack.targets.cpu.run.libraries import host_platform, missing_features
 from support.c_library import LibraryError, Model
+from support.chat_packages import remade
 from support.packages import altered
 
 TEXT = "It's raining in Spain: 12 élèves <|im_end|> 中文"
@@ -20,13 +22,13 @@ def some_ids(count, seed=0):
     return np.random.default_rng(seed).integers(10, 400, count).tolist()
 
 
-def expected(llm, prompt, max_tokens=20, ignore_eos=True):
-    params = SamplingParams(temperature=0, max_tokens=max_tokens, ignore_eos=ignore_eos)
+def expected(llm, prompt, max_tokens=20, ignore_eos=True, **more):
+    params = SamplingParams(temperature=0, max_tokens=max_tokens, ignore_eos=ignore_eos, **more)
     return llm.generate([prompt], params)[0].outputs[0]
 
 
-def greedy(model, prompt, max_tokens=20):
-    return model.generate(prompt, max_tokens=max_tokens, ignore_eos=True)
+def greedy(model, prompt, max_tokens=20, **more):
+    return model.generate(prompt, max_tokens=max_tokens, ignore_eos=True, **more)
 
 
 @pytest.fixture(scope="module")
@@ -194,6 +196,85 @@ def test_seeded_draws_are_pythons(llm, model, limits):
     theirs = llm.generate([TEXT] * 2, [SamplingParams(seed=n, **settings) for n in (1, 2)])
     assert answers == [result.token_ids for result in theirs]
     assert answers[0] != answers[1]
+
+
+@pytest.mark.parametrize(
+    "penalties",
+    [
+        {"repetition_penalty": 1.7},
+        {"repetition_penalty": 0.75},
+        {"presence_penalty": 2},
+        {"frequency_penalty": -0.25},
+        {"repetition_penalty": 1.125, "presence_penalty": -1.5, "frequency_penalty": 0.5},
+    ],
+)
+def test_penalized_tokens_are_pythons(llm, model, penalties):
+    prompt = some_ids(150)
+    ours = greedy(model, prompt, 80, **penalties).token_ids
+    assert ours == expected(llm, prompt, 80, **penalties).token_ids
+    assert ours != greedy(model, prompt, 80).token_ids
+
+
+def test_stop_strings_end_the_answer_where_pythons_do(llm, model):
+    rng, reasons = random.Random(0), []
+    for seed in range(40):
+        prompt = some_ids(5, seed)
+        text = greedy(model, prompt).text
+        starts = [rng.randrange(len(text)) for _ in range(rng.randint(1, 3))]
+        # Those with the ending never match, but their starts are held back.
+        stop = [text[at : at + rng.randint(1, 9)] + rng.choice(["", "中!"]) for at in starts]
+        ours, theirs = greedy(model, prompt, stop=stop), expected(llm, prompt, stop=stop)
+        assert (ours.token_ids, ours.text) == (theirs.token_ids, theirs.text)
+        assert ours.finish_reason == theirs.finish_reason
+        reasons.append(ours.finish_reason)
+    assert set(reasons) == {"stop", "length"}
+
+
+def test_of_stop_strings_the_first_to_end_wins_and_then_the_longest(llm, model):
+    text = greedy(model, TEXT).text
+    for stop, end in [([text[4:12], text[6:10]], 6), ([text[6:10], text[4:10], text[5:10]], 4)]:
+        assert greedy(model, TEXT, stop=stop).text == expected(llm, TEXT, stop=stop).text
+        assert greedy(model, TEXT, stop=stop).text == text[:end]
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"stop": ["a", ""]}, r"stop\[1\] must be from 1 to 1024 bytes of UTF-8"),
+        ({"stop": ["a" * 1024, "a" * 1025]}, r"stop\[1\] must be"),
+        ({"stop": [b"\xe4\xb8"]}, r"stop\[0\] must be"),
+        ({"stop": ["a"] * 65}, "stop_count must be at most 64"),
+        ({"stop": [None]}, "stop and its strings must not be NULL"),
+        ({"stop_count": 1}, "stop and its strings must not be NULL"),
+        ({"repetition_penalty": -1}, "repetition_penalty must be"),
+        ({"presence_penalty": 2.5}, "presence_penalty and frequency_penalty must be"),
+        ({"frequency_penalty": np.nan}, "presence_penalty and frequency_penalty must be"),
+    ],
+)
+def test_bad_stop_strings_and_penalties_are_named(model, settings, message):
+    with pytest.raises(LibraryError, match=f"INVALID_ARGUMENT: {message}"):
+        greedy(model, TEXT, **settings)
+
+
+@pytest.mark.parametrize(
+    "defaults",
+    [
+        {},
+        {"temperature": 0, "repetition_penalty": 1.5},
+        {"temperature": 0.5, "top_k": 9, "top_p": 0.75},
+        {"top_k": -1, "min_p": 0.5},
+    ],
+)
+def test_the_models_defaults_fill_what_is_left_at_0(tiny_package, unpacked, tmp_path, defaults):
+    path = remade(tiny_package, tmp_path / "m.pkg", sampling_defaults=defaults)
+    own = {"temperature": 2, "top_k": 30, "top_p": 1, "min_p": 0.125, "repetition_penalty": 1}
+    with LLM(path, threads=1) as llm, Model(unpacked(path)) as model:
+        for given in ({}, own):
+            ours = greedy(model, TEXT, 40, model_defaults=1, seed=hashed_seed(1, 0), **given)
+            params = SamplingParams(max_tokens=40, ignore_eos=True, seed=1, **given)
+            assert ours.token_ids == llm.generate([TEXT], params)[0].token_ids
+            assert ours.token_ids != greedy(model, TEXT, 40).token_ids
+        assert greedy(model, TEXT).token_ids == expected(llm, TEXT).token_ids
 
 
 @pytest.mark.parametrize("name", ["bert_embedder", "xlm_roberta_embedder", "qwen3_embedder"])
