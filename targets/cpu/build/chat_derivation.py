@@ -112,7 +112,7 @@ class _Derivation:
         try:
             rendered = self._render(padded, {"strftime_now": self._date_fields})
         except RequestError as error:
-            return str(error)
+            return _refused_by_template(error)
         known = self._table.forms
         joints = (joint for joint, _ in joints_of(chat))
         found = self._split(rendered, has_system=chat[0].role == "system")
@@ -146,12 +146,12 @@ class _Derivation:
         try:
             rendered = self._render(chat, {"strftime_now": self._date_text})
         except RequestError as error:
-            return str(error)
+            return _refused_by_template(error)
         return None if written == rendered else _NO_FORM
 
     def _find_reasoning_end(self, phrases: Iterable[str]) -> None:
         table, chat = self._table, probes.chat_of("U A U")
-        for phrase in filter(_is_tag, () if table.refuses(chat) else phrases):
+        for phrase in () if table.refuses(chat) else phrases:
             reasoned = probes.with_answers(chat, probes.reasoned(phrase))
             if not self._fault(probes.with_answers(chat, f"Thought{phrase}Answer")):
                 continue
@@ -164,25 +164,23 @@ class _Derivation:
     def _find_refused_phrases(self, phrases: list[str]) -> None:
         """A template may act on a phrase in a message, such as <tool_response> or /no_think."""
         table = self._table
-        places = []
         for shape, indexes in probes.PLACES_OF_PHRASES.items():
             chat = probes.chat_of(shape)
             reasoned = probes.with_answers(chat, probes.reasoned(table.reasoning_end))
             chat = chat if table.refuses(reasoned) else reasoned
-            places += [] if table.refuses(chat) else [(chat, index) for index in indexes]
-        tags = list(filter(_is_tag, phrases))
-        words = [phrase for phrase in phrases if phrase not in tags]
-        for chat, index in places:
-            # Most words are the names of roles and keys, and one probe clears them all.
-            together = probes.with_texts(chat, " ".join(words), [index])
-            suspects = phrases if table.refuses(together) or self._fault(together) else tags
-            texts = [(each, text) for each in suspects for text in (each, f"{each}a{each}b{each}")]
-            texts += [(start, f"{start}a{end}") for start, end in itertools.pairwise(tags)]
-            for phrase, text in texts:
-                probe, role = probes.with_texts(chat, text, [index]), chat[index].role
-                if not table.refuses(probe) and (fault := self._fault(probe)):
-                    reason = f"this model takes no {role} message that holds {phrase!r}: {fault}"
-                    table.refusals.append(Refusal(reason, 0, role, phrase))
+            if not table.refuses(chat):
+                for index, (phrase, text) in itertools.product(indexes, probes.uses_of(phrases)):
+                    self._try_phrase(chat, index, phrase, text)
+
+    def _try_phrase(self, chat: Chat, index: int, phrase: str, text: str) -> None:
+        table, role = self._table, chat[index].role
+        probe = probes.with_texts(chat, text, [index])
+        if table.refuses(probe) or not (fault := self._fault(probe)):
+            return
+        reason = f"this model takes no {role} message that holds {phrase!r}: {fault}"
+        table.refusals.append(Refusal(reason, 0, role, phrase))
+        # A refusal matches exactly, so it cannot stand for a template that ignores case.
+        self._try_each([probes.with_texts(chat, text.swapcase(), [index])], self._fault)
 
     def _date_fields(self, pattern: str) -> str:
         self._date = _DATE
@@ -198,5 +196,6 @@ def _strip(newlines: str | None, space: str | None) -> Strip:
     return Strip.NOTHING if newlines else Strip.NEWLINES if space else Strip.WHITESPACE
 
 
-def _is_tag(phrase: str) -> bool:
-    return not phrase.isidentifier()
+def _refused_by_template(error: RequestError) -> str:
+    """The refusal also covers chats that the template would take."""
+    return str(error).replace("refused the messages", "refuses some such chats", 1)

@@ -137,6 +137,7 @@ class Forms:
             Trait.SYSTEM: has_system,
             Trait.BLANK_SYSTEM: has_system and not chat[0].text.strip(),
             Trait.HISTORY: len(turns) > 1,
+            Trait.OUT_OF_TURN: not turns,
             Trait.NO_QUESTION: chat[-1].role != "user",
         }
         traits = {trait for trait, is_there in found.items() if is_there}

@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 import jinja2
+from jinja2.lexer import Token
 
 from aotpack.targets.cpu.build.chat_forms import Chat, Message, Part
 
@@ -15,10 +16,17 @@ _ROLES = {"S": "system", "A": "assistant"}
 _EDGE = "\n\n \t\r\v\f\x1c\x1d\x1e\x1f\x85\xa0"
 _EDGE += "\u1680\u2000\u200a\u2028\u2029\u202f\u205f\u3000\u200b\ufeff"
 _ODD_TEXT = f"{_EDGE}{string.printable}  e\u0301 É 中 😀 {{{{ 1 }}}} %s{_EDGE[::-1]}"
-_MOST_TURNS, _MOST_CHARACTERS = 300, 1 << 20
+_MOST_TURNS, _MOST_WORDS = 300, 100_000
 
 # Shapes, and the messages of each that get a phrase in turn.
-PLACES_OF_PHRASES = {"U": [0], "S U": [0], "U A U": [0, 1, 2], "S U A U": [0, 1], "U A": [1]}
+PLACES_OF_PHRASES = {
+    "U": [0],
+    "pU": [0],
+    "S U": [0],
+    "U A U": [0, 1, 2],
+    "S U A U": [0, 1],
+    "U A": [1],
+}
 
 
 class Constants(NamedTuple):
@@ -30,17 +38,28 @@ class Constants(NamedTuple):
 
 def constants_of(source: str) -> Constants:
     tokens = list(jinja2.Environment().lexer.tokenize(source))
-    phrases = [
-        token.value
-        for call, before, token, after in zip(*(tokens[at:] for at in range(4)), strict=False)
-        if token.type == "string"
-        and token.value
-        and call.value != "raise_exception"
-        and {before.type, after.type}.isdisjoint(("add", "tilde"))
-        and (before.type, after.type) != ("variable_begin", "variable_end")
-    ]
+    runs = zip(*(tokens[start:] for start in range(4)), strict=False)
+    phrases = [run[2].value for run in runs if _is_phrase(*run)]
     numbers = [int(token.value) for token in tokens if token.type == "integer"]
     return Constants(list(dict.fromkeys(phrases)), max(numbers, default=0))
+
+
+def _is_phrase(owner: Token, before: Token, token: Token, after: Token) -> bool:
+    """Any string but one that is plainly output, a key, a role or a part's type."""
+    around = (before.type, after.type)
+    is_output = around == ("variable_begin", "variable_end") or bool({"add", "tilde"} & {*around})
+    is_key = around == ("lbracket", "rbracket") and owner.value not in ("in", "=", "(", ",")
+    is_name = owner.value in ("raise_exception", "get", "role", "type")
+    return token.type == "string" and bool(token.value) and not (is_output or is_key or is_name)
+
+
+def uses_of(phrases: list[str]) -> Iterator[tuple[str, str]]:
+    """Texts that equal a phrase, hold it, or lie between it and the next, each after its phrase."""
+    for phrase in phrases:
+        yield phrase, phrase
+        yield phrase, f"{phrase}a{phrase}b{phrase}"
+    for start, end in itertools.pairwise(phrases):
+        yield start, f"{start}a{end}"
 
 
 def chat_of(shape: str) -> Chat:
@@ -113,7 +132,7 @@ def odd_chats(chat: Chat, without: Collection[str], largest_number: int) -> Iter
     yield with_texts(chat, text)
     if len(chat) <= 4 and not any(each.media for each in chat):
         yield with_texts(chat, "x")
-        yield with_texts(chat, "Long text. " * (50 + min(largest_number, _MOST_CHARACTERS)))
+        yield with_texts(chat, "A b " * (200 + min(largest_number, _MOST_WORDS)))
 
 
 def long_chat(largest_number: int) -> Chat:

@@ -126,6 +126,7 @@ static uint32_t traits_of(const Writer *w) {
   size_t first = w->joint.has_system;
   uint32_t traits = role_of(&w->messages[w->count - 1]) == USER ? 0 : HAS_NO_QUESTION;
   if (first) traits |= HAS_SYSTEM | (is_blank(whole(w->messages->text)) ? HAS_BLANK_SYSTEM : 0);
+  if (first == w->count) traits |= HAS_OUT_OF_TURN;
   for (size_t i = first; i < w->count; i++) traits |= traits_of_turn(w, &w->messages[i], i - first);
   return traits;
 }

@@ -36,7 +36,8 @@ static aotpack_status append_token(Generation *g, aotpack_error *error) {
   aotpack_model *model = g->model;
   TRY(compute_logits(model, &g->sequence, error));
   int32_t token;
-  TRY(sample_token(&g->sampler, &model->native, model->output.data, &token, error));
+  float *logits = (float *)model->output.data;
+  TRY(sample_token(&g->sampler, &model->native, logits, &token, error));
   APPEND(&g->sequence.tokens, token);
   return g->sequence.tokens.failed ? out_of_memory(error) : AOTPACK_OK;
 }

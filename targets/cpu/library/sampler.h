@@ -1,8 +1,8 @@
 // One answer's sampling state: its settings, and the penalties of runtime/engine/sampler.py.
 #pragma once
 
+#include "call.h"
 #include "list.h"
-#include "native.h"
 
 typedef struct {
   aot_draw draw;

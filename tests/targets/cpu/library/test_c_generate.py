@@ -219,7 +219,7 @@ def test_stop_strings_end_the_answer_where_pythons_do(llm, model):
     rng, reasons = random.Random(0), []
     for seed in range(40):
         prompt = some_ids(5, seed)
-        text = greedy(model, prompt).text
+        text = greedy(model, prompt).text.replace("\0", "?")
         starts = [rng.randrange(len(text)) for _ in range(rng.randint(1, 3))]
         # Those with the ending never match, but their starts are held back.
         stop = [text[at : at + rng.randint(1, 9)] + rng.choice(["", "中!"]) for at in starts]
