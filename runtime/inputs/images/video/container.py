@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import av
 from av.stream import Disposition
@@ -24,6 +24,10 @@ _ALLOWED = {
     "codec_whitelist": _CODECS,
     "max_pixels": str(MAX_FRAME_PIXELS),
 }
+# Older PyAV fails on a tag that is not UTF-8 unless it gets this option. PyAV 19.2 has neither.
+_ANY_METADATA: dict[str, Any] = (
+    {"metadata_errors": "ignore"} if hasattr(av.container.Container, "metadata_errors") else {}
+)
 # Matroska's Segment and its length in seven bytes. A live recording leaves that all ones.
 _SEGMENT = re.compile(rb"\x1a\x45\xdf\xa3.*?\x18\x53\x80\x67\x01(?!\xff)(.{7})", re.DOTALL)
 
@@ -33,7 +37,7 @@ def video_stream(open_file: Callable[[], BinaryIO]) -> Iterator[VideoStream]:
     with open_file() as file:
         _check_head(file)
         try:
-            with av.open(file, "r", options=dict(_ALLOWED), metadata_errors="ignore") as container:
+            with av.open(file, "r", options=dict(_ALLOWED), **_ANY_METADATA) as container:
                 return_freed_memory()  # FFmpeg has just rebuilt an MP4's index, and freed the first
                 yield _checked(container.streams.best("video"))
         except MemoryError:
