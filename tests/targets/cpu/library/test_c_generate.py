@@ -64,7 +64,9 @@ def test_greedy_tokens_and_text_are_pythons(package, unpacked, name, weights):
 
 
 def test_a_model_whose_images_attend_both_ways_takes_text(package, unpacked):
-    path, prompt = package("gemma3_vision"), some_ids(300)
+    path = package("gemma3_vision")
+    image_token = Package.open(path).manifest["model"]["vision"]["token_id"]
+    prompt = [token for token in some_ids(300) if token != image_token]
     with LLM(path, threads=1) as llm, Model(unpacked(path)) as model:
         assert greedy(model, prompt).token_ids == expected(llm, prompt).token_ids
 
