@@ -106,9 +106,9 @@ def generate(
     if each is not None:
         from aotpack.runtime.batch.each_file import EachFile, chat_request
 
-        written = output_file, "/dev/stdout", "/dev/stderr"
-        own = [Path(path) for path in (file, json_schema, *written) if path]
-        job = EachFile(each, chat_request(messages, params, media), own)
+        own = [Path(path) for path in (file, json_schema, output_file) if path]
+        stdout, stderr = 1, 2
+        job = EachFile(each, chat_request(messages, params, media), [*own, stdout, stderr])
         run_job(job, file, output_file, options)
         return
     del options["image_memory"]  # one request needs no budget

@@ -1,6 +1,7 @@
 """The entry point. Each command imports its slow dependencies only when it runs."""
 
 import logging
+import sys
 from typing import Any
 
 import click
@@ -11,6 +12,13 @@ from aotpack.runtime.errors import AotpackError
 
 
 class _Commands(click.Group):
+    def main(self, *arguments: Any, **keywords: Any) -> Any:
+        if sys.platform == "win32":  # where a pipe would get the ANSI code page
+            for stream in filter(None, (sys.stdout, sys.stderr)):
+                stream.reconfigure(encoding="utf-8", errors=stream.errors)
+        # On Windows, click would expand ~, * and %NAME% in a prompt.
+        return super().main(*arguments, windows_expand_args=False, **keywords)
+
     def invoke(self, context: click.Context) -> Any:
         try:
             return super().invoke(context)

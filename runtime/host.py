@@ -2,7 +2,11 @@
 
 import ctypes
 import math
+import mmap
 import os
+import re
+import struct
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -32,10 +36,34 @@ def usable_memory(root: Path = _ROOT) -> int:
     return min(limits)
 
 
+def peak_memory() -> int:
+    """The most bytes that the process has had resident."""
+    if sys.platform == "win32":
+        layout = struct.Struct("II8N")  # PROCESS_MEMORY_COUNTERS
+        counters, process = ctypes.create_string_buffer(layout.size), ctypes.c_void_p(-1)
+        ctypes.windll.kernel32.K32GetProcessMemoryInfo(process, counters, layout.size)
+        return layout.unpack(counters)[2]
+    # On Linux, ru_maxrss starts from that of the parent process.
+    if found := re.search(r"VmHWM:\s*(\d+) kB", _read(_ROOT / "proc/self/status")):
+        return int(found[1]) * 1024
+    import resource
+
+    unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+
+
+def anonymous_memory(size: int) -> mmap.mmap:
+    """Zeros that no other process shares, which take up memory only once they are touched."""
+    if sys.platform == "win32":
+        return mmap.mmap(-1, size)
+    return mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+
+
 def return_freed_memory() -> None:
     """glibc keeps freed memory in its heaps until it is trimmed. Others lack this call."""
-    with suppress(AttributeError, OSError):
-        ctypes.CDLL(None).malloc_trim(ctypes.c_size_t(0))
+    if sys.platform == "linux":
+        with suppress(AttributeError, OSError):
+            ctypes.CDLL(None).malloc_trim(ctypes.c_size_t(0))
 
 
 def share_one_heap() -> None:
@@ -43,11 +71,17 @@ def share_one_heap() -> None:
 
     This is for the whole process, so only a command may call it.
     """
-    with suppress(AttributeError, OSError):
-        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
+    if sys.platform == "linux":
+        with suppress(AttributeError, OSError):
+            ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
 
 
 def _physical_memory() -> int:
+    if sys.platform == "win32":
+        layout = struct.Struct("II7Q")  # MEMORYSTATUSEX, which begins with its size
+        status = ctypes.create_string_buffer(struct.pack("I", layout.size), layout.size)
+        ctypes.windll.kernel32.GlobalMemoryStatusEx(status)
+        return layout.unpack(status)[2] or _ASSUMED_MEMORY
     with suppress(AttributeError, ValueError, OSError):
         if (pages := os.sysconf("SC_PHYS_PAGES")) > 0:
             return pages * os.sysconf("SC_PAGE_SIZE")
@@ -71,6 +105,6 @@ def _numbers(file: Path) -> list[int]:
 
 def _read(file: Path) -> str:
     try:
-        return file.read_text()
+        return os.fsdecode(file.read_bytes())
     except OSError:
         return ""

@@ -35,10 +35,11 @@ class File(NamedTuple):
 
 
 class EachFile(Job[File]):
-    def __init__(self, place: str, request: Json, own_files: Sequence[Path]) -> None:
+    def __init__(self, place: str, request: Json, own_files: Sequence[Path | int]) -> None:
         """Each file goes before the text of the chat `request`'s last message.
 
-        `own_files`, such as the output, are no inputs even if they lie among them.
+        `own_files`, such as the output, are paths or descriptors. They are no inputs even if they
+        lie among them.
         """
         self.settings = self._request = request
         self._place, self._own_files = place, own_files
@@ -93,9 +94,9 @@ class EachFile(Job[File]):
         return answer
 
 
-def _inode(path: Path) -> tuple[int, int] | None:
+def _inode(file: Path | int) -> tuple[int, int] | None:
     with suppress(OSError):
-        status = path.stat()
+        status = os.fstat(file) if isinstance(file, int) else file.stat()
         return status.st_dev, status.st_ino
     return None
 

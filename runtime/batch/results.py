@@ -5,7 +5,6 @@ which input is done and whether the file is this job's.
 """
 
 import codecs
-import fcntl
 import hashlib
 import json
 import os
@@ -54,11 +53,24 @@ def open_results(path: Path | None, ledger: Ledger) -> Iterator[Results]:
     else:
         with path.open("a+b") as file:
             try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
+                _lock(file)
+            except (BlockingIOError, PermissionError):
                 raise OptionError(f"another batch is writing to {path}") from None
             yield Results(file, _resume(file, ledger))
             os.fsync(file.fileno())
+
+
+def _lock(file: BinaryIO) -> None:
+    """Until the file is closed, or the process dies."""
+    if sys.platform == "win32":
+        import msvcrt
+
+        file.seek(1 << 40)  # a lock keeps readers out too, so it is on a byte that none will read
+        msvcrt.locking(file.fileno(), msvcrt.LK_NBLCK, 1)
+    else:
+        import fcntl
+
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
 
 
 def _resume(file: BinaryIO, ledger: Ledger) -> int:

@@ -1,14 +1,10 @@
 """Times the workloads, and compares each with the machine's bandwidth and peak arithmetic."""
 
-import re
-import resource
-import sys
 import time
 from collections import Counter
 from collections.abc import Iterable
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from pathlib import Path
 from statistics import median
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
@@ -17,6 +13,7 @@ import numpy as np
 from aotpack.runtime.api.llm import LLM
 from aotpack.runtime.bench.cost import Cost, cost_of
 from aotpack.runtime.bench.workloads import Workload, workloads
+from aotpack.runtime.host import peak_memory
 from aotpack.runtime.package import Package
 from aotpack.runtime.params.sampling import SamplingParams
 
@@ -76,7 +73,7 @@ def measure(package: Package, options: dict[str, Any], rounds: int, profile: boo
         chosen = workloads("generate" in bench.tasks, bench.max_model_len)
         for workload in chosen:  # brings the weights and the cache into memory
             bench.run(workload, profile=False)
-        peak_memory = _peak_memory()  # before the ceilings, which take memory of their own
+        peak_bytes = peak_memory()  # before the ceilings, which take memory of their own
         # A shared machine's speed drifts, so each run is held to the readings on either side of it.
         readings = [bench.ceilings()]
         runs: dict[str, list[tuple[_Run, _Ceilings]]] = {workload.name: [] for workload in chosen}
@@ -94,7 +91,7 @@ def measure(package: Package, options: dict[str, Any], rounds: int, profile: boo
         int8_operations_per_second=typical.int8_peak,
         workloads=results,
         time_to_first_token=results["prefill"].seconds,
-        peak_memory=peak_memory,
+        peak_memory=peak_bytes,
     )
 
 
@@ -160,12 +157,3 @@ class _Bench(LLM):
                 pool(prompts, cache_salt=str(steps))
             seconds = time.perf_counter() - start
         return _Run(seconds, self.stats().steps - steps, ops)
-
-
-def _peak_memory() -> int:
-    # On Linux, ru_maxrss starts from that of the parent process.
-    with suppress(OSError):
-        if found := re.search(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text()):
-            return int(found[1]) * 1024
-    unit = 1 if sys.platform == "darwin" else 1024
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit

@@ -1,8 +1,9 @@
-"""Where downloaded packages are kept. Each is named by its SHA-256, whatever its URL was."""
+"""Where downloaded packages are kept, and on Windows their code. Each is named by its SHA-256."""
 
+import hashlib
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -11,6 +12,23 @@ from aotpack.runtime.errors import PackageError
 
 def cached_path(sha256: str) -> Path:
     return _folder() / f"{sha256}.pkg"
+
+
+def cached_library(code: bytes) -> Path:
+    """Windows loads code only from a file, and cannot delete one that is loaded."""
+    path = _folder() / f"{hashlib.sha256(code).hexdigest()}.dll"
+
+    def is_there() -> bool:
+        return path.is_file() and path.read_bytes() == code
+
+    if not is_there():
+        with incoming_path() as incoming:
+            incoming.write_bytes(code)
+            with suppress(PermissionError):  # another process has just written and loaded it
+                incoming.replace(path)
+        if not is_there():
+            raise PackageError(f"cannot replace {path}, which is damaged")
+    return path.absolute()
 
 
 @contextmanager

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import IO, Any
 
 from aotpack.runtime.errors import PackageError
-from aotpack.runtime.host import usable_memory
+from aotpack.runtime.host import anonymous_memory, usable_memory
 
 # A file's times change when a write begins, and its bytes some time after.
 _SETTLING_SECONDS = 1
@@ -31,7 +31,8 @@ class SharedMapping:
         status = os.fstat(self._descriptor)
         if _stamp(status) == self._known_stamp:
             return False
-        has_settled = abs(time.time() - status.st_ctime) > _SETTLING_SECONDS
+        times = status.st_ctime, status.st_mtime  # on Windows, the first is when it was created
+        has_settled = all(abs(time.time() - each) > _SETTLING_SECONDS for each in times)
         # Reading past the file's end would kill the process.
         if status.st_size < len(self.bytes) or not is_whole():
             return True
@@ -71,7 +72,7 @@ def private_copy(file: IO[bytes], name: str) -> memoryview:
         if not size:  # which cannot be mapped
             return memoryview(b"")
         if size <= usable_memory() // 2:
-            copy = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+            copy = anonymous_memory(size)
             shutil.copyfileobj(file, copy)
         else:
             with tempfile.TemporaryFile() as unnamed:

@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import struct
+import sys
 import zipfile
 from contextlib import suppress
 from functools import cached_property, partial
@@ -112,7 +113,8 @@ class Package:
 
         with incoming_path() as incoming:
             download(remote, incoming, watcher)
-            package = read(incoming)
+            # Windows cannot rename a file that is mapped.
+            package = read(incoming, private=private or sys.platform == "win32")
             incoming.replace(cached_path(package.sha256))
         return package
 

@@ -17,6 +17,7 @@ _TIMEOUT = 60  # seconds, however busy the machine
 _LEAST_STACK = 16 << 20
 _STACK_PER_CHARACTER = 4096  # the densest chains that we know take about 1,200 bytes
 _PAGE = 1 << 16  # a multiple of every system's
+_WINDOWS_CRASH = 0xC0000000  # the least exit status of one; elsewhere a crash's is negative
 
 Result = TypeVar("Result")
 _sizing = threading.Lock()
@@ -30,11 +31,13 @@ def error_in_sandbox(sources: Sequence[Source], outline: tuple[int, list[str]]) 
             input=json.dumps({"sources": sources, "vocabulary": outline}).encode(),
             capture_output=True,
             timeout=_TIMEOUT,
-            start_new_session=True,  # so that Ctrl-C is not taken for the grammar's fault
+            # So that Ctrl-C is not taken for the grammar's fault.
+            start_new_session=True,
+            creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
         )
     except (OSError, subprocess.TimeoutExpired) as error:
         raise EngineError(f"cannot check the grammar: {error}") from None
-    if ended.returncode > 0:
+    if 0 < ended.returncode < _WINDOWS_CRASH:
         raise EngineError(f"cannot check the grammar: {ended.stderr.decode()[-200:]}")
     if ended.returncode or not ended.stdout:
         limits = f"{sandbox_worker.CPU_SECONDS} seconds and {sandbox_worker.MEMORY_BYTES >> 20} MB"
@@ -56,7 +59,12 @@ def on_deep_stack(work: Callable[[], Result], characters: int) -> Result:
     thread = threading.Thread(target=run, name="aotpack-grammar", daemon=True)
     size = _LEAST_STACK + characters * _STACK_PER_CHARACTER // _PAGE * _PAGE
     with _sizing:  # the size is one setting for the whole process
-        usual = threading.stack_size(size)
+        try:
+            usual = threading.stack_size(size)
+        except ValueError:  # on Windows, from 256 MB
+            raise EngineError(
+                "cannot compile the grammar: it is too long for this system"
+            ) from None
         try:
             thread.start()
         except RuntimeError as error:

@@ -10,7 +10,7 @@ from functools import partial
 from io import BytesIO
 from pathlib import Path
 from typing import BinaryIO
-from urllib.parse import unquote, unquote_to_bytes, urlsplit
+from urllib.parse import unquote_to_bytes, urlsplit
 
 from aotpack.runtime.errors import OptionError
 from aotpack.runtime.inputs.images.errors import MediaError
@@ -66,9 +66,14 @@ class MediaPolicy:
     def _allowed_file(self, url: str) -> Path:
         if not self._folder:
             raise MediaError("file: URLs are read only under --allowed-local-media-path")
+        from urllib.request import url2pathname  # ssl is slow to import
+
         try:
             parts = urlsplit(url)
-            path = Path(unquote(parts.path)).resolve()
+            path = Path(url2pathname(parts.path))
+            # On Windows, resolving another drive's path could call the host that it names.
+            if path.drive.lower() == self._folder.drive.lower():
+                path = path.resolve()
         except (ValueError, RuntimeError, OSError):
             raise MediaError("it is not a valid file: URL") from None
         if parts.netloc not in ("", "localhost") or not path.is_relative_to(self._folder):

@@ -6,12 +6,13 @@ from contextlib import suppress
 
 import numpy as np
 
+from aotpack.runtime.host import anonymous_memory
 from aotpack.runtime.targets import Array
 
 
 def allocate(size: int) -> Array:
     """Aligned zeros, which take up memory only once they are touched."""
-    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    memory = anonymous_memory(size)
     with suppress(AttributeError, OSError):
         memory.madvise(mmap.MADV_HUGEPAGE)
     return np.frombuffer(memory, np.uint8)

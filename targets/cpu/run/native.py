@@ -4,12 +4,14 @@ import ctypes
 import functools
 import os
 import struct
+import sys
 import tempfile
 from ctypes import POINTER, c_char_p, c_int, c_uint32, c_uint64, c_void_p
 from pathlib import Path
 from typing import Any
 
 from aotpack.runtime.errors import PackageError
+from aotpack.runtime.package.cache import cached_library
 
 ABI_VERSION = 1
 CAN_SAMPLE, CAN_PROBE, CAN_PAUSE = 1 << 2, 1 << 3, 1 << 4
@@ -85,6 +87,8 @@ def _load_from_memory(code: bytes) -> ctypes.CDLL:
 
 
 def _load_from_file(code: bytes) -> ctypes.CDLL:
+    if sys.platform == "win32":
+        return ctypes.CDLL(str(cached_library(code)))
     with tempfile.NamedTemporaryFile(prefix="aotpack-") as file:
         file.write(code)
         file.flush()
