@@ -40,7 +40,7 @@ def fuzz(sanitized, tmp_path_factory):
     def run(package, mode, rounds, fuzzer="fuzz"):
         wrapping = "-Wl,--wrap=malloc,--wrap=calloc,--wrap=realloc"
         program = sanitized(fuzzer, wrapping, Path(__file__).with_name("fuzzing.c"))
-        folder = unpack(package, tmp_path_factory.mktemp("fuzzed"))
+        folder = package if package.is_dir() else unpack(package, tmp_path_factory.mktemp("fuzzed"))
         counts = run_tool(
             program, mode, folder, str(rounds), env={"ASAN_OPTIONS": "detect_leaks=1"}
         )

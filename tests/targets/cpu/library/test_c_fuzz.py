@@ -2,7 +2,15 @@
 
 import pytest
 
+from aotpack.targets.cpu.build.library_tokenizer import tokenizer_tables
 from support.c_library import Status
+from support.tokenizer_styles import make_tokenizer
+
+WITH_EVERY_STAGE = ("o200k", "prefixed", "phi3", "unfused", "uncased", "e5", "fallback")
+
+
+def slow(*names):
+    return [pytest.param(name, marks=pytest.mark.slow) for name in names]
 
 
 @pytest.mark.parametrize("rounds", [1000, pytest.param(10_000, marks=pytest.mark.slow)])
@@ -12,11 +20,31 @@ def test_a_damaged_file_with_a_good_checksum(fuzz, tiny_package, file, rounds):
 
 
 @pytest.mark.parametrize(
-    "name", ["xlm_roberta_embedder", pytest.param("prompted_decoder", marks=pytest.mark.slow)]
+    "name", ["xlm_roberta_embedder", *slow("prompted_decoder", "bert_reranker", "llama_classifier")]
 )
-def test_a_damaged_description_of_an_embedder(fuzz, package, name):
+def test_a_damaged_description_of_a_model_that_pools(fuzz, package, name):
     statuses = fuzz(package(name), "description", 500)
     assert statuses >= {Status.OK, Status.DAMAGED, Status.UNSUPPORTED}
+
+
+@pytest.mark.parametrize(
+    ("style", "rounds"),
+    [
+        *((style, 300) for style in ("mistral", "uncased", "unigram")),
+        *(pytest.param(style, 2000, marks=pytest.mark.slow) for style in WITH_EVERY_STAGE),
+    ],
+)
+def test_each_kind_of_tokenizer_takes_damage(fuzz, tmp_path, style, rounds):
+    (tmp_path / "cpu").mkdir()
+    (tmp_path / "cpu/tokenizer.bin").write_bytes(tokenizer_tables(make_tokenizer(style).to_str()))
+    assert fuzz(tmp_path, "text", rounds) == {Status.OK, Status.INVALID_ARGUMENT}
+    assert fuzz(tmp_path, "memory", 300) == {Status.OK, Status.OUT_OF_MEMORY}
+    assert fuzz(tmp_path, "tokenizer", rounds) >= {Status.OK, Status.DAMAGED}
+
+
+@pytest.mark.slow
+def test_any_allocation_of_a_reranker_may_fail(fuzz, package):
+    assert fuzz(package("bert_reranker"), "memory", 500) == {Status.OK, Status.OUT_OF_MEMORY}
 
 
 def test_damaged_text(fuzz, tiny_package):
@@ -26,4 +54,4 @@ def test_damaged_text(fuzz, tiny_package):
 def test_any_allocation_may_fail(fuzz, tiny_package, package):
     # The step library's own allocations are not among these, and the last rounds fail none.
     for path in (tiny_package, package("xlm_roberta_embedder"), package("prompted_decoder")):
-        assert fuzz(path, "memory", 100) == {Status.OK, Status.OUT_OF_MEMORY}
+        assert fuzz(path, "memory", 400) == {Status.OK, Status.OUT_OF_MEMORY}
