@@ -65,7 +65,9 @@ static aot_tensor block_tables(aot_tensor tensor) {
 
 static aotpack_status reserve_context(aotpack_model *model, size_t tokens, aotpack_error *error) {
   size_t state_bytes = model->description.model->state_bytes;
-  if (!reserve(&model->cache, model->info.cache_bytes - state_bytes) ||
+  size_t blocks = model->description.body.cache_groups * blocks_for(model, tokens);
+  size_t needed = blocks * model->description.model->block_bytes;
+  if (!reserve_prefix(&model->cache, model->info.cache_bytes - state_bytes, needed) ||
       !reserve(&model->state, state_bytes))
     return fail(error, AOTPACK_OUT_OF_MEMORY,
                 "there is no room for a cache of %zu bytes; lower max_model_len",
