@@ -43,7 +43,7 @@ def is_list_like(given: object) -> bool:
 
 class InputProcessor:
     def __init__(self, package: Package, options: EngineOptions) -> None:
-        self.tokenizer = Tokenizer.from_str(package.text(TOKENIZER))
+        self._package = package
         self.vocab_size = package.manifest["model"]["vocab_size"]
         self.pooling = package.manifest["model"].get("pooling")
         self._chat = package.json(CHAT)
@@ -67,6 +67,11 @@ class InputProcessor:
             self._splitter = special_tokens.SpecialTokenSplitter(
                 self.tokenizer, self.chat_template, self.placeholders.values()
             )
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        """A large one takes a while to load, and rendering alone does not need it."""
+        return Tokenizer.from_str(self._package.text(TOKENIZER))
 
     def from_text(self, prompt: str | Iterable[int]) -> Prompt:
         """Text gets the tokenizer's start token, if it has one. Token ids are taken as they are."""
