@@ -92,6 +92,16 @@ OF_TEXT = {
         "{% for m in messages if m.role != 'system' or m.content %}"
         "<|{{ m.role }}|>\n{{ m.content }}<|im_end|>\n{% endfor %}<|assistant|>\n"
     ),
+    "thinking that adds a turn": each_message(
+        "{{ m.role }}: {{ m.content }}",
+        before="{{ 'Think first.' if enable_thinking }}",
+        after="{% if enable_thinking is false %}No thought.{% endif %}",
+    ),
+    "thinking that depends on the chat": each_message(
+        "{{ m.role }}: {{ m.content }}",
+        after="{% if messages[0].role == 'system' %}{% if enable_thinking %}Hm.{% endif %}"
+        "{% endif %}Answer:",
+    ),
     "switch in the system message": each_message(
         "{{ m.content.replace('/no_think', '') if m.role == 'system' else m.content }}",
         after="{{ '<think></think>' if '/no_think' in messages[0].content }}",

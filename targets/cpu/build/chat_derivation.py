@@ -1,5 +1,6 @@
 """Learns a chat template's forms from what it writes, and finds where they do not hold."""
 
+import dataclasses
 import itertools
 import re
 from collections.abc import Callable, Iterable, Mapping
@@ -21,6 +22,7 @@ from aotpack.targets.cpu.build.chat_forms import (
     Trim,
     joints_of,
 )
+from aotpack.targets.cpu.build.chat_source import Source
 
 Render = Callable[[Chat, Mapping[str, Any]], str]
 
@@ -55,21 +57,38 @@ _DATE = {
 }
 
 
-def derive(render: Render, placeholders: Mapping[Part, str], constants: probes.Constants) -> Forms:
-    return _Derivation(render, placeholders, constants).run()
+def derive(render: Render, placeholders: Mapping[Part, str], source: Source) -> Forms:
+    return _Derivation(render, placeholders, source).run()
+
+
+def with_other_ending(table: Forms, render: Render, other: Render) -> Forms | None:
+    """The forms of `other`, which differs from `render` only in a fixed ending. That saves a
+    derivation. None if the ending cannot be a form's."""
+    try:
+        old, new = (each(probes.chat_of("U"), {"strftime_now": str}) for each in (render, other))
+    except RequestError:
+        return None
+    shared = len(list(itertools.takewhile(bool, map(str.__eq__, old, new))))
+    old, new = old[shared:], new[shared:]
+    if any(field in new for field in (SYSTEM_FIELD, *DATE_FIELDS.values())):
+        return None
+    endings = {
+        joint: form._replace(markup=form.markup.removesuffix(old) + new)
+        for joint, form in table.forms.items()
+        if joint.part == Part.EDGE
+    }
+    return dataclasses.replace(table, forms=table.forms | endings)
 
 
 class _Derivation:
-    def __init__(
-        self, render: Render, placeholders: Mapping[Part, str], constants: probes.Constants
-    ) -> None:
-        self._render, self._placeholders, self._constants = render, placeholders, constants
+    def __init__(self, render: Render, placeholders: Mapping[Part, str], source: Source) -> None:
+        self._render, self._placeholders, self._source = render, placeholders, source
         self._anchors = re.compile("|".join([_PADDED, *map(re.escape, placeholders.values())]))
         self._table = Forms()
         self._date: Mapping[int, str] = {}  # until the template asks for it
 
     def run(self) -> Forms:
-        table, (phrases, largest_number) = self._table, self._constants
+        table, (phrases, largest_number, _) = self._table, self._source
         for part, trait in ((Part.PICTURE, Trait.PICTURE), (Part.CLIP, Trait.CLIP)):
             if part not in self._placeholders:
                 reason = f"this model takes no {part.name.lower()}s"
@@ -164,23 +183,23 @@ class _Derivation:
     def _find_refused_phrases(self, phrases: list[str]) -> None:
         """A template may act on a phrase in a message, such as <tool_response> or /no_think."""
         table = self._table
-        for shape, indexes in probes.PLACES_OF_PHRASES.items():
+        for shape, groups in probes.PLACES_OF_PHRASES.items():
             chat = probes.chat_of(shape)
             reasoned = probes.with_answers(chat, probes.reasoned(table.reasoning_end))
             chat = chat if table.refuses(reasoned) else reasoned
             if not table.refuses(chat):
-                for index, (phrase, text) in itertools.product(indexes, probes.uses_of(phrases)):
-                    self._try_phrase(chat, index, phrase, text)
+                for places, (phrase, text) in itertools.product(groups, probes.uses_of(phrases)):
+                    self._try_phrase(chat, places, phrase, text)
 
-    def _try_phrase(self, chat: Chat, index: int, phrase: str, text: str) -> None:
-        table, role = self._table, chat[index].role
-        probe = probes.with_texts(chat, text, [index])
+    def _try_phrase(self, chat: Chat, places: list[int], phrase: str, text: str) -> None:
+        table, role = self._table, chat[places[0]].role
+        probe = probes.with_texts(chat, text, places)
         if table.refuses(probe) or not (fault := self._fault(probe)):
             return
         reason = f"this model takes no {role} message that holds {phrase!r}: {fault}"
         table.refusals.append(Refusal(reason, 0, role, phrase))
         # A refusal matches exactly, so it cannot stand for a template that ignores case.
-        self._try_each([probes.with_texts(chat, text.swapcase(), [index])], self._fault)
+        self._try_each([probes.with_texts(chat, text.swapcase(), places)], self._fault)
 
     def _date_fields(self, pattern: str) -> str:
         self._date = _DATE

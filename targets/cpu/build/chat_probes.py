@@ -3,10 +3,6 @@
 import itertools
 import string
 from collections.abc import Collection, Iterator
-from typing import NamedTuple
-
-import jinja2
-from jinja2.lexer import Token
 
 from aotpack.targets.cpu.build.chat_forms import Chat, Message, Part
 
@@ -18,39 +14,16 @@ _EDGE += "\u1680\u2000\u200a\u2028\u2029\u202f\u205f\u3000\u200b\ufeff"
 _ODD_TEXT = f"{_EDGE}{string.printable}  e\u0301 É 中 😀 {{{{ 1 }}}} %s{_EDGE[::-1]}"
 _MOST_TURNS, _MOST_WORDS = 300, 100_000
 
-# Shapes, and the messages of each that get a phrase in turn.
+# Shapes, and the messages of each that get a phrase together. They all have one role. A template
+# may treat the first or the last message of a role in a way of its own.
 PLACES_OF_PHRASES = {
-    "U": [0],
-    "pU": [0],
-    "S U": [0],
-    "U A U": [0, 1, 2],
-    "S U A U": [0, 1],
-    "U A": [1],
+    "U": [[0]],
+    "pU": [[0]],
+    "S U": [[0]],
+    "U A U A U": [[0, 2], [1, 3], [4]],
+    "S U A U": [[0], [1, 3]],
+    "U A": [[1]],
 }
-
-
-class Constants(NamedTuple):
-    """What a template may compare a message with."""
-
-    phrases: list[str]  # in the order of the source
-    largest_number: int
-
-
-def constants_of(source: str) -> Constants:
-    tokens = list(jinja2.Environment().lexer.tokenize(source))
-    runs = zip(*(tokens[start:] for start in range(4)), strict=False)
-    phrases = [run[2].value for run in runs if _is_phrase(*run)]
-    numbers = [int(token.value) for token in tokens if token.type == "integer"]
-    return Constants(list(dict.fromkeys(phrases)), max(numbers, default=0))
-
-
-def _is_phrase(owner: Token, before: Token, token: Token, after: Token) -> bool:
-    """Any string but one that is plainly output, a key, a role or a part's type."""
-    around = (before.type, after.type)
-    is_output = around == ("variable_begin", "variable_end") or bool({"add", "tilde"} & {*around})
-    is_key = around == ("lbracket", "rbracket") and owner.value not in ("in", "=", "(", ",")
-    is_name = owner.value in ("raise_exception", "get", "role", "type")
-    return token.type == "string" and bool(token.value) and not (is_output or is_key or is_name)
 
 
 def uses_of(phrases: list[str]) -> Iterator[tuple[str, str]]:
@@ -115,9 +88,10 @@ def reasoning_chats(chat: Chat, end: str) -> Iterator[Chat]:
     if end and any(message.role == "assistant" for message in chat):
         start = end.replace("/", "", 1)
         yield with_answers(chat, reasoned(end))
-        yield with_answers(chat, f"One{end}Two{start}Three{end}{_EDGE}Answer{_EDGE[::-1]}")
-        yield with_answers(chat, f"{end}Answer")
-        yield with_answers(chat, f"Thought{end}\n")
+        if not any(message.media for message in chat):
+            yield with_answers(chat, f"One{end}Two{start}Three{end}{_EDGE}Answer{_EDGE[::-1]}")
+            yield with_answers(chat, f"{end}Answer")
+            yield with_answers(chat, f"Thought{end}\n")
 
 
 def reasoned(end: str) -> str:

@@ -9,13 +9,14 @@ from aotpack.runtime.inputs.prompts import CHAT, InputProcessor
 from aotpack.runtime.package import Package
 from aotpack.runtime.params.engine import EngineOptions
 from aotpack.runtime.params.sampling import NEUTRAL
-from aotpack.targets.cpu.build.chat_derivation import derive
+from aotpack.targets.cpu.build.chat_derivation import derive, with_other_ending
 from aotpack.targets.cpu.build.chat_forms import Chat, Forms, Part, Refusal
-from aotpack.targets.cpu.build.chat_probes import constants_of
+from aotpack.targets.cpu.build.chat_source import THINKING, read_source
 
 _KINDS = {Part.PICTURE: "image", Part.CLIP: "video"}
 _ROLES = ("system", "user", "assistant")
-_THINKING = ({}, {"enable_thinking": True}, {"enable_thinking": False})  # as aotpack_thinking
+# In the order of aotpack_thinking.
+_THINKING: list[dict[str, bool]] = [{}, {THINKING: True}, {THINKING: False}]
 
 
 def chat_tables(package: Package) -> dict[str, bytes]:
@@ -38,9 +39,13 @@ def _forms_by_thinking(package: Package) -> list[Forms]:
         for part, kind in _KINDS.items()
         if kind in inputs.placeholders
     }
-    constants = constants_of(inputs.chat_template)
-    choices = _THINKING if "enable_thinking" in inputs.chat_template else _THINKING[:1]
-    return [derive(partial(_render, inputs, each), placeholders, constants) for each in choices]
+    source = read_source(inputs.chat_template)
+    usual, *others = (partial(_render, inputs, each) for each in _THINKING)
+    tables = [derive(usual, placeholders, source)]
+    for other in others if THINKING in inputs.chat_template else ():
+        table = with_other_ending(tables[0], usual, other) if source.thinking_only_ends else None
+        tables.append(table or derive(other, placeholders, source))
+    return tables
 
 
 def _render(

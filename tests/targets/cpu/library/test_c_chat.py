@@ -4,6 +4,7 @@ import functools
 import random
 from datetime import date
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from PIL import Image
 from aotpack.runtime.inputs.prompts import InputProcessor
 from aotpack.runtime.package import Package
 from aotpack.runtime.params.engine import EngineOptions
+from aotpack.targets.cpu.build import library_chat
 from aotpack.targets.cpu.run.description import PROMPT_TABLES
 from aotpack.targets.cpu.run.libraries import host_platform
 from support.c_library import LibraryError, Model, Status, c_image, c_message
@@ -174,6 +176,17 @@ def test_all_of_pythons_whitespace_is_trimmed_and_no_more(templated, unpacked):
             assert ours(model, chat) == theirs(inputs, chat), chat
 
 
+@pytest.mark.parametrize(
+    ("name", "derivations"),
+    [("chatml", 1), ("qwen3", 1), ("qwen3.5", 1), ("thinking that depends on the chat", 3)],
+)
+def test_thinking_that_only_picks_an_ending_is_not_derived_again(templated, name, derivations):
+    package = Package.open(templated(TEMPLATES[name]))
+    with mock.patch.object(library_chat, "derive", wraps=library_chat.derive) as derive:
+        library_chat.chat_tables(package)
+    assert derive.call_count == derivations
+
+
 def test_the_date_is_that_of_the_call(templated, unpacked):
     """The random chats show that it is today's."""
     tables = bytes(Package.open(templated(TEMPLATES["llama 3"])).view(PROMPT_TABLES))
@@ -182,6 +195,10 @@ def test_the_date_is_that_of_the_call(templated, unpacked):
 
 
 CUT = "{{ m.content.split('</think>')[0] }}"
+CUT_IF_OLD = (
+    "{% set is_old = m.role == 'assistant' and loop.revindex > 2 %}"
+    "{{ m.content.split('</think>')[-1] if is_old else m.content }}"
+)
 COUNTED = "{{ loop.index }}. {{ m.content }}"
 
 
@@ -201,6 +218,11 @@ COUNTED = "{{ loop.index }}. {{ m.content }}"
         ("qwen3", [("system", "a", "image")], r"messages\[0\] has images"),
         ("phi", [("user", "a", "image")], "takes no pictures"),
         (each_message(CUT), [("user", "</think>")], "user message that holds '</think>'"),
+        (
+            each_message(CUT_IF_OLD),
+            [("user", "a"), ("assistant", "b</think>c"), *TWO_TURNS],
+            "assistant message that holds '</think>'",
+        ),
         (each_message(COUNTED), TWO_TURNS, "no chat with several turns: .* no fixed form"),
         (each_message("{{ m.content if loop.revindex < 30 }}"), TWO_TURNS, "several turns"),
         (

@@ -1,5 +1,6 @@
 """Generating and embedding from C, against the Python runtime."""
 
+import ctypes
 import random
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from aotpack.runtime import LLM, SamplingParams
 from aotpack.runtime.engine.sampler import _seed as hashed_seed
 from aotpack.runtime.package import Package
 from aotpack.targets.cpu.run.libraries import host_platform, missing_features
-from support.c_library import LibraryError, Model
+from support.c_library import LibraryError, Model, ReleasedSampling
 from support.chat_packages import remade
 from support.packages import altered
 
@@ -256,6 +257,12 @@ def test_of_stop_strings_the_first_to_end_wins_and_then_the_longest(llm, model):
 def test_bad_stop_strings_and_penalties_are_named(model, settings, message):
     with pytest.raises(LibraryError, match=f"INVALID_ARGUMENT: {message}"):
         greedy(model, TEXT, **settings)
+
+
+def test_nothing_is_read_past_a_sampling_of_the_released_size(model):
+    beyond = {"repetition_penalty": -1, "model_defaults": 1, "stop_count": 1}
+    ours = greedy(model, TEXT, size=ctypes.sizeof(ReleasedSampling), **beyond)
+    assert ours.token_ids == greedy(model, TEXT).token_ids
 
 
 @pytest.mark.parametrize(
