@@ -101,7 +101,8 @@ def theirs(inputs, chat, thinking=0):
 
 
 def processor(path):
-    return InputProcessor(Package.open(path), EngineOptions(split_special_tokens=True))
+    options = EngineOptions(split_special_tokens=True, limit_mm_per_prompt=dict.fromkeys(MEDIA, 30))
+    return InputProcessor(Package.open(path), options)
 
 
 def check_random_chats(path, folder, rounds):
