@@ -424,7 +424,8 @@ def test_a_reranker_that_cannot_be_followed_is_refused(file, changes, message, b
 
 
 @pytest.mark.slow
-def test_the_c_library_refuses_what_needs_the_template(built, tmp_path):
-    c_library.unpack(built("vl_embedder")[1], tmp_path / "files")
+@pytest.mark.parametrize("name", ["vl_embedder", "vl_reranker"])
+def test_the_c_library_refuses_what_needs_the_template(built, tmp_path, name):
+    c_library.unpack(built(name)[1], tmp_path / "files")
     with pytest.raises(c_library.LibraryError, match="chat template"):
         c_library.Model(tmp_path / "files")

@@ -6,13 +6,13 @@ from aotpack.builder.package_writer import writing
 from aotpack.runtime.package import Package
 
 
-def altered(source, destination, change):
-    """`change(manifest)` edits the manifest in place."""
+def altered(source, destination, change=lambda manifest: None, members=None):
+    """`change(manifest)` edits the manifest in place. `members` has new contents for some."""
     package = Package.open(source)
     manifest = copy.deepcopy(package.manifest)
     change(manifest)
     with writing(destination) as writer:
         for member in package.manifest["members"]:
-            writer.add(member, [package.view(member)])
+            writer.add(member, [(members or {}).get(member, package.view(member))])
         writer.add_manifest(manifest)
     return destination

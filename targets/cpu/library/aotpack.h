@@ -191,12 +191,14 @@ AOTPACK_API aotpack_status aotpack_generate(aotpack_model *model, const aotpack_
 AOTPACK_API aotpack_status aotpack_embed(aotpack_model *model, const aotpack_prompt *prompt,
                                          float *embedding, size_t capacity, aotpack_error *error);
 
-// The same for `count` prompts, one embedding after another.
+// The same for `count` prompts, one embedding after another. An encoder runs several in each step.
+// Here and in the next two, an error names the input at fault, and no result is then to be used.
 AOTPACK_API aotpack_status aotpack_embed_batch(aotpack_model *model, const aotpack_prompt *prompts,
                                                size_t count, float *embeddings, size_t capacity,
                                                aotpack_error *error);
 
-// Writes label_count scores for each prompt.
+// Writes label_count scores for each prompt, in the order of `labels`, after the model's softmax or
+// sigmoid if it has one.
 AOTPACK_API aotpack_status aotpack_classify(aotpack_model *model, const aotpack_prompt *prompts,
                                             size_t count, float *scores, size_t capacity,
                                             aotpack_error *error);

@@ -9,8 +9,10 @@ import numpy as np
 import pytest
 from click.testing import CliRunner
 
+from aotpack.builder import build
 from aotpack.cli.main import main
 from aotpack.runtime import LLM
+from support.c_examples import example_for
 from support.c_library import (
     LibraryError,
     Model,
@@ -21,9 +23,11 @@ from support.c_library import (
     c_prompt,
     compile_example,
     run_tool,
+    unpack,
 )
+from support.instruction_sets import is_x86
 from support.packages import altered
-from support.pooling_checkpoints import E5, MINILM, RERANKER
+from support.pooling_checkpoints import BIASED_ENCODERS, E5, MINILM, RERANKER, write_pooling_model
 
 QUERY = "Where does it RAIN?"
 TEXTS = ["It's raining in Spain: 12 élèves [SEP]</s> 中文", "a", " ", "The rain stays. " * 5]
@@ -36,12 +40,16 @@ def slow(*names):
 
 
 @pytest.fixture
-def both(package, unpacked):
+def both(package, unpacked, tmp_path):
     """both(name) is that model in Python and in C."""
     opened = []
 
     def open_both(name):
-        path = package(name) if isinstance(name, str) else name
+        if name in BIASED_ENCODERS:
+            folder = write_pooling_model(name, tmp_path / name)
+            path = build(folder, weights="f32", output=tmp_path / f"{name}.pkg")
+        else:
+            path = package(name) if isinstance(name, str) else name
         opened.extend([LLM(path, threads=1), Model(unpacked(path))])
         return opened[-2:]
 
@@ -164,3 +172,20 @@ def test_the_example_prints_what_the_command_does(package, unpacked, name):
     assert (ours.returncode, ours.stdout) == (theirs.exit_code, theirs.stdout) == (1, "")
     assert "has 602 tokens" in ours.stderr
     assert "has 602 tokens" in theirs.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not is_x86(), reason="compares with an x86 host")
+@pytest.mark.parametrize("platform", ["linux-aarch64", "windows-x86_64"])
+def test_the_example_embeds_alike_on_another_platform(checkpoint, tmp_path, platform):
+    options = {"platform": f"linux-x86_64,{platform}"}
+    path = build(
+        checkpoint("bert_embedder"),
+        weights="f32",
+        target_options=options,
+        output=tmp_path / "m.pkg",
+    )
+    folder = unpack(path, tmp_path / "model", "--platform", platform)
+    printed = example_for(platform, folder, "embed")(folder, TEXTS[0])
+    with LLM(path, threads=1) as llm:
+        assert_close(np.float32(json.loads(printed)), llm.embed(TEXTS[0])[0])

@@ -22,9 +22,12 @@ from tokenizers import (
 
 from aotpack.runtime.inputs.special_tokens import SpecialTokenSplitter
 from aotpack.runtime.outputs.detokenizer import Detokenizer
+from aotpack.runtime.package import Package
 from aotpack.targets.cpu.build.library_graphemes import cluster_counter
 from aotpack.targets.cpu.build.library_tokenizer import tokenizer_tables
-from support.c_library import run_tool
+from aotpack.targets.cpu.run.description import TOKENIZER_TABLES
+from support import packages
+from support.c_library import LibraryError, Model, run_tool
 from support.tokenizer_styles import ADDED, STYLES, byte_level, make_tokenizer, random_text
 
 PUBLISHED = Path(__file__).parents[5] / "shared" / "checkpoints" / "published"
@@ -121,6 +124,14 @@ def test_only_markup_spells_special_tokens_and_placeholders(ours, style):
     for (mark, *parts), ids in zip(turns, tables.encode(texts), strict=True):
         rendered = splitter.with_aliases(mark + "".join(splitter.escaped(parts)) + gap + mark)
         assert ids == splitter.tokenizer.encode(rendered).ids, ascii((mark, parts))
+
+
+def test_the_first_releases_tables_still_serve(ours):
+    package = Package.open(Path(__file__).parents[3] / "fixtures" / "format-1-cpu-recurrent.pkg")
+    tokenizer = Tokenizer.from_str(package.text("tokenizer.json"))
+    tables = ours(tokenizer)
+    tables.command[1].write_bytes(package.view(TOKENIZER_TABLES))
+    assert_alike(tables, tokenizer, 500)
 
 
 @pytest.mark.parametrize(
@@ -293,3 +304,14 @@ def test_a_tokenizer_that_it_cannot_match_is_refused_with_the_reason(ours, reaso
     command = [*ours(UNMATCHED[reason]()).command, "encode"]
     result = subprocess.run(command, input="a\0", capture_output=True, text=True)
     assert f"takes token ids and no text, because its tokenizer {reason}" in result.stderr
+
+
+def test_such_a_model_takes_token_ids_and_gives_no_text(tiny_package, unpacked, tmp_path):
+    members = {TOKENIZER_TABLES: tokenizer_tables(altered(dropout=0.5).to_str())}
+    path = packages.altered(tiny_package, tmp_path / "m.pkg", members=members)
+    with Model(unpacked(path)) as model:
+        assert not model.info.takes_text
+        answer = model.generate([1, 300], max_tokens=5, ignore_eos=True)
+        assert (len(answer.token_ids), answer.text) == (5, "")
+        with pytest.raises(LibraryError, match=r"UNSUPPORTED: .* its tokenizer sets dropout"):
+            model.generate("Hello")
