@@ -30,10 +30,8 @@ def example_for(platform, folder, name="generate", cpu="cortex-a76"):
     return functools.partial(run_in_wine, compile_for_windows(folder, EXAMPLE.with_stem(name)))
 
 
-def run_on_arm(program, *arguments, cpu, qemu_flags=()):
-    return run_tool(
-        "qemu-aarch64", *ARM_ROOT, "-cpu", cpu, *qemu_flags, program, *arguments
-    ).decode()
+def run_on_arm(program, *arguments, cpu):
+    return run_tool("qemu-aarch64", *ARM_ROOT, "-cpu", cpu, program, *arguments).decode()
 
 
 def compile_for_windows(folder, source):

@@ -117,11 +117,16 @@ class Answer:
 
 
 class Model:
-    def __init__(self, folder, library=None, **options):
+    def __init__(self, folder, library=None, asset=None, **options):
+        """`asset` is (descriptor, offset, length), to open in place of the folder."""
         self.library = ctypes.CDLL(str(library or folder / "libaotpack.so"))
         self.handle = c_void_p()
         self._options = options = fitting(ReleasedOptions, Options, {"threads": 1, **options})
-        self.call("open", bytes(folder), byref(options), byref(self.handle))
+        if asset:
+            place = asset[0], *map(ctypes.c_uint64, asset[1:])
+            self.call("open_fd", *place, byref(options), byref(self.handle))
+        else:
+            self.call("open", bytes(folder), byref(options), byref(self.handle))
         self.library.aotpack_describe.restype = POINTER(Info)
         self.info = self.library.aotpack_describe(self.handle).contents
 

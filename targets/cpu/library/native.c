@@ -87,6 +87,7 @@ aotpack_status native_open(Native *native, const Description *d, const char *var
                          .weights = native->weights.data,
                          .weights_bytes = native->weights.size};
   const char *fault = native->open(&options, &native->session);
+  if (fault && !strcmp(fault, "out of memory")) return out_of_memory(error);
   return fault ? fail(error, AOTPACK_FAILED, "cannot open %s: %s", d->path.text, fault)
                : AOTPACK_OK;
 }

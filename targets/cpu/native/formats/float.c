@@ -40,7 +40,7 @@ INLINE void gemm(Element type, const Linear *op, Block *block) {
   }
 }
 
-#define FLOAT_FORMAT(type)                                                                         \
+#define FLOAT_KERNELS(type)                                                                        \
   static size_t panel_bytes_##type(size_t inputs) { return inputs * PANEL * element_bytes(type); } \
   static void gemm_##type(const Linear *op, Block *block) { gemm(type, op, block); }               \
   static void dequantize_row_##type(const uint8_t *panel, size_t inputs, size_t column,            \
@@ -49,9 +49,12 @@ INLINE void gemm(Element type, const Linear *op, Block *block) {
       size_t vector = i * PANEL_VECTORS + column / LANES;                                          \
       out[i] = load_elements(type, panel + vector * LANES * element_bytes(type))[column % LANES];  \
     }                                                                                              \
-  }                                                                                                \
-  const WeightFormat FORMAT_##type = {TILE_ROWS, panel_bytes_##type, NULL, gemm_##type,            \
-                                      dequantize_row_##type};
+  }
 
-FLOAT_FORMAT(F32)
-FLOAT_FORMAT(BF16)
+FLOAT_KERNELS(F32)
+FLOAT_KERNELS(BF16)
+
+// Not in the macro, where build/c_names.py would miss them.
+const WeightFormat FORMAT_F32 = {TILE_ROWS, panel_bytes_F32, NULL, gemm_F32, dequantize_row_F32};
+const WeightFormat FORMAT_BF16 = {TILE_ROWS, panel_bytes_BF16, NULL, gemm_BF16,
+                                  dequantize_row_BF16};

@@ -4,9 +4,8 @@ from pathlib import Path
 import pytest
 
 from aotpack.targets.cpu.build.library import LANGUAGE_FLAGS, shared_sources
-from support.c_library import Status, run_tool, unpack
-
-SANITIZERS = ("-fsanitize=address,undefined", "-fno-sanitize-recover=all")
+from support.c_library import run_tool, unpack
+from support.sanitizers import FUZZER_LINKING, SANITIZER_FLAGS, run_fuzzer
 
 
 @pytest.fixture(scope="session")
@@ -21,7 +20,7 @@ def unpacked(tmp_path_factory):
 def sanitized(tmp_path_factory):
     """sanitized(name) is the program NAME.c with the library's sources, under the sanitizers."""
     folder = tmp_path_factory.mktemp("sanitized")
-    flags = (*LANGUAGE_FLAGS, *SANITIZERS, "-g1", "-Wall", "-Wextra", "-Werror")
+    flags = (*LANGUAGE_FLAGS, *SANITIZER_FLAGS)
     run_tool("gcc", *flags, "-c", *shared_sources("linux"), cwd=folder)
 
     @functools.cache
@@ -38,12 +37,8 @@ def fuzz(sanitized, tmp_path_factory):
     """fuzz(package, mode, rounds, fuzzer) is the statuses that came back. See fuzzing.h."""
 
     def run(package, mode, rounds, fuzzer="fuzz"):
-        wrapping = "-Wl,--wrap=malloc,--wrap=calloc,--wrap=realloc"
-        program = sanitized(fuzzer, wrapping, Path(__file__).with_name("fuzzing.c"))
+        program = sanitized(fuzzer, *FUZZER_LINKING, Path(__file__).with_name("fuzzing.c"))
         folder = package if package.is_dir() else unpack(package, tmp_path_factory.mktemp("fuzzed"))
-        counts = run_tool(
-            program, mode, folder, str(rounds), env={"ASAN_OPTIONS": "detect_leaks=1"}
-        )
-        return {status for status, count in zip(Status, counts.split(), strict=True) if int(count)}
+        return run_fuzzer(program, mode, folder, rounds)
 
     return run
