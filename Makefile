@@ -25,6 +25,10 @@ test: $(VENV)/.installed
 
 test-all: $(VENV)/.installed .venv-clients/.installed .venv-ray/.installed .venv-video/.installed
 	@command -v chromium >/dev/null || echo "The page's tests need chromium: apt-get install chromium"
+	@command -v wine >/dev/null || echo "The Windows tests need wine: apt-get install wine"
+	@for program in clang:clang ld.lld:lld cmake:cmake ninja:ninja-build musl-gcc:musl-tools; do \
+		command -v $${program%:*} >/dev/null || \
+		echo "The static builds' tests need $${program%:*}: apt-get install $${program#*:}"; done
 	$(PYTEST) --ignore $(WEBGPU_TESTS) --ignore $(CUDA_MOCK_TESTS) -m "not libtpu and not census"
 	$(MAKE) test-census
 	$(MAKE) test-webgpu

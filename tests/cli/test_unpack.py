@@ -1,13 +1,16 @@
 """`aotpack unpack`."""
 
+import io
 import json
 import zipfile
+from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
 
 from aotpack.builder.package_writer import writing
 from aotpack.cli.main import main
+from aotpack.runtime.package import Package
 from aotpack.runtime.package.manifest import FORMAT_VERSION, Manifest
 
 MEMBERS = {"a.json": b"{}", "deep/er/empty": b"", "deep/code.so": b"precious bytes"}
@@ -101,3 +104,42 @@ def test_a_platform_that_the_package_lacks_is_refused(tiny_package, tmp_path):
     result = unpack(write_package(tmp_path / "m.pkg", MEMBERS), tmp_path / "out", "--platform", "a")
     assert "--platform is not an option for a package of the absent target" in result.stderr
     assert not (tmp_path / "out").exists()
+
+
+def with_sources(source, destination, archive):
+    package = Package.open(source)
+    with writing(destination) as writer:
+        for name in package.manifest["members"]:
+            writer.add(name, archive if name == "cpu/sources.zip" else [package.view(name)])
+        writer.add_manifest(package.manifest | {"members": writer.members})
+    return destination
+
+
+def zipped(name):
+    with zipfile.ZipFile(buffer := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr(name, "int x;")
+    return buffer.getvalue()
+
+
+def test_sources_hold_what_cmake_names_and_no_compiled_code(tiny_package, tmp_path):
+    assert unpack(tiny_package, tmp_path, "--sources").exit_code == 0
+    files = tree(tmp_path)
+    named = files["generated/targets.cmake"].decode().replace(")", " ").split()
+    assert {x for x in named if x.endswith(".c")} == {x for x in files if x.endswith(".c")}
+    assert {"CMakeLists.txt", "aotpack.h", "generated/program.c"} <= files.keys()
+    assert files["model.data"].endswith(Package.open(tiny_package).view("cpu/weights.bin"))
+    assert not [name for name in files if name.endswith((".so", ".zip"))]
+
+
+def test_sources_are_refused_with_the_reason(tiny_package, tmp_path):
+    released = Path(__file__).parents[1] / "fixtures" / "format-1.pkg"
+    for path, flags, reason in [
+        (released, (), "holds no sources, since an older aotpack built it. Build it again."),
+        (tiny_package, ("--platform", "linux-x86_64"), "takes no --platform"),
+        (write_package(tmp_path / "a.pkg", MEMBERS), (), "not an option for a package of the"),
+        (with_sources(tiny_package, tmp_path / "b.pkg", b"junk"), (), "cannot read the sources"),
+        (with_sources(tiny_package, tmp_path / "c.pkg", zipped("../x.c")), (), "not a safe name"),
+    ]:
+        result = unpack(path, tmp_path / "out", "--sources", *flags)
+        assert result.exit_code and reason in result.stderr
+        assert not (tmp_path / "out").exists()

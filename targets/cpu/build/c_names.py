@@ -19,6 +19,7 @@ def external_names(source: str) -> set[str]:
             text, count = re.subn(group, mark, text)
     text = re.sub(rf"\b(?:__attribute__|_Alignas|alignas)\s*{_PARAMETERS}|=[^,;]*", " ", text)
     text = re.sub(rf"\b(?:struct|union|enum)\b\s*\w*\s*{_BODY}?", "type ", text)
+    text = re.sub(rf"(?m)^[A-Z_]+{_PARAMETERS}\s*$", ";", text)  # a macro that ends in no semicolon
     # A function's definition becomes that of a variable, and only prototypes keep parameters.
     text = re.sub(rf"{_PARAMETERS}\s*{_BODY}", ";", text)
     return {

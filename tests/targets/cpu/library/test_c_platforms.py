@@ -1,4 +1,4 @@
-"""The C example, built against an unpacked package: here, under qemu and under Wine."""
+"""The C example, built against an unpacked package: here, and on other CPUs under qemu."""
 
 import struct
 import subprocess
@@ -39,7 +39,7 @@ def example(tiny_package, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def everywhere(checkpoint, tmp_path_factory):
-    options = {"platform": "linux-x86_64,linux-aarch64,macos-arm64,windows-x86_64"}
+    options = {"platform": "linux-x86_64,linux-aarch64,macos-arm64"}
     path = tmp_path_factory.mktemp("everywhere") / "model.pkg"
     return build(checkpoint("qwen3"), weights="f32", target_options=options, output=path)
 
@@ -92,14 +92,6 @@ def test_arm_answers_as_x86_does(everywhere, tmp_path, cpu):
 
 @on_x86
 @pytest.mark.slow
-def test_windows_answers_as_linux_does_from_a_folder_of_any_name(everywhere, tmp_path):
-    folder = unpack(everywhere, tmp_path / "modèle 模型", "--platform", "windows-x86_64")
-    generate = example_for("windows-x86_64", folder)
-    assert generate(folder, PROMPT, str(TOKENS)) == python_answer(everywhere)
-
-
-@on_x86
-@pytest.mark.slow
 def test_another_platforms_folder_is_refused_by_name(everywhere, example, unpacked):
     folder = unpacked(everywhere, "--platform", "linux-aarch64")
     result = subprocess.run([example, folder, "Hello"], capture_output=True, text=True)
@@ -114,6 +106,24 @@ def test_the_example_links_for_macos(everywhere, tmp_path):
     program = (folder / "generate").read_bytes()
     assert struct.unpack_from("<II", program) == (0xFEEDFACF, 0x0100000C)  # Mach-O, for arm64
     assert b"@rpath/libaotpack.dylib" in program
+
+
+def oldest_macos(library):
+    """From a Mach-O file's LC_BUILD_VERSION, as (major, minor)."""
+    (count,), at = struct.unpack_from("<I", library, 16), 32
+    for _ in range(count):
+        command, size = struct.unpack_from("<II", library, at)
+        if command == 0x32:
+            return struct.unpack_from("<BH", library, at + 13)[::-1]
+        at += size
+    return None
+
+
+@pytest.mark.slow
+def test_the_macos_libraries_ask_for_macos_11(everywhere, unpacked):
+    folder = unpacked(everywhere, "--platform", "macos-arm64")
+    files = [folder / "libaotpack.dylib", *folder.glob("cpu/*/*")]
+    assert [oldest_macos(file.read_bytes()) for file in files] == [(11, 0)] * 2
 
 
 @on_x86
@@ -134,7 +144,7 @@ def test_unpack_takes_the_only_platform_and_otherwise_asks(everywhere, tmp_path)
 
         return altered(everywhere, tmp_path / f"{len(platforms)}.pkg", drop)
 
-    folder = unpack(without("linux-x86_64", "linux-aarch64", "windows-x86_64"), tmp_path / "mac")
+    folder = unpack(without("linux-x86_64", "linux-aarch64"), tmp_path / "mac")
     assert [file.name for file in folder.glob("libaotpack*")] == ["libaotpack.dylib"]
     result = CliRunner().invoke(main, ["unpack", str(without("linux-x86_64")), str(tmp_path / "x")])
     assert "Give --platform one of: linux-aarch64, macos-arm64" in result.stderr
