@@ -182,3 +182,11 @@ def test_damaged_data_and_failed_allocations_under_the_sanitizers(sources, archi
     statuses = run_fuzzer(fuzzer, "damaged", sources, 3000)
     assert statuses >= {Status.OK, Status.DAMAGED, Status.INVALID_ARGUMENT}
     assert run_fuzzer(fuzzer, "memory", sources, 100) == {Status.OK, Status.OUT_OF_MEMORY}
+
+
+def test_int4_experts_and_recurrent_layers_give_pythons_tokens(package, tmp_path):
+    path = package("qwen3_5_moe", "int4")
+    sources, program = unpack(path, tmp_path / "model", "--sources"), tmp_path / "app"
+    archive = build(sources, tmp_path / "build")
+    run_tool("gcc", HERE / "open_asset.c", "-I", sources, archive, "-lm", "-o", program)
+    assert ask(program, asset=as_asset(sources, tmp_path, 0))[2] == python_tokens(path)
