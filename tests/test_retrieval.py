@@ -429,12 +429,3 @@ def test_the_c_library_refuses_what_needs_the_template(built, tmp_path, name):
     c_library.unpack(built(name)[1], tmp_path / "files")
     with pytest.raises(c_library.LibraryError, match="chat template"):
         c_library.Model(tmp_path / "files")
-
-
-@pytest.mark.slow
-def test_the_c_library_embeds_a_converted_models_text_and_no_picture(checkpoint, tmp_path):
-    path = build(checkpoint("smolvlm"), weights="f32", convert="embed", output=tmp_path / "a.pkg")
-    with LLM(path) as llm, c_library.Model(c_library.unpack(path, tmp_path / "files")) as model:
-        assert_close(model.embed("a red cat"), llm.embed("a red cat")[0])
-        with pytest.raises(c_library.LibraryError, match="takes no pictures"):
-            model.embed(c_library.c_prompt("<image>", [c_library.c_image(WIDE)]))

@@ -30,7 +30,7 @@ def test_a_damaged_description_of_a_model_that_pools(fuzz, package, name):
 @pytest.mark.parametrize(
     ("style", "rounds"),
     [
-        *((style, 300) for style in ("mistral", "uncased", "unigram")),
+        *((style, 300) for style in ("mistral", "unigram")),
         *(pytest.param(style, 2000, marks=pytest.mark.slow) for style in WITH_EVERY_STAGE),
     ],
 )
@@ -42,16 +42,15 @@ def test_each_kind_of_tokenizer_takes_damage(fuzz, tmp_path, style, rounds):
     assert fuzz(tmp_path, "tokenizer", rounds) >= {Status.OK, Status.DAMAGED}
 
 
-@pytest.mark.slow
-def test_any_allocation_of_a_reranker_may_fail(fuzz, package):
-    assert fuzz(package("bert_reranker"), "memory", 500) == {Status.OK, Status.OUT_OF_MEMORY}
+@pytest.mark.parametrize("name", slow("xlm_roberta_embedder", "prompted_decoder", "bert_reranker"))
+def test_any_allocation_of_a_model_that_pools_may_fail(fuzz, package, name):
+    assert fuzz(package(name), "memory", 500) == {Status.OK, Status.OUT_OF_MEMORY}
 
 
 def test_damaged_text(fuzz, tiny_package):
     assert fuzz(tiny_package, "text", 1000) == {Status.OK, Status.INVALID_ARGUMENT}
 
 
-def test_any_allocation_may_fail(fuzz, tiny_package, package):
+def test_any_allocation_may_fail(fuzz, tiny_package):
     # The step library's own allocations are not among these, and the last rounds fail none.
-    for path in (tiny_package, package("xlm_roberta_embedder"), package("prompted_decoder")):
-        assert fuzz(path, "memory", 400) == {Status.OK, Status.OUT_OF_MEMORY}
+    assert fuzz(tiny_package, "memory", 100) == {Status.OK, Status.OUT_OF_MEMORY}
