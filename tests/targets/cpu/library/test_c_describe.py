@@ -5,7 +5,9 @@ import subprocess
 import numpy as np
 import pytest
 
+from aotpack.builder import build
 from aotpack.runtime import LLM, SamplingParams
+from support.c_examples import example_for
 from support.c_library import (
     LibraryError,
     Model,
@@ -13,9 +15,9 @@ from support.c_library import (
     c_image,
     c_message,
     compile_example,
-    run_tool,
     unpack,
 )
+from support.instruction_sets import is_x86
 from support.pictures import blue_circle, garden_sign, noise, saved, user
 from support.reference import SMOLVLM
 
@@ -24,6 +26,8 @@ CHAT = [
     (garden_sign(), "What word is written in the image?"),
     (blue_circle(), "What colour is the circle?"),
 ]
+
+on_x86 = pytest.mark.skipif(not is_x86(), reason="compares with an x86 host")
 
 
 def python_results(package, chat):
@@ -40,6 +44,14 @@ def arguments_for(chat, folder):
     for turn, (picture, question) in enumerate(chat):
         picture.save(folder / f"{turn}.ppm")
         yield from (folder / f"{turn}.ppm", question)
+
+
+@pytest.fixture(scope="module")
+def smolvlm_everywhere(tmp_path_factory):
+    """It takes a picture as one tile, since qemu needs a minute for each."""
+    options = {"platform": "linux-x86_64,linux-aarch64,windows-x86_64"}
+    path = tmp_path_factory.mktemp("smolvlm") / "model.pkg"
+    return build(SMOLVLM, target_options=options, max_pixels=512 * 512, verify=False, output=path)
 
 
 @pytest.fixture(scope="module")
@@ -84,7 +96,7 @@ def test_a_bad_file_is_named(describe, content, reason):
 
 
 @pytest.mark.slow
-def test_smolvlm_gives_pythons_tokens_over_two_turns(package, unpacked, tmp_path):
+def test_smolvlm_gives_pythons_tokens_over_two_turns(package, unpacked):
     path, messages = package(SMOLVLM, "int8"), []
     results = python_results(path, CHAT)
     assert "garden" in results[0].text.lower()
@@ -96,10 +108,27 @@ def test_smolvlm_gives_pythons_tokens_over_two_turns(package, unpacked, tmp_path
             assert model.tokenize(messages) == result.prompt_token_ids
             assert answer.token_ids == result.token_ids
             messages.append(c_message("assistant", answer.text))
-    folder = unpack(path, tmp_path)
-    program = compile_example(folder, name="describe")
-    printed = run_tool(program, folder, *arguments_for(CHAT, tmp_path)).decode()
-    assert printed == "".join(result.text + "\n" for result in results)
+
+
+@on_x86
+@pytest.mark.slow
+@pytest.mark.parametrize("platform", ["linux-x86_64", "windows-x86_64"])
+def test_the_example_chats_as_python_does(smolvlm_everywhere, platform, tmp_path):
+    folder = unpack(smolvlm_everywhere, tmp_path / "model", "--platform", platform)
+    printed = example_for(platform, folder, "describe")(folder, *arguments_for(CHAT, tmp_path))
+    word, colour = (result.text for result in python_results(smolvlm_everywhere, CHAT))
+    assert printed == f"{word}\n{colour}\n"
+    assert "garden" in word.lower()
+    assert "blue" in colour.lower()
+
+
+@on_x86
+@pytest.mark.slow
+def test_the_example_reads_the_sign_on_arm(smolvlm_everywhere, tmp_path):
+    """Arm's variants round otherwise than this host's, so its words may differ from Python's."""
+    folder = unpack(smolvlm_everywhere, tmp_path / "model", "--platform", "linux-aarch64")
+    describe = example_for("linux-aarch64", folder, "describe")
+    assert "garden" in describe(folder, *arguments_for(CHAT[:1], tmp_path)).lower()
 
 
 @pytest.mark.slow
