@@ -18,16 +18,17 @@ def encoded(
     file, turn, mirror = io.BytesIO(), options.pop("turn", 0), options.pop("mirror", False)
     with av.open(file, "w", container, container_options=options.pop("muxer", {})) as output:
         stream = output.add_stream(codec, fps, options)
-        stream.pix_fmt = pixels
+        encoder = stream.codec_context
+        encoder.pix_fmt = pixels
         if times:
-            stream.time_base = stream.codec_context.time_base = Fraction(1, 1000)
+            stream.time_base = encoder.time_base = Fraction(1, 1000)
         if turn or mirror:
             stream.set_display_rotation(turn, hflip=mirror)
         for index, picture in enumerate(frames):
             values = np.asarray(picture)
             frame = av.VideoFrame.from_ndarray(values, "rgba" if values.shape[2] == 4 else "rgb24")
             if not index:
-                stream.width, stream.height = frame.width, frame.height
+                encoder.width, encoder.height = frame.width, frame.height
             frame.pts = times[index] if times else index
             output.mux(stream.encode(frame))
         output.mux(stream.encode())

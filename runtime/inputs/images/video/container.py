@@ -70,8 +70,8 @@ def _checked(stream: object) -> VideoStream:
     codec = stream.codec_context
     if codec is None or codec.name not in _CODECS.split(","):
         raise MediaError("its codec is not supported; save it as H.264, HEVC, VP9 or AV1")
-    if not 0 < stream.width * stream.height <= MAX_FRAME_PIXELS:
+    if not 0 < codec.width * codec.height <= MAX_FRAME_PIXELS:
         raise MediaError(
-            f"it has {stream.width}x{stream.height} pixels, and the limit is {MAX_FRAME_PIXELS:,}"
+            f"it has {codec.width}x{codec.height} pixels, and the limit is {MAX_FRAME_PIXELS:,}"
         )
     return stream

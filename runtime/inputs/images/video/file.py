@@ -41,7 +41,8 @@ class VideoFile:
     def __init__(self, open_file: Callable[[], BinaryIO]) -> None:
         self._open_file = open_file
         with video_stream(open_file) as stream:
-            self.size = stream.width, stream.height  # which its rotation may yet swap
+            codec = stream.codec_context
+            self.size = codec.width, codec.height  # which its rotation may yet swap
             self._index = PacketIndex(stream)
         self.timeline = self._index.timeline
         self._largest_frame = max((self.size[0] + 128) * (self.size[1] + 128), _GROWN_FRAME_PIXELS)
