@@ -117,6 +117,6 @@ def _upright(frame: VideoFrame) -> Image.Image:
     image = decode(image) if has_alpha else image  # which lays it on white
     if (matrix := frame.side_data.get("DISPLAYMATRIX")) is None:
         return image
-    signs = np.sign(np.frombuffer(matrix, np.int32)[[0, 1, 3, 4]])
+    signs = np.sign(np.frombuffer(bytes(matrix), np.int32)[[0, 1, 3, 4]])
     transpose = _TRANSPOSES.get(tuple(signs.tolist()))
     return image if transpose is None else image.transpose(transpose)

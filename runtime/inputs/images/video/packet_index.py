@@ -50,7 +50,9 @@ class PacketIndex:
         self.times, self._keys = np.asarray(times), np.asarray(keys)  # the times are in ticks
         self._shown = np.asarray(shown)[np.argsort(self.times[shown], kind="stable")]
         self._tick = stream.time_base
-        self.timeline = self._timeline(end, stream.average_rate)
+        rate = stream.average_rate  # newer PyAV has a type of its own for it
+        stated_fps = Fraction(rate.numerator, rate.denominator) if rate else None
+        self.timeline = self._timeline(end, stated_fps)
 
     def packets_at(self, indices: Sequence[int]) -> Array:
         """Those that are on show at these frames of the timeline."""
