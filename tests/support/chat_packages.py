@@ -5,7 +5,7 @@ import copy
 from aotpack.builder.package_writer import writing
 from aotpack.runtime.inputs.prompts import CHAT
 from aotpack.runtime.package import Package
-from aotpack.targets.cpu.build.library_chat import chat_tables
+from aotpack.targets.cpu.build.tables.chat import chat_tables
 from aotpack.targets.cpu.run.description import PROMPT_TABLES
 from aotpack.targets.cpu.run.sections import pack_sections, read_sections
 

@@ -14,9 +14,9 @@ from aotpack.runtime.package import Package
 from aotpack.targets.cpu.build.attention import BLOCK_SIZE
 from aotpack.targets.cpu.build.codegen import generate
 from aotpack.targets.cpu.build.library import add_c_library
-from aotpack.targets.cpu.build.library_tables import add_tables
 from aotpack.targets.cpu.build.lowerings import LOWERINGS
 from aotpack.targets.cpu.build.sources import add_sources
+from aotpack.targets.cpu.build.tables.members import add_tables
 from aotpack.targets.cpu.build.toolchain import (
     PLATFORMS,
     InstructionSet,

@@ -11,6 +11,8 @@ from aotpack.targets.cpu.run.unpack import HEADER, c_library_members
 
 SOURCES = NATIVE.parent / "library"
 LANGUAGE_FLAGS = ("-std=gnu2x", "-D_GNU_SOURCE", "-ffp-contract=off", f"-I{SOURCES}", f"-I{NATIVE}")
+# These are the same on every system, and in a static library.
+COMMON_FOLDERS = (".", "base", "generation", "pooling", "prompt", "tokenizer", "vision")
 _LINKING = {
     "linux": ("-Wl,-soname,libaotpack.so", "-lm"),
     "macos": ("-Wl,-install_name,@rpath/libaotpack.dylib",),
@@ -19,15 +21,15 @@ _LINKING = {
 
 
 def shared_sources(system: str) -> list[Path]:
-    return _matching("*.c", "dynamic/*.c", "windows/*.c" if system == "windows" else "posix/*.c")
+    return _common_and("dynamic/*.c", "windows/*.c" if system == "windows" else "posix/*.c")
 
 
 def static_sources() -> list[Path]:
-    own = ("static/data_file.c", "static/loader.c")
-    return _matching("*.c", "posix/cores.c", "posix/mapping.c", *own)
+    return _common_and("posix/cores.c", "posix/mapping.c", "static/data_file.c", "static/loader.c")
 
 
-def _matching(*patterns: str) -> list[Path]:
+def _common_and(*others: str) -> list[Path]:
+    patterns = [*(f"{folder}/*.c" for folder in COMMON_FOLDERS), *others]
     return sorted(path for pattern in patterns for path in SOURCES.glob(pattern))
 
 

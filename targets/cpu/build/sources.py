@@ -8,7 +8,7 @@ from pathlib import Path
 
 from aotpack.builder.package_writer import PackageWriter
 from aotpack.targets.cpu.build.c_names import external_names
-from aotpack.targets.cpu.build.library import SOURCES, static_sources
+from aotpack.targets.cpu.build.library import COMMON_FOLDERS, SOURCES, static_sources
 from aotpack.targets.cpu.build.toolchain import (
     NATIVE,
     PLATFORMS,
@@ -41,7 +41,7 @@ def add_sources(package: PackageWriter, program: str, cache_bits: int) -> None:
 
 @functools.cache
 def _own_files() -> dict[str, str]:
-    headers = [*SOURCES.glob("*.h"), *SOURCES.glob("static/*.h")]
+    headers = [path for name in (*COMMON_FOLDERS, "static") for path in SOURCES.glob(f"{name}/*.h")]
     paths = [*NATIVE.rglob("*.[ch]"), *headers, *static_sources(), NATIVE.parent / _EXPORTS]
     files = {_name(path): path.read_text(encoding="utf-8") for path in sorted(paths)}
     files["aotpack.h"] = files.pop("library/aotpack.h")

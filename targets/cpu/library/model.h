@@ -4,11 +4,11 @@
 #include <stdatomic.h>
 
 #include "call.h"
-#include "chat.h"
-#include "conversation.h"
-#include "pooler.h"
-#include "tokenizer.h"
-#include "vision.h"
+#include "generation/conversation.h"
+#include "pooling/pooler.h"
+#include "prompt/chat.h"
+#include "tokenizer/tokenizer.h"
+#include "vision/vision.h"
 
 struct aotpack_model {
   aotpack_info info;

@@ -2,7 +2,7 @@
 
 #include <stdlib.h>
 
-#include "checksum.h"
+#include "base/checksum.h"
 #include "mapping.h"
 
 enum { VERSION = 1, ALIGNMENT = 8 };

@@ -3,7 +3,7 @@
 
 #include <string.h>
 
-#include "status.h"
+#include "base/status.h"
 
 #define ARRAY(type)    \
   struct {             \

@@ -1,5 +1,5 @@
 // The folder that `aotpack unpack` writes, which holds the model's code too.
-#include "checksum.h"
+#include "base/checksum.h"
 #include "storage.h"
 
 // As build/toolchain.py names them.

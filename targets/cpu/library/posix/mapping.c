@@ -10,7 +10,7 @@
 #include <time.h>
 #include <unistd.h>
 
-#include "checksum.h"
+#include "base/checksum.h"
 
 static aotpack_status unreadable(const char *path, aotpack_error *error) {
   aotpack_status status = errno == ENOMEM ? AOTPACK_OUT_OF_MEMORY : AOTPACK_UNREADABLE;

@@ -2,7 +2,7 @@
 // the weights. Each starts at a multiple of ALIGNMENT.
 #include <stdio.h>
 
-#include "checksum.h"
+#include "base/checksum.h"
 #include "fingerprint.h"
 #include "loader.h"
 #include "storage.h"

@@ -4,7 +4,7 @@
 #define WIN32_LEAN_AND_MEAN
 #include <windows.h>
 
-#include "status.h"
+#include "base/status.h"
 
 typedef struct {
   wchar_t text[MAX_PATH_BYTES];

@@ -1,8 +1,8 @@
 // Fuzzes plain text, with the mode "text" for text that is damaged.
 #include <limits.h>
 
-#include "detokenizer.h"
 #include "fuzzing.h"
+#include "tokenizer/detokenizer.h"
 
 static const char TEXT[] =
     "It's  e\xcc\xa3\xcc\x82 \xed\x95\x9c 12345<|im_end|>\r\n the rain! <mask></s>in \xef\xac\x86 "

@@ -4,8 +4,8 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include "base/status.h"
 #include "fuzzing.h"
-#include "status.h"
 
 enum { HEADER_BYTES = 16, DESCRIPTION_SIZE_AT = 8 };
 

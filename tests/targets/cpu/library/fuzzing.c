@@ -3,7 +3,7 @@
 #include <limits.h>
 #include <stdbool.h>
 
-#include "checksum.h"
+#include "base/checksum.h"
 
 enum { CHECKSUM_AT = 16, HEADER_BYTES = 24, ENTRY_BYTES = 40, STATUSES = AOTPACK_FAILED + 1 };
 

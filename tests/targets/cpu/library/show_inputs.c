@@ -4,7 +4,7 @@
 // An image is a line "WIDTH HEIGHT CHANNELS STRIDE FRAMES FPS MIN_PIXELS MAX_PIXELS" and its bytes.
 #include <stdio.h>
 
-#include "checksum.h"
+#include "base/checksum.h"
 #include "model.h"
 
 static const aotpack_model *opened;

@@ -13,7 +13,7 @@ from PIL import Image
 from aotpack.runtime.inputs.prompts import InputProcessor
 from aotpack.runtime.package import Package
 from aotpack.runtime.params.engine import EngineOptions
-from aotpack.targets.cpu.build import library_chat
+from aotpack.targets.cpu.build.tables import chat as library_chat
 from aotpack.targets.cpu.run.description import PROMPT_TABLES
 from aotpack.targets.cpu.run.libraries import host_platform
 from support.c_library import LibraryError, Model, Status, c_image, c_message

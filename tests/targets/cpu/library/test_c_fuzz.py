@@ -2,7 +2,7 @@
 
 import pytest
 
-from aotpack.targets.cpu.build.library_tokenizer import tokenizer_tables
+from aotpack.targets.cpu.build.tables.tokenizer import tokenizer_tables
 from support.c_library import Status
 from support.tokenizer_styles import make_tokenizer
 

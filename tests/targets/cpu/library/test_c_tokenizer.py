@@ -23,8 +23,8 @@ from tokenizers import (
 from aotpack.runtime.inputs.special_tokens import SpecialTokenSplitter
 from aotpack.runtime.outputs.detokenizer import Detokenizer
 from aotpack.runtime.package import Package
-from aotpack.targets.cpu.build.library_graphemes import cluster_counter
-from aotpack.targets.cpu.build.library_tokenizer import tokenizer_tables
+from aotpack.targets.cpu.build.tables.graphemes import cluster_counter
+from aotpack.targets.cpu.build.tables.tokenizer import tokenizer_tables
 from aotpack.targets.cpu.run.description import TOKENIZER_TABLES
 from support import packages
 from support.c_library import LibraryError, Model, run_tool

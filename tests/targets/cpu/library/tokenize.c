@@ -4,7 +4,7 @@
 //   The first id is the prompt's last.
 #include <stdio.h>
 
-#include "detokenizer.h"
+#include "tokenizer/detokenizer.h"
 
 static void check(aotpack_status status, const aotpack_error *error) {
   if (status == AOTPACK_OK) return;
