@@ -24,11 +24,19 @@ class SpecialTokenSplitter:
     def __init__(self, original: Tokenizer, template: str, placeholders: Collection[str]) -> None:
         """An image's placeholder counts as special, whatever the tokenizer says."""
         added, secret = original.get_added_tokens_decoder(), _random_digits()
-        self._aliases = {
-            token.content: f"<{secret}{id_}>"
+        special = {
+            id_: token
             for id_, token in added.items()
             if token.special or token.content in placeholders
         }
+        self._aliases = {token.content: f"<{secret}{id_}>" for id_, token in special.items()}
+        # Whether the tokenizer finds one of these depends on what stands beside it.
+        self._contextual = {
+            id_: token.content
+            for id_, token in special.items()
+            if token.normalized or token.single_word
+        }
+        self._alias = re.compile(rf"<{secret}([0-9]+)>")
         self.tokenizer = _renamed(original, self._aliases)
         self._special = re.compile(_any_of(self._aliases))
 
@@ -57,7 +65,24 @@ class SpecialTokenSplitter:
         text = self._special.sub(lambda found: self._aliases[found[0]], rendered)
         for character, escape in self._escapes.items():
             text = text.replace(escape, character)
-        return text
+        return self._without_missed_aliases(text) if self._contextual else text
+
+    def _without_missed_aliases(self, text: str) -> str:
+        """An alias that the tokenizer would take for text gets its own spelling back."""
+        valid = text.encode(errors="replace").decode()  # a lone surrogate is refused later
+        encoding = self.tokenizer.encode(valid, add_special_tokens=False)
+        found = {
+            place
+            for id_, span in zip(encoding.ids, encoding.offsets, strict=True)
+            if id_ in self._contextual
+            for place in range(*span)
+        }
+
+        def spelled(alias: re.Match[str]) -> str:
+            is_found = alias.start() in found
+            return alias[0] if is_found else self._contextual.get(int(alias[1]), alias[0])
+
+        return self._alias.sub(spelled, text)
 
     def _overlaps_special(self, tag: str) -> bool:
         return any(tag in text or text in tag for text in self._aliases)

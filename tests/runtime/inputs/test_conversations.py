@@ -80,6 +80,17 @@ def test_splitting_changes_no_id_of_a_harmless_conversation(kind):
     assert maker.from_messages(messages).token_ids == expected
 
 
+@pytest.mark.parametrize("gap", ["", " "])
+def test_a_mark_that_the_tokenizer_takes_for_text_stays_that_text(gap):
+    """Llama 2's first tokenizer finds its marks only at the start, or after a space."""
+    tokenizer, messages = with_a_normalized_start(), turns(user="Hi", assistant="é")
+    tokenizer.chat_template = for_each("<s>{{ message.content }}" + gap + "</s>")
+    expected = tokenizer.apply_chat_template(messages)["input_ids"]
+    assert (tokenizer.eos_token_id in expected) == bool(gap)
+    maker = maker_of(tokenizer, split_special_tokens=True)
+    assert maker.from_messages(messages).token_ids == expected
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_only_the_template_writes_special_tokens(kind):
     tokenizer = kind()

@@ -13,7 +13,7 @@ from PIL import Image
 from aotpack.runtime.inputs.prompts import InputProcessor
 from aotpack.runtime.package import Package
 from aotpack.runtime.params.engine import EngineOptions
-from aotpack.targets.cpu.build.tables import chat as library_chat
+from aotpack.targets.cpu.build.tables import chat as chat_module
 from aotpack.targets.cpu.run.description import PROMPT_TABLES
 from aotpack.targets.cpu.run.libraries import host_platform
 from support.c_library import LibraryError, Model, Status, c_image, c_message
@@ -183,8 +183,8 @@ def test_all_of_pythons_whitespace_is_trimmed_and_no_more(templated, unpacked):
 )
 def test_thinking_that_only_picks_an_ending_is_not_derived_again(templated, name, derivations):
     package = Package.open(templated(TEMPLATES[name]))
-    with mock.patch.object(library_chat, "derive", wraps=library_chat.derive) as derive:
-        library_chat.chat_tables(package)
+    with mock.patch.object(chat_module, "derive", wraps=chat_module.derive) as derive:
+        chat_module.chat_tables(package)
     assert derive.call_count == derivations
 
 

@@ -118,11 +118,10 @@ def test_only_markup_spells_special_tokens_and_placeholders(ours, style):
     turns = [
         (rng.choice(marks), random_text(rng, words), random_text(rng, words)) for _ in range(500)
     ]
-    gap = " " * (style == "llama2")  # whose special tokens are found only after a space
-    texts = [f"{mark}\udcff{a}\udcff\udcff{b}\udcff{gap}{mark}" for mark, a, b in turns]
+    texts = [f"{mark}\udcff{a}\udcff\udcff{b}\udcff{mark}" for mark, a, b in turns]
     tables = ours(tokenizer, [tokenizer.token_to_id("<image>")])
     for (mark, *parts), ids in zip(turns, tables.encode(texts), strict=True):
-        rendered = splitter.with_aliases(mark + "".join(splitter.escaped(parts)) + gap + mark)
+        rendered = splitter.with_aliases(mark + "".join(splitter.escaped(parts)) + mark)
         assert ids == splitter.tokenizer.encode(rendered).ids, ascii((mark, parts))
 
 
