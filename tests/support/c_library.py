@@ -91,6 +91,7 @@ Prompt = sized_struct(
     images=POINTER(Image),
     image_count=c_size_t,
     thinking=c_int,
+    reserved=c_uint32,
 )
 Sampling = sized_struct(
     ReleasedSampling,

@@ -6,6 +6,7 @@ from aotpack.builder.package_writer import writing
 from aotpack.runtime.inputs.prompts import CHAT
 from aotpack.runtime.package import Package
 from aotpack.targets.cpu.build.tables.chat import chat_tables
+from aotpack.targets.cpu.build.tables.sampling import sampling_tables
 from aotpack.targets.cpu.run.description import PROMPT_TABLES
 from aotpack.targets.cpu.run.sections import pack_sections, read_sections
 
@@ -24,6 +25,7 @@ def remade(source, destination, templates=None, **model):
         manifest["members"] = writer.members
         old = read_sections(package.view(PROMPT_TABLES))
         others = {name: each for name, each in old.items() if not name.startswith("chat.")}
-        writer.add(PROMPT_TABLES, pack_sections(others | chat_tables(writer.preview(manifest))))
+        new = chat_tables(writer.preview(manifest)) | sampling_tables(manifest)
+        writer.add(PROMPT_TABLES, pack_sections(others | new))
         writer.add_manifest(manifest)
     return destination

@@ -54,8 +54,8 @@ typedef struct {
   uint32_t max_model_len;     // in tokens, which bounds the cache; by default, the model's own
   uint32_t verify_checksums;  // not 0: read all weights and code, to find any damage
   const char *variant;        // such as "avx2"; by default, the fastest that this CPU runs
-  // Called on the caller's thread about every 10 ms while a prompt, a picture or an embedding is
-  // computed. Anything but 0 cancels the call. It must not throw or longjmp.
+  // Called on the caller's thread before each generated token, and about every 10 ms while the
+  // model computes anything longer. Anything but 0 cancels the call. It must not throw or longjmp.
   int (*should_cancel)(void *cancel_context);
   void *cancel_context;
 } aotpack_options;
@@ -116,6 +116,7 @@ typedef struct {
   const aotpack_image *images;  // beside text: one for each of the model's placeholders in it
   size_t image_count;
   aotpack_thinking thinking;  // beside messages
+  uint32_t reserved;          // must be 0
 } aotpack_prompt;
 
 typedef struct {

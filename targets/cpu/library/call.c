@@ -26,7 +26,6 @@ static aotpack_status run(Native *native, const aot_call *call, bool is_brief,
                           aotpack_error *error) {
   const char *fault;
   if (is_brief || !native->cancellation.should_cancel || !native->run_with_pauses) {
-    TRY(check_cancellation(native, error));
     fault = native->run(native->session, call);
   } else {
     Poller poller = {native, false}, *outer = current_poller;  // the app may call another handle

@@ -4,6 +4,7 @@
 #include "native.h"
 
 // `tensors` are the program's inputs and then its outputs, none with more than `tallest` rows.
+// It asks should_cancel only once the program has begun, so ask before it too.
 aotpack_status call_program(Native *native, uint32_t program, const aot_tensor *tensors,
                             size_t count, size_t tallest, aotpack_error *error);
 

@@ -1,4 +1,4 @@
-"""The forms of a chat's turns and the sampling defaults, for chat.c and sampler.c."""
+"""The forms of a chat's turns, for library/prompt/chat.c."""
 
 import struct
 from collections.abc import Mapping
@@ -8,7 +8,6 @@ from typing import Any
 from aotpack.runtime.inputs.prompts import CHAT, InputProcessor
 from aotpack.runtime.package import Package
 from aotpack.runtime.params.engine import EngineOptions
-from aotpack.runtime.params.sampling import NEUTRAL
 from aotpack.targets.cpu.build.tables.chat_derivation import derive, with_other_ending
 from aotpack.targets.cpu.build.tables.chat_forms import Chat, Forms, Part, Refusal
 from aotpack.targets.cpu.build.tables.chat_source import THINKING, read_source
@@ -21,10 +20,9 @@ _THINKING: list[dict[str, bool]] = [{}, {THINKING: True}, {THINKING: False}]
 
 def chat_tables(package: Package) -> dict[str, bytes]:
     try:
-        sections = _sections(_forms_by_thinking(package))
+        return _sections(_forms_by_thinking(package))
     except Exception as error:  # a template is a program, and the package works without its forms
-        sections = _sections([_refusing(f"its chat template could not be read: {error!r}")])
-    return sections | {"chat.sampling": _sampling(package.manifest["model"]["sampling_defaults"])}
+        return _sections([_refusing(f"its chat template could not be read: {error!r}")])
 
 
 def _forms_by_thinking(package: Package) -> list[Forms]:
@@ -89,10 +87,3 @@ def _sections(tables: list[Forms]) -> dict[str, bytes]:
             for reason, traits, role, phrase in table.refusals
         )
     return sections | {"chat.strings": bytes(strings)}
-
-
-def _sampling(defaults: Mapping[str, float]) -> bytes:
-    chosen = NEUTRAL | {name: value for name, value in defaults.items() if value is not None}
-    top_k = min(max(int(chosen["top_k"]), 0), 2**31)
-    names = ("temperature", "top_p", "min_p", "repetition_penalty")
-    return struct.pack("<I4f", top_k, *(chosen[name] for name in names))

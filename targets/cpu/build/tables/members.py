@@ -6,6 +6,7 @@ from aotpack.builder.package_writer import PackageWriter
 from aotpack.runtime.inputs.prompts import TOKENIZER
 from aotpack.runtime.package import Package
 from aotpack.targets.cpu.build.tables.chat import chat_tables
+from aotpack.targets.cpu.build.tables.sampling import sampling_tables
 from aotpack.targets.cpu.build.tables.tokenizer import tokenizer_tables
 from aotpack.targets.cpu.build.tables.vision import vision_tables
 from aotpack.targets.cpu.run.description import PROMPT_TABLES, TOKENIZER_TABLES
@@ -15,7 +16,9 @@ from aotpack.targets.cpu.run.sections import pack_sections
 def add_tables(package: Package, writer: PackageWriter) -> None:
     tokenizer = package.text(TOKENIZER)
     writer.add(TOKENIZER_TABLES, tokenizer_tables(tokenizer, _placeholders(package, tokenizer)))
-    writer.add(PROMPT_TABLES, pack_sections(chat_tables(package) | vision_tables(package.manifest)))
+    manifest = package.manifest
+    tables = chat_tables(package) | sampling_tables(manifest) | vision_tables(manifest)
+    writer.add(PROMPT_TABLES, pack_sections(tables))
 
 
 def _placeholders(package: Package, tokenizer_json: str) -> set[int]:

@@ -1,7 +1,7 @@
 """Restates a vision family as the tables of vision.h, so that the C code knows none."""
 
 import struct
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import astuple, dataclass, replace
 from enum import IntEnum
 from typing import Any, NamedTuple
@@ -48,6 +48,7 @@ class Recipe(NamedTuple):
     forms: Forms = Forms()
     splits: bool = False
     is_one_run: bool = False
+    token_budgets: Sequence[int] = ()
 
 
 def _idefics3(settings: Settings) -> Recipe:
@@ -77,7 +78,9 @@ _PICTURES: dict[str, Callable[[Settings], Recipe]] = {
     "qwen_vl": lambda _: Recipe(Sizing.FIT_AREA),
     "idefics3": _idefics3,
     "fixed_size": lambda settings: Recipe(Sizing.FIT_SQUARE, _framed(settings)),
-    "gemma4": lambda settings: Recipe(Sizing.FILL_BUDGET, _framed(settings)),
+    "gemma4": lambda settings: Recipe(
+        Sizing.FILL_BUDGET, _framed(settings), token_budgets=TOKEN_BUDGETS
+    ),
     "pixtral": lambda settings: Recipe(
         Sizing.FIT_EDGE,
         Forms(row_break=settings["image_break_token"], closing=settings["image_end_token"]),
@@ -99,8 +102,6 @@ def vision_tables(manifest: Manifest) -> dict[str, bytes]:
         return {}
     settings = vision["settings"]
     sections = _tower(manifest, vision) | _kind("picture", vision, settings, _PICTURES)
-    if vision["family"] == "gemma4":
-        sections["token_budgets"] = _integers(TOKEN_BUDGETS)
     if video := vision.get("video"):
         chosen = {name: value for name, value in video["options"].items() if value}
         sections |= _kind("clip", video, settings | video["settings"] | chosen, _CLIPS)
@@ -113,7 +114,7 @@ def _tower(manifest: Manifest, vision: VisionSpec) -> dict[str, bytes]:
     settings, program = vision["settings"], manifest["programs"]["vision"]
     names = [tensor["name"] for tensor in program["inputs"]]
     is_channels_last = vision["family"] == "gemma4"
-    if vision["family"] == "gemma4":
+    if is_channels_last:  # its positions are (x, y), too
         names[names.index("positions")] = "positions_across_first"
     record = (
         manifest["target_settings"]["programs"].index("vision"),
@@ -161,7 +162,8 @@ def _kind(
     ticks = struct.pack("<f", settings.get("tokens_per_second") or 0)
     token = recipe.forms.token or str(spec.get("token", spec["placeholder"]))
     forms = (spec["placeholder"], *astuple(replace(recipe.forms, token=token)))
-    return {
+    budgets = {"token_budgets": _integers(recipe.token_budgets)} if recipe.token_budgets else {}
+    return budgets | {
         name: _integers(record) + ticks + normalized_levels(settings).astype("<f4").tobytes(),
         f"{name}.forms": _strings(forms),
     }

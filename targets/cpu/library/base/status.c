@@ -35,6 +35,10 @@ aotpack_status fail(aotpack_error *error, aotpack_status status, const char *for
   return status;
 }
 
+aotpack_status refuse_new_field(const char *name, aotpack_error *error) {
+  return fail(error, AOTPACK_UNSUPPORTED, "%s sets a field that this library is too old for", name);
+}
+
 aotpack_status read_struct(const void *given, void *copy, size_t least_size, size_t size,
                            const char *name, aotpack_error *error) {
   memset(copy, 0, size);
@@ -44,9 +48,7 @@ aotpack_status read_struct(const void *given, void *copy, size_t least_size, siz
     return fail(error, AOTPACK_INVALID_ARGUMENT, "%s.size is %u, and must be the struct's size",
                 name, given_size);
   for (size_t i = size; i < given_size; i++)
-    if (((const char *)given)[i])
-      return fail(error, AOTPACK_UNSUPPORTED, "%s sets a field that this library is too old for",
-                  name);
+    if (((const char *)given)[i]) return refuse_new_field(name, error);
   memcpy(copy, given, given_size < size ? given_size : size);
   return AOTPACK_OK;
 }

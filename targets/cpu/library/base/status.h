@@ -20,6 +20,8 @@ static inline aotpack_status out_of_memory(aotpack_error *error) {
   return fail(error, AOTPACK_OUT_OF_MEMORY, "out of memory");
 }
 
+aotpack_status refuse_new_field(const char *name, aotpack_error *error);
+
 // Copies a caller's struct. It may be NULL, or from another aotpack.h, and so end anywhere from
 // `least_size` on.
 aotpack_status read_struct(const void *given, void *copy, size_t least_size, size_t size,

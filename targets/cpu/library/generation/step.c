@@ -85,6 +85,7 @@ aotpack_status step(aotpack_model *model, const Sequence *sequence, size_t end, 
   size_t groups = program->cache_groups, all_blocks = groups * blocks;
   size_t zeroed_bytes = (count * (2 + axes) + rows + all_blocks + 4 + features) * sizeof(int32_t);
   size_t feature_bytes = model->conversation.pieces.count ? count * features * sizeof(float) : 0;
+  TRY(check_cancellation(&model->native, error));
   TRY(reserve_context(model, end, error));
   if (!reserve(&model->inputs, zeroed_bytes + feature_bytes) ||
       !reserve(&model->output, rows * program->output_width * sizeof(float)))

@@ -13,6 +13,7 @@ void add_to_encoder_batch(EncoderBatch *b, const Tokens *tokens, const Tokens *t
 }
 
 aotpack_status run_encoder(aotpack_model *model, EncoderBatch *b, aotpack_error *error) {
+  TRY(check_cancellation(&model->native, error));
   const Program *program = &model->description.body;
   Tokens *columns[INPUT_KINDS] = {
       [TOKEN_IDS] = &b->token_ids,     [TOKEN_TYPES] = &b->token_types, [POSITIONS] = &b->positions,

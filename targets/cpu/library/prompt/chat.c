@@ -5,7 +5,7 @@
 
 #include "base/substring.h"
 
-// The numbers of all these are build/tables/chat_forms.py's.
+// These enums must match those of build/tables/chat_forms.py.
 typedef enum { SYSTEM, USER, ASSISTANT, ROLES } Role;
 enum { PART_EDGE, PART_USER, PART_ASSISTANT, PART_PICTURE, PART_CLIP };
 enum { WITHIN_TURN, NEW_TURN, LAST_TURN };

@@ -101,6 +101,7 @@ static aotpack_status read_any_length(const aotpack_model *model, const aotpack_
   Reader reader = {.most_media_tokens = most_media_tokens};
   TRY(read_struct(given, &reader.prompt, offsetof(aotpack_prompt, messages), sizeof reader.prompt,
                   "prompt", error));
+  if (reader.prompt.reserved) return refuse_new_field("prompt", error);
   aotpack_status status = tokenize(model, &reader, sequence, error);
   free(reader.messages.items);
   free(reader.images.items);

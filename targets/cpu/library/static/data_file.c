@@ -79,7 +79,7 @@ static aotpack_status open_file(Description *d, Location at, WatchedFile *file,
 aotpack_status load_model_data(aotpack_model *model, Location location, bool verify,
                                aotpack_error *error) {
   Description *d = &model->description;
-  WatchedFile *file = &model->native.weights;  // they are what is left of it
+  WatchedFile *file = &model->native.weights;  // the rest, once the tables are taken off its front
   TRY(open_file(d, location, file, error));
   TRY(take_description(d, file, error));
   TRY(take_tokenizer(&model->tokenizer, d, file, error));

@@ -208,7 +208,8 @@ static aotpack_status refuse_text(const Tokenizer *t, aotpack_error *error) {
 aotpack_status encode_text(const Tokenizer *t, const PromptText *text, bool framed, Tokens *tokens,
                            aotpack_error *error) {
   if (t->refusal) return refuse_text(t, error);
-  // The markup's special tokens never reach the vocabulary, which might find a user's by itself.
+  // Unigram's vocabulary holds the special tokens too. They are hidden from it beside a user's
+  // text, which loses nothing: the markup's own are found earlier, as added tokens.
   Encoder encoder = {
       .tokenizer = t, .tokens = tokens, .root = empty_prefix(&t->vocabulary, text->literals.count)};
   for (size_t i = 0; framed && i < t->opening.count; i++) APPEND(tokens, t->opening.items[i]);

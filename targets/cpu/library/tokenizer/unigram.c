@@ -30,7 +30,7 @@ static void fill_lattice(Prefix root, Piece word, Spelling *best) {
   }
 }
 
-// The last first. It may be the unknown token's own text.
+// Appends in reverse, as the lattice is walked from its end. A run may spell the unknown token.
 static void append_unknown(Prefix root, Piece run, Tokens *tokens) {
   const Vocabulary *v = root.vocabulary;
   int32_t token = find_token(root, run);

@@ -131,6 +131,8 @@ def test_a_struct_from_a_later_header_serves_unless_it_uses_a_new_field(folder):
         model.library.aotpack_close(handle)
         with pytest.raises(LibraryError, match=r"UNSUPPORTED: .* too old"):
             model.call("open", bytes(folder), later[:-1] + b"\1", ctypes.byref(handle))
+        with pytest.raises(LibraryError, match=r"UNSUPPORTED: prompt .* too old"):
+            model.tokenize("a", reserved=1)
     assert not handle
 
 

@@ -145,6 +145,21 @@ def test_a_call_can_be_cancelled_anywhere_and_then_repeated(package, unpacked, n
             assert model.generate(messages, max_tokens=2, ignore_eos=True).token_ids == whole
 
 
+def test_a_recurrent_model_that_is_cancelled_between_tokens_keeps_its_state(package, unpacked):
+    canceller, tokens = Canceller(), list(range(5, 25))
+
+    def cancel_next(answer):
+        tokens.append(answer.token_ids[-1])
+        canceller.cancel_at = canceller.asked + 1
+
+    with Model(unpacked(package("qwen3_5")), should_cancel=canceller.function) as model:
+        whole = greedy(model, tokens).token_ids
+        with pytest.raises(LibraryError, match="CANCELLED: should_cancel"):
+            model.generate(tokens, cancel_next, ignore_eos=True)
+        rest = greedy(model, tokens)
+    assert (rest.cached_tokens, rest.token_ids[:-1]) == (20, whole[1:])
+
+
 def test_a_placeholder_needs_its_image_and_an_image_its_placeholder(model, package):
     vision = Package.open(package("qwen3_vl")).manifest["model"]["vision"]
     one, clip = [c_image(FIRST)], [c_image(noisy_frames(2, 32, 32), fps=1)]

@@ -1,4 +1,4 @@
-"""Programs and folders from the first release, with today's library."""
+"""Programs and folders from the first release, with today's library, and the reverse."""
 
 import json
 import shutil
@@ -8,7 +8,7 @@ import pytest
 
 from aotpack.targets.cpu.run.libraries import host_platform
 from support.c_examples import example_for
-from support.c_library import Model, unpack
+from support.c_library import LibraryError, Model, unpack
 
 FIXTURES = Path(__file__).parents[3] / "fixtures"
 
@@ -37,3 +37,15 @@ def test_the_new_library_gives_a_released_packages_recorded_tokens(
         answer = model.generate(expected["prompt_token_ids"], max_tokens=4)
         assert answer.token_ids == expected["token_ids"]
         assert (model.info.takes_text, model.info.takes_messages) == (1, 0)
+
+
+def test_the_released_library_takes_a_new_folders_token_ids_and_refuses_its_text(
+    tiny_package, unpacked, tmp_path
+):
+    released = unpack(FIXTURES / "format-1.pkg", tmp_path) / "libaotpack.so"
+    folder = unpacked(tiny_package)
+    with Model(folder) as new, Model(folder, released) as old:
+        ids = new.tokenize("What is it?")
+        assert old.generate(ids, max_tokens=8) == new.generate(ids, max_tokens=8)
+        with pytest.raises(LibraryError, match="UNSUPPORTED"):
+            old.generate("What is it?")

@@ -184,9 +184,11 @@ def test_damaged_data_and_failed_allocations_under_the_sanitizers(sources, archi
     assert run_fuzzer(fuzzer, "memory", sources, 100) == {Status.OK, Status.OUT_OF_MEMORY}
 
 
-def test_int4_experts_and_recurrent_layers_give_pythons_tokens(package, tmp_path):
+def test_a_second_model_with_int4_experts_and_recurrent_layers(package, library, tmp_path):
+    """It lies in a shared library of its own, which is loaded after the first model's."""
     path = package("qwen3_5_moe", "int4")
     sources, program = unpack(path, tmp_path / "model", "--sources"), tmp_path / "app"
-    archive = build(sources, tmp_path / "build")
-    run_tool("gcc", HERE / "open_asset.c", "-I", sources, archive, "-lm", "-o", program)
+    inputs = (HERE / "open_asset.c", "-I", sources, build(sources, tmp_path / "build"), "-lm")
+    run_tool("gcc", "-shared", "-fPIC", "-Wl,-Bsymbolic", *inputs, "-o", tmp_path / "second.so")
+    run_tool("gcc", "-Wl,--no-as-needed", library, tmp_path / "second.so", "-o", program)
     assert ask(program, asset=as_asset(sources, tmp_path, 0))[2] == python_tokens(path)

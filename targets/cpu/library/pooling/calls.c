@@ -1,5 +1,5 @@
 // The calls of a model that pools: embedding, classifying and scoring.
-#include "pooling/pooling.h"
+#include "pooling/batch.h"
 
 enum { DOCUMENTS_AT_ONCE = 256 };  // whose embeddings are in memory
 

@@ -1,4 +1,4 @@
-#include "pooling/pooling.h"
+#include "pooling/batch.h"
 
 #include <math.h>
 
@@ -42,7 +42,7 @@ static aotpack_status read_pair(const aotpack_model *model, const char *query, c
   aotpack_status status = ran_out_of_memory(&texts[0]) || ran_out_of_memory(&texts[1])
                               ? out_of_memory(error)
                               : encode_pair(&model->tokenizer, texts, &ids, &input->types, error);
-  // Given no ids at all, it would not know that the prompt is one of ids.
+  // token_ids is never NULL, so that an empty pair is refused as empty and not as missing.
   aotpack_prompt prompt = {sizeof prompt, .token_ids = ids.items ? ids.items : &(int32_t){0},
                            .token_count = ids.count};
   if (status == AOTPACK_OK) status = read_prompt(model, &prompt, 0, &input->sequence, error);
