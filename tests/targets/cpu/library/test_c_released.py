@@ -46,6 +46,8 @@ def test_the_released_library_takes_a_new_folders_token_ids_and_refuses_its_text
     folder = unpacked(tiny_package)
     with Model(folder) as new, Model(folder, released) as old:
         ids = new.tokenize("What is it?")
-        assert old.generate(ids, max_tokens=8) == new.generate(ids, max_tokens=8)
+        before, now = (model.generate(ids, max_tokens=8) for model in (old, new))
+        assert before.token_ids == now.token_ids
+        assert (old.info.takes_text, before.text) == (0, "")
         with pytest.raises(LibraryError, match="UNSUPPORTED"):
             old.generate("What is it?")
