@@ -23,13 +23,14 @@ from aotpack.runtime.inputs.images.memory import (
     drawing_memory,
     is_deep_grey,
 )
+from aotpack.runtime.inputs.images.pillow_limit import pillow_limit_at_least
 from aotpack.runtime.inputs.images.png_metadata import without_large_metadata
 
 MAX_PIXELS = 210_000_000  # the largest phone cameras make 200 million
 # transformers opens none larger. Such a photo is decoded at half size, and so fits in a gigabyte.
 _LARGEST_WHOLE_JPEG = 179_000_000
 
-# Not through Image.open: its own limit is lower, and is one setting for the whole process.
+# Not through Image.open, which tries readers of its own choosing and hides why they failed.
 _READERS: dict[str, Callable[[bytes], Image.Image]] = {
     "JPEG": lambda data: JpegImageFile(BytesIO(data)),
     "PNG": lambda data: PngImageFile(BytesIO(without_large_metadata(data))),
@@ -56,13 +57,13 @@ def is_document(data: bytes) -> bool:
 
 def page_count(data: bytes) -> int:
     """An animation's frames and a burst's photos are not pages."""
-    with _explained(data):
+    with _explained(data), pillow_limit_at_least(MAX_PIXELS):
         count = _PAGE_COUNTERS.get(image_format(data))
         return count(data) if count else 1
 
 
 def read_header(data: bytes | Image.Image, page: int = 0) -> Header:
-    with _explained(data):
+    with _explained(data), pillow_limit_at_least(MAX_PIXELS):
         if isinstance(data, bytes) and image_format(data) == "PDF":
             return _pdf_header(data, page)
         image = _open(data, page)
@@ -76,12 +77,12 @@ def read_header(data: bytes | Image.Image, page: int = 0) -> Header:
 def decode(data: bytes | Image.Image, page: int = 0) -> Image.Image:
     """Pages count from 0. Of several frames, the first. A program's own image is left as it is."""
     # Each step rebinds `image`, so that no more than two copies are ever alive.
-    with _explained(data):
+    with _explained(data), pillow_limit_at_least(MAX_PIXELS):
         if isinstance(data, bytes) and image_format(data) == "PDF":
             _pdf_header(data, page)  # for its limit
             return pdf.draw_page(data, page)
         image = data.copy() if isinstance(data, Image.Image) else _halved_if_huge(_open(data, page))
-        image.load()
+        _load(image)
         if image.format in _KEEP_THEIR_CANVASES:
             image = image.copy()  # which leaves them behind
         _turn_upright(image)
@@ -125,6 +126,12 @@ def _open_heic(data: bytes) -> Image.Image:
     return image
 
 
+def _load(image: Image.Image) -> None:
+    # Pillow allows an AVIF only half of its limit.
+    with pillow_limit_at_least(2 * MAX_PIXELS if image.format == "AVIF" else MAX_PIXELS):
+        image.load()
+
+
 def _halved_if_huge(image: Image.Image) -> Image.Image:
     if image.width * image.height > _LARGEST_WHOLE_JPEG:
         image.draft(None, (image.width // 2, image.height // 2))  # other formats ignore this
@@ -137,6 +144,8 @@ def _explained(data: bytes | Image.Image) -> Iterator[None]:
         yield
     except (MediaError, MemoryError):
         raise
+    except Image.DecompressionBombError:  # a reader's own check, which comes before ours
+        raise MediaError(f"it has more pixels than the limit of {MAX_PIXELS:,}") from None
     except Exception as error:  # each of Pillow's readers fails in ways of its own
         if "out of memory" in str(error):  # as a codec says it
             raise MemoryError from None

@@ -7,6 +7,7 @@ from PIL import Image, PngImagePlugin
 
 from aotpack.runtime.inputs.images.decode import decode, read_header
 from aotpack.runtime.inputs.images.errors import MediaError
+from aotpack.runtime.inputs.images.pillow_limit import pillow_limit_at_least
 from support.documents import heic
 from support.pictures import noise, saved
 
@@ -140,6 +141,32 @@ def test_what_cannot_be_used_is_named(data, message):
 
 def test_the_largest_phone_photo_is_within_the_limit():
     assert decode(saved(Image.new("1", (16320, 12240)))).size == (16320, 12240)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF"])
+def test_only_our_limit_counts_and_the_app_keeps_pillows(kind, monkeypatch):
+    data = saved(PICTURE, kind, lossless=True, compression="tiff_lzw" if kind == "TIFF" else None)
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 100)
+    monkeypatch.setattr("aotpack.runtime.inputs.images.decode.MAX_PIXELS", 96 * 64)
+    assert read_header(data).size == decode(data).size == (96, 64)
+    assert Image.MAX_IMAGE_PIXELS == 100
+
+    monkeypatch.setattr("aotpack.runtime.inputs.images.decode.MAX_PIXELS", 1000)
+    with pytest.raises(MediaError, match=r"pixels.* the limit (is|of) 1,000"):
+        decode(data)
+    assert Image.MAX_IMAGE_PIXELS == 100
+
+
+@pytest.mark.parametrize(("own", "meanwhile"), [(100, 200), (500, 500), (None, None)])
+def test_pillows_limit_stays_lifted_until_the_last_read_ends(own, meanwhile, monkeypatch):
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", own)
+    first, second = pillow_limit_at_least(400), pillow_limit_at_least(200)
+    first.__enter__()
+    with second:
+        first.__exit__(None, None, None)
+        during = Image.MAX_IMAGE_PIXELS
+    assert (during, Image.MAX_IMAGE_PIXELS) == (meanwhile, own)
 
 
 def with_metadata(kind, text):
