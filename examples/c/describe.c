@@ -20,16 +20,26 @@ typedef struct {
   size_t size;
 } Answer;
 
+// Skips a comment, and takes CR LF as one character, so that the LF is not read as a pixel.
+static int read_header_char(FILE *file) {
+  int c = getc(file);
+  if (c == '#')
+    while (c != '\n' && c != '\r' && c != EOF) c = getc(file);
+  if (c == '\r') {
+    int next = getc(file);
+    if (next != '\n') ungetc(next, file);
+  }
+  return c;
+}
+
 // Also takes the one character after it. Returns 0 if there is no number in range.
 static unsigned read_number(FILE *file) {
   int c;
-  do {
-    c = getc(file);
-    if (c == '#')
-      while (c != '\n' && c != '\r' && c != EOF) c = getc(file);
-  } while (isspace(c));
+  do c = read_header_char(file);
+  while (isspace(c));
   unsigned number = 0;
-  for (; isdigit(c) && number <= MAX_PPM_NUMBER; c = getc(file)) number = number * 10 + c - '0';
+  for (; isdigit(c) && number <= MAX_PPM_NUMBER; c = read_header_char(file))
+    number = number * 10 + c - '0';
   return number <= MAX_PPM_NUMBER ? number : 0;
 }
 

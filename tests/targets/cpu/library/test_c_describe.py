@@ -73,6 +73,7 @@ def test_a_ppm_as_programs_save_it_gives_pythons_answer(describe, package):
     for content in [
         saved(PICTURE, "PPM"),
         b"P6\n# Created by GIMP\n40 30\n255\n" + pixels.tobytes(),
+        b"P6\r\n40 30# from Windows\r\n255\r\n" + pixels.tobytes(),
         b"P6 40\t30\r\n# 16 bits\r\n65535\n" + (pixels * np.uint16(257)).astype(">u2").tobytes(),
     ]:
         assert describe(content).stdout.decode() == expected + "\n"
