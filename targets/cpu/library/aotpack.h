@@ -7,6 +7,8 @@
 //
 //   aotpack_prompt prompt = {.size = sizeof prompt, .text = "Once upon a time"};
 //
+// An array is read only as far as its count, so one whose count is left at zero is empty.
+//
 // Structs grow only at the end, so a program keeps working with a later library. That may return
 // new values of an enum: take any status but AOTPACK_OK as a failure, and any finish but
 // AOTPACK_FINISH_NONE as the end.

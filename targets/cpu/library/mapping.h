@@ -20,7 +20,7 @@ aotpack_status resolve_folder(const char *folder, char resolved[MAX_PATH_BYTES],
 
 static inline aotpack_status not_a_folder(const char *path, aotpack_error *error) {
   return fail(error, AOTPACK_UNREADABLE,
-              "%s is not a folder. `aotpack unpack` makes one from a package.", path);
+              "%s is not a folder. Give the one that `aotpack unpack` makes from a package.", path);
 }
 
 aotpack_status map_file(const char *path, Mapping *mapping, aotpack_error *error);

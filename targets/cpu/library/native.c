@@ -1,5 +1,7 @@
 #include "native.h"
 
+#include <stdio.h>
+
 static aotpack_status load(Native *native, const Description *d, const VariantRecord *variant,
                            aotpack_error *error) {
   if (native->code) close_code(native->code);
@@ -63,6 +65,16 @@ static aotpack_status load_variant(Native *native, const Description *d,
   return check_results(native, d, error);
 }
 
+static aotpack_status no_such_variant(const Description *d, const char *name,
+                                      aotpack_error *error) {
+  char names[256] = "";
+  for (size_t i = 0, used = 0; i < d->variants.count && used < sizeof names; i++)
+    used += snprintf(names + used, sizeof names - used, "%s%s", i ? ", " : "",
+                     d->variants.items[i].name);
+  return fail(error, AOTPACK_INVALID_ARGUMENT, "this model has no variant %s, only %s", name,
+              names);
+}
+
 static aotpack_status load_best(Native *native, const Description *d, const char *name,
                                 aotpack_error *error) {
   // The last variant runs on any CPU of the platform, so it does the feature detection.
@@ -75,8 +87,7 @@ static aotpack_status load_best(Native *native, const Description *d, const char
     if (status == AOTPACK_UNSUPPORTED && !name && variant < last) continue;
     return status == AOTPACK_OK ? status : fail(error, status, "%s", reason.message);
   }
-  return fail(error, AOTPACK_INVALID_ARGUMENT, "this model has no variant %s for %s", name,
-              d->model->platform);
+  return no_such_variant(d, name, error);
 }
 
 aotpack_status native_open(Native *native, const Description *d, const char *variant,

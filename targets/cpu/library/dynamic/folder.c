@@ -39,7 +39,7 @@ static aotpack_status read_variants(Description *d, bool verify, aotpack_error *
   }
   // Given code for another architecture, dlopen would report a missing file.
   if (strcmp(d->model->platform, PLATFORM))
-    return fail(error, AOTPACK_UNSUPPORTED, "%s is for %s. Unpack it with --platform %s.",
+    return fail(error, AOTPACK_UNSUPPORTED, "%s is for %s. Build and unpack it with --platform %s.",
                 d->folder, d->model->platform, PLATFORM);
   return AOTPACK_OK;
 }

@@ -47,7 +47,7 @@ def test_each_missing_short_or_altered_file_is_named(copy):
 
 
 def test_a_package_is_told_from_its_folder(tiny_package, folder):
-    with pytest.raises(LibraryError, match=r"UNREADABLE: .* is not a folder. `aotpack unpack`"):
+    with pytest.raises(LibraryError, match=r"UNREADABLE: .* is not a folder.*`aotpack unpack`"):
         Model(tiny_package, folder / "libaotpack.so")
 
 
@@ -93,7 +93,7 @@ def test_weights_that_give_nan_fail_the_call(copy):
         ({"size": 0}, "options.size is 0"),
         ({"threads": 5000}, "threads must be at most"),
         ({"max_model_len": 513}, "the model's own is 512"),
-        ({"variant": b"abacus"}, "no variant abacus"),
+        ({"variant": b"abacus"}, "no variant abacus, only .+, (portable|neon)"),
     ],
 )
 def test_a_bad_option_is_named(folder, options, message):

@@ -95,7 +95,9 @@ def test_arm_answers_as_x86_does(everywhere, tmp_path, cpu):
 def test_another_platforms_folder_is_refused_by_name(everywhere, example, unpacked):
     folder = unpacked(everywhere, "--platform", "linux-aarch64")
     result = subprocess.run([example, folder, "Hello"], capture_output=True, text=True)
-    assert "is for linux-aarch64. Unpack it with --platform linux-x86_64." in result.stderr
+    assert (
+        "is for linux-aarch64. Build and unpack it with --platform linux-x86_64." in result.stderr
+    )
 
 
 @pytest.mark.slow

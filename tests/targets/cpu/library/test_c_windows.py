@@ -92,8 +92,9 @@ def test_what_cannot_be_opened_is_named(vision, app, unpacked, tmp_path):
 
     path, folder = vision
     assert re.match(r"cannot read Z:.*\\模型: .*\(error 2\)$", refusal(tmp_path / "模型"))
-    assert "is not a folder. `aotpack unpack`" in refusal(path)
-    assert f"is for linux-x86_64. Unpack it with --platform {WINDOWS}" in refusal(unpacked(path))
+    assert "is not a folder. Give the one that `aotpack unpack`" in refusal(path)
+    advice = f"is for linux-x86_64. Build and unpack it with --platform {WINDOWS}"
+    assert advice in refusal(unpacked(path))
     copy = shutil.copytree(folder, tmp_path / "copy")
     (copy / "cpu/weights.bin").write_bytes(b"short")
     assert "weights.bin is damaged: its size is wrong" in refusal(copy)
