@@ -57,13 +57,13 @@ def is_document(data: bytes) -> bool:
 
 def page_count(data: bytes) -> int:
     """An animation's frames and a burst's photos are not pages."""
-    with _explained(data), pillow_limit_at_least(MAX_PIXELS):
+    with _reading(data):
         count = _PAGE_COUNTERS.get(image_format(data))
         return count(data) if count else 1
 
 
 def read_header(data: bytes | Image.Image, page: int = 0) -> Header:
-    with _explained(data), pillow_limit_at_least(MAX_PIXELS):
+    with _reading(data):
         if isinstance(data, bytes) and image_format(data) == "PDF":
             return _pdf_header(data, page)
         image = _open(data, page)
@@ -77,12 +77,12 @@ def read_header(data: bytes | Image.Image, page: int = 0) -> Header:
 def decode(data: bytes | Image.Image, page: int = 0) -> Image.Image:
     """Pages count from 0. Of several frames, the first. A program's own image is left as it is."""
     # Each step rebinds `image`, so that no more than two copies are ever alive.
-    with _explained(data), pillow_limit_at_least(MAX_PIXELS):
+    with _reading(data):
         if isinstance(data, bytes) and image_format(data) == "PDF":
             _pdf_header(data, page)  # for its limit
             return pdf.draw_page(data, page)
         image = data.copy() if isinstance(data, Image.Image) else _halved_if_huge(_open(data, page))
-        _load(image)
+        image.load()
         if image.format in _KEEP_THEIR_CANVASES:
             image = image.copy()  # which leaves them behind
         _turn_upright(image)
@@ -126,12 +126,6 @@ def _open_heic(data: bytes) -> Image.Image:
     return image
 
 
-def _load(image: Image.Image) -> None:
-    # Pillow allows an AVIF only half of its limit.
-    with pillow_limit_at_least(2 * MAX_PIXELS if image.format == "AVIF" else MAX_PIXELS):
-        image.load()
-
-
 def _halved_if_huge(image: Image.Image) -> Image.Image:
     if image.width * image.height > _LARGEST_WHOLE_JPEG:
         image.draft(None, (image.width // 2, image.height // 2))  # other formats ignore this
@@ -139,9 +133,13 @@ def _halved_if_huge(image: Image.Image) -> Image.Image:
 
 
 @contextmanager
-def _explained(data: bytes | Image.Image) -> Iterator[None]:
+def _reading(data: bytes | Image.Image) -> Iterator[None]:
+    """Holds Pillow to our limit, and explains its failures."""
+    kind = data.format if isinstance(data, Image.Image) else image_format(data)
     try:
-        yield
+        # Pillow allows an AVIF only half of its limit.
+        with pillow_limit_at_least(2 * MAX_PIXELS if kind == "AVIF" else MAX_PIXELS):
+            yield
     except (MediaError, MemoryError):
         raise
     except Image.DecompressionBombError:  # a reader's own check, which comes before ours
@@ -152,7 +150,7 @@ def _explained(data: bytes | Image.Image) -> Iterator[None]:
         if isinstance(data, Image.Image):
             raise MediaError(f"it is unreadable ({error})") from None
         reason = str(error).strip()
-        raise MediaError(f"it is an unreadable {image_format(data)} file ({reason})") from None
+        raise MediaError(f"it is an unreadable {kind} file ({reason})") from None
 
 
 def _turn_upright(image: Image.Image) -> None:
