@@ -47,7 +47,8 @@ def test_each_missing_short_or_altered_file_is_named(copy):
 
 
 def test_a_package_is_told_from_its_folder(tiny_package, folder):
-    with pytest.raises(LibraryError, match=r"UNREADABLE: .* is not a folder.*`aotpack unpack`"):
+    message = r"UNREADABLE: .* is not a folder. Give the one that `aotpack unpack`"
+    with pytest.raises(LibraryError, match=message):
         Model(tiny_package, folder / "libaotpack.so")
 
 
