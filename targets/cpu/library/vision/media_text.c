@@ -96,7 +96,7 @@ static bool has_placeholder_at(const MediaKind *kind, const PromptText *text, si
 
 aotpack_status expand_placeholders(const Vision *v, const Media *media, const PromptText *text,
                                    PromptText *expanded, aotpack_error *error) {
-  // Without a clip, one such as SmolVLM2's <video> is plain text.
+  // Without a clip, a clip's placeholder, such as <video>, is plain text.
   bool has_clips = false;
   for (size_t i = 0; i < media->count; i++) has_clips |= media->items[i].kind == &v->clip;
   size_t next = 0, copied = 0;
