@@ -20,9 +20,11 @@ class TargetRules:
     ) -> tuple[Graph, dict[str, Lowering]]:
         """A rewritten copy, and a lowering for each of its ops."""
         graph = graph.clone()
-        overridden = {name for name in lowerings if lowerings[name] is not self.built_in.get(name)}
-        rewrite(graph, self.fusions, keep=overridden)
+        rewrite(graph, self.fusions, keep=self.overridden(lowerings))
         rewrite(graph, self.legalizations)
         graph.prune()
         dump_graph(program, "target_rules", graph)
         return graph, {**self.built_in, **lowerings}
+
+    def overridden(self, lowerings: Mapping[str, Lowering]) -> set[str]:
+        return {name for name in lowerings if lowerings[name] is not self.built_in.get(name)}
