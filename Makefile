@@ -9,7 +9,8 @@ PACKAGE := artifacts/SmolLM2-135M-Instruct-cpu.pkg
 C_SOURCES := $(wildcard targets/cpu/native/*.[ch] targets/cpu/native/*/*.[ch] tests/targets/cpu/*.h \
 	targets/cpu/library/*.[ch] targets/cpu/library/*/*.[ch] \
 	tests/targets/cpu/*.c tests/targets/cpu/library/*.[ch] examples/c/*.c \
-	examples/plugins/*/*/*.c targets/cuda/run/*.cu tests/targets/cuda/*.cpp \
+	examples/plugins/*/*/*.c targets/cuda/run/*.cu targets/cuda/run/decode/*.cu \
+	targets/cuda/run/decode/*.h tests/targets/cuda/emulator/*.cpp tests/targets/cuda/emulator/*.h \
 	tests/targets/cuda/mock/*.[ch])
 
 .PHONY: demo test test-all test-webgpu test-cuda-mock test-gpu test-libtpu test-census census \

@@ -38,8 +38,8 @@ from support.vision_checkpoints import write_vision_model
 OURS = "aotpack:int8"
 WORKLOADS = ("prefill", "decode", "serve")
 IMAGE = "1024x768"
-# The ops, the sampler and the package of an earlier layout run on the GPU if there is one.
-TESTS = ("test_cuda_device.py", "test_cuda_ops.py", "test_cuda_package.py", "test_cuda_sampler.py")
+# Each of these runs on the GPU if there is one.
+TESTS = [f"test_cuda_{name}.py" for name in ("decode", "device", "ops", "package", "sampler")]
 
 Writer = Callable[[Path], Path]
 FULL_SIZE: dict[str, Writer] = {

@@ -33,6 +33,7 @@ def checkpoint(store):
         if "/" in name:
             return name
         from support.checkpoints import write_text_model
+        from support.decode_checkpoints import DECODE_MODELS, write_decode_model
         from support.family_checkpoints import FAMILY_MODELS, write_family_model
         from support.pooling_checkpoints import POOLING_MODELS, PROMPTED_MODELS, write_pooling_model
         from support.vision_checkpoints import ALL_VISION_MODELS, write_vision_model
@@ -42,6 +43,7 @@ def checkpoint(store):
                 writers = dict.fromkeys(ALL_VISION_MODELS, write_vision_model)
                 writers |= dict.fromkeys(POOLING_MODELS | PROMPTED_MODELS, write_pooling_model)
                 writers |= dict.fromkeys(FAMILY_MODELS, write_family_model)
+                writers |= dict.fromkeys(DECODE_MODELS, write_decode_model)
                 write = writers.get(name, write_text_model)
                 write(name, store / f"{name}.partial").rename(store / name)
         return store / name

@@ -76,13 +76,14 @@ ALL_VISION_MODELS = VISION_MODELS | RECURRENT_VISION_MODELS | SMOLVLM2
 QWEN_VL = [name for name in VISION_MODELS if name.startswith("qwen")]
 
 
-def write_vision_model(name, folder):
+def write_vision_model(name, folder, text_changes=(), tower_changes=()):
     model_type, text, vision = ALL_VISION_MODELS[name]
     tokenizer = tokenizers.byte_level()
     describe = describe_qwen if name.startswith("qwen") else _describe_smolvlm
     settings, preprocessor, template = describe(name, tokenizer)
+    text, vision = text | dict(text_changes), vision | dict(tower_changes)
     config = transformers.AutoConfig.for_model(
-        model_type, text_config=dict(text), vision_config=dict(vision), **settings
+        model_type, text_config=text, vision_config=vision, **settings
     )
     model = randomized(transformers.AutoModelForImageTextToText.from_config(config))
     return save_vision_model(name, folder, model, tokenizer, preprocessor, template)

@@ -1,5 +1,6 @@
 """The cuda target's `Compiler`."""
 
+import json
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
@@ -14,9 +15,11 @@ from aotpack.builder.passes.cache_groups import can_share_tensors
 from aotpack.builder.passes.dump import dump_text
 from aotpack.builder.progress import Progress
 from aotpack.runtime.package import Package
+from aotpack.targets.cuda.build.decode_plan import plan_decode
 from aotpack.targets.cuda.build.emitter import Emitter
 from aotpack.targets.cuda.build.lowerings import RULES
 from aotpack.targets.cuda.build.matrices import linear
+from aotpack.targets.cuda.run.decode.plan import member_of
 from aotpack.targets.cuda.run.executor import LAYOUT_VERSION, CudaExecutor
 
 
@@ -46,6 +49,9 @@ class CudaCompiler:
         for name, emitter in emitters.items():
             dump_text(f"{name}.onnx.txt", partial(onnx.printer.to_text, emitter.model))
             package.add(f"cuda/{name}.onnx", emitter.model.SerializeToString())
+            if plan := plan_decode(graphs[name], emitter, RULES.overridden(self._lowerings)):
+                dump_text(f"{name}.decode.json", partial(json.dumps, plan, indent=1))
+                package.add(member_of(name), json.dumps(plan).encode())
             package.add(f"cuda/{name}.data", emitter.weights.chunks(progress))
         head_dims = [layer["head_dim"] for e in emitters.values() for layer in e.layers]
         return {

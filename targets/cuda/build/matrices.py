@@ -28,7 +28,7 @@ _BLOCK, _TILE = 32, 64
 
 def linear(g: Emitter, node: Node, x: Node, weight: Node, bias: Node | None) -> Value:
     outputs, inputs = weight_of(weight).shape
-    values, *scales = _parts(g, weight_of(weight))
+    values, *scales = stored_matrix(g, weight_of(weight))
     if not scales:
         added = g.value(bias, values.dtype) if bias else None
         return g.op("Gemm", g.value(x, values.dtype), values, added, transB=1)
@@ -42,14 +42,14 @@ def linear(g: Emitter, node: Node, x: Node, weight: Node, bias: Node | None) -> 
         K=columns,
         N=rows,
         bits=FORMAT_BITS[weight_of(weight).format],
-        block_size=_block_size(weight_of(weight)),
+        block_size=block_size_of(weight_of(weight)),
     )
     product = g.resized(product, rows, outputs)
     return g.op("Add", product, g.value(bias)) if bias else product
 
 
 def embedding(g: Emitter, node: Node, ids: Node, weight: Node) -> Value:
-    rows, *scales = (g.rows(part, ids) for part in _parts(g, weight_of(weight)))
+    rows, *scales = (g.rows(part, ids) for part in stored_matrix(g, weight_of(weight)))
     if not scales:
         return rows
     whole = round_up(width_of(node), GROUP)
@@ -71,13 +71,13 @@ def _unpacked(g: Emitter, rows: Value) -> Value:
     return g.reshape(g.op("Concat", low, high, axis=2), 0, -1)
 
 
-def _parts(g: Emitter, matrix: Matrix) -> list[Value]:
+def stored_matrix(g: Emitter, matrix: Matrix) -> list[Value]:
     """Floats, or else levels, scales and any zero points. A tied matrix is stored once."""
     if matrix.format in FLOAT_FORMATS:
         slot = Slot(matrix.name, FLOAT_FORMATS[matrix.format], matrix.shape)
         return g.stored(matrix, [slot], lambda: [matrix.encoded().values])
     rows, columns = round_up(matrix.shape[0], _TILE), round_up(matrix.shape[1], GROUP)
-    block = _block_size(matrix)
+    block = block_size_of(matrix)
     blocks = (rows, columns // block)
     slots = [
         Slot(matrix.name, torch.uint8, (*blocks, block * FORMAT_BITS[matrix.format] // 8)),
@@ -97,7 +97,7 @@ def _has_zero_points(matrix: Matrix) -> bool:
     return matrix.format == "int4" and not matrix.centered
 
 
-def _block_size(matrix: Matrix) -> int:
+def block_size_of(matrix: Matrix) -> int:
     return GROUP if _has_zero_points(matrix) else _BLOCK
 
 

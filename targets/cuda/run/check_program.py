@@ -2,6 +2,7 @@
 
 A node runs on ONNX Runtime's CPU kernel, or on a reference kernel where there is none. Each result
 is rounded to the type that it has on the GPU, so what would overflow there overflows here.
+A decode step that the GPU would give to our own kernels runs on their references.
 """
 
 from collections.abc import Callable, Sequence
@@ -14,6 +15,8 @@ from onnx import TensorProto, helper, numpy_helper
 
 from aotpack.runtime.package import Package
 from aotpack.runtime.targets import Array
+from aotpack.targets.cuda.run.decode.plan import is_planned, read_plan
+from aotpack.targets.cuda.run.decode.reference import run_plan
 from aotpack.targets.cuda.run.gpu import ONNX_TYPES
 from aotpack.targets.cuda.run.reference_kernels import REFERENCE_KERNELS
 from aotpack.targets.cuda.run.steps import UPDATED, Step
@@ -30,6 +33,7 @@ class CheckProgram:
     def __init__(self, package: Package, name: str, threads: int) -> None:
         self._model = onnx.load_model_from_string(bytes(package.view(f"cuda/{name}.onnx")))
         graph, data = self._model.graph, package.view(f"cuda/{name}.data")
+        self._plan, self._data = read_plan(package, name), data
         self.input_names = [tensor.name for tensor in graph.input]
         self._constants = {tensor.name: _read(tensor, data) for tensor in graph.initializer}
         self._nodes = [(node, list(node.input), list(node.output)) for node in graph.node]
@@ -46,8 +50,10 @@ class CheckProgram:
             table[target] = table[source]
 
     def run(self, step: Step) -> list[Array]:
-        values: dict[str, Array | None] = {**self._constants, **step.arrays}
+        values: dict[str, Any] = {**self._constants, **step.arrays}
         with np.errstate(over="ignore", invalid="ignore"):
+            if self._plan and is_planned(step):
+                return [run_plan(self._plan, self._data, values)[: step.output_rows[0]]]
             for index, (node, inputs, outputs) in enumerate(self._nodes):
                 operands = [values[name] if name else None for name in inputs]
                 if index not in self._by_node:

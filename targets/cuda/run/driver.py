@@ -5,12 +5,11 @@ import math
 import sys
 import time
 import weakref
-from collections.abc import Iterable, Sequence
-from contextlib import ExitStack
-from ctypes import addressof, byref, c_char_p, c_int, c_size_t, c_uint64, c_void_p
-from functools import cache, cached_property
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from ctypes import addressof, byref, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
+from functools import cache, cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,6 +21,30 @@ _NON_BLOCKING = 1  # a stream that does not wait for the default one
 _COPIED_BYTES = 512 << 20  # ten times an H100's cache
 _PINNED_FLOATS = 16 << 20  # the logits of 64 requests, with a vocabulary of 262,144
 _COPIES, _ROUNDS = 8, 5
+_RELAXED_CAPTURE = 2  # another thread, or the garbage collector, may free memory meanwhile
+_MAY_START_EARLY, _HOPPER = 6, (9, 0)  # programmatic dependent launch, and the first GPU with it
+
+
+class Call(NamedTuple):
+    kernel: c_void_p
+    grid: tuple[int, int, int]
+    threads: int
+    arguments: Sequence[Any]
+
+
+class _LaunchAttribute(ctypes.Structure):
+    _fields_ = (("id", c_int), ("value", c_uint64 * 8))
+
+
+class _LaunchConfig(ctypes.Structure):
+    _fields_ = (
+        ("grid", c_uint * 3),
+        ("block", c_uint * 3),
+        ("shared_bytes", c_uint),
+        ("stream", c_void_p),
+        ("attributes", ctypes.POINTER(_LaunchAttribute)),
+        ("attribute_count", c_uint),
+    )
 
 
 @cache
@@ -69,9 +92,9 @@ _context_of = cache(_Context)
 
 
 @cache
-def _module_of(context: _Context, source: Path) -> c_void_p:
-    module = c_void_p()
-    context.call("cuModuleLoadData", byref(module), compile_cubin(source, context.capability))
+def _module_of(context: _Context, source: Path, macros: tuple[tuple[str, float], ...]) -> c_void_p:
+    module, cubin = c_void_p(), compile_cubin(source, context.capability, macros)
+    context.call("cuModuleLoadData", byref(module), cubin)
     return module
 
 
@@ -93,6 +116,13 @@ class Driver:
         free, total = c_size_t(), c_size_t()
         self._call("cuMemGetInfo_v2", byref(free), byref(total))
         return free.value
+
+    def allocate(self, size: int) -> c_uint64:
+        """An address on the device, whose memory is freed with the result."""
+        address = c_uint64()
+        self._call("cuMemAlloc_v2", byref(address), c_size_t(size))
+        weakref.finalize(address, self._call, "cuMemFree_v2", c_uint64(address.value))
+        return address
 
     def allocate_pinned(self, size: int) -> Any:
         """Bytes of the host that the GPU reads and writes directly."""
@@ -127,31 +157,44 @@ class Driver:
         self.wait()
         return floats.reshape(shape)
 
-    def load_kernel(self, source: Path, name: str) -> c_void_p:
-        kernel, module = c_void_p(), _module_of(self._context, source)
+    def load_kernel(self, source: Path, name: str, macros: Mapping[str, float]) -> c_void_p:
+        kernel, module = c_void_p(), _module_of(self._context, source, tuple(macros.items()))
         self._call("cuModuleGetFunction", byref(kernel), module, name.encode())
         return kernel
 
-    def launch(self, kernel: c_void_p, blocks: int, threads: int, arguments: Sequence[Any]) -> None:
-        addresses = (c_void_p * len(arguments))(*map(addressof, arguments))
-        grid, block, shared_bytes = (blocks, 1, 1), (threads, 1, 1), 0
-        self._call(
-            "cuLaunchKernel", kernel, *grid, *block, shared_bytes, self.stream, addresses, None
-        )
+    def launch(self, call: Call, may_start_early: bool = False) -> None:
+        """A kernel that may start early must itself wait for those before it."""
+        config = _LaunchConfig(call.grid, (call.threads, 1, 1), 0, self.stream)
+        if may_start_early and self.capability >= _HOPPER:
+            config.attributes = ctypes.pointer(_LaunchAttribute(_MAY_START_EARLY, (1,)))
+            config.attribute_count = 1
+        addresses = (c_void_p * len(call.arguments))(*map(addressof, call.arguments))
+        self._call("cuLaunchKernelEx", byref(config), call.kernel, addresses, None)
+
+    def capture(self, calls: Iterable[Call]) -> Callable[[], None]:
+        """What launches them all as one CUDA graph, in which each may start early."""
+        graph, executable = c_void_p(), c_void_p()
+        self._call("cuStreamBeginCapture_v2", self.stream, _RELAXED_CAPTURE)
+        try:
+            for call in calls:
+                self.launch(call, may_start_early=True)
+        finally:
+            self._call("cuStreamEndCapture", self.stream, byref(graph))
+        self._call("cuGraphInstantiateWithFlags", byref(executable), graph, c_uint64(0))
+        self._call("cuGraphDestroy", graph)
+        replay = partial(self._call, "cuGraphLaunch", executable, self.stream)
+        weakref.finalize(replay, self._call, "cuGraphExecDestroy", executable)
+        return replay
 
     def bandwidth(self) -> float:
         """Bytes read plus bytes written in a second, by the fastest round of large copies."""
         size = min(_COPIED_BYTES, self.free_memory() // 4)
-        source, target, seconds = c_uint64(), c_uint64(), []
-        with ExitStack() as buffers:
-            for address in (source, target):
-                self._call("cuMemAlloc_v2", byref(address), c_size_t(size))
-                buffers.callback(self._call, "cuMemFree_v2", address)
-            for _ in range(_ROUNDS):
-                start = time.perf_counter()
-                self.copy([(source.value, target.value, size)] * _COPIES)
-                self.wait()
-                seconds.append(time.perf_counter() - start)
+        source, target, seconds = self.allocate(size), self.allocate(size), []
+        for _ in range(_ROUNDS):
+            start = time.perf_counter()
+            self.copy([(source.value, target.value, size)] * _COPIES)
+            self.wait()
+            seconds.append(time.perf_counter() - start)
         return 2 * size * _COPIES / min(seconds)
 
     def _copy(self, direction: str, target: int, source: int, size: int) -> None:

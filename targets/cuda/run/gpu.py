@@ -106,24 +106,38 @@ class Gpu:
         rows = ((x.data_ptr(), x.tensor_size_in_bytes() // x.shape()[0]) for x in tables)
         self.driver.copy((at + source * size, at + target * size, size) for at, size in rows)
 
-    def bind_inputs(
-        self, binding: Any, arrays: Mapping[str, Array]
-    ) -> Callable[[Mapping[str, Array]], None]:
-        """Gives inputs like these fixed places, and returns what fills them all in one copy."""
-        sizes = (array.nbytes + -array.nbytes % _ALIGNMENT for array in arrays.values())
-        *offsets, total = accumulate(sizes, initial=0)
+    def allocate_parts(self, sizes: Mapping[str, int]) -> tuple[Any, dict[str, int]]:
+        """Zeros, which last as long as the first result, and the address of each part."""
+        offsets, total = _aligned(sizes)
+        memory = self.driver.allocate(total)
+        self.driver.fill_with_zeros(memory.value, total)
+        return memory, {name: memory.value + offset for name, offset in offsets.items()}
+
+    def place_inputs(
+        self, arrays: Mapping[str, Array]
+    ) -> tuple[dict[str, int], Callable[[Mapping[str, Array]], None]]:
+        """Fixed addresses for inputs like these, and what fills them all in one copy."""
+        offsets, total = _aligned({name: array.nbytes for name, array in arrays.items()})
         staged = np.zeros(total // 4, np.int32)
-        buffer, views = self.allocate(staged.shape, "int32"), {}
-        for (name, array), offset in zip(arrays.items(), offsets, strict=True):
-            views[name] = np.ndarray(array.shape, array.dtype, staged.data, offset)
-            address = buffer.data_ptr() + offset
-            binding.bind_input(name, self.kind, self.index, array.dtype, array.shape, address)
+        buffer = self.allocate(staged.shape, "int32")
+        views = {
+            name: np.ndarray(array.shape, array.dtype, staged.data, offsets[name])
+            for name, array in arrays.items()
+        }
 
         def fill(arrays: Mapping[str, Array]) -> None:
             for name, view in views.items():
                 view[...] = arrays[name]
             self.driver.write(buffer.data_ptr(), staged)
 
+        return {name: buffer.data_ptr() + offset for name, offset in offsets.items()}, fill
+
+    def bind_inputs(
+        self, binding: Any, arrays: Mapping[str, Array]
+    ) -> Callable[[Mapping[str, Array]], None]:
+        addresses, fill = self.place_inputs(arrays)
+        for name, x in arrays.items():
+            binding.bind_input(name, self.kind, self.index, x.dtype, x.shape, addresses[name])
         return fill
 
     def bind_rows(self, binding: Any, name: str, buffer: Any, rows: int) -> None:
@@ -142,3 +156,9 @@ class Gpu:
         if PROVIDER not in session.get_providers():
             raise RuntimeError("its CUDA libraries did not load")
         return session
+
+
+def _aligned(sizes: Mapping[str, int]) -> tuple[dict[str, int], int]:
+    """The offset of each part, and their whole size."""
+    *offsets, total = accumulate((size + -size % _ALIGNMENT for size in sizes.values()), initial=0)
+    return dict(zip(sizes, offsets, strict=True)), total

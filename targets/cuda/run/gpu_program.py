@@ -8,10 +8,15 @@ import onnxruntime as ort
 
 from aotpack.runtime.package import Package
 from aotpack.runtime.targets import Array
+from aotpack.targets.cuda.run.decode.plan import is_planned, read_plan
+from aotpack.targets.cuda.run.decode.runner import DecodeRunner
 from aotpack.targets.cuda.run.gpu import LOG_ERRORS_ONLY, Gpu
+from aotpack.targets.cuda.run.refusals import AMPERE
 from aotpack.targets.cuda.run.steps import BOUNDS, UPDATED, Step, leaving_states
 
 _NO_GRAPH = -1
+# Of the free memory, for the weights' second copy. A larger model gains less from our kernels.
+_MOST_FOR_DECODE = 1 / 8
 
 
 class _Replay(NamedTuple):
@@ -52,10 +57,16 @@ class GpuProgram:
         self._captured = 0
         self._outputs: list[Any] = []  # the largest yet, which smaller batches share
         self._kept: dict[str, Any] = {}
+        self._decode: DecodeRunner | None = None
+        plan = read_plan(package, name) if gpu.driver.capability >= AMPERE else None
+        if plan and len(weights) <= _MOST_FOR_DECODE * gpu.driver.free_memory():
+            self._decode = DecodeRunner(plan, weights, settings["block_size"], gpu)
 
     def allocate(self, name: str, shape: Sequence[int], dtype: str) -> None:
         self._replays = {}
         self._kept[name] = self._gpu.allocate_pages(self._session, shape, dtype)
+        if self._decode:
+            self._decode.use_cache(name, self._kept[name].data_ptr())
 
     def copy_row(self, names: Sequence[str], source: int, target: int) -> None:
         self._gpu.copy_row([self._kept[name] for name in names], source, target)
@@ -66,6 +77,9 @@ class GpuProgram:
 
     def start(self, step: Step) -> Outputs:
         """Returns once the step is on the stream."""
+        if self._decode and is_planned(step):
+            self._decode.start(step)
+            return Outputs([self._decode.output])
         if step.batch and self._captures:
             return Outputs(self._replay(step, step.batch))
         binding = self._run_eagerly(step)

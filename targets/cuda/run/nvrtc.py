@@ -1,14 +1,18 @@
 """Compiles CUDA C++ with NVRTC, which comes with onnxruntime-gpu and needs no toolkit."""
 
 import ctypes
+import os
 import sys
+from collections.abc import Iterable
 from ctypes import byref, c_char_p, c_size_t, c_void_p
+from functools import cache
 from importlib.metadata import distributions
 from pathlib import Path
 
 _LIBRARY = "nvrtc64_130_0.dll" if sys.platform == "win32" else "libnvrtc.so.13"
 
 
+@cache
 def _load() -> ctypes.CDLL:
     """ONNX Runtime's `preload_dlls` finds NVRTC in its wheel, but NVRTC not its built-ins there."""
     for wheel in distributions(name="nvidia-cuda-nvrtc"):
@@ -18,7 +22,9 @@ def _load() -> ctypes.CDLL:
     return ctypes.CDLL(_LIBRARY)
 
 
-def compile_cubin(source: Path, capability: tuple[int, int]) -> bytes:
+def compile_cubin(
+    source: Path, capability: tuple[int, int], macros: Iterable[tuple[str, float]]
+) -> bytes:
     nvrtc, program = _load(), c_void_p()
 
     def result(kind: str) -> bytes:
@@ -32,9 +38,14 @@ def compile_cubin(source: Path, capability: tuple[int, int]) -> bytes:
         byref(program), source.read_bytes(), source.name.encode(), 0, None, None
     )
     try:
-        # Its cache would be files in the user's home.
-        options = (c_char_p * 2)(b"--gpu-architecture=sm_%d%d" % capability, b"--no-cache")
-        if nvrtc.nvrtcCompileProgram(program, len(options), options):
+        options = [
+            b"--gpu-architecture=sm_%d%d" % capability,
+            b"--no-cache",  # which would be files in the user's home
+            b"--device-as-default-execution-space",  # for generic lambdas
+            b"--include-path=" + os.fsencode(source.parent),
+            *(f"--define-macro={name}={value!r}".encode() for name, value in macros),
+        ]
+        if nvrtc.nvrtcCompileProgram(program, len(options), (c_char_p * len(options))(*options)):
             log = result("ProgramLog").decode().rstrip("\0\n")
             raise RuntimeError(f"NVRTC cannot compile {source.name}: {log}")
         return result("CUBIN")

@@ -57,7 +57,7 @@ def paged_attention(
             distance >= (local_window_size if local_window_size > 0 else length)
         )
         queries = query[start:end].reshape(-1, num_heads, head_dim)
-        result[start:end] = _attend(queries, context[0], context[1], scale, softcap, hidden, sinks)
+        result[start:end] = attend(queries, context[0], context[1], scale, softcap, hidden, sinks)
     return result
 
 
@@ -86,11 +86,11 @@ def packed_attention(
         _require(np.array_equal(token_offset.ravel()[start:end], places), "its offsets are wrong")
         q, k, v = (x[start:end].reshape(end - start, num_heads, -1) for x in (query, key, value))
         added = None if attention_bias is None else attention_bias[0, :, : len(q), : len(q)]
-        result[start:end] = _attend(q, k, v, scale, bias=added)
+        result[start:end] = attend(q, k, v, scale, bias=added)
     return result
 
 
-def _attend(
+def attend(
     q: Array,
     k: Array,
     v: Array,
@@ -137,11 +137,20 @@ def normed_rotary(
     _require(scale.dtype == cos.dtype == np.float32, "it would round between its two parts")
     _require(output_fp16 == (x.dtype == np.float16), "it would change the type")
     _require(first_position.tolist() == [0], "its rows are not the table's")
-    heads, cos, sin = x[0].astype(np.float32), cos[:, None], sin[:, None]
-    heads *= scale / np.sqrt(np.square(heads).mean(axis=-1, keepdims=True) + epsilon)
-    first, second, rest = np.split(heads, [rotary_embedding_dim // 2, rotary_embedding_dim], -1)
-    rotated = [first * cos - second * sin, second * cos + first * sin, rest]
-    return np.concatenate(rotated, axis=-1).reshape(1, len(heads), -1)
+    _require(rotary_embedding_dim == 2 * cos.shape[1], "its table has another width")
+    return rotated(rms_norm(x[0], scale, epsilon), cos, sin).reshape(*x.shape[:2], -1)
+
+
+def rms_norm(x: Array, weight: Array, epsilon: float) -> Array:
+    x = x.astype(np.float32)
+    return np.asarray(x * (weight / np.sqrt(np.square(x).mean(axis=-1, keepdims=True) + epsilon)))
+
+
+def rotated(heads: Array, cos: Array, sin: Array) -> Array:
+    """`heads` is [tokens, heads, head_dim], and the others are [tokens, pairs] in float32."""
+    pairs, cos, sin = cos.shape[1], cos[:, None], sin[:, None]
+    first, second, rest = np.split(heads, [pairs, 2 * pairs], axis=-1)
+    return np.concatenate([first * cos - second * sin, second * cos + first * sin, rest], axis=-1)
 
 
 def experts(
@@ -219,12 +228,12 @@ def _expanded(
     if zero_points is None:
         levels = values.astype(np.float32) - 128
     else:
-        zeros = _unpacked(zero_points)[:, : scales.shape[1]]
-        levels = _unpacked(values) - zeros.repeat(block_size, axis=1)
+        zeros = unpacked(zero_points)[:, : scales.shape[1]]
+        levels = unpacked(values) - zeros.repeat(block_size, axis=1)
     return np.asarray(levels * scales.astype(np.float32).repeat(block_size, axis=1))
 
 
-def _unpacked(rows: Array) -> Array:
+def unpacked(rows: Array) -> Array:
     return np.stack([rows & 15, rows >> 4], axis=-1).reshape(len(rows), -1).astype(np.float32)
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from aotpack.runtime.targets import Array, Draw
-from aotpack.targets.cuda.run.driver import Driver
+from aotpack.targets.cuda.run.driver import Call, Driver
 
 _THREADS = 1024
 _DRAW = np.dtype(  # as in sampler.cu
@@ -29,7 +29,7 @@ class Sampler:
 
     def __init__(self, driver: Driver, most_draws: int) -> None:
         self._driver = driver
-        self._kernel = driver.load_kernel(Path(__file__).with_suffix(".cu"), "sample_tokens")
+        self._kernel = driver.load_kernel(Path(__file__).with_suffix(".cu"), "sample_tokens", {})
         self._draws = np.frombuffer(driver.allocate_pinned(most_draws * _DRAW.itemsize), _DRAW)
 
     def start(self, logits: int, vocab_size: int, draws: Sequence[Draw]) -> Array:
@@ -39,7 +39,7 @@ class Sampler:
         if draws:
             used[:] = [_fields(draw, vocab_size) for draw in draws]
             arguments = c_void_p(logits), c_int(vocab_size), c_void_p(used.ctypes.data)
-            self._driver.launch(self._kernel, len(draws), _THREADS, arguments)
+            self._driver.launch(Call(self._kernel, (len(draws), 1, 1), _THREADS, arguments))
         return used["token"]
 
 

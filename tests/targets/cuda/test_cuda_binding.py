@@ -13,56 +13,15 @@ from aotpack.runtime.package import Package
 from aotpack.runtime.params.engine import EngineOptions
 from aotpack.targets.cuda.build.lowerings import LOWERINGS
 from aotpack.targets.cuda.run import executor
-from aotpack.targets.cuda.run.gpu import Gpu, ort
 from aotpack.targets.cuda.run.gpu_program import GpuProgram
 from aotpack.targets.cuda.run.shapes import Pages
 from aotpack.targets.cuda.run.steps import BOUNDS, Step, make_step
 from aotpack.targets.cuda.run.warm_up import usual_steps
 
+from .emulator.host import Host
+
 PAGES = Pages(block_size=256, spare_block=99, most_prompt_rows=20)
 NAMES = ["token_ids", "block_table", "paging.query_starts", "paging.past_lengths", BOUNDS]
-
-
-class CapturingSession(ort.InferenceSession):
-    """As the CUDA provider does, it runs a graph three times when it first meets its number."""
-
-    met = frozenset(["-1"])
-
-    def run_with_iobinding(self, binding, options):
-        number = options.get_run_config_entry("gpu_graph_id")
-        for _ in range(1 if number in self.met else 3):
-            super().run_with_iobinding(binding, options)
-        self.met |= {number}
-
-
-class HostDriver:
-    capability = 9, 0
-
-    def wait(self):
-        pass
-
-    def fill_with_zeros(self, address, size):
-        ctypes.memset(address, 0, size)
-
-    def copy(self, spans):
-        for source, target, size in spans:
-            ctypes.memmove(target, source, size)
-
-    def write(self, address, array):
-        ctypes.memmove(address, array.ctypes.data, array.nbytes)
-
-    def read(self, address, shape):
-        floats = np.empty(shape, np.float32)
-        ctypes.memmove(floats.ctypes.data, address, floats.nbytes)
-        return floats
-
-
-class Host(Gpu):
-    kind = "cpu"
-    driver = HostDriver()
-
-    def open_session(self, model, options, is_decoder):
-        return CapturingSession(model, options, ["CPUExecutionProvider"]), True
 
 
 @pytest.fixture(scope="module")

@@ -17,6 +17,7 @@ from aotpack.builder.conformance.op_checks import CompiledCases
 from aotpack.builder.conformance.primitive_cases import PRIMITIVE_CASES
 from aotpack.runtime.package import Package
 from support.checkpoints import write_text_model
+from support.decode_checkpoints import DECODE_MODELS
 from support.vision_checkpoints import VISION_MODELS
 
 from .mock.libraries import PROVIDER, build_libraries
@@ -31,6 +32,7 @@ pytestmark = [
 MIB, GIB = 1 << 20, 1 << 30
 QUANTIZED = [
     ("qwen3", "int8"),
+    ("qwen3_aligned", "int8"),  # which has our own decode kernels
     ("llama", "int4"),
     ("qwen3_moe", "int4"),
     ("qwen3_vl_moe", "int8"),
@@ -192,6 +194,28 @@ def test_a_step_is_waited_for_once_and_copies_back_only_logits_that_are_read(
     assert (record.replays, record.waits, record.reads) == (4, 4, reads)
     assert not [kernel for kernel in record.kernels if "Sanitize" in kernel]
     assert record.launches == 4 - reads and ("sample_tokens" in record.kernels) == (not reads)
+
+
+@on_each_gpu
+def test_our_kernels_take_the_decode_steps_of_up_to_16_requests(sm, served):
+    decodes = served("qwen3_aligned", "int8", sm).decodes
+    assert [x.requests for x in decodes if "attention" in x.again.kernels] == list(range(1, 17))
+
+
+@pytest.mark.parametrize(("sm", "weights"), [(80, "int8"), (120, "int4")])
+@pytest.mark.parametrize("name", DECODE_MODELS)
+def test_our_kernels_compile_and_launch_for_each_form(name, sm, weights, run, package):
+    record = run("steps_with", package(name, weights, "cuda"), {}, sm=sm)
+    assert {"embedding", "linear", "attention"} <= set(record.kernels) and not record.faults
+
+
+@pytest.mark.parametrize(("sm", "room", "is_ours"), [(90, 9, True), (90, 7, False), (75, 9, False)])
+def test_our_kernels_need_sm_80_and_room_for_eight_times_the_weights(
+    sm, room, is_ours, run, package
+):
+    path = package("qwen3_aligned", "int8", "cuda")
+    free = room * len(Package.open(path).view("cuda/decoder.data"))
+    assert ("attention" in run("steps_with_free_memory", path, free, sm=sm).kernels) == is_ours
 
 
 @on_each_gpu

@@ -180,6 +180,20 @@ CUresult cuLaunchKernel(CUfunction function, unsigned grid_x, unsigned grid_y, u
   return launch(function, grid, block, shared_size, stream);
 }
 
+CUresult cuLaunchKernelEx(const CUlaunchConfig *config, CUfunction function, void **arguments,
+                          void **extra) {
+  REQUIRE_CONTEXT();
+  for (unsigned i = 0; i < config->numAttrs; i++) {
+    bool is_early = config->attrs[i].id == CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+    if (!is_early || device_attribute(CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) < 9) {
+      return refuse(__func__, "with an attribute that this GPU lacks", CUDA_ERROR_INVALID_VALUE);
+    }
+  }
+  dim3 grid = {config->gridDimX, config->gridDimY, config->gridDimZ};
+  dim3 block = {config->blockDimX, config->blockDimY, config->blockDimZ};
+  return launch(function, grid, block, config->sharedMemBytes, config->hStream);
+}
+
 CUresult cuModuleLoadData(CUmodule *module, const void *image) {
   REQUIRE_CONTEXT();
   return memcmp(image, ELFMAG, SELFMAG) ? CUDA_ERROR_INVALID_IMAGE : CUDA_SUCCESS;
@@ -194,3 +208,30 @@ CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute,
   if (attribute != CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES) return CUDA_SUCCESS;
   return allow_shared_memory(function, value);
 }
+
+// Graphs. An executable is its graph, which is never freed.
+
+CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode mode) {
+  begin_capture(stream);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuStreamEndCapture(CUstream stream, CUgraph *graph) {
+  *graph = end_capture();
+  return CUDA_SUCCESS;
+}
+
+CUresult cuGraphInstantiateWithFlags(CUgraphExec *executable, CUgraph graph,
+                                     unsigned long long flags) {
+  *executable = (CUgraphExec)graph;
+  return CUDA_SUCCESS;
+}
+
+CUresult cuGraphLaunch(CUgraphExec executable, CUstream stream) {
+  replay((CUgraph)executable);
+  return CUDA_SUCCESS;
+}
+
+CUresult cuGraphDestroy(CUgraph graph) { return CUDA_SUCCESS; }
+
+CUresult cuGraphExecDestroy(CUgraphExec executable) { return CUDA_SUCCESS; }

@@ -56,12 +56,17 @@ def _prefill(llm, rows):
     return {"rows": rows} | take_activity()
 
 
-def steps_with(path, params):
+def steps_with(path, params, **options):
     """A prompt and three decode steps."""
-    with LLM(path, device="cuda") as llm:
+    with LLM(path, device="cuda", **options) as llm:
         take_activity()
         llm.generate([[5] * 40], SamplingParams(max_tokens=4, ignore_eos=True, **params))
         return take_activity()
+
+
+def steps_with_free_memory(path, free):
+    Driver.free_memory = lambda _: free
+    return steps_with(path, {}, kv_cache_memory=16 << 20)
 
 
 def run_case(path, steps_path, blocks):
