@@ -31,6 +31,7 @@ class EngineKeywords(TypedDict, total=False):
     enable_prefix_caching: bool
     speculative_config: Mapping[str, Any] | None
     split_special_tokens: bool
+    chat_template: str | None
     min_pixels: int | None
     max_pixels: int | None
     fps: float | None
@@ -53,6 +54,7 @@ class EngineOptions:
     enable_prefix_caching: bool = True
     speculative_config: Mapping[str, Any] | None = None
     split_special_tokens: bool = False
+    chat_template: str | None = None  # Jinja, in place of the package's
     min_pixels: int | None = None
     max_pixels: int | None = None
     fps: float | None = None
