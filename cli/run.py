@@ -3,7 +3,6 @@
 import json
 from contextlib import suppress
 from dataclasses import fields
-from functools import partial
 from typing import Any
 
 import click
@@ -79,6 +78,8 @@ def run(file: str, **options: Any) -> None:
     """Serve a package over OpenAI's HTTP API."""
     own = ServerOptions(**{field.name: options.pop(field.name) for field in fields(ServerOptions)})
     engine = EngineOptions(**{name: options.pop(name) for name in _ENGINE_OPTIONS & options.keys()})
-    from aotpack.runtime.server.serve import serve
+    from aotpack.runtime.server.loading import Source
+    from aotpack.runtime.server.serve import serve, set_up_log
 
-    serve(partial(take_package, file, options, private=True), engine, own)
+    set_up_log()
+    serve([Source(file, lambda: take_package(file, dict(options), private=True))], engine, own)

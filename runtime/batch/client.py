@@ -12,8 +12,8 @@ from starlette.types import Message
 from aotpack.runtime.errors import EngineError
 from aotpack.runtime.server.errors import HttpError, as_http_error
 from aotpack.runtime.server.handler import Json
+from aotpack.runtime.server.models import Models
 from aotpack.runtime.server.routes import ALIASES, POST_ROUTES
-from aotpack.runtime.server.service import Service
 
 _BODIES = {path: TypeAdapter[Any](route.body) for path, route in POST_ROUTES.items()}
 _TRY_AGAIN = 429
@@ -21,8 +21,8 @@ _LONGEST_WAIT_SECONDS = 1  # room is also made when a picture has been decoded
 
 
 class Client:
-    def __init__(self, service: Service) -> None:
-        self.service = service
+    def __init__(self, models: Models) -> None:
+        self._models, (self.service,) = models, models.services
         self._turn = asyncio.Lock()
         self._one_ended = asyncio.Event()
 
@@ -54,7 +54,8 @@ class Client:
     async def _answer(self, path: str, request: Any) -> Json:
         kind = POST_ROUTES[ALIASES.get(path, path)].handler
         try:
-            response = await kind(self.service, request).work(_never_sent)
+            service = self._models.resolve(request.model)
+            response = await kind(service, request).work(_never_sent)
         except Exception as error:
             raise as_http_error(error, kind.prompt_field) from None
         assert response

@@ -17,8 +17,9 @@ from aotpack.runtime.batch.results import open_results, result_id
 from aotpack.runtime.errors import RequestError
 from aotpack.runtime.package import Package
 from aotpack.runtime.params.engine import EngineOptions
+from aotpack.runtime.server.models import Models
 from aotpack.runtime.server.options import ServerOptions
-from aotpack.runtime.server.service import Service, open_frontend
+from aotpack.runtime.server.service import default_name, open_frontend
 
 _SPARE_REQUESTS = 16  # beyond those that run, so that one is ready when another ends
 _OPEN_BYTES = 64 << 20  # no more are begun while the open inputs hold this much
@@ -91,12 +92,10 @@ async def _serve(
     options: ServerOptions,
     finish: Finish,
 ) -> None:
-    with closing(Service(package, frontend, options)) as service:
-        try:
-            await job.check(client := Client(service))
-            await _keep_full(job, inputs, client, finish)
-        finally:
-            frontend.close()  # while the loop is still there to receive the engine's last events
+    with closing(Models(options)) as models:
+        models.add(package, frontend, options.served_model_name or (default_name(package),))
+        await job.check(client := Client(models))
+        await _keep_full(job, inputs, client, finish)
 
 
 async def _keep_full(

@@ -14,13 +14,15 @@ from starlette.responses import Response
 
 from aotpack.runtime.server import openapi, page
 from aotpack.runtime.server.errors import HttpError, as_http_error
+from aotpack.runtime.server.handler import Handler
+from aotpack.runtime.server.metrics import AllMetrics
 from aotpack.runtime.server.middleware import AuthMiddleware, BodyBudget, GuardedRoute
+from aotpack.runtime.server.models import Models
 from aotpack.runtime.server.options import ServerOptions
 from aotpack.runtime.server.routes import ALIASES, POST_ROUTES
-from aotpack.runtime.server.service import Service
 
 
-def create_app(service: Service, options: ServerOptions) -> FastAPI:
+def create_app(models: Models, options: ServerOptions) -> FastAPI:
     app = FastAPI(
         title="aotpack",
         version=version("aotpack"),
@@ -30,17 +32,17 @@ def create_app(service: Service, options: ServerOptions) -> FastAPI:
         responses={"4XX": {"model": openapi.Failure, "description": "The request is refused"}},
         exception_handlers={HTTPException: _refuse},
     )
-    app.state.service = service
+    app.state.models = models
     app.state.max_body_size = options.max_body_size
     app.router.route_class = GuardedRoute
     for path in (*POST_ROUTES, *ALIASES):
         name, body, handler = POST_ROUTES[ALIASES.get(path, path)]
         add = app.router.post(path, name=name, include_in_schema=path not in ALIASES)
-        add(_endpoint(service, body, handler))
-    _add_model_routes(app.router, service)
-    _add_operations_routes(app.router, service)
-    page.add_page_routes(app.router, service)
-    openapi.add_limits(app.openapi(), service)
+        add(_endpoint(models, body, handler))
+    _add_model_routes(app.router, models)
+    _add_operations_routes(app.router, models)
+    page.add_page_routes(app.router, models)
+    openapi.add_limits(app.openapi(), models)
     app.add_middleware(BodyBudget, options.max_body_size)
     if options.api_key:
         app.add_middleware(AuthMiddleware, options.api_key, {"/health", "/metrics", *page.FILES})
@@ -58,17 +60,18 @@ async def _refuse(request: Request, error: Exception) -> Response:
     return as_http_error(error).response()
 
 
-def _endpoint(service: Service, body: Any, handler: Callable[..., Response]) -> Callable[..., Any]:
+def _endpoint(models: Models, body: Any, handler: type[Handler[Any]]) -> Callable[..., Any]:
     async def endpoint(request: body) -> Response:
-        return handler(service, request)
+        return handler(models.resolve(request.model, handler.task), request)
 
     return endpoint
 
 
-def _add_model_routes(router: APIRouter, service: Service) -> None:
+def _add_model_routes(router: APIRouter, models: Models) -> None:
     started = int(time.time())
 
     def card(name: str) -> dict[str, Any]:
+        service = models.resolve(name)
         return {
             "id": name,
             "object": "model",
@@ -81,24 +84,24 @@ def _add_model_routes(router: APIRouter, service: Service) -> None:
     @router.get("/v1/models")
     @router.get("/v1/models/", include_in_schema=False)
     async def list_models() -> dict[str, Any]:
-        return {"object": "list", "data": [card(name) for name in service.names]}
+        return {"object": "list", "data": [card(name) for name in models.names]}
 
     @router.get("/v1/models/{model:path}")
     async def retrieve_model(model: str) -> dict[str, Any]:
-        service.check_model(model)
         return card(model)
 
 
-def _add_operations_routes(router: APIRouter, service: Service) -> None:
+def _add_operations_routes(router: APIRouter, models: Models) -> None:
     @router.get("/health")
     async def health() -> Response:
-        if reason := service.client.health_error:
-            raise HttpError(503, reason)
+        for service in models.services:
+            if reason := service.client.health_error:
+                raise HttpError(503, f"{service.names[0]}: {reason}")
         return Response()
 
     @router.get("/metrics")
     async def metrics() -> Response:
-        text = generate_latest(service.metrics.registry)
+        text = generate_latest(AllMetrics(service.metrics for service in models.services))
         return Response(text, media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     @router.get("/version")

@@ -33,7 +33,6 @@ class Handler(Response, ABC, Generic[RequestBody]):
 
     def __init__(self, service: Service, request: RequestBody) -> None:
         super().__init__()
-        service.check_model(request.model)
         if self.task:
             require_task(service.frontend.model, self.task)
         self.service, self.frontend, self.request = service, service.frontend, request
@@ -51,14 +50,15 @@ class Handler(Response, ABC, Generic[RequestBody]):
         }
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        answering = asyncio.create_task(self._answer(scope, receive, send))
-        leaving = asyncio.create_task(_until_disconnect(receive))
-        try:
-            await asyncio.wait((answering, leaving), return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            leaving.cancel()
-            answering.cancel()
-            await asyncio.wait([answering])  # the body counts against its budget until then
+        with self.service.in_use():
+            answering = asyncio.create_task(self._answer(scope, receive, send))
+            leaving = asyncio.create_task(_until_disconnect(receive))
+            try:
+                await asyncio.wait((answering, leaving), return_when=asyncio.FIRST_COMPLETED)
+            finally:
+                leaving.cancel()
+                answering.cancel()
+                await asyncio.wait([answering])  # the body counts against its budget until then
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:

@@ -1,9 +1,8 @@
 """Prometheus metrics under vLLM's names, and the periodic line in the log."""
 
-import asyncio
 import logging
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -16,6 +15,7 @@ _LABELS = ("model_name", "engine")
 _ACCEPTED = "spec_decode_num_accepted_tokens"
 _SECONDS = [step * 10.0**power for power in range(-3, 3) for step in (1, 1.5, 2.5, 4, 5, 7.5)]
 _TOKENS = [step * 10.0**power for power in range(6) for step in (1, 2, 5)]
+_PROCESS = ProcessCollector(registry=None)
 
 logger = logging.getLogger("aotpack")
 
@@ -24,9 +24,9 @@ class Metrics(Collector):
     def __init__(self, model_name: str, stats: Callable[[], Stats]) -> None:
         self._labels = (model_name, "0")
         self._stats = stats
+        self._last_logged = stats(), time.monotonic()
         self.registry = CollectorRegistry()
         self.registry.register(self)
-        ProcessCollector(registry=self.registry)
 
         make = self._histogram
         self.first_token = make("time_to_first_token_seconds", "From arrival to the first token.")
@@ -89,29 +89,41 @@ class Metrics(Collector):
             family.add_metric((*self._labels, str(position)), value)
         return family
 
-    async def log_throughput(self, interval: float) -> None:
-        """Says nothing while the engine is idle."""
-        before, since = self._stats(), time.monotonic()
-        while True:
-            await asyncio.sleep(interval)
-            stats, now = self._stats(), time.monotonic()
-            if stats.steps > before.steps or stats.running:
-                logger.info(
-                    "Prompt throughput: %.1f tokens/s, generation throughput: %.1f tokens/s, "
-                    "running: %d, waiting: %d, KV cache usage: %.1f%%, prefix cache hits: %.1f%%",
-                    (stats.prompt_tokens - before.prompt_tokens) / (now - since),
-                    (stats.generation_tokens - before.generation_tokens) / (now - since),
-                    stats.running,
-                    stats.waiting,
-                    100 * _cache_use(stats),
-                    100 * stats.prefix_cache_hits / max(1, stats.prefix_cache_queries),
-                )
-            before, since = stats, now
+    def log_throughput(self, names_the_model: bool) -> None:
+        """Since the last call. It says nothing while the engine is idle."""
+        stats, now = self._stats(), time.monotonic()
+        (before, since), self._last_logged = self._last_logged, (stats, now)
+        if stats.steps > before.steps or stats.running:
+            logger.info(
+                "%sPrompt throughput: %.1f tokens/s, generation throughput: %.1f tokens/s, "
+                "running: %d, waiting: %d, KV cache usage: %.1f%%, prefix cache hits: %.1f%%",
+                f"{self._labels[0]}: " if names_the_model else "",
+                (stats.prompt_tokens - before.prompt_tokens) / (now - since),
+                (stats.generation_tokens - before.generation_tokens) / (now - since),
+                stats.running,
+                stats.waiting,
+                100 * _cache_use(stats),
+                100 * stats.prefix_cache_hits / max(1, stats.prefix_cache_queries),
+            )
 
     def _histogram(self, name: str, meaning: str, buckets: Sequence[float] = _SECONDS) -> Histogram:
         edges = [round(edge, 6) for edge in buckets]
         family = Histogram(f"vllm:{name}", meaning, _LABELS, buckets=edges, registry=self.registry)
         return family.labels(*self._labels)
+
+
+class AllMetrics(Collector):
+    """The process's, and each model's. A name may come only once, with all its samples."""
+
+    def __init__(self, of_models: Iterable[Metrics]) -> None:
+        self._collectors = [_PROCESS, *(metrics.registry for metrics in of_models)]
+
+    def collect(self) -> Iterable[Metric]:
+        families: dict[str, Metric] = {}
+        for family in (each for collector in self._collectors for each in collector.collect()):
+            if families.setdefault(family.name, family) is not family:
+                families[family.name].samples += family.samples
+        return families.values()
 
 
 def _cache_use(stats: Stats) -> float:

@@ -14,7 +14,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from aotpack.runtime.server.errors import HttpError, as_http_error
 from aotpack.runtime.server.json_limits import parse_json
-from aotpack.runtime.server.service import Service
+from aotpack.runtime.server.models import Models
 from aotpack.runtime.sizes import format_size
 
 MAX_FULL_BODIES = 16  # open requests may hold this many times --max-body-size between them
@@ -107,8 +107,8 @@ class _BoundedRequest(Request):
         """Validated already, since FastAPI would do that on the event loop."""
         if len(text := await self.body()) <= SMALL_BODY:
             return self._validated(text)
-        service: Service = self.app.state.service
-        return await service.run_in_thread(self._validated, text, pool="body")
+        models: Models = self.app.state.models
+        return await models.resources.run_in_thread(self._validated, text, pool="body")
 
     async def _receive_body(self) -> bytes:
         # A page on another site can post any other type without the browser asking us first.

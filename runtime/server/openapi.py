@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from aotpack.runtime.params.sampling import RANGES
-from aotpack.runtime.server.service import Service
+from aotpack.runtime.server.models import Models
 
 _CHAT = {"messages": [{"role": "user", "content": "Hello"}]}
 _EXAMPLES = {
@@ -32,7 +32,7 @@ class Failure(BaseModel):
     error: Error
 
 
-def add_limits(document: dict[str, Any], service: Service) -> None:
+def add_limits(document: dict[str, Any], models: Models) -> None:
     for path, example in _EXAMPLES.items():
         forms = document["paths"][path]["post"]["requestBody"]["content"]
         forms["application/json"]["example"] = example
@@ -40,7 +40,7 @@ def add_limits(document: dict[str, Any], service: Service) -> None:
         for name, field in schema["properties"].items():
             first_form = field.get("anyOf", [field])[0]
             if name == "model":
-                first_form["enum"] = list(service.names)
+                first_form["enum"] = models.names
             elif name in RANGES and first_form["type"] != "boolean":
                 low, high, _ = RANGES[name]
                 for key, bound in (("minimum", low), ("maximum", high)):

@@ -6,7 +6,8 @@ import logging
 import signal
 import socket
 import string
-from collections.abc import Callable
+import sys
+from collections.abc import Sequence
 from contextlib import closing
 from ipaddress import ip_address
 from types import FrameType
@@ -14,14 +15,13 @@ from urllib.parse import quote
 
 import uvicorn
 
-from aotpack.runtime.api.frontend import Frontend
 from aotpack.runtime.errors import OptionError
-from aotpack.runtime.package import Package
 from aotpack.runtime.params.engine import EngineOptions
 from aotpack.runtime.server.app import create_app
 from aotpack.runtime.server.errors import HttpError
+from aotpack.runtime.server.loading import Loaded, Loader, Source
+from aotpack.runtime.server.models import Models
 from aotpack.runtime.server.options import ServerOptions
-from aotpack.runtime.server.service import Service, open_frontend
 
 STALLED_READER_SECONDS = 120
 # Longer than load balancers keep an idle connection, so that they never reuse one as it closes.
@@ -31,35 +31,42 @@ _SAFE_IN_LOG = string.punctuation.replace('"', "")
 logger = logging.getLogger("aotpack")
 
 
-def serve(
-    open_package: Callable[[], Package], engine_options: EngineOptions, options: ServerOptions
-) -> None:
+def serve(sources: Sequence[Source], engine_options: EngineOptions, options: ServerOptions) -> None:
     """Returns once SIGTERM or SIGINT has come and the open requests have ended."""
-    _set_up_log()
+    loader = Loader(sources, engine_options)
     # The port first: learning that it is taken should not wait for a large model to load.
     with _bind(options) as listener:
-        package = open_package()
-        with closing(open_frontend(package, engine_options)) as frontend:
-            asyncio.run(_serve(package, frontend, listener, options))
+        asyncio.run(_serve(loader.load_all(options.served_model_name), loader, listener, options))
 
 
 async def _serve(
-    package: Package, frontend: Frontend, listener: socket.socket, options: ServerOptions
+    loaded: list[Loaded], loader: Loader, listener: socket.socket, options: ServerOptions
 ) -> None:
-    with closing(Service(package, frontend, options)) as service:
-        server = _Server(service, options)
-        reporting = asyncio.create_task(service.metrics.log_throughput(options.log_stats_interval))
+    with closing(Models(options)) as models:
+        while loaded:  # emptied, so that nothing here keeps a package that is later replaced
+            models.add(*loaded.pop(0))
+        if sys.platform != "win32":
+            asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, loader.ask_to_reload)
+        duties = loader.reload_when_asked(models), _log_throughput(models, options)
+        tasks = [asyncio.create_task(duty) for duty in duties]
         try:
-            await server.serve([listener])
+            await _Server(models, options).serve([listener])
         finally:
-            reporting.cancel()
-            frontend.close()  # while the loop is still there to receive the engine's last events
+            for task in tasks:
+                task.cancel()
+
+
+async def _log_throughput(models: Models, options: ServerOptions) -> None:
+    while True:
+        await asyncio.sleep(options.log_stats_interval)
+        for index in range(len(models.services)):
+            models.services[index].metrics.log_throughput(names_the_model=len(models.services) > 1)
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, service: Service, options: ServerOptions) -> None:
+    def __init__(self, models: Models, options: ServerOptions) -> None:
         config = uvicorn.Config(
-            create_app(service, options),
+            create_app(models, options),
             ws="none",
             lifespan="off",
             log_config=None,
@@ -68,7 +75,7 @@ class _Server(uvicorn.Server):
             timeout_keep_alive=KEEP_ALIVE_SECONDS,
         )
         super().__init__(config)
-        self._service = service
+        self._models = models
         self._options = options
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
@@ -79,9 +86,10 @@ class _Server(uvicorn.Server):
             raise _cannot_listen(self._options, error) from None
         gc.freeze()  # a full collection would otherwise walk every module, with the engine stopped
         host, port = sockets[0].getsockname()[:2]
-        device = self._service.frontend.engine.executor.device
         address = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-        logger.info("Serving %s on %s at http://%s", self._service.names[0], device, address)
+        for service in self._models.services:
+            device = service.frontend.engine.executor.device
+            logger.info("Serving %s on %s at http://%s", service.names[0], device, address)
         if not self._options.api_key and not ip_address(host).is_loopback:
             logger.warning("There is no --api-key, so anyone who can reach this port can use it.")
 
@@ -91,11 +99,14 @@ class _Server(uvicorn.Server):
         self.should_exit = True
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        client, timeout = self._service.client, self._options.shutdown_timeout
-        logger.info("Draining %d open requests, for up to %g seconds.", client.load, timeout)
+        services, timeout = self._models.services, self._options.shutdown_timeout
+        clients = [service.client for service in (*services, *self._models.draining)]
+        load = sum(client.load for client in clients)
+        logger.info("Draining %d open requests, for up to %g seconds.", load, timeout)
         draining = asyncio.create_task(super().shutdown(sockets))
         await asyncio.wait([draining], timeout=timeout)
-        client.fail_all(HttpError(503, "the server is shutting down"))
+        for client in clients:
+            client.fail_all(HttpError(503, "the server is shutting down"))
         await asyncio.wait([draining], timeout=1)
         # Those left are not reading, or have yet to finish sending.
         for connection in list(self.server_state.connections):
@@ -128,7 +139,7 @@ def _cannot_listen(options: ServerOptions, error: Exception) -> OptionError:
     return OptionError(f"cannot listen on --host {options.host} --port {options.port}: {reason}")
 
 
-def _set_up_log() -> None:
+def set_up_log() -> None:
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logger.setLevel(logging.INFO)
     access = logging.getLogger("uvicorn.access")

@@ -8,7 +8,7 @@ from fastapi import APIRouter
 from starlette.responses import Response
 
 from aotpack.runtime.package.tasks import tasks_of
-from aotpack.runtime.server.service import Service
+from aotpack.runtime.server.models import Models
 
 FILES = {
     "/": ("index.html", "text/html"),
@@ -26,12 +26,13 @@ _HEADERS = {
 }
 
 
-def add_page_routes(router: APIRouter, service: Service) -> None:
+def add_page_routes(router: APIRouter, models: Models) -> None:
     for path, (name, media_type) in FILES.items():
         router.add_api_route(path, _file(name, media_type), include_in_schema=False)
 
     @router.get("/package")
-    async def describe_package() -> dict[str, Any]:
+    async def describe_package(model: str | None = None) -> dict[str, Any]:
+        service = models.resolve(model or models.names[0])
         frontend = service.frontend
         manifest = frontend.manifest
         return {
