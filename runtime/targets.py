@@ -149,7 +149,10 @@ class PagedSnapshotExecutor(SnapshotExecutor, Protocol):
 
 
 class DeviceMemoryExecutor(Executor, Protocol):
-    """What an executor adds if its cache is not in the host's memory."""
+    """What an executor adds if its cache is not in the host's memory.
+
+    It may add `memory_use()` too, which gives the device's bytes and those that it has taken.
+    """
 
     def free_memory(self) -> int | None:
         """Bytes, with the weights loaded. None where it runs on the host after all."""

@@ -1,12 +1,15 @@
 """A loaded package with its engine running: what the Python API and the server share."""
 
+import random
 from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import cached_property, partial
 from numbers import Integral
 from typing import TYPE_CHECKING
 
 from aotpack.runtime.api.draft_package import open_draft_package
+from aotpack.runtime.engine.banned_tokens import BannedTokens
 from aotpack.runtime.engine.caches.sizing import resolve_max_model_len
 from aotpack.runtime.engine.core import Engine
 from aotpack.runtime.engine.draft_model import DraftModel
@@ -38,6 +41,7 @@ class Frontend:
         self, package: Package, options: EngineOptions, *, trust_grammars: bool = True
     ) -> None:
         self.options, self._trusts_grammars = options, trust_grammars
+        self._seeds = None if options.seed is None else random.Random(options.seed)
         package.check_members()
         self.manifest = package.manifest
         self.model = package.manifest["model"]
@@ -76,10 +80,15 @@ class Frontend:
         """
         if not isinstance(params, SamplingParams):
             raise RequestError(f"params must be a SamplingParams, not {params!r}", "params")
+        prompt = self._truncated(prompt, params)
         self._check_length(prompt, room=0 if params.max_tokens == 0 else 1)
         self.prompts.checked_ids(list(params.logit_bias), "logit_bias")
         self.prompts.checked_ids(list(params.stop_token_ids), "stop_token_ids")
+        self.prompts.checked_ids(list(params.allowed_token_ids or ()), "allowed_token_ids")
         params = params._with_defaults(self.model["sampling_defaults"])
+        if self._seeds and params.seed is None:
+            params = replace(params, seed=self._seeds.getrandbits(64))
+        banned = BannedTokens.of(params, self.prompts.tokenizer)
         if params.structured_outputs and not grammar:
             grammar = self.grammar_compiler.compile(grammar_spec(params.structured_outputs))
         longest = min(self.engine.max_model_len, self._room_in_positions(prompt))
@@ -94,6 +103,7 @@ class Frontend:
                 end_ids=self.model["end_token_ids"],
                 max_model_len=longest,
                 grammar=grammar,
+                banned=banned,
             )
             for index in range(params.n)
         ]
@@ -126,6 +136,25 @@ class Frontend:
 
     def close(self) -> None:
         self.thread.close()
+
+    def _truncated(self, prompt: Prompt, params: SamplingParams) -> Prompt:
+        kept, limit, field = (
+            params.truncate_prompt_tokens,
+            self.engine.max_model_len,
+            "truncate_prompt_tokens",
+        )
+        if kept == -1:
+            answer = params.max_tokens
+            kept = limit - (1 if answer is None or answer >= limit else answer)
+        if kept and kept > limit:
+            raise RequestError(
+                f"{field} must be at most {limit} (--max-model-len), not {kept}", field
+            )
+        if not kept or len(prompt.token_ids) <= kept:
+            return prompt
+        if prompt.images:
+            raise RequestError(f"{field} cannot cut a prompt that has images or video", field)
+        return replace(prompt, token_ids=prompt.token_ids[-kept:])
 
     def _check_dimensions(self, asked: int) -> None:
         """Few Matryoshka models say that they are, so one that lists no widths may have any."""

@@ -26,7 +26,12 @@ _OPEN_BYTES = 64 << 20  # no more are begun while the open inputs hold this much
 # These change no answer, so a batch that ran out of memory may resume with others.
 _FREE_TO_CHANGE = {
     *("device", "threads", "max_num_seqs", "max_num_batched_tokens", "kv_cache_memory"),
-    *("enable_prefix_caching", "speculative_config", "limit_mm_per_prompt"),
+    *(
+        "gpu_memory_utilization",
+        "enable_prefix_caching",
+        "speculative_config",
+        "limit_mm_per_prompt",
+    ),
     *("allowed_media_domains", "allowed_local_media_path"),
 }
 

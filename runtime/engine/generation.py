@@ -4,6 +4,7 @@ from collections.abc import Collection
 
 from tokenizers import Tokenizer
 
+from aotpack.runtime.engine.banned_tokens import BannedTokens
 from aotpack.runtime.engine.grammars.constraint import Constraint, Grammar
 from aotpack.runtime.engine.request import Listener, Prompt, Request
 from aotpack.runtime.engine.sampler import NOT_FINITE_MESSAGE, Sampler, logprobs_of, require_finite
@@ -30,12 +31,14 @@ class Generation(Request):
         end_ids: Collection[int],
         max_model_len: int,
         grammar: Grammar | None = None,
+        banned: BannedTokens | None = None,
     ) -> None:
         super().__init__(prompt, listener)
         self.params = params
         self.index = index
         self.prompt_logprobs: list[float] = []
         self.prompt_top_logprobs: list[dict[int, float]] = []
+        self.prompt_ranks: list[int] = []  # from 1, for the likeliest token
         if params.prompt_logprobs is not None:
             self.first_wanted = 0
         self._stream = stream
@@ -43,7 +46,7 @@ class Generation(Request):
         self._max_length = max_model_len
         if params.max_tokens is not None:
             self._max_length = min(max_model_len, len(self.token_ids) + params.max_tokens)
-        self._sampler = Sampler(params, index, self.token_ids, self.stop_ids)
+        self._sampler = Sampler(params, index, self.token_ids, self.stop_ids, banned)
         self._constraint = Constraint(grammar) if grammar else None
         self._raw_logits: Array | None = None  # while a draw is under way, for its logprobs
         self._detokenizer = Detokenizer(tokenizer, self.token_ids, params.skip_special_tokens)
@@ -136,6 +139,7 @@ class Generation(Request):
         logprob, top = logprobs_of(logits, token, self.params.prompt_logprobs or 0)
         self.prompt_logprobs.append(logprob)
         self.prompt_top_logprobs.append(top)
+        self.prompt_ranks.append(1 + int((logits > logits[token]).sum()))
 
     def _decode(self) -> None:
         for token in self._undecoded:

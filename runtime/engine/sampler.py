@@ -1,4 +1,4 @@
-"""A request's sampling state and logits processors: bias, penalties and `min_tokens`."""
+"""A request's sampling state and logits processors: bias, penalties, bans and `min_tokens`."""
 
 import copy
 import hashlib
@@ -10,6 +10,7 @@ from functools import cached_property
 
 import numpy as np
 
+from aotpack.runtime.engine.banned_tokens import BannedTokens
 from aotpack.runtime.engine.topk_topp_sampler import top_tokens
 from aotpack.runtime.errors import EngineError
 from aotpack.runtime.params.sampling import SamplingParams
@@ -23,8 +24,15 @@ class Sampler:
     """One completion's sampling state. `params` has had its defaults filled in."""
 
     def __init__(
-        self, params: SamplingParams, index: int, prompt: Sequence[int], stop_ids: Collection[int]
+        self,
+        params: SamplingParams,
+        index: int,
+        prompt: Sequence[int],
+        stop_ids: Collection[int],
+        banned: BannedTokens | None = None,
     ) -> None:
+        self._banned = banned
+        self._recent: tuple[int, ...] = ()  # which a banned word may begin with
         self._params = params
         self._stop_ids = list(stop_ids)
         self._seed = _seed(params.seed, index)
@@ -42,7 +50,7 @@ class Sampler:
         self._counts: Counter[int] = Counter()
         self._sampled = 0
         self.adjusts = bool(
-            params.logit_bias or params.min_tokens or self._penalized or self._counted
+            params.logit_bias or params.min_tokens or self._penalized or self._counted or banned
         )
 
     def adjust(self, logits: Array) -> None:
@@ -59,6 +67,9 @@ class Sampler:
             logits[_ids(self._counts)] -= (
                 params.frequency_penalty * counts + params.presence_penalty
             )
+        if self._banned:
+            require_finite(logits.max())  # the mask could hide a NaN
+            self._banned.mask(logits, self._recent)
         if self._sampled < params.min_tokens:
             stops = logits[self._stop_ids]
             require_finite(stops.max(initial=0))  # it is about to be hidden
@@ -71,6 +82,8 @@ class Sampler:
 
     def record(self, token: int) -> None:
         self._sampled += 1
+        if self._banned and self._banned.longest_start:
+            self._recent = (*self._recent, token)[-self._banned.longest_start :]
         if self._counted:
             self._counts[token] += 1
         if self._penalized and token not in self._seen:

@@ -3,10 +3,12 @@
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any, TypedDict
 
 from aotpack.runtime.errors import OptionError
 from aotpack.runtime.host import usable_threads
+from aotpack.runtime.params.sampling import is_within
 from aotpack.runtime.params.speculative import parse_speculative_config
 from aotpack.runtime.params.video import VideoOptions
 from aotpack.runtime.targets import ExecutorOptions
@@ -28,6 +30,8 @@ class EngineKeywords(TypedDict, total=False):
     max_num_seqs: int
     max_num_batched_tokens: int
     kv_cache_memory: int | str | None
+    gpu_memory_utilization: float | None
+    seed: int | None
     enable_prefix_caching: bool
     speculative_config: Mapping[str, Any] | None
     split_special_tokens: bool
@@ -51,6 +55,8 @@ class EngineOptions:
     max_num_seqs: int = 64
     max_num_batched_tokens: int = 512
     kv_cache_memory: int | str | None = None
+    gpu_memory_utilization: float | None = None
+    seed: int | None = None  # draws the seeds of requests that bring none
     enable_prefix_caching: bool = True
     speculative_config: Mapping[str, Any] | None = None
     split_special_tokens: bool = False
@@ -75,6 +81,13 @@ class EngineOptions:
                 raise OptionError(f"{flag} must be a positive integer, not {value!r}")
         if not isinstance(split := self.split_special_tokens, bool):
             raise OptionError(f"split_special_tokens must be True or False, not {split!r}")
+        share = self.gpu_memory_utilization
+        if share is not None and not (is_within(share, Real, 0, 1) and share):
+            raise OptionError(
+                f"--gpu-memory-utilization must be above 0 and at most 1, not {share!r}"
+            )
+        if self.seed is not None and type(self.seed) is not int:
+            raise OptionError(f"--seed must be an integer, not {self.seed!r}")
         parse_speculative_config(self.speculative_config)
         parse_media_limits(self.limit_mm_per_prompt)
         VideoOptions().overridden(*self.video)

@@ -12,6 +12,7 @@ from aotpack.runtime.params.structured_outputs import StructuredOutputsParams
 # For a field that neither the request nor the model's generation config sets.
 NEUTRAL = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
 _COUNT = "an integer of 0 or more"
+_KEPT_TOKENS = "an integer of 1 or more, or -1"
 
 
 def _ranged(default: float | None, low: float, high: float, words: str) -> Any:
@@ -43,6 +44,10 @@ class SamplingParams:
     logprobs: int | None = _ranged(None, 0, inf, _COUNT)  # alternatives, beside each token's own
     prompt_logprobs: int | None = _ranged(None, 0, inf, _COUNT)
     structured_outputs: StructuredOutputsParams | None = None
+    allowed_token_ids: Sequence[int] | None = None
+    bad_words: Sequence[str] = ()
+    # It keeps the prompt's last tokens. With -1, those that leave room for the answer.
+    truncate_prompt_tokens: int | None = _ranged(None, -1, inf, _KEPT_TOKENS)
 
     def __post_init__(self) -> None:
         for name, (low, high, words) in RANGES.items():
@@ -54,7 +59,7 @@ class SamplingParams:
                 raise RequestError(f"{name} must be {words}, not {value!r}", name)
             # numpy's numbers overflow where Python's do not.
             object.__setattr__(self, name, int(value) if kind is Integral else float(value))
-        for name in ("stop", "stop_token_ids"):
+        for name in ("stop", "stop_token_ids", "allowed_token_ids", "bad_words"):
             if not isinstance(getattr(self, name), Iterable | None):
                 raise RequestError(f"{name} must be a collection", name)
         if not isinstance(self.logit_bias, Mapping | None):
@@ -66,17 +71,28 @@ class SamplingParams:
             raise RequestError("min_tokens must not exceed max_tokens", "min_tokens")
         if self.max_tokens == 0 and self.prompt_logprobs is None:
             raise RequestError("max_tokens must be at least 1", "max_tokens")
+        if self.truncate_prompt_tokens == 0:
+            name = "truncate_prompt_tokens"
+            raise RequestError(f"{name} must be {_KEPT_TOKENS}, not 0", name)
         if not isinstance(self.structured_outputs, StructuredOutputsParams | None):
             message = "structured_outputs must be a StructuredOutputsParams"
             raise RequestError(message, "structured_outputs")
 
         # Copies, so that a caller's later edit cannot reach a running request.
-        stop = (self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ())
-        object.__setattr__(self, "stop", stop)
+        for name in ("stop", "bad_words"):
+            given = getattr(self, name)
+            texts = (given,) if isinstance(given, str) else tuple(given or ())
+            object.__setattr__(self, name, texts)
+            if not all(isinstance(text, str) and text for text in texts):
+                raise RequestError(f"{name} must hold strings that are not empty", name)
         object.__setattr__(self, "stop_token_ids", tuple(self.stop_token_ids or ()))
         object.__setattr__(self, "logit_bias", dict(self.logit_bias or {}))
-        if not all(isinstance(text, str) and text for text in stop):
-            raise RequestError("stop must hold strings that are not empty", "stop")
+        if self.allowed_token_ids is not None:
+            object.__setattr__(self, "allowed_token_ids", tuple(self.allowed_token_ids))
+            if not self.allowed_token_ids:
+                raise RequestError("allowed_token_ids must not be empty", "allowed_token_ids")
+        if not all(map(str.strip, self.bad_words)):
+            raise RequestError("bad_words must hold more than blanks", "bad_words")
         if not all(is_within(bias, Real, -100, 100) for bias in self.logit_bias.values()):
             raise RequestError("logit_bias values must be from -100 to 100", "logit_bias")
 

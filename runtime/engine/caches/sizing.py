@@ -17,6 +17,7 @@ from aotpack.runtime.targets import DeviceMemoryExecutor, Executor, RecurrentExe
 DEFAULT_CACHE_BYTES = 4 << 30
 DEFAULT_SHARE_OF_MEMORY = 0.25
 DEFAULT_SHARE_OF_DEVICE = 0.75  # the rest is for a step's activations, and a tower's
+WORKING_SHARE = 0.1  # of what --gpu-memory-utilization leaves, for the same
 BACKUP_SLOTS = 4  # beside the running requests', for the state before a draft
 SNAPSHOTS_A_REQUEST = 3  # that are worth room: after its image, its prompt and its answer
 DRAFT_SLOTS = 12  # a draft model runs for few requests, each with a backup and a snapshot
@@ -31,11 +32,13 @@ class Needs:
     executor: Executor
     groups: list[CacheGroup]
     longest_chunk: int
+    package_bytes: int = 0
 
     @classmethod
     def of(cls, executor: Executor, manifest: Manifest, options: EngineOptions) -> "Needs":
         longest_chunk = max(options.max_num_batched_tokens, two_way_tokens(manifest["model"]))
-        return cls(executor, cache_groups(manifest), longest_chunk)
+        size = sum(member["size"] for member in manifest["members"].values())
+        return cls(executor, cache_groups(manifest), longest_chunk, size)
 
     @property
     def state_bytes(self) -> int:
@@ -175,17 +178,35 @@ def _budget(options: EngineOptions, model: Needs, longest: int, ample: int) -> i
     if model.executor.max_blocks:
         return wanted
     wanted += _wanted_snapshots(options) * model.snapshot_blocks * model.executor.block_bytes
-    allowance, most = _default_and_most_memory(model.executor)
+    allowance, most = _default_and_most_memory(model, options.gpu_memory_utilization)
     sequence = longest + model.state_bytes
     is_asked_for = options.max_model_len and sequence <= most
     return max(min(allowance, wanted), sequence if is_asked_for else 0)
 
 
-def _default_and_most_memory(executor: Executor) -> tuple[int, int]:
-    if (free := _free_device_memory(executor)) is not None:
+def _default_and_most_memory(model: Needs, utilization: float | None) -> tuple[int, int]:
+    free = _free_device_memory(model.executor)
+    if utilization:
+        left = _left_of_share(model, utilization, free)
+        return left, left
+    if free is not None:
         return int(free * DEFAULT_SHARE_OF_DEVICE), free
     usable = usable_memory()
     return int(min(DEFAULT_CACHE_BYTES, usable * DEFAULT_SHARE_OF_MEMORY)), usable
+
+
+def _left_of_share(model: Needs, utilization: float, free: int | None) -> int:
+    """What other programs hold does not count, unless it leaves less than that."""
+    total, held = usable_memory(), model.package_bytes
+    if free is not None:
+        total, held = getattr(model.executor, "memory_use", lambda: (free + held, held))()
+    left = int(utilization * total) - held
+    if left <= 0:
+        raise OptionError(
+            f"--gpu-memory-utilization {utilization} is {format_size(utilization * total)}, and "
+            f"the weights alone take {format_size(held)}"
+        )
+    return int(min(left, free or left) * (1 - WORKING_SHARE))
 
 
 def _free_device_memory(executor: Executor) -> int | None:

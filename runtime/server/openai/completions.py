@@ -1,6 +1,7 @@
 """/v1/completions."""
 
 from collections.abc import Iterator
+from itertools import islice
 
 from aotpack.runtime.engine.generation import Generation
 from aotpack.runtime.engine.grammars.sources import GrammarSpec
@@ -8,7 +9,7 @@ from aotpack.runtime.outputs.results import CompletionOutput
 from aotpack.runtime.params.sampling import SamplingParams
 from aotpack.runtime.server.handler import Json
 from aotpack.runtime.server.openai.generation import GenerationHandler
-from aotpack.runtime.server.openai.logprobs import CompletionLogprobs
+from aotpack.runtime.server.openai.logprobs import CompletionLogprobs, prompt_logprobs
 from aotpack.runtime.server.openai.protocol import CompletionRequest
 from aotpack.runtime.server.openai.structured_outputs import answer_grammar
 from aotpack.runtime.server.protocol import as_batch
@@ -62,7 +63,12 @@ class CompletionHandler(GenerationHandler[CompletionRequest]):
                 entry["text"] = self._prompt_text(choice) + output.text
                 tokens = prompt_ids + tokens
                 logprobs = [None, *generation.prompt_logprobs, *logprobs]
-                tops = [{}, *generation.prompt_top_logprobs, *tops]
+                count, before = request.logprobs, generation.prompt_top_logprobs
+                tops = [{}, *(dict(islice(top.items(), count)) for top in before), *tops]
+            if request.prompt_logprobs is not None:
+                entry["prompt_logprobs"] = prompt_logprobs(
+                    names, generation, request.prompt_logprobs
+                )
         if request.logprobs is not None:
             entry["logprobs"] = self._logprobs[choice.index].of(tokens, logprobs, tops)
         if request.return_token_ids:
@@ -79,14 +85,14 @@ class CompletionHandler(GenerationHandler[CompletionRequest]):
         request = self.request
         # The engine runs a prompt with no answer only to score it.
         scores_prompt = request.echo and (request.logprobs is not None or request.max_tokens == 0)
-        prompt_logprobs = (request.logprobs or 0) if scores_prompt else None
-        params = request.to_sampling_params(
-            logprobs=request.logprobs, prompt_logprobs=prompt_logprobs
-        )
+        wanted = [request.prompt_logprobs, (request.logprobs or 0) if scores_prompt else None]
+        most = max((count for count in wanted if count is not None), default=None)
+        params = request.to_sampling_params(logprobs=request.logprobs, prompt_logprobs=most)
         return params, answer_grammar(request)
 
     def _prompt_text(self, choice: Choice) -> str:
         given = self._prompts[choice.index // self.request.n]
-        if isinstance(given, str):
+        if isinstance(given, str) and choice.generation.params.truncate_prompt_tokens is None:
             return given
-        return str(self.frontend.prompts.tokenizer.decode(given, skip_special_tokens=False))
+        ids = choice.generation.prompt.token_ids
+        return str(self.frontend.prompts.tokenizer.decode(ids, skip_special_tokens=False))

@@ -1,9 +1,11 @@
-"""Log-probabilities in the two forms of OpenAI's API. A token's row is made as it is encoded."""
+"""Log-probabilities in OpenAI's forms and vLLM's. A token's row is made as it is encoded."""
 
 from collections.abc import Mapping, Sequence
 from functools import partial
+from itertools import islice
 from typing import Any
 
+from aotpack.runtime.engine.generation import Generation
 from aotpack.runtime.outputs.results import CompletionOutput
 from aotpack.runtime.outputs.token_bytes import TokenNames
 
@@ -23,6 +25,26 @@ def chat_logprobs(names: TokenNames, output: CompletionOutput, as_ids: bool) -> 
 
     rows = zip(output.token_ids, output.logprobs, output.top_logprobs, strict=True)
     return {"content": [partial(row, *each) for each in rows]}
+
+
+def prompt_logprobs(names: TokenNames, generation: Generation, alternatives: int) -> list[Any]:
+    """vLLM's form: for each token but the first, it and the likeliest, by their ids."""
+
+    def row(token: int, logprob: float, rank: int, top: Mapping[int, float]) -> dict[int, Any]:
+        best = enumerate(islice(top.items(), alternatives), 1)
+        ranked = {token: (logprob, rank)} | {id_: (value, place) for place, (id_, value) in best}
+        return {
+            id_: {
+                "logprob": max(value, _LOWEST),
+                "rank": place,
+                "decoded_token": names.name(id_, False),
+            }
+            for id_, (value, place) in ranked.items()
+        }
+
+    columns = generation.prompt_logprobs, generation.prompt_ranks, generation.prompt_top_logprobs
+    rows = zip(generation.prompt.token_ids[1:], *columns, strict=True)
+    return [None, *(partial(row, *each) for each in rows)]
 
 
 class CompletionLogprobs:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import ConfigDict, Discriminator, Field, StrictInt, Tag, create_model
 
+from aotpack.runtime.errors import RequestError
 from aotpack.runtime.inputs.messages import text_of
 from aotpack.runtime.params.sampling import SamplingParams
 from aotpack.runtime.server.protocol import Body, EngineRequest, Items, Prompts
@@ -14,6 +15,7 @@ MAX_N = 128
 MAX_LOGPROBS = 20
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 256
+MAX_BAD_WORDS = 1024
 MAX_TOOLS = 128
 MAX_MESSAGES = 32_768
 
@@ -62,10 +64,9 @@ class StructuredOutputs(Body):
 class GenerationRequest(_SamplingFields):
     unsupported = {
         **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar"), ()),
-        **dict.fromkeys(("allowed_token_ids", "prompt_logprobs", "truncate_prompt_tokens"), ()),
         **dict.fromkeys(("structural_tag", "thinking_token_budget", "repetition_detection"), ()),
         **dict.fromkeys(("kv_transfer_params", "vllm_xargs", "lora_path"), ({},)),
-        **dict.fromkeys(("bad_words", "logits_processors", "logprob_token_ids"), ([],)),
+        **dict.fromkeys(("logits_processors", "logprob_token_ids"), ([],)),
         "best_of": (1,),
         "length_penalty": (1,),
         "use_beam_search": (False,),
@@ -77,7 +78,10 @@ class GenerationRequest(_SamplingFields):
     logit_bias: Annotated[dict[int, float], Field(fail_fast=True)] = {}
     stop: Stop | Annotated[Items[Stop], Field(max_length=MAX_STOPS)] = []
     stop_token_ids: Items[StrictInt] = Field([], max_length=MAX_STOPS)
+    allowed_token_ids: Items[StrictInt] | None = None
+    bad_words: Items[Stop] = Field([], max_length=MAX_BAD_WORDS)
 
+    prompt_logprobs: Alternatives | None = None
     max_completion_tokens: int | None = Field(None, ge=1)
     response_format: ResponseFormat | None = None
     structured_outputs: StructuredOutputs | None = None
@@ -91,7 +95,9 @@ class GenerationRequest(_SamplingFields):
         given["max_tokens"] = self.max_completion_tokens or given["max_tokens"]
         given["stop"] = self.stop or ()  # clients send "" for none
         given["skip_special_tokens"] &= not keep_special_tokens
-        return SamplingParams(**given, **more)
+        if self.stream and self.prompt_logprobs is not None:
+            raise RequestError("prompt_logprobs cannot be streamed", "prompt_logprobs")
+        return SamplingParams(**{**given, "prompt_logprobs": self.prompt_logprobs, **more})
 
 
 class CompletionRequest(GenerationRequest):
@@ -202,7 +208,7 @@ class ChatRequest(GenerationRequest, Conversation):
         **GenerationRequest.unsupported,
         **Conversation.unsupported,
         **dict.fromkeys(("audio", "prediction", "web_search_options"), ()),
-        **dict.fromkeys(("echo", "store"), (False,)),
+        "echo": (False,),
         "function_call": ("none",),
         "modalities": (["text"],),
         "verbosity": ("medium",),

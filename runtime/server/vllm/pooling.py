@@ -172,7 +172,7 @@ class PoolingHandler(Handler[RequestBody]):
     def _render(self, poolings: list[Pooling]) -> bytes:
         tokens = sum(len(pooling.token_ids) for pooling in poolings)
         usage = {"prompt_tokens": tokens, "completion_tokens": 0, "total_tokens": tokens}
-        head = self.envelope(str(self.task), "list") | {"usage": usage}
+        head = self.envelope(self.task or "pool", "list") | {"usage": usage}
         results = self.results(np.array([pooling.vector for pooling in poolings]))
         # Other threads get their turn in each call of this function.
         return to_json(head | results, fallback=lambda row: row.tolist())
@@ -214,10 +214,7 @@ class EmbeddingHandler(InputHandler[EmbeddingRequest]):
         is_cut_since = "truncate_dim" in spec and not self.request.dimensions
         if self.request.normalize and (is_cut_since or not is_normalized):
             vectors = normalized(vectors)
-        if self.request.encoding_format == "base64":
-            embeddings = [base64.b64encode(row.tobytes()).decode() for row in vectors.astype("<f4")]
-        else:
-            embeddings = list(vectors)
+        embeddings = encoded_vectors(vectors, self.request.encoding_format)
         return {
             "data": [
                 {"index": index, "object": "embedding", "embedding": embedding}
@@ -286,6 +283,12 @@ class RerankHandler(ScoringHandler[RerankRequest]):
                 for i in best
             ]
         }
+
+
+def encoded_vectors(vectors: Array, encoding_format: str) -> list[Any]:
+    if encoding_format == "base64":
+        return [base64.b64encode(row.tobytes()).decode() for row in vectors.astype("<f4")]
+    return list(vectors)
 
 
 def _as_json(given: Any) -> Any:

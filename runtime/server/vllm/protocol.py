@@ -58,15 +58,18 @@ class InputRequest(PoolingRequest):
         return self.model_dump(include=own, exclude_none=True) | self.chat_template_kwargs
 
 
-class EmbeddingRequest(InputRequest):
+class VectorRequest(InputRequest):
     unsupported = InputRequest.unsupported | {
         "embed_dtype": ("float32",),
         "endianness": ("native", "little"),
     }
 
     encoding_format: Literal["float", "base64"] = "float"
-    normalize: bool = False  # true holds even for a model that does not normalize by itself
     dimensions: int | None = None
+
+
+class EmbeddingRequest(VectorRequest):
+    normalize: bool = False  # true holds even for a model that does not normalize by itself
 
 
 class ScoringRequest(PoolingRequest):

@@ -113,9 +113,12 @@ class Driver:
         self._call("cuStreamSynchronize", self.stream)
 
     def free_memory(self) -> int:
+        return self.free_and_total_memory()[0]
+
+    def free_and_total_memory(self) -> tuple[int, int]:
         free, total = c_size_t(), c_size_t()
         self._call("cuMemGetInfo_v2", byref(free), byref(total))
-        return free.value
+        return free.value, total.value
 
     def allocate(self, size: int) -> c_uint64:
         """An address on the device, whose memory is freed with the result."""

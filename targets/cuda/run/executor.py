@@ -66,6 +66,7 @@ class CudaExecutor:
         self.device = gpu.name if gpu else "cpu"
         if gpu:
             require_runnable(package, gpu)
+            self._free_at_start = gpu.driver.free_memory()
         else:
             _announce_check_route()
         self._options = options
@@ -106,6 +107,11 @@ class CudaExecutor:
 
     def free_memory(self) -> int | None:
         return self._gpu.driver.free_memory() if self._gpu else None
+
+    def memory_use(self) -> tuple[int, int]:
+        assert self._gpu
+        free, total = self._gpu.driver.free_and_total_memory()
+        return total, self._free_at_start - free
 
     def bandwidth(self) -> float | None:
         return self._gpu.driver.bandwidth() if self._gpu else None

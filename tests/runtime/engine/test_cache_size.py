@@ -51,6 +51,25 @@ def test_a_devices_free_memory_takes_the_place_of_the_hosts(free, options, expec
     assert sized(options, executor)[:2] == expected
 
 
+@pytest.mark.parametrize(
+    ("free", "share", "blocks"),
+    [(900, 0.5, 360), (200, 0.5, 180), (None, 0.25, 360), (900, 0.1, 0)],
+)
+def test_a_share_of_memory_holds_the_weights_and_the_cache(free, share, blocks, monkeypatch):
+    """The weights take 100 MiB, of a device's 1000 or of the host's 2000."""
+    monkeypatch.setattr(sizing, "usable_memory", lambda: 2000 * MIB)
+    executor = SimpleNamespace(block_size=16, block_bytes=MIB, max_blocks=None)
+    executor.free_memory = lambda: free and free * MIB
+    executor.memory_use = lambda: (1000 * MIB, 100 * MIB)
+    needs = sizing.Needs(executor, [FULL], 512, package_bytes=100 * MIB)
+    options = EngineOptions(gpu_memory_utilization=share)
+    if blocks:
+        assert sizing.size_cache(options, needs, 100000).blocks == blocks
+    else:
+        with pytest.raises(OptionError, match="the weights alone take 100"):
+            sizing.size_cache(options, needs, 100000)
+
+
 def test_a_draft_models_pages_share_the_budget_whatever_their_size():
     main = SimpleNamespace(block_size=16, block_bytes=3 * MIB, max_blocks=None)
     draft = SimpleNamespace(block_size=32, block_bytes=2 * MIB, max_blocks=None)

@@ -156,3 +156,13 @@ def test_ids_of_another_tokenizer_are_told_once_and_still_work(package):
             assert server.log.count(cure) == 1
         error = server.http.post("/v1/embeddings", json={"input": [[5, 99_999]]}).json()["error"]
         assert "token ids run" in error["message"] and cure in error["message"]
+
+
+def test_pooling_gives_each_package_its_own_vector(embedder, reranker):
+    data = post(embedder, "/pooling", input=TEXTS)["data"]
+    np.testing.assert_array_equal(np.float32([x["data"] for x in data]), embedder.llm.embed(TEXTS))
+    (entry,) = post(reranker, "/pooling", input=TEXTS[0], task="classify")["data"]
+    assert entry["data"] == pytest.approx(reranker.llm.classify(TEXTS[0])[0].tolist())
+    for task in ("classify", "token_embed"):
+        reply = embedder.http.post("/pooling", json={"input": "a", "task": task})
+        assert (reply.status_code, reply.json()["error"]["param"]) == (400, "task")

@@ -35,6 +35,9 @@ class HostDriver:
         memory = np.full(size + 256, 0xFF, np.uint8)  # which as floats are NaNs
         return SimpleNamespace(value=memory.ctypes.data + -memory.ctypes.data % 256, memory=memory)
 
+    def free_memory(self):
+        return 1 << 30
+
     def wait(self):
         pass
 

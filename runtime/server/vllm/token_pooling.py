@@ -1,0 +1,30 @@
+"""/pooling, in vLLM's form: a package's own vector for each input, whatever its task."""
+
+from typing import Literal
+
+from aotpack.runtime.errors import RequestError
+from aotpack.runtime.server.handler import Json
+from aotpack.runtime.server.service import Service
+from aotpack.runtime.server.vllm.pooling import InputHandler, encoded_vectors
+from aotpack.runtime.server.vllm.protocol import VectorRequest
+from aotpack.runtime.targets import Array
+
+
+class PoolingRouteRequest(VectorRequest):
+    task: Literal["embed", "classify"] | None = None  # no package gives a vector for each token
+
+
+class PoolingRouteHandler(InputHandler[PoolingRouteRequest]):
+    def __init__(self, service: Service, request: PoolingRouteRequest) -> None:
+        super().__init__(service, request)
+        if not (spec := service.frontend.model.get("pooling")):
+            raise RequestError(f"{service.names[0]} generates text, and cannot pool", "model")
+        if request.task not in (None, spec["task"]):
+            raise RequestError(f"this package's task is {spec['task']}, not {request.task}", "task")
+
+    def dimensions(self) -> int | None:
+        return self.request.dimensions
+
+    def results(self, vectors: Array) -> Json:
+        rows = enumerate(encoded_vectors(vectors, self.request.encoding_format))
+        return {"data": [{"index": i, "object": "pooling", "data": row} for i, row in rows]}
