@@ -57,3 +57,4 @@ for command in (
     unpack.unpack,
 ):
     main.add_command(command)
+main.add_command(run.run, "serve")

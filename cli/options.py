@@ -4,6 +4,7 @@ import json
 import logging
 from collections.abc import Callable
 from dataclasses import fields
+from pathlib import Path
 from typing import Any
 
 import click
@@ -19,6 +20,9 @@ from aotpack.runtime.params.speculative import parse_speculative_config
 from aotpack.runtime.server.options import ServerOptions
 from aotpack.runtime.sizes import parse_size
 
+MAX_TEMPLATE_CHARACTERS = 1 << 20
+_TOKEN_UNITS = {"k": 10**3, "K": 1 << 10, "m": 10**6, "M": 1 << 20}
+
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 
@@ -30,6 +34,35 @@ def _parsed_by(parse: Callable[[str], Any]) -> Callable[..., Any]:
             raise click.BadParameter(str(error)) from None
 
     return callback
+
+
+def _token_count(text: str) -> int | None:
+    """As in vLLM, a k is 1000 and a K is 1024."""
+    if text.lower() in ("auto", "-1"):
+        return None
+    try:
+        unit = _TOKEN_UNITS.get(text[-1:])
+        count = round(float(text[:-1]) * unit) if unit else int(text)
+    except (ValueError, OverflowError):
+        count = 0
+    if count < 1:
+        raise ValueError(
+            f"it must be a count of 1 or more, such as 4096 or 4K, or auto; not {text!r}"
+        )
+    return count
+
+
+def _template_text(given: str) -> str:
+    if "{{" in given or "{%" in given:
+        return given
+    try:
+        with Path(given).open(encoding="utf-8-sig") as file:
+            text = file.read(MAX_TEMPLATE_CHARACTERS + 1)
+    except OSError as error:
+        raise ValueError(f"cannot read {given}: {error.strerror}") from None
+    if len(text) > MAX_TEMPLATE_CHARACTERS:
+        raise ValueError(f"{given} has over {MAX_TEMPLATE_CHARACTERS} characters")
+    return text
 
 
 def integer_option(flag: str, default: float | None, help: str, minimum: int = 1) -> Decorator:
@@ -86,12 +119,23 @@ engine_options = _together(
     trust_options,
     click.option("--device", help="Where to run, or which variant, such as avx2."),
     integer_option("--threads", None, "By default, one for each usable core."),
-    integer_option("--max-model-len", None, "Tokens in a prompt and its answer."),
+    click.option(
+        "--max-model-len",
+        metavar="COUNT",
+        callback=_parsed_by(_token_count),
+        help="Tokens in a prompt and its answer, such as 4096, 4K or auto.",
+    ),
     integer_option("--max-num-seqs", EngineOptions.max_num_seqs, "Requests that run at once."),
     integer_option(
         "--max-num-batched-tokens", EngineOptions.max_num_batched_tokens, "Tokens in one step."
     ),
     size_option("--kv-cache-memory", None, "Such as 512M or 2G."),
+    click.option(
+        "--gpu-memory-utilization",
+        type=click.FloatRange(0, 1, min_open=True),
+        metavar="SHARE",
+        help="Of the device's memory, for the weights and the cache.",
+    ),
     click.option(
         "--enable-prefix-caching/--no-enable-prefix-caching",
         default=True,
@@ -107,6 +151,12 @@ engine_options = _together(
         "--split-special-tokens",
         is_flag=True,
         help="Keep a special token's text as text, unless the chat template wrote it.",
+    ),
+    click.option(
+        "--chat-template",
+        metavar="FILE",
+        callback=_parsed_by(_template_text),
+        help="Jinja, or a file of it, in place of the package's own.",
     ),
     pixel_options,
     video_options,

@@ -3,10 +3,12 @@
 import json
 from contextlib import suppress
 from dataclasses import fields
+from functools import partial
 from typing import Any
 
 import click
 
+from aotpack.cli import vllm_flags
 from aotpack.cli.options import (
     body_size_option,
     engine_options,
@@ -16,6 +18,8 @@ from aotpack.cli.options import (
     model_name_option,
     take_package,
 )
+from aotpack.cli.run_arguments import ServingCommand, package_for
+from aotpack.runtime.package import Package
 from aotpack.runtime.params.engine import EngineOptions
 from aotpack.runtime.server.options import ServerOptions
 
@@ -33,8 +37,8 @@ def _origins(
     raise click.BadParameter("it must be an origin, or a JSON list of them")
 
 
-@click.command()
-@click.argument("file")
+@click.command(cls=ServingCommand)
+@click.argument("file", nargs=-1, required=True)
 @click.option("--host", default=ServerOptions.host, help="0.0.0.0 lets other machines in.")
 @click.option(
     "--port", type=click.IntRange(0, 65535), default=ServerOptions.port, help="0 picks a free one."
@@ -71,15 +75,40 @@ def _origins(
 @integer_option(
     "--log-stats-interval", ServerOptions.log_stats_interval, "Seconds between throughput lines."
 )
+@click.option("--disable-log-stats", is_flag=True, help="Log no throughput lines.")
 @click.option("--disable-uvicorn-access-log", is_flag=True, help="Log no line for each request.")
+@click.option("--seed", type=int, help="Draws the seeds of requests that bring none.")
 @engine_options
 @media_options
-def run(file: str, **options: Any) -> None:
-    """Serve a package over OpenAI's HTTP API."""
+def run(file: tuple[str, ...], **options: Any) -> None:
+    """Serve packages over OpenAI's and Anthropic's HTTP APIs.
+
+    It also takes a `vllm serve` command line. SIGHUP swaps in the files that have changed.
+    """
+    vllm = vllm_flags.VllmFlags(options)
     own = ServerOptions(**{field.name: options.pop(field.name) for field in fields(ServerOptions)})
     engine = EngineOptions(**{name: options.pop(name) for name in _ENGINE_OPTIONS & options.keys()})
     from aotpack.runtime.server.loading import Source
     from aotpack.runtime.server.serve import serve, set_up_log
 
+    def open_package(location: str, trust: dict[str, Any]) -> Package:
+        vllm.check(package := take_package(location, dict(trust), private=True))
+        return package
+
     set_up_log()
-    serve([Source(file, lambda: take_package(file, dict(options), private=True))], engine, own)
+    vllm.log()
+    pairs = zip(map(package_for, file), _trust_of_each(len(file), options), strict=True)
+    serve([Source(each, partial(open_package, each, trust)) for each, trust in pairs], engine, own)
+
+
+run.params += vllm_flags.parameters()
+
+
+def _trust_of_each(count: int, trust: dict[str, Any]) -> list[dict[str, Any]]:
+    if count > 1 and trust["signature"]:
+        raise click.UsageError("--signature is for one package; put each of several at FILE.sig")
+    if trust["sha256"] is None or count == 1:
+        return [trust] * count
+    if len(digests := trust["sha256"].split(",")) != count:
+        raise click.UsageError(f"--sha256 needs {count} digests, separated by commas")
+    return [trust | {"sha256": digest} for digest in digests]

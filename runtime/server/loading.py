@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from aotpack.runtime.api.frontend import Frontend
 from aotpack.runtime.errors import AotpackError, OptionError, PackageError
@@ -17,6 +17,8 @@ from aotpack.runtime.package.tasks import tasks_of
 from aotpack.runtime.params.engine import EngineOptions
 from aotpack.runtime.server.models import Models
 from aotpack.runtime.server.service import Service, default_name, open_frontend
+
+_MEDIA_SIZES = ("min_pixels", "max_pixels", "fps", "num_frames", "max_video_pixels")
 
 logger = logging.getLogger("aotpack")
 
@@ -57,24 +59,30 @@ class Loader:
         async with asyncio.TaskGroup() as retiring:
             while await self._is_asked.wait():
                 self._is_asked.clear()
-                for index in range(len(self._sources)):
-                    if await self._reload(models, index):
+                for index, name in enumerate([service.names[0] for service in models.services]):
+                    try:
+                        has_changed = await self._reload(models, index)
+                    except Exception as error:
+                        is_fault = not isinstance(error, AotpackError)
+                        logger.error("Still serving the old %s: %s", name, error, exc_info=is_fault)
+                        continue
+                    logger.info("Reloaded %s." if has_changed else "%s has not changed.", name)
+                    if has_changed:
                         retiring.create_task(_retire(models, models.draining[-1]))
 
     async def _reload(self, models: Models, index: int) -> bool:
-        source, name = self._sources[index], models.services[index].names[0]
-        stamp = _stamp(source.location)
-        try:
-            is_untouched = stamp is not None and stamp == self._stamps[index]
-            loading = self._load_if_other, source, models.services[index].package
-            if loaded := None if is_untouched else await asyncio.to_thread(*loading):
-                models.replace(index, *loaded)
-        except Exception as error:
-            known = isinstance(error, AotpackError)
-            logger.error("Still serving the old %s: %s", name, error, exc_info=not known)
+        source = self._sources[index]
+        if (stamp := _stamp(source.location)) and stamp == self._stamps[index]:
             return False
+        loaded = await asyncio.to_thread(
+            self._load_if_other, source, models.services[index].package
+        )
+        if loaded:
+            with ExitStack() as on_failure:
+                on_failure.callback(loaded[1].close)
+                models.replace(index, *loaded)
+                on_failure.pop_all()
         self._stamps[index] = stamp
-        logger.info("Reloaded %s." if loaded else "%s has not changed.", name)
         return bool(loaded)
 
     def _load_if_other(self, source: Source, old: Package) -> tuple[Package, Frontend] | None:
@@ -91,13 +99,14 @@ class Loader:
         options, model = self._options, package.manifest["model"]
         if len(self._sources) == 1:
             return options
+        changes: dict[str, Any] = {}
         if options.max_model_len:
-            options = replace(
-                options, max_model_len=min(options.max_model_len, model["max_model_len"])
-            )
+            changes["max_model_len"] = min(options.max_model_len, model["max_model_len"])
         if "generate" not in tasks_of(model):
-            options = replace(options, speculative_config=None, chat_template=None)
-        return options
+            changes |= dict.fromkeys(("speculative_config", "chat_template"))
+        if "vision" not in model:
+            changes |= dict.fromkeys(_MEDIA_SIZES)
+        return replace(options, **changes)
 
 
 async def _retire(models: Models, old: Service) -> None:

@@ -116,7 +116,7 @@ class AllMetrics(Collector):
     """The process's, and each model's. A name may come only once, with all its samples."""
 
     def __init__(self, of_models: Iterable[Metrics]) -> None:
-        self._collectors = [_PROCESS, *(metrics.registry for metrics in of_models)]
+        self._collectors: list[Collector] = [_PROCESS, *(each.registry for each in of_models)]
 
     def collect(self) -> Iterable[Metric]:
         families: dict[str, Metric] = {}

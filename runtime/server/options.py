@@ -17,6 +17,7 @@ class ServerOptions:
     max_num_queued_reqs: int = 1024
     shutdown_timeout: float = 25  # within the 30 seconds that Kubernetes allows by default
     log_stats_interval: float = 10
+    disable_log_stats: bool = False
     disable_uvicorn_access_log: bool = False
 
     def __post_init__(self) -> None:

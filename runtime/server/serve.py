@@ -57,7 +57,7 @@ async def _serve(
 
 
 async def _log_throughput(models: Models, options: ServerOptions) -> None:
-    while True:
+    while not options.disable_log_stats:
         await asyncio.sleep(options.log_stats_interval)
         for index in range(len(models.services)):
             models.services[index].metrics.log_throughput(names_the_model=len(models.services) > 1)
