@@ -13,13 +13,17 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from aotpack.runtime.server import openapi, page
+from aotpack.runtime.server.anthropic.errors import anthropic_error, is_anthropic_path
 from aotpack.runtime.server.errors import HttpError, as_http_error
-from aotpack.runtime.server.handler import Handler
+from aotpack.runtime.server.handler import Handler, Json
 from aotpack.runtime.server.metrics import AllMetrics
 from aotpack.runtime.server.middleware import AuthMiddleware, BodyBudget, GuardedRoute
 from aotpack.runtime.server.models import Models
 from aotpack.runtime.server.options import ServerOptions
+from aotpack.runtime.server.responses.store import STORED_BODIES, ResponseStore
+from aotpack.runtime.server.responses.stored_routes import add_stored_response_routes
 from aotpack.runtime.server.routes import ALIASES, POST_ROUTES
+from aotpack.runtime.server.vllm.tokenizer_info import add_tokenizer_info_route
 
 
 def create_app(models: Models, options: ServerOptions) -> FastAPI:
@@ -29,17 +33,24 @@ def create_app(models: Models, options: ServerOptions) -> FastAPI:
         docs_url=None,  # both of these pages load their scripts from a CDN
         redoc_url=None,
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
-        responses={"4XX": {"model": openapi.Failure, "description": "The request is refused"}},
+        responses=openapi.refusal(openapi.Failure),
         exception_handlers={HTTPException: _refuse},
     )
     app.state.models = models
     app.state.max_body_size = options.max_body_size
+    app.state.error_body = _error_body
+    app.state.response_store = ResponseStore(STORED_BODIES * options.max_body_size)
     app.router.route_class = GuardedRoute
     for path in (*POST_ROUTES, *ALIASES):
         name, body, handler = POST_ROUTES[ALIASES.get(path, path)]
-        add = app.router.post(path, name=name, include_in_schema=path not in ALIASES)
+        refusal = openapi.refusal(openapi.AnthropicFailure) if is_anthropic_path(path) else None
+        add = app.router.post(
+            path, name=name, responses=refusal, include_in_schema=path not in ALIASES
+        )
         add(_endpoint(models, body, handler))
+    add_stored_response_routes(app.router, app.state.response_store)
     _add_model_routes(app.router, models)
+    add_tokenizer_info_route(app.router, models)
     _add_operations_routes(app.router, models)
     page.add_page_routes(app.router, models)
     openapi.add_limits(app.openapi(), models)
@@ -50,14 +61,18 @@ def create_app(models: Models, options: ServerOptions) -> FastAPI:
         app.add_middleware(
             CORSMiddleware,
             allow_origins=options.allowed_origins,
-            allow_methods=("GET", "POST"),
+            allow_methods=("GET", "POST", "DELETE"),
             allow_headers=("*",),
         )
     return app
 
 
 async def _refuse(request: Request, error: Exception) -> Response:
-    return as_http_error(error).response()
+    return as_http_error(error).response(request.scope)
+
+
+def _error_body(error: HttpError, path: str) -> Json:
+    return anthropic_error(error) if is_anthropic_path(path) else error.body()
 
 
 def _endpoint(models: Models, body: Any, handler: type[Handler[Any]]) -> Callable[..., Any]:

@@ -1,4 +1,4 @@
-"""Errors in OpenAI's shape."""
+"""Errors as HTTP replies, in OpenAI's shape unless the path's dialect has its own."""
 
 import json
 import logging
@@ -7,8 +7,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fastapi.exceptions import RequestValidationError
+from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
+from starlette.types import Scope
 
 from aotpack.runtime.errors import EngineError, RequestError
 
@@ -38,8 +40,9 @@ class HttpError(HTTPException):
             "error": {"message": self.detail, "type": kind, "param": self.field, "code": self.code}
         }
 
-    def response(self) -> Response:
-        return Response(json.dumps(self.body()), self.status_code, self.headers, "application/json")
+    def response(self, scope: Scope) -> Response:
+        body = scope["app"].state.error_body(self, scope["path"])
+        return Response(json.dumps(body), self.status_code, self.headers, "application/json")
 
 
 def as_http_error(error: Exception, prompt_field: str = "prompt") -> HttpError:
@@ -62,6 +65,12 @@ def as_http_error(error: Exception, prompt_field: str = "prompt") -> HttpError:
     return HttpError(500, f"the server failed with {type(error).__name__}; its log says where")
 
 
+def from_invalid_body(error: ValidationError, body: Any) -> HttpError:
+    """For a body that FastAPI did not validate."""
+    problems = [{**each, "loc": ("body", *each["loc"])} for each in error.errors()]
+    return _from_validation(problems, body)
+
+
 def _from_validation(problems: Sequence[Mapping[str, Any]], body: Any) -> HttpError:
     # Each member of a union reports an error. The client meant the one that got deepest, or
     # else one that accepted the value's type.
@@ -69,6 +78,9 @@ def _from_validation(problems: Sequence[Mapping[str, Any]], body: Any) -> HttpEr
     field = _path(problem, body)
     if not field:
         return HttpError(400, "the request body must be a JSON object")
+    if problem["type"] == "union_tag_invalid":
+        given, known = problem["ctx"]["tag"][:100], problem["ctx"]["expected_tags"]
+        return HttpError(400, f"{field}: {given!r} is not supported; use one of {known}", field)
     return HttpError(400, f"{field}: {problem['msg']}", field)
 
 

@@ -41,12 +41,16 @@ class Handler(Response, ABC, Generic[RequestBody]):
     async def work(self, send: Send) -> Response | None:
         """What to send, unless it has been sent."""
 
+    @property
+    def model_name(self) -> str:
+        return self.request.model or self.service.names[0]
+
     def envelope(self, id_prefix: str, kind: str) -> Json:
         return {
             "id": f"{id_prefix}-{secrets.token_hex(12)}",
             "object": kind,
             "created": int(time.time()),
-            "model": self.request.model or self.service.names[0],
+            "model": self.model_name,
         }
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -64,7 +68,7 @@ class Handler(Response, ABC, Generic[RequestBody]):
         try:
             response = await self.work(send)
         except Exception as error:
-            response = as_http_error(error, self.prompt_field).response()
+            response = as_http_error(error, self.prompt_field).response(scope)
         if response:
             await response(scope, receive, send)
 

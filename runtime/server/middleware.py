@@ -21,6 +21,7 @@ MAX_FULL_BODIES = 16  # open requests may hold this many times --max-body-size b
 SMALL_BODY = 64 << 10  # which is never refused for the sake of others
 # A body must bring this much in this time, so that one that drips counts as stalled too.
 BODY_PROGRESS, BODY_PROGRESS_SECONDS = 16 << 10, 20
+_SHARE = "aotpack.body_share"  # a key of the request's scope
 
 
 class AuthMiddleware:
@@ -35,13 +36,18 @@ class AuthMiddleware:
         if scope["type"] != "http" or scope["path"] in self._open_paths or self._has_key(scope):
             await self._app(scope, receive, send)
         else:
-            message = "the API key is missing or wrong; send `Authorization: Bearer KEY`"
-            await HttpError(401, message, code="invalid_api_key").response()(scope, receive, send)
+            ways = "`Authorization: Bearer KEY` or `x-api-key: KEY`"
+            error = HttpError(
+                401, f"the API key is missing or wrong; send {ways}", code="invalid_api_key"
+            )
+            await error.response(scope)(scope, receive, send)
 
     def _has_key(self, scope: Scope) -> bool:
-        scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
-        given = key.strip().encode("latin-1")
-        return scheme.lower() == "bearer" and any(hmac.compare_digest(given, k) for k in self._keys)
+        headers = Headers(scope=scope)
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        offered = (token if scheme.lower() == "bearer" else "", headers.get("x-api-key", ""))
+        given = [each.strip().encode("latin-1") for each in offered]
+        return any(hmac.compare_digest(each, key) for each in given for key in self._keys)
 
 
 class BodyBudget:
@@ -49,28 +55,46 @@ class BodyBudget:
 
     def __init__(self, app: ASGIApp, max_body_size: int) -> None:
         self._app = app
-        self._left = MAX_FULL_BODIES * max_body_size
+        self.left = MAX_FULL_BODIES * max_body_size
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        taken = 0
+        scope[_SHARE] = share = _Share(self)
 
         async def counted() -> Message:
-            nonlocal taken
             message = await receive()
-            size = len(message.get("body", b""))
-            taken, self._left = taken + size, self._left - size
-            if size and taken > SMALL_BODY and self._left < 0:
-                raise HttpError(429, "too many large requests are open; try again")
+            share.take(len(message.get("body", b"")))
             return message
 
         try:
             await self._app(scope, counted, send)
         finally:
-            self._left += taken
+            self.left += share.taken
+
+
+class _Share:
+    """One request's part of the budget."""
+
+    def __init__(self, budget: BodyBudget) -> None:
+        self.taken = 0
+        self._budget = budget
+
+    def take(self, size: int) -> None:
+        self.taken += size
+        self._budget.left -= size
+        if size and self.taken > SMALL_BODY and self._budget.left < 0:
+            raise HttpError(429, "too many large requests are open; try again")
+
+
+def count_as_body(scope: Scope, size: int, what: str) -> None:
+    """Holds what a request brings in from elsewhere to the limits of its body."""
+    share: _Share = scope[_SHARE]
+    if share.taken + size > (limit := scope["app"].state.max_body_size):
+        raise HttpError(413, f"with {what}, the request is over {limit} bytes (--max-body-size)")
+    share.take(size)
 
 
 class GuardedRoute(APIRoute):
-    """Bounds the body before it is parsed, and gives every failure OpenAI's shape."""
+    """Bounds the body before it is parsed, and gives every failure its dialect's shape."""
 
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handler = super().get_route_handler()
@@ -79,7 +103,7 @@ class GuardedRoute(APIRoute):
             try:
                 return await handler(_BoundedRequest(request, self._validated))
             except Exception as error:
-                return as_http_error(error).response()
+                return as_http_error(error).response(request.scope)
 
         return guarded
 

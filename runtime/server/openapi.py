@@ -1,7 +1,7 @@
 """Adds examples, the served names and the sampling ranges to the OpenAPI document."""
 
 import math
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import BaseModel
 
@@ -12,8 +12,12 @@ _CHAT = {"messages": [{"role": "user", "content": "Hello"}]}
 _EXAMPLES = {
     "/v1/chat/completions": _CHAT | {"max_tokens": 16},
     "/v1/completions": {"prompt": "Once upon a time"},
+    "/v1/responses": {"input": "Hello", "max_output_tokens": 16},
+    "/v1/messages": _CHAT | {"max_tokens": 16},
+    "/v1/messages/count_tokens": _CHAT,
     "/v1/embeddings": {"input": ["Hello", "Goodbye"]},
     "/classify": {"input": "What a day"},
+    "/pooling": {"input": "What a day"},
     "/score": {"queries": "Is ice cold?", "documents": ["Ice is cold."]},
     "/v1/rerank": {"query": "Is ice cold?", "documents": ["Fire is hot.", "Ice is cold."]},
     "/tokenize": _CHAT,
@@ -30,6 +34,20 @@ class Error(BaseModel):
 
 class Failure(BaseModel):
     error: Error
+
+
+class AnthropicError(BaseModel):
+    type: str
+    message: str
+
+
+class AnthropicFailure(BaseModel):
+    type: Literal["error"]
+    error: AnthropicError
+
+
+def refusal(shape: type[BaseModel]) -> dict[int | str, dict[str, Any]]:
+    return {"4XX": {"model": shape, "description": "The request is refused"}}
 
 
 def add_limits(document: dict[str, Any], models: Models) -> None:

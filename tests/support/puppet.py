@@ -4,9 +4,11 @@ usage: puppet.py TEMPLATE run ..., where TEMPLATE is a key of TEMPLATES. A reque
 through its `cache_salt`: "say:TEXT", "slow", "hold", "nan" or "die". Until `release`, those that
 say "hold" move only in a step with some other request, and a regex that begins so does not compile,
 a body with the field "hold" is not validated, and a PNG that is HELD_WIDTH wide is not decoded.
+A request with no `cache_salt` says what the last `line(TEXT)` in its prompt holds.
 """
 
 import json
+import re
 import signal
 import sys
 import time
@@ -44,6 +46,11 @@ def command(template="own"):
     return sys.executable, "-P", __file__, template
 
 
+def line(text):
+    """For a client that is left at its defaults. A message or a tool's result can carry it."""
+    return f"[say]{text}[/say]"
+
+
 def release(server):
     """Lets go of all that is held, which must have reached the server's engine or compiler."""
     server.process.send_signal(signal.SIGUSR1)
@@ -75,10 +82,13 @@ def _take_directions():
 
     def start_with_script(self, prompt, listener, **given):
         start(self, prompt, listener, **given)
-        order, _, line = prompt.cache_salt.partition(":")
-        self.script = []
-        if order == "say":
-            self.script = [*given["tokenizer"].encode(line).ids, given["end_ids"][0]]
+        tokenizer = given["tokenizer"]
+        if prompt.cache_salt:
+            lines = re.findall(r"(?s)^say:(.*)", prompt.cache_salt)
+        else:
+            text = tokenizer.decode(list(prompt.token_ids), skip_special_tokens=False)
+            lines = re.findall(r"(?s)\[say](.*?)\[/say]", text)
+        self.script = [*tokenizer.encode(lines[-1]).ids, given["end_ids"][0]] if lines else []
 
     def prepare_as_directed(self, output, row):
         order = self.prompt.cache_salt

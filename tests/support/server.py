@@ -97,6 +97,17 @@ def send_only(server, body, path="/v1/completions"):
     return closing(connection)
 
 
+def named_events(response):
+    """The data of each server-sent event, whose name must be its type."""
+    assert response.headers["content-type"].startswith("text/event-stream"), response.text
+    events = []
+    for text in response.text.removesuffix("\n\n").split("\n\n"):
+        name, data = text.split("\n")
+        events.append(json.loads(data.removeprefix("data: ")))
+        assert name == f"event: {events[-1]['type']}"
+    return events
+
+
 @contextmanager
 def serving(package_path, *flags, command=COMMAND):
     flags = [str(flag) for flag in flags]

@@ -9,7 +9,7 @@ from starlette.types import Send
 
 from aotpack.runtime.engine.generation import Generation
 from aotpack.runtime.outputs.results import CompletionOutput
-from aotpack.runtime.server.errors import as_http_error
+from aotpack.runtime.server.errors import HttpError, as_http_error
 from aotpack.runtime.server.handler import Handler, Json, encode_json, json_response
 from aotpack.runtime.server.openai.protocol import GenerationRequest
 from aotpack.runtime.server.request_tracker import Choice, GenerationTracker
@@ -22,6 +22,28 @@ _STREAM_HEADERS = [
     (b"cache-control", b"no-cache"),
     (b"x-accel-buffering", b"no"),  # or nginx holds the tokens back
 ]
+_DONE = "data: [DONE]\n\n"
+
+
+class ReplyWriter:
+    """Writes a reply as OpenAI's chat and completions do. Another dialect overrides it."""
+
+    def whole(self, completion: Json) -> Json:
+        """It runs off the event loop."""
+        return completion
+
+    async def opening(self) -> str:
+        return ""
+
+    def chunk(self, chunk: Json) -> str:
+        return _event(chunk)
+
+    async def ending(self) -> str:
+        return _DONE
+
+    def failure(self, error: HttpError) -> str:
+        """It takes the place of the ending."""
+        return _event(error.body()) + _DONE
 
 
 class GenerationHandler(Handler[RequestBody]):
@@ -37,6 +59,7 @@ class GenerationHandler(Handler[RequestBody]):
         self._head = self.envelope(self.id_prefix, kind)
         self._completion_tokens = 0
         self._has_begun = False
+        self._writer: ReplyWriter
 
     @abstractmethod
     async def prepare(self, tracker: GenerationTracker) -> list[Generation]:
@@ -59,6 +82,10 @@ class GenerationHandler(Handler[RequestBody]):
         return False
 
     async def work(self, send: Send) -> Response | None:
+        return await self.generate(ReplyWriter(), send)
+
+    async def generate(self, writer: ReplyWriter, send: Send) -> Response | None:
+        self._writer = writer
         with GenerationTracker(self.service.client, self._size, self.request.stream) as tracker:
             tracker.start(await tracker.prepared(self.prepare(tracker)))
             choices = list(tracker.choices.values())
@@ -77,15 +104,17 @@ class GenerationHandler(Handler[RequestBody]):
             self._completion_tokens += len(output.token_ids)
         entries = [self.whole(*pair) for pair in zip(choices, wholes, strict=True)]
         rest = {"choices": entries, "usage": self._usage(choices)}
-        return json_response(self._head | rest | self.extras(choices[0]))
+        return json_response(self._writer.whole(self._head | rest | self.extras(choices[0])))
 
     async def _stream(self, tracker: GenerationTracker, choices: list[Choice], send: Send) -> None:
         async def write(text: str, more: bool = True) -> None:
             await send({"type": "http.response.body", "body": text.encode(), "more_body": more})
 
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        ending = ""
+        writer, ending = self._writer, ""
         try:
+            if opening := await writer.opening():
+                await write(opening)
             while outputs := await tracker.read():
                 if any(self.is_slow_to_render(choice) for choice, _ in outputs):
                     events = await self.service.run_in_thread(self._render_events, choices, outputs)
@@ -94,10 +123,11 @@ class GenerationHandler(Handler[RequestBody]):
                 if events:
                     await write(events)
             if self.request.stream_options.include_usage:
-                ending = _event(self._head | {"choices": [], "usage": self._usage(choices)})
+                ending = writer.chunk(self._head | {"choices": [], "usage": self._usage(choices)})
+            ending += await writer.ending()
         except Exception as error:
-            ending = _event(as_http_error(error).body())
-        await write(ending + "data: [DONE]\n\n", more=False)
+            ending = writer.failure(as_http_error(error))
+        await write(ending, more=False)
 
     def _render_events(
         self, choices: list[Choice], outputs: list[tuple[Choice, CompletionOutput]]
@@ -110,7 +140,8 @@ class GenerationHandler(Handler[RequestBody]):
                 usage = {"usage": self._usage(choices) if options.continuous_usage_stats else None}
             for delta in self.deltas(choice, output):
                 extras = {} if self._has_begun else self.extras(choices[0])
-                events.append(_event({**self._head, "choices": [delta], **usage, **extras}))
+                chunk = {**self._head, "choices": [delta], **usage, **extras}
+                events.append(self._writer.chunk(chunk))
                 self._has_begun = True
         return "".join(events)
 

@@ -1,7 +1,8 @@
-"""guidellm, lm-evaluation-harness and vllm-router, each as it is published."""
+"""guidellm, lm-evaluation-harness, vllm-router and the agent SDKs, each as it is published."""
 
 import json
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -13,12 +14,20 @@ import openai
 import pytest
 
 from aotpack.runtime import SamplingParams
+from support import puppet
 from support.server import serving, wait_until
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:deprecated$")]
 
 CLIENTS = Path(os.environ.get("AOTPACK_TEST_CLIENTS", Path(__file__).parents[3] / ".venv-clients"))
 OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_DATASETS_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+NO_TRACING = {
+    "OPENAI_AGENTS_DISABLE_TRACING": "1",
+    "PYDANTIC_AI_NO_VERSION_CHECK": "1",
+    "LANGSMITH_TRACING": "false",
+    "OTEL_SDK_DISABLED": "true",
+    "DO_NOT_TRACK": "1",
+}
 QUESTIONS = [
     {"text": "The capital of France is", "choices": ["Paris", "a soup"], "answer": 0},
     {"text": "Two and two make", "choices": ["nine", "four"], "answer": 1},
@@ -103,6 +112,48 @@ def test_lm_eval_gets_the_python_apis_scores(server, llm, checkpoint, tmp_path):
             question["text"], SamplingParams(temperature=0, max_tokens=8, stop="\n")
         )
         assert sample["filtered_resps"] == [result.text]
+
+
+@pytest.fixture(scope="module")
+def agent_server(tiny_package):
+    flags = ("--threads", 1, "--api-key", "secret", "--served-model-name", "tiny")
+    with serving(tiny_package, *flags, command=puppet.command("json")) as server:
+        yield server
+
+
+@pytest.mark.parametrize(
+    ("sdk", "path"),
+    [
+        ("openai_responses", "/v1/responses"),
+        ("anthropic_messages", "/v1/messages"),
+        ("openai_agents", "/v1/responses"),
+        ("pydantic_ai_openai", "/v1/responses"),
+        ("pydantic_ai_anthropic", "/v1/messages"),
+        ("langchain_openai", "/v1/chat/completions"),
+        ("langchain_responses", "/v1/responses"),
+        ("langchain_anthropic", "/v1/messages"),
+    ],
+)
+def test_an_agent_sdk_calls_a_tool_and_streams_the_answer(agent_server, tmp_path, sdk, path):
+    """The model's second line is in the tool's result, so it must have reached the prompt."""
+    call = '<tool_call>\n{"name": "weather", "arguments": {"city": "Oslo"}}\n</tool_call>'
+    reasoning = "" if path == "/v1/messages" else "<think>Hm.</think>"  # there, it is off
+    lines = puppet.line(reasoning + call), puppet.line("It rains in Oslo.")
+    # Nothing is inherited: no key, no proxy and no profile.
+    environment = NO_TRACING | {"HOME": str(tmp_path)}
+    environment |= {"OPENAI_BASE_URL": f"{agent_server.url}/v1", "OPENAI_API_KEY": "secret"}
+    environment |= {"ANTHROPIC_BASE_URL": agent_server.url, "ANTHROPIC_API_KEY": "secret"}
+    command = [tool("python"), "-P", Path(__file__).with_name("agent_sdks.py"), sdk, *lines]
+    logged = len(agent_server.log)
+    output = subprocess.check_output(command, cwd=tmp_path, env=environment, timeout=300)
+    report = json.loads(output.splitlines()[-1])
+    assert report["cities"] == ["Oslo"]
+    assert "".join(report["pieces"]) == "It rains in Oslo." and len(report["pieces"]) > 1
+    assert report["addresses"] == [list(agent_server.address)]
+    requests = re.findall(r'"(\w+ [^ ?]+)\S* HTTP/1.1" (\d+)', agent_server.log[logged:])
+    if sdk == "anthropic_messages":  # its runner first asks the server to hold the conversation
+        assert requests.pop(0) == (f"POST {path}", "400")
+    assert requests == [(f"POST {path}", "200")] * 2
 
 
 def free_ports(count):

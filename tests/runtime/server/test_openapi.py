@@ -9,16 +9,19 @@ from aotpack.runtime import RequestError, SamplingParams
 from support import puppet
 from support.server import serving
 
-POOLING = "embeddings|classify|score|rerank"
+POOLING = "embeddings|classify|pooling|score|rerank"
+TRANSLATED = "responses|messages"
 
 
-def fuzz(server, folder, examples, paths, pooling=False):
+def fuzz(server, folder, examples, paths, only=None):
+    """Without `only`, it takes the routes that are in neither group."""
     phases = "examples,fuzzing" if examples == 10 else "examples,coverage,fuzzing"
     command = [sys.executable, "-c", "from schemathesis.cli import schemathesis as s; s()"]
     command += ["run", f"{server.url}/openapi.json", "--checks", "not_a_server_error"]
     command += ["--max-examples", str(examples), "--phases", phases, "--seed", "1"]
     command += ["--suppress-health-check", "all", "--request-timeout", "120"]
-    command += ["--include-path-regex" if pooling else "--exclude-path-regex", POOLING]
+    command += ["--include-path-regex" if only else "--exclude-path-regex"]
+    command += [only or f"{POOLING}|{TRANSLATED}"]
     ended = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=900)
     print(ended.stdout)
     assert ended.returncode == 0, ended.stderr
@@ -55,9 +58,17 @@ def test_schemathesis_finds_no_server_error(tiny_package, tmp_path, examples):
 
 
 @pytest.mark.slow
+def test_schemathesis_finds_none_in_the_translated_routes(tiny_package, tmp_path):
+    flags = ("--threads", 1, "--max-model-len", 128)
+    paths = ("/v1/responses", "/v1/messages", "/v1/messages/count_tokens")
+    with serving(tiny_package, *flags, command=puppet.command("json")) as server:
+        fuzz(server, tmp_path, 100, paths, only=TRANSLATED)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "path"), [("bert_embedder", "/v1/embeddings"), ("bert_reranker", "/classify")]
 )
 def test_schemathesis_finds_none_in_the_pooling_routes(name, path, package, tmp_path):
     with serving(package(name), "--threads", 1) as server:
-        fuzz(server, tmp_path, 30, (path, "/score", "/v1/rerank"), pooling=True)
+        fuzz(server, tmp_path, 30, (path, "/pooling", "/score", "/v1/rerank"), only=POOLING)

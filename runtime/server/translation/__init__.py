@@ -1,0 +1,1 @@
+"""What the dialects that are translated onto chat completions share."""
