@@ -42,7 +42,9 @@ def read_chat(checkpoint: Checkpoint, tokenizer: Tokenizer) -> dict[str, Any]:
     """The package's chat.json. `tokenizer` is the package's too."""
     source, templates = checkpoint.tokenizer, saved_templates(checkpoint)
     special_tokens = special_tokens_of(source)
-    chat = {"templates": dict(templates), "special_tokens": special_tokens}
+    chat: dict[str, Any] = {"templates": dict(templates), "special_tokens": special_tokens}
+    if response_template := getattr(source, "response_template", None):
+        chat["response_template"] = response_template
     if "default" not in templates:
         return chat
     cases: list[tuple[str, dict[str, Any]]] = [(templates["default"], {})]

@@ -21,6 +21,7 @@ from aotpack.runtime.api.prepare import (
     Result,
     SchedulingKeywords,
     TextOrIds,
+    ToolKeywords,
 )
 from aotpack.runtime.errors import AotpackError
 from aotpack.runtime.inputs.messages import Message
@@ -52,7 +53,7 @@ class AsyncLLM(BaseLLM):
         return await self._run(prepare.generate, prompts, params, **keywords)
 
     async def chat(
-        self, messages: Conversations, params: Params = None, **keywords: Unpack[ChatKeywords]
+        self, messages: Conversations, params: Params = None, **keywords: Unpack[ToolKeywords]
     ) -> list[RequestOutput]:
         return await self._run(prepare.chat, messages, params, **keywords)
 
@@ -107,7 +108,7 @@ class AsyncLLM(BaseLLM):
         call.collector.ended.add_done_callback(_from_any_thread(lambda _: ended.set()))
         with self._frontend.thread.running(call.requests):
             await ended.wait()
-        return call.result()
+        return await asyncio.to_thread(call.result)  # which may parse long answers
 
 
 def _from_any_thread(callback: Callable[[Any], object]) -> Callable[[Any], None]:

@@ -22,6 +22,7 @@ from aotpack.runtime.api.prepare import (
     Result,
     SchedulingKeywords,
     TextOrIds,
+    ToolKeywords,
 )
 from aotpack.runtime.engine.request import Request
 from aotpack.runtime.errors import AotpackError, EngineError, OptionError
@@ -102,9 +103,9 @@ class LLM(BaseLLM):
         return self._run(prepare.generate(self._frontend, prompts, params, **keywords))
 
     def chat(
-        self, messages: Conversations, params: Params = None, **keywords: Unpack[ChatKeywords]
+        self, messages: Conversations, params: Params = None, **keywords: Unpack[ToolKeywords]
     ) -> list[RequestOutput]:
-        """Answers one conversation or several."""
+        """Answers one conversation or several, and parses the reasoning and any tool calls."""
         return self._run(prepare.chat(self._frontend, messages, params, **keywords))
 
     def stream(

@@ -10,6 +10,7 @@ import numpy as np
 
 from aotpack.runtime.api.frontend import Frontend
 from aotpack.runtime.api.scoring import Scoring, instruction_among
+from aotpack.runtime.engine.generation import Generation
 from aotpack.runtime.engine.request import Listener, Prompt, Request
 from aotpack.runtime.errors import AotpackError, RequestError
 from aotpack.runtime.inputs.messages import Message
@@ -17,7 +18,7 @@ from aotpack.runtime.inputs.named_prompts import PromptName, asked_prompt
 from aotpack.runtime.inputs.pooling_chats import ChatOptions, Content, is_conversation
 from aotpack.runtime.inputs.pooling_prompts import Naming, numbered, pooling_prompts, with_chats
 from aotpack.runtime.inputs.prompts import is_list_like
-from aotpack.runtime.outputs.results import RequestOutput
+from aotpack.runtime.outputs.results import CompletionOutput, RequestOutput
 from aotpack.runtime.package.tasks import Task, require_task
 from aotpack.runtime.params.sampling import SamplingParams
 from aotpack.runtime.targets import Array
@@ -42,6 +43,12 @@ class SchedulingKeywords(TypedDict, total=False):
 class ChatKeywords(SchedulingKeywords, total=False):
     chat_template_kwargs: Mapping[str, Any] | None
     mm_processor_kwargs: Mapping[str, Any] | None
+
+
+class ToolKeywords(ChatKeywords, total=False):
+    tools: Sequence[Mapping[str, Any]] | None
+    tool_choice: str | Mapping[str, Any]
+    parallel_tool_calls: bool
 
 
 class PoolingKeywords(ChatKeywords, total=False):
@@ -99,16 +106,31 @@ def generate(
 ) -> Call[list[RequestOutput]]:
     require_task(frontend.model, "generate")
     made = [frontend.prompts.from_text(prompt) for prompt in _as_batch(prompts)]
-    return _complete(frontend, _with_scheduling(made, **scheduling), params)
+    each = _per_prompt(SamplingParams() if params is None else params, len(made), "params")
+    collector = OutputCollector()
+    groups = [
+        frontend.generations(prompt, own, collector, stream=False)
+        for prompt, own in zip(_with_scheduling(made, **scheduling), each, strict=True)
+    ]
+    return _completed(groups, collector, lambda _, output: output)
 
 
 def chat(
-    frontend: Frontend, messages: Conversations, params: Params, **keywords: Unpack[ChatKeywords]
+    frontend: Frontend, messages: Conversations, params: Params, **keywords: Unpack[ToolKeywords]
 ) -> Call[list[RequestOutput]]:
+    from aotpack.runtime.api.chat import Chat  # a stream, which parses nothing, starts sooner
+
     require_task(frontend.model, "generate")
     is_batch = isinstance(messages, list) and messages and isinstance(messages[0], list)
     batch = cast(Sequence[Sequence[Message]], messages if is_batch else [messages])
-    return _complete(frontend, _prompts_of(frontend, batch, **keywords), params)
+    own: dict[str, Any] = dict(keywords)
+    scheduling = {name: own.pop(name) for name in SchedulingKeywords.__annotations__ if name in own}
+    each = _per_prompt(SamplingParams() if params is None else params, len(batch), "params")
+    chats = [Chat(frontend, one, its, **own) for one, its in zip(batch, each, strict=True)]
+    prompts = _with_scheduling([one.prompt for one in chats], **scheduling)
+    collector = OutputCollector()
+    groups = [one.generations(made, collector) for one, made in zip(chats, prompts, strict=True)]
+    return _completed(groups, collector, lambda index, output: chats[index].parsed(output))
 
 
 def stream(
@@ -116,11 +138,18 @@ def stream(
     prompt: TextOrIds | Sequence[Message],
     params: SamplingParams | None,
     listener: Listener,
-    **keywords: Unpack[ChatKeywords],
+    chat_template_kwargs: Mapping[str, Any] | None = None,
+    mm_processor_kwargs: Mapping[str, Any] | None = None,
+    **scheduling: Unpack[SchedulingKeywords],
 ) -> Sequence[Request]:
     require_task(frontend.model, "generate")
-    (made,) = _prompts_of(frontend, [prompt], plain_too=True, **keywords)
-    return frontend.generations(made, params or SamplingParams(), listener)
+    given: Any = prompt
+    if isinstance(given, Sequence) and given and isinstance(given[0], Mapping):
+        made = frontend.prompts.from_messages(given, chat_template_kwargs, mm_processor_kwargs)
+    else:
+        made = frontend.prompts.from_text(given)
+    (scheduled,) = _with_scheduling([made], **scheduling)
+    return frontend.generations(scheduled, params or SamplingParams(), listener)
 
 
 def logits(frontend: Frontend, prompt: TextOrIds) -> Call[Array]:
@@ -153,19 +182,19 @@ def score(
     )
 
 
-def _complete(
-    frontend: Frontend, prompts: list[Prompt], params: Params
+def _completed(
+    groups: list[list[Generation]],
+    collector: OutputCollector,
+    finish: Callable[[int, CompletionOutput], CompletionOutput],
 ) -> Call[list[RequestOutput]]:
-    collector = OutputCollector()
-    each = _per_prompt(SamplingParams() if params is None else params, len(prompts), "params")
-    groups = [
-        frontend.generations(prompt, own, collector, stream=False)
-        for prompt, own in zip(prompts, each, strict=True)
-    ]
+    """`finish` gets each output, with the index of its prompt."""
 
     def combine(events: list[Any]) -> list[RequestOutput]:
         outputs = dict(events)
-        return [group[0].result([outputs[request] for request in group]) for group in groups]
+        return [
+            group[0].result([finish(index, outputs[request]) for request in group])
+            for index, group in enumerate(groups)
+        ]
 
     return Call([request for group in groups for request in group], collector, combine)
 
@@ -212,23 +241,6 @@ def _pool(
         return finish(vectors.reshape(len(requests), width))
 
     return Call(requests, collector, combine)
-
-
-def _prompts_of(
-    frontend: Frontend,
-    given: Sequence[Any],
-    plain_too: bool = False,
-    chat_template_kwargs: Mapping[str, Any] | None = None,
-    mm_processor_kwargs: Mapping[str, Any] | None = None,
-    **scheduling: Unpack[SchedulingKeywords],
-) -> list[Prompt]:
-    prompts = [
-        frontend.prompts.from_text(one)
-        if plain_too and not (isinstance(one, Sequence) and one and isinstance(one[0], Mapping))
-        else frontend.prompts.from_messages(one, chat_template_kwargs, mm_processor_kwargs)
-        for one in given
-    ]
-    return _with_scheduling(prompts, **scheduling)
 
 
 def _check_kind(name: str, value: object, kind: Any, wanted: str) -> None:

@@ -4,6 +4,7 @@ import json
 import secrets
 from collections.abc import Mapping, Sequence
 from datetime import datetime
+from functools import lru_cache
 from typing import Any, NoReturn
 
 import jinja2
@@ -18,7 +19,7 @@ class ChatTemplate:
     def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
         self._special_tokens = special_tokens
         try:
-            self._template = _environment().from_string(source)
+            self._template = _compiled(source)
         except jinja2.TemplateSyntaxError as error:
             raise RequestError(f"the model's chat template is not valid: {error}") from None
 
@@ -59,7 +60,7 @@ class ChatTemplate:
             raise RequestError(f"{field} and add_generation_prompt cannot both be true", field)
         # The blank shows whether the template trims the text.
         mark, (*earlier, last) = secrets.token_hex(8), messages
-        marked = {**last, "content": _ending_with(last["content"], f"{mark} ")}
+        marked = {**last, "content": _ending_with(last["content"] or "", f"{mark} ")}
         rendered = self._render([*earlier, marked], {**variables, "add_generation_prompt": False})
         text, found, rest = rendered.rpartition(mark)
         if not found:
@@ -84,6 +85,22 @@ def variables_of(source: str) -> frozenset[str]:
     except jinja2.TemplateSyntaxError:
         return frozenset()
     return frozenset(name.name for name in names if name.ctx == "load")
+
+
+def syntax_error(source: str) -> str | None:
+    try:
+        _compiled(source)
+    except jinja2.TemplateSyntaxError as error:
+        return f"line {error.lineno}: {error.message}"
+    except (RecursionError, SyntaxError):  # the second is Python's, on the compiled code
+        return "it is nested too deeply"
+    return None
+
+
+@lru_cache(maxsize=4)
+def _compiled(source: str) -> jinja2.Template:
+    """A long template is slow to compile, and its traits are learned from the same one."""
+    return _environment().from_string(source)
 
 
 def _environment() -> jinja2.Environment:

@@ -56,7 +56,7 @@ def with_parts(message: Message) -> Message:
 
 
 def with_videos_as_text(message: Message, placeholder: str) -> Message:
-    if isinstance(parts := message["content"], str):
+    if not isinstance(parts := message["content"], list):
         return message
     text = {"type": "text", "text": placeholder}
     return {**message, "content": [text if part["type"] == "video" else part for part in parts]}

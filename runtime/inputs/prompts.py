@@ -27,11 +27,13 @@ if TYPE_CHECKING:
     from aotpack.runtime.inputs.images.prompts import MediaPrompt
     from aotpack.runtime.inputs.images.settings import MediaSettings
     from aotpack.runtime.inputs.special_tokens import SpecialTokenSplitter
+    from aotpack.runtime.inputs.template_traits import TemplateTraits
 
 TOKENIZER = "tokenizer.json"
 CHAT = "chat.json"
 _PARALLELISM = "TOKENIZERS_PARALLELISM"  # the environment variable that the library reads
 _LONG_TEXT = 20_000  # bytes, which take about a step to tokenize
+_MAX_TEMPLATE_LENGTH = 1 << 20
 _PROBE = "a plain string"
 
 
@@ -41,12 +43,31 @@ def is_list_like(given: object) -> bool:
     return isinstance(given, Iterable) and not isinstance(given, excluded)
 
 
+def _checked_template(source: object) -> str:
+    from aotpack.runtime.inputs.chat_template import syntax_error  # jinja2 is slow to import
+
+    if not isinstance(source, str):
+        raise OptionError(f"chat_template must be Jinja text, not {type(source).__name__}")
+    if len(source) > _MAX_TEMPLATE_LENGTH:
+        raise OptionError(f"chat_template may have at most {_MAX_TEMPLATE_LENGTH} characters")
+    if "{{" not in source and "{%" not in source:
+        raise OptionError(
+            f"chat_template must be Jinja text, and {source[:80]!r} has no Jinja in it"
+        )
+    if error := syntax_error(source):
+        raise OptionError(f"chat_template is not valid Jinja: {error}")
+    return source
+
+
 class InputProcessor:
     def __init__(self, package: Package, options: EngineOptions) -> None:
         self._package = package
         self.vocab_size = package.manifest["model"]["vocab_size"]
         self.pooling = package.manifest["model"].get("pooling")
         self._chat = package.json(CHAT)
+        if options.chat_template is not None:  # the package's response template is for its own
+            templates = {"default": _checked_template(options.chat_template)}
+            self._chat = {"templates": templates, "special_tokens": self._chat["special_tokens"]}
         self.can_chat = "default" in self._chat["templates"]
         self.chat_template: str = self._chat["templates"].get("default", "")
         self.takes_images = "vision" in package.manifest["model"]
@@ -72,6 +93,18 @@ class InputProcessor:
     def tokenizer(self) -> Tokenizer:
         """A large one takes a while to load, and rendering alone does not need it."""
         return Tokenizer.from_str(self._package.text(TOKENIZER))
+
+    @cached_property
+    def traits(self) -> "TemplateTraits":
+        from aotpack.runtime.inputs.template_traits import TemplateTraits  # plain text needs none
+
+        return TemplateTraits(
+            self.chat_template,
+            self.tokenizer,
+            self._chat["special_tokens"],
+            self._package.manifest["model"]["end_token_ids"],
+            self._chat.get("response_template"),
+        )
 
     def from_text(self, prompt: str | Iterable[int]) -> Prompt:
         """Text gets the tokenizer's start token, if it has one. Token ids are taken as they are."""
@@ -221,7 +254,9 @@ class InputProcessor:
 
     @cached_property
     def _takes_developer(self) -> bool:
-        return self._shows_probe(("developer", _PROBE), ("user", "b"))
+        """Many templates write any role's name, and their models have never seen this one."""
+        is_named = "developer" in self.chat_template
+        return is_named and self._shows_probe(("developer", _PROBE), ("user", "b"))
 
     def _shows_probe(self, *turns: tuple[str, str]) -> bool:
         messages = [{"role": role, "content": text} for role, text in turns]

@@ -1,7 +1,7 @@
 """What generation returns."""
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
 FinishReason = Literal["stop", "length"]
 
@@ -18,6 +18,10 @@ class CompletionOutput:
     top_logprobs: list[dict[int, float]] = field(default_factory=list)
     finish_reason: FinishReason | None = None
     stop_reason: str | int | None = None  # the stop string or stop token id that ended it
+    # Only `chat` gives these, which are the parts of `text`.
+    content: str = ""
+    reasoning: str = ""
+    tool_calls: list[dict[str, Any]] = field(default_factory=list)
 
 
 @dataclass(kw_only=True)
@@ -32,6 +36,18 @@ class RequestOutput:
     @property
     def text(self) -> str:
         return self.outputs[0].text
+
+    @property
+    def content(self) -> str:
+        return self.outputs[0].content
+
+    @property
+    def reasoning(self) -> str:
+        return self.outputs[0].reasoning
+
+    @property
+    def tool_calls(self) -> list[dict[str, Any]]:
+        return self.outputs[0].tool_calls
 
     @property
     def token_ids(self) -> list[int]:

@@ -1,22 +1,19 @@
 """/v1/chat/completions."""
 
-import secrets
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Callable, Iterator
 
 from aotpack.runtime.engine.generation import Generation
 from aotpack.runtime.errors import RequestError
-from aotpack.runtime.outputs.message_parser import MessageParser
+from aotpack.runtime.inputs.chat_plan import ChatPlan, Reader, new_call_id
+from aotpack.runtime.outputs.call_reader import DeltaToolCall
 from aotpack.runtime.outputs.results import CompletionOutput
-from aotpack.runtime.outputs.tags import ReasoningState
-from aotpack.runtime.outputs.tool_parser import DeltaToolCall
 from aotpack.runtime.params.sampling import SamplingParams
 from aotpack.runtime.server.handler import Json
 from aotpack.runtime.server.openai.chat_prompt import chat_prompt
 from aotpack.runtime.server.openai.generation import GenerationHandler
 from aotpack.runtime.server.openai.logprobs import chat_logprobs
 from aotpack.runtime.server.openai.protocol import ChatRequest
-from aotpack.runtime.server.openai.structured_outputs import ToolPlan
+from aotpack.runtime.server.openai.structured_outputs import answer_grammar
 from aotpack.runtime.server.request_tracker import Choice, GenerationTracker
 from aotpack.runtime.server.service import Service
 
@@ -31,23 +28,20 @@ class ChatHandler(GenerationHandler[ChatRequest]):
         super().__init__(service, request)
         if request.top_logprobs and not request.logprobs:
             raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
-        self._plan: ToolPlan  # made off the event loop, as it may be large
-        self._reasoning: ReasoningState = "over"
-        self._parsers: dict[int, MessageParser] = {}
+        self._new_reader: Callable[[], Reader]
+        self._readers: dict[int, Reader] = {}
+        self._have_called: set[int] = set()
 
     async def prepare(self, tracker: GenerationTracker) -> list[Generation]:
-        service, request, traits = self.service, self.request, self.service.traits
-        params, self._plan = await service.run_in_thread(self._settings)
-        compiled = await service.grammar(self._plan.grammar)
-        prompt = await chat_prompt(service, request, self._plan.tools, tracker.held)
+        service, request = self.service, self.request
+        params, plan = await service.run_in_thread(self._settings)  # a plan may be large
+        compiled = await service.grammar(plan.grammar)
+        names = {tool["function"]["name"] for tool in plan.tools}
+        tools = [tool for tool in request.tools if tool.function.name in names]
+        prompt = await chat_prompt(service, request, tools, tracker.held)
 
         def make() -> list[Generation]:
-            self._reasoning = traits.reasoning_after(prompt.token_ids, request.continued_text)
-            if grammar := compiled:
-                thinking = traits.thinking(self._reasoning, may_call=bool(self._plan.tools))
-                grammar = replace(grammar, thinking=thinking)
-                if not thinking:  # the grammar applies from the first token, so all is answer
-                    self._reasoning = "over"
+            grammar, self._new_reader = plan.start(prompt.token_ids, compiled)
             scheduled, listener = request.with_scheduling(prompt), tracker.listener
             return self.frontend.generations(scheduled, params, listener, grammar=grammar)
 
@@ -62,7 +56,7 @@ class ChatHandler(GenerationHandler[ChatRequest]):
         return self._entry(choice, output) | {"message": message}
 
     def deltas(self, choice: Choice, output: CompletionOutput) -> Iterator[Json]:
-        if choice.index not in self._parsers:
+        if choice.index not in self._readers:
             opening = {"role": "assistant", "content": ""}
             yield {"index": choice.index, "delta": opening, "logprobs": None, "finish_reason": None}
         delta = self._message(choice, output)
@@ -73,35 +67,43 @@ class ChatHandler(GenerationHandler[ChatRequest]):
         ids = choice.generation.prompt.token_ids
         return {"prompt_token_ids": ids} if self.request.return_token_ids else {}
 
-    def _settings(self) -> tuple[SamplingParams, ToolPlan]:
-        request, traits = self.request, self.service.traits
+    def _settings(self) -> tuple[SamplingParams, ChatPlan]:
+        request, choice = self.request, self.request.tool_choice
+        plan = ChatPlan(
+            self.frontend.prompts.traits,
+            [tool.model_dump(exclude_none=True) for tool in request.tools],
+            choice if isinstance(choice, str) else choice.model_dump(),
+            request.parallel_tool_calls,
+            answer_grammar(request),
+            begun=request.continued_text,
+            skip_special_tokens=request.skip_special_tokens,
+        )
         logprobs = request.top_logprobs if request.logprobs else None
-        params = request.to_sampling_params(traits.has_special_tags, logprobs=logprobs)
-        return params, ToolPlan(request, traits)
+        return request.to_sampling_params(plan.needs_special_tokens, logprobs=logprobs), plan
 
     def _message(self, choice: Choice, output: CompletionOutput) -> Json:
         """The fields of the message to which `output` adds something."""
-        if choice.index not in self._parsers:
-            self._parsers[choice.index] = self._plan.parser(self._reasoning)
-        final = output.finish_reason is not None
-        reasoning, content, pieces = self._parsers[choice.index].push(output.text, final)
+        if choice.index not in self._readers:
+            self._readers[choice.index] = self._new_reader()
+        reasoning, content, pieces = self._readers[choice.index](output)
 
         message: Json = {"content": content} if content else {}
         if reasoning and self.request.include_reasoning:
             # vLLM's present name, and the one that many clients still read.
             message["reasoning"] = message["reasoning_content"] = reasoning
         if pieces:
+            self._have_called.add(choice.index)
             message["tool_calls"] = [_call(piece) for piece in pieces]
         return message
 
     def _entry(self, choice: Choice, output: CompletionOutput) -> Json:
-        request, parser = self.request, self._parsers[choice.index]
+        request = self.request
         entry: Json = {"index": choice.index, "logprobs": None, "finish_reason": None}
         if request.logprobs:
             as_ids = request.return_tokens_as_token_ids
             entry["logprobs"] = chat_logprobs(self.service.token_names, output, as_ids)
         if output.finish_reason:
-            has_called = output.finish_reason == "stop" and parser.has_called
+            has_called = output.finish_reason == "stop" and choice.index in self._have_called
             entry["finish_reason"] = "tool_calls" if has_called else output.finish_reason
             entry["stop_reason"] = output.stop_reason
         if request.return_token_ids:
@@ -114,7 +116,7 @@ def _call(piece: DeltaToolCall) -> Json:
         return {"index": piece.index, "function": {"arguments": piece.arguments}}
     return {
         "index": piece.index,
-        "id": f"call_{secrets.token_hex(12)}",
+        "id": new_call_id(),
         "type": "function",
         "function": {"name": piece.name, "arguments": piece.arguments},
     }

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any
 from aotpack.runtime.engine.request import Prompt
 from aotpack.runtime.errors import RequestError
 from aotpack.runtime.host import return_freed_memory
-from aotpack.runtime.inputs.messages import normalize, text_of
-from aotpack.runtime.inputs.tools_as_text import with_calls_as_text, with_tools_listed
-from aotpack.runtime.outputs.tool_call_body import arguments_of
+from aotpack.runtime.inputs.conversation import render_conversation
+from aotpack.runtime.inputs.messages import text_of
+from aotpack.runtime.outputs.call_arguments import arguments_of
 from aotpack.runtime.server.json_limits import check_json_size, parse_json
-from aotpack.runtime.server.openai.protocol import Conversation, Message, Tool
+from aotpack.runtime.server.openai.protocol import Conversation, Tool
 from aotpack.runtime.server.service import Service
 
 if TYPE_CHECKING:
@@ -60,61 +60,39 @@ def _preprocess_more(media: "Media") -> bool:
 def _begin(
     service: Service, request: Conversation, tools: Sequence[Tool], must_fit: bool
 ) -> "Prompt | MediaPrompt":
-    traits = service.traits
+    prompts = service.frontend.prompts
     messages = [message.model_dump(exclude_none=True) for message in request.messages]
     listed = [tool.model_dump(exclude_none=True) for tool in tools]
     characters = text_characters(messages, request.chat_template_kwargs, listed)
     service.text_limits.check_characters(characters, "messages")
 
-    for index, message in enumerate(request.messages):
-        _adapt(messages[index], message, f"messages[{index}]")
-    variables = _effort(request.reasoning_effort, traits.variables)
+    for index, message in enumerate(messages):
+        for number, call in enumerate(message.get("tool_calls", ())):
+            field = f"messages[{index}].tool_calls[{number}].function.arguments"
+            _check_arguments(call["function"]["arguments"], field)
+    variables: dict[str, Any] = {}
+    if request.reasoning_effort is not None:
+        variables = _effort(request.reasoning_effort, prompts.traits.variables)
     if request.add_generation_prompt is not None:
         variables["add_generation_prompt"] = request.add_generation_prompt
     if request.continue_final_message:
         variables["continue_final_message"] = True
     variables |= request.chat_template_kwargs
-    if not traits.replays_calls:
-        messages = with_calls_as_text(messages)
-    if listed and traits.lists_tools:
-        variables["tools"] = listed
-    elif listed:
-        messages = with_tools_listed(messages, listed)
-
-    prompts = service.frontend.prompts
-    messages, sources = normalize(messages, prompts.placeholders)
-    text = prompts.render(messages, variables)
+    text, sources = render_conversation(prompts, messages, listed, variables)
     if must_fit:
         service.text_limits.check_rendered(text)
     return prompts.begin(text, sources, request.mm_processor_kwargs)
 
 
-def _adapt(result: dict[str, Any], message: Message, where: str) -> None:
-    """From OpenAI's form to the one that templates read."""
-    if message.role == "developer":
-        result["role"] = "system"
-    if message.reasoning is not None:
-        result["reasoning_content"] = message.reasoning
-    if not message.tool_calls:
-        result.pop("tool_calls", None)
-    for index, call in enumerate(result.get("tool_calls", ())):
-        function, field = call["function"], f"{where}.tool_calls[{index}].function.arguments"
-        function["arguments"] = _arguments(function["arguments"], field)
-
-
-def _arguments(given: Any, field: str) -> dict[str, Any]:
+def _check_arguments(given: Any, field: str) -> None:
+    """JSON inside a string has passed none of the body's limits."""
     if isinstance(given, str):
         check_json_size(given.encode(), field)
-    if (arguments := arguments_of(given)) is not None:
-        return arguments
-    if isinstance(given, str):
-        parse_json(given.encode(), field)  # which says what is wrong, if it is no JSON at all
-    raise RequestError(f"{field} must hold a JSON object", field)
+        if arguments_of(given) is None:
+            parse_json(given.encode(), field)  # which says what is wrong, if it is no JSON at all
 
 
-def _effort(effort: str | None, known: frozenset[str]) -> dict[str, Any]:
-    if effort is None:
-        return {}
+def _effort(effort: str, known: frozenset[str]) -> dict[str, Any]:
     if effort != "none" and not known & {"reasoning_effort", "enable_thinking"}:
         message = "reasoning_effort is not supported: this model's template has no such setting"
         raise RequestError(message, "reasoning_effort")

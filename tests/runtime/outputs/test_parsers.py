@@ -1,6 +1,7 @@
 """Each text is read whole, a character at a time, and cut in two at every place."""
 
 import json
+import time
 from collections import defaultdict
 from itertools import chain
 from pathlib import Path
@@ -10,9 +11,8 @@ from tokenizers import Tokenizer, models
 
 from aotpack.runtime.inputs.chat_template import ChatTemplate
 from aotpack.runtime.inputs.template_traits import TemplateTraits
+from aotpack.runtime.outputs.message_form import TAGGED_JSON, MessageForm, ReasoningMarks
 from aotpack.runtime.outputs.message_parser import MessageParser
-from aotpack.runtime.outputs.reasoning_parser import ReasoningParser
-from aotpack.runtime.outputs.tool_parser import ToolCallParser
 
 PUBLISHED = Path(__file__).parents[4] / "shared/checkpoints/published"
 SCHEMAS = {
@@ -24,6 +24,7 @@ SCHEMAS = {
         "$defs": {"text": {"enum": ["1", "2"]}},
     }
 }
+FORM_WITH_TAGS = MessageForm(TAGGED_JSON, ReasoningMarks("<think>", "</think>"))
 CALL = '<tool_call>\n{"name": "f", "arguments": {"a": 1}}\n</tool_call>'
 
 
@@ -35,9 +36,13 @@ def pushed(parser, pieces):
     return [parser.push(piece, index == len(pieces) - 1) for index, piece in enumerate(pieces)]
 
 
+def parser_in(state, schemas=SCHEMAS, form=FORM_WITH_TAGS, **options):
+    return MessageParser(form, state, schemas, **options)
+
+
 def read_calls(pieces, **options):
     text, calls = "", []
-    for new_text, call_pieces in pushed(ToolCallParser(SCHEMAS, **options), pieces):
+    for _, new_text, call_pieces in pushed(parser_in("over", **options), pieces):
         text += new_text
         for piece in call_pieces:
             if piece.name is not None:
@@ -66,7 +71,7 @@ def xml(**arguments):
 )
 def test_reasoning(state, text, reasoning, answer):
     for pieces in cuts(text):
-        parts = pushed(ReasoningParser(state), pieces)
+        parts = [delta[:2] for delta in pushed(parser_in(state, {}), pieces)]
         assert ["".join(each) for each in zip(*parts, strict=True)] == [reasoning, answer]
 
 
@@ -142,7 +147,7 @@ FORM = '<tool_call>\n{"name": <name>}\n</tool_call>'
 )
 def test_calls_in_and_around_the_reasoning(state, text, reasoning, content, arguments):
     for pieces in cuts(text):
-        parser = MessageParser(ReasoningParser(state, SCHEMAS), ToolCallParser(SCHEMAS), True)
+        parser = parser_in(state)
         thoughts, answers, calls = zip(*pushed(parser, pieces), strict=True)
         assert ("".join(thoughts), "".join(answers)) == (reasoning, content)
         found = defaultdict(str)
@@ -152,25 +157,72 @@ def test_calls_in_and_around_the_reasoning(state, text, reasoning, content, argu
 
 
 def test_where_one_call_is_allowed_the_answers_outranks_the_reasonings():
-    parser = MessageParser(ReasoningParser("open", SCHEMAS), ToolCallParser(SCHEMAS), False)
+    parser = parser_in("open", allows_several=False)
     (call,) = parser.push(f"{CALL}</think>{OTHER}", final=True).calls
     assert call.arguments == '{"a": 2}'
 
 
 def test_reasoning_that_quotes_the_form_of_a_call_goes_on_streaming():
     text = f"Like {FORM} then"
-    assert ReasoningParser("open", SCHEMAS).push(text, final=False) == (text, "")
+    assert parser_in("open").push(text, final=False) == (text, "", [])
 
 
 def test_arguments_stream_before_the_call_ends():
-    _, (piece,) = ToolCallParser({}).push(CALL[:42], final=False)
+    (piece,) = parser_in("over").push(CALL[:42], final=False).calls
     assert (piece.name, piece.arguments) == ("f", '{"a')
 
 
 def test_calls_with_no_tags():
     call = '{"name": "f", "arguments": {"a": {"b": "}"}}}'
     for pieces in cuts(f"{call}\n{call}"):
-        assert read_calls(pieces, tagged=False) == ("", [("f", '{"a": {"b": "}"}}')] * 2)
+        assert read_calls(pieces, form=MessageForm()) == ("", [("f", '{"a": {"b": "}"}}')] * 2)
+
+
+@pytest.mark.parametrize(
+    ("text", "content", "count"),
+    [
+        ('Sure.\n{"name": "f", "parameters": {"a": 1}}', "Sure.", 1),
+        ('```json\n{\n  "name": "f",\n  "arguments": {"a": 1}\n}\n```', "", 1),
+        ('{"type": "function", "name": "f", "parameters": {"a": 1}}', "", 1),
+        ('{"name": "Ada", "arguments": {"a": 1}}', None, 0),
+        ('{"name": "f", "age": 7}', None, 0),
+        ('```json\n{"a": {"name": 1}}\n```', None, 0),
+    ],
+)
+def test_with_no_tags_only_an_offered_name_makes_a_call(text, content, count):
+    expected = text if content is None else content, [("f", '{"a": 1}')] * count
+    for pieces in cuts(text):
+        assert read_calls(pieces, form=MessageForm()) == expected
+
+
+def test_an_answer_in_json_goes_on_streaming_beside_tools_with_no_tags():
+    text = '{"name": "Ada", "age": 3'
+    assert parser_in("over", form=MessageForm()).push(text, final=False).content == text
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("size", [4, 10**9])
+@pytest.mark.parametrize("state", ["possible", "open"])
+@pytest.mark.parametrize(
+    ("start", "repeated"),
+    [
+        ("", " "),
+        ("", "<tool_call>"),
+        ("", '<tool_call>{"a": \\"'),
+        ("<tool_call>", "\n"),
+        ('<tool_call>{"arguments": {"a": "', '<tool_call>{\\"a\\": '),
+        ("<tool_call><function=f><parameter=s>", "</parameter>a"),
+        ("", '<tool_call>{"name": "f", "arguments": {}}</tool_call>'),
+    ],
+)
+def test_time_grows_in_step_with_the_text(start, repeated, state, size):
+    def seconds(length):
+        text, started = start + repeated * (length // len(repeated)), time.process_time()
+        pushed(parser_in(state), [text[at : at + size] for at in range(0, len(text), size)])
+        return time.process_time() - started
+
+    # The best of three, since a full garbage collection takes longer. A square would give 64.
+    assert min(seconds(160_000) for _ in range(3)) < 20 * seconds(20_000) + 0.05
 
 
 def test_a_structured_answer_may_quote_a_call():
@@ -205,7 +257,11 @@ def published_template(name):
 def test_what_a_published_template_writes_is_read_back(name, calls, reasons):
     source = published_template(name)
     dialect = TemplateTraits(source, Tokenizer(models.BPE()))
-    assert (dialect.lists_tools, dialect.tags_calls, dialect.reasons) == (calls, calls, reasons)
+    assert (dialect.lists_tools, bool(dialect.form.calls), dialect.reasons) == (
+        calls,
+        calls,
+        reasons,
+    )
     if not calls:
         return
     arguments = {"s": "7", "o": None, "flag": True, "list": [1, {"é": "a\nb"}]}
@@ -214,7 +270,7 @@ def test_what_a_published_template_writes_is_read_back(name, calls, reasons):
     messages = [{"role": "user", "content": "Hi"}, {"role": "assistant", **answer}]
     rendered = ChatTemplate(source, {}).render(messages, {"add_generation_prompt": False})
     written = rendered.rpartition("assistant\n")[2].removesuffix("<|im_end|>\n")
-    reasoning, rest = ReasoningParser("possible").push(written, final=True)
-    text, found = read_calls([rest])
+    reasoning, text, pieces = parser_in("possible", form=dialect.form).push(written, final=True)
+    found = [(piece.name, piece.arguments) for piece in pieces]
     assert (reasoning, text) == ("Hm." if reasons else "", "Sure.")
     assert [(name, json.loads(each)) for name, each in found] == [("f", arguments)] * 2

@@ -8,6 +8,7 @@ import openai
 import pydantic
 import pytest
 
+from aotpack.runtime import SamplingParams
 from support import puppet
 from support.server import serving
 
@@ -147,10 +148,26 @@ def test_tools_beside_a_response_format(json_server):
     assert summary(ask(json_server, '{"a": 1}', **fields)) == (None, '{"a": 1}', [], "stop")
 
 
-def test_auto_is_refused_when_the_template_has_no_form_for_it(server):
-    with pytest.raises(openai.BadRequestError, match="required") as raised:
-        ask(server, tools=TOOLS)
-    assert raised.value.param == "tool_choice"
+def test_auto_uses_the_plain_prompt_when_the_template_knows_no_tools(server):
+    bare = JSON_CALL.split("\n")[1]
+    assert 'To call one, write {"name"' in prompt_of(server, messages=MESSAGES, tools=TOOLS)
+    assert summary(ask(server, f"So. {bare}", tools=TOOLS)) == (None, "So.", [CALLED], "tool_calls")
+    assert summary(ask(server, '{"a": 1}', tools=TOOLS)) == (None, '{"a": 1}', [], "stop")
+
+    strict = [{"type": "function", "function": WEATHER["function"] | {"strict": True}}]
+    wrong = bare.replace('"days": 2', '"days": 9')
+    jsonschema.validate(calls(ask(server, f"So. {wrong}", tools=strict))[0][1], PLACE)
+    assert summary(ask(server, '{"name": "Ada"}', tools=strict))[1:3] == ('{"name": "Ada"}', [])
+
+
+def test_python_renders_what_the_server_does(server, llm):
+    call = {"id": "a", "function": {"name": "weather", "arguments": '{"city": "Oslo"}'}}
+    start = [{"role": "developer", "content": "Be brief"}, *MESSAGES]
+    history = [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": "Rain"}]
+    for messages, tools in ((start, None), (start + history, TOOLS)):
+        served = server.http.post("/tokenize", json={"messages": messages, "tools": tools}).json()
+        (result,) = llm.chat(messages, SamplingParams(max_tokens=1), tools=tools)
+        assert result.prompt_token_ids == served["tokens"]
 
 
 def test_a_call_and_its_result_go_back_into_the_prompt(server, xml_server):
