@@ -78,6 +78,10 @@ def _from_validation(problems: Sequence[Mapping[str, Any]], body: Any) -> HttpEr
     field = _path(problem, body)
     if not field:
         return HttpError(400, "the request body must be a JSON object")
+    if problem["type"] == "union_tag_not_found":
+        return HttpError(
+            400, f"{field} must be an object with a {problem['ctx']['discriminator']}", field
+        )
     if problem["type"] == "union_tag_invalid":
         given, known = problem["ctx"]["tag"][:100], problem["ctx"]["expected_tags"]
         return HttpError(400, f"{field}: {given!r} is not supported; use one of {known}", field)

@@ -185,6 +185,7 @@ def said_by_user(*blocks):
         ({"stop_sequences": ["a"] * 65}, "stop_sequences: "),
         ({"stop_sequences": [""]}, "stop_sequences"),
         (said_by_user(text("a " * 40_000)), "prompt is too long"),
+        (said_by_user({"text": "A"}), "messages[0].content[0] must be an object with a 'type'"),
         (said_by_user({"type": "search_result"}), "messages[0].content[0]: 'search_result' is not"),
         (
             said_by_user(text("A"), {"type": "image", "source": {"type": "url", "url": "data:,"}}),
