@@ -5,12 +5,11 @@ import json
 from contextlib import suppress
 from typing import Any
 
-from fastapi.exceptions import RequestValidationError
 from pydantic import TypeAdapter, ValidationError
 from starlette.types import Message
 
 from aotpack.runtime.errors import EngineError
-from aotpack.runtime.server.errors import HttpError, as_http_error
+from aotpack.runtime.server.errors import HttpError, as_http_error, from_invalid_body
 from aotpack.runtime.server.handler import Json
 from aotpack.runtime.server.models import Models
 from aotpack.runtime.server.routes import ALIASES, POST_ROUTES
@@ -45,8 +44,7 @@ class Client:
         try:
             request = _BODIES[path].validate_python(body)
         except ValidationError as error:
-            problems = [{**each, "loc": ("body", *each["loc"])} for each in error.errors()]
-            raise as_http_error(RequestValidationError(problems, body=body)) from None
+            raise from_invalid_body(error, body) from None
         if getattr(request, "stream", False):
             raise HttpError(400, "a batch cannot stream", "stream")
         return request

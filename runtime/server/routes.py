@@ -12,7 +12,7 @@ from aotpack.runtime.server.responses.handler import ResponsesHandler
 from aotpack.runtime.server.responses.protocol import ResponsesRequest
 from aotpack.runtime.server.vllm import pooling, tokenization
 from aotpack.runtime.server.vllm import protocol as vllm
-from aotpack.runtime.server.vllm.token_pooling import PoolingRouteHandler, PoolingRouteRequest
+from aotpack.runtime.server.vllm.plain_pooling import PlainPoolingHandler, PlainPoolingRequest
 
 
 class Route(NamedTuple):
@@ -31,7 +31,7 @@ POST_ROUTES = {
     ),
     "/v1/embeddings": Route("create_embedding", vllm.EmbeddingRequest, pooling.EmbeddingHandler),
     "/classify": Route("classify", vllm.InputRequest, pooling.ClassifyHandler),
-    "/pooling": Route("pool", PoolingRouteRequest, PoolingRouteHandler),
+    "/pooling": Route("pool", PlainPoolingRequest, PlainPoolingHandler),
     "/score": Route("score", vllm.ScoreRequest, pooling.ScoreHandler),
     "/v1/rerank": Route("rerank", vllm.RerankRequest, pooling.RerankHandler),
     "/tokenize": Route("tokenize", vllm.TokenizeRequest, tokenization.TokenizeHandler),

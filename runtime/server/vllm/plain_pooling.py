@@ -10,12 +10,12 @@ from aotpack.runtime.server.vllm.protocol import VectorRequest
 from aotpack.runtime.targets import Array
 
 
-class PoolingRouteRequest(VectorRequest):
+class PlainPoolingRequest(VectorRequest):
     task: Literal["embed", "classify"] | None = None  # no package gives a vector for each token
 
 
-class PoolingRouteHandler(InputHandler[PoolingRouteRequest]):
-    def __init__(self, service: Service, request: PoolingRouteRequest) -> None:
+class PlainPoolingHandler(InputHandler[PlainPoolingRequest]):
+    def __init__(self, service: Service, request: PlainPoolingRequest) -> None:
         super().__init__(service, request)
         if not (spec := service.frontend.model.get("pooling")):
             raise RequestError(f"{service.names[0]} generates text, and cannot pool", "model")
