@@ -64,8 +64,7 @@ class Chat:
         if not self._is_plain:
             compiled = frontend.grammar_compiler.compile(plan.grammar) if plan.grammar else None
             grammar, self._new_reader = plan.start(prompt.token_ids, compiled)
-            if plan.needs_special_tokens:
-                params = replace(params, skip_special_tokens=False)
+            params = plan.for_engine(params)
         return frontend.generations(prompt, params, listener, stream=False, grammar=grammar)
 
     def parsed(self, output: CompletionOutput) -> CompletionOutput:

@@ -111,8 +111,8 @@ def _syntax(text: str, write: Writer) -> CallForm:
     if not all(mark.strip() for mark in (before_key, before_value, before_other, after_value)):
         raise ValueError("an argument has no marks")
     marked = _gap(write([(NAME, {"key_one": _MARKUP})]), "key_one" + before_value, after_value)
-    start, found, end = marked.partition(_MARKUP)
-    wrapping = (start, end) if found else ("", "")
+    start, markup, end = marked.partition(_MARKUP)
+    wrapping = (start, end) if markup else ("", "")
     pairs = Pairs(before_key, before_value, before_other, after_value, wrapping)
     return replace(blank, syntax="pairs", after_name=after_name, pairs=pairs)
 

@@ -15,6 +15,7 @@ from aotpack.runtime.inputs.template_traits import TemplateTraits
 from aotpack.runtime.inputs.tool_grammar import MessageGrammar
 from aotpack.runtime.outputs.message_parser import DeltaMessage, MessageParser, Parser
 from aotpack.runtime.outputs.results import CompletionOutput
+from aotpack.runtime.params.sampling import SamplingParams
 
 ToolChoice = str | Mapping[str, Any]
 Reader = Callable[[CompletionOutput], DeltaMessage]
@@ -54,8 +55,12 @@ class ChatPlan:
         template = None if self.grammar else traits.response_template
         is_usable = template and (not self.tools or (template.reads_calls and traits.lists_tools))
         self._response_template = template if is_usable else None
-        self.needs_special_tokens = bool(is_usable) or traits.has_special_marks(bool(self.tools))
-        self._hides_special_tokens = self.needs_special_tokens and skip_special_tokens
+        needs_special_tokens = bool(is_usable) or traits.has_special_marks(bool(self.tools))
+        self._hides_special_tokens = needs_special_tokens and skip_special_tokens
+
+    def for_engine(self, params: SamplingParams) -> SamplingParams:
+        """The parser must see the marks that are special tokens."""
+        return replace(params, skip_special_tokens=False) if self._hides_special_tokens else params
 
     def start(
         self, prompt: Sequence[int], grammar: Grammar | None

@@ -7,8 +7,6 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from pydantic_core import from_json
-
 NOT_A_VALUE = object()
 # Some templates write these as Python does, so the models do too.
 _PYTHON_WORDS = {"True": True, "False": False, "None": None}
@@ -32,6 +30,8 @@ def arguments_of(given: Any) -> dict[str, Any] | None:
 
 
 def json_value(text: str) -> Any:
+    from pydantic_core import from_json  # slow to import, and a chat with no tools needs none
+
     try:
         return from_json(text, allow_inf_nan=False)
     except ValueError:

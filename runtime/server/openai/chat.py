@@ -11,7 +11,7 @@ from aotpack.runtime.params.sampling import SamplingParams
 from aotpack.runtime.server.handler import Json
 from aotpack.runtime.server.openai.chat_prompt import chat_prompt
 from aotpack.runtime.server.openai.generation import GenerationHandler
-from aotpack.runtime.server.openai.logprobs import chat_logprobs
+from aotpack.runtime.server.openai.logprobs import chat_logprobs, prompt_logprobs
 from aotpack.runtime.server.openai.protocol import ChatRequest
 from aotpack.runtime.server.openai.structured_outputs import answer_grammar
 from aotpack.runtime.server.request_tracker import Choice, GenerationTracker
@@ -64,11 +64,19 @@ class ChatHandler(GenerationHandler[ChatRequest]):
             yield self._entry(choice, output) | {"delta": delta}
 
     def extras(self, choice: Choice) -> Json:
-        ids = choice.generation.prompt.token_ids
-        return {"prompt_token_ids": ids} if self.request.return_token_ids else {}
+        generation, alternatives = choice.generation, self.request.prompt_logprobs
+        extras: Json = {}
+        if self.request.return_token_ids:
+            extras["prompt_token_ids"] = generation.prompt.token_ids
+        if alternatives is not None:
+            names = self.service.token_names
+            extras["prompt_logprobs"] = prompt_logprobs(names, generation, alternatives)
+        return extras
 
     def _settings(self) -> tuple[SamplingParams, ChatPlan]:
         request, choice = self.request, self.request.tool_choice
+        logprobs = request.top_logprobs if request.logprobs else None
+        params = request.to_sampling_params(logprobs=logprobs)
         plan = ChatPlan(
             self.frontend.prompts.traits,
             [tool.model_dump(exclude_none=True) for tool in request.tools],
@@ -76,10 +84,9 @@ class ChatHandler(GenerationHandler[ChatRequest]):
             request.parallel_tool_calls,
             answer_grammar(request),
             begun=request.continued_text,
-            skip_special_tokens=request.skip_special_tokens,
+            skip_special_tokens=params.skip_special_tokens,
         )
-        logprobs = request.top_logprobs if request.logprobs else None
-        return request.to_sampling_params(plan.needs_special_tokens, logprobs=logprobs), plan
+        return plan.for_engine(params), plan
 
     def _message(self, choice: Choice, output: CompletionOutput) -> Json:
         """The fields of the message to which `output` adds something."""

@@ -10,6 +10,7 @@ import pytest
 
 from aotpack.runtime import SamplingParams
 from support import puppet
+from support.call_templates import TEMPLATES
 from support.server import serving
 
 MESSAGES = [{"role": "user", "content": "Weather?"}]
@@ -158,6 +159,30 @@ def test_auto_uses_the_plain_prompt_when_the_template_knows_no_tools(server):
     wrong = bare.replace('"days": 2', '"days": 9')
     jsonschema.validate(calls(ask(server, f"So. {wrong}", tools=strict))[0][1], PLACE)
     assert summary(ask(server, '{"name": "Ada"}', tools=strict))[1:3] == ('{"name": "Ada"}', [])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("form", "said"),
+    [
+        ("mistral", '[THINK]Hm.[/THINK][TOOL_CALLS]weather[ARGS]{"city": "7", "days": 2}'),
+        (
+            "channels",
+            "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>commentary "
+            'to=functions.weather json<|message|>{"city": "7", "days": 2}',
+        ),
+    ],
+)
+def test_a_round_trip_in_the_form_of_a_given_template(tiny_package, tmp_path, form, said):
+    (path := tmp_path / "template.jinja").write_text(TEMPLATES[form])
+    flags = ("--threads", 1, "--chat-template", path)
+    with serving(tiny_package, *flags, command=puppet.command()) as server:
+        choice = ask(server, said, tools=TOOLS)
+        assert summary(choice) == ("Hm.", "", [CALLED], "tool_calls")
+        result = {"role": "tool", "tool_call_id": choice.message.tool_calls[0].id, "content": "Fog"}
+        messages = [*MESSAGES, choice.message.model_dump(), result]
+        prompt = prompt_of(server, messages=messages, tools=TOOLS)
+        assert prompt.index("Hm.") < prompt.index('{"city": "7", "days": 2}') < prompt.index("Fog")
 
 
 def test_python_renders_what_the_server_does(server, llm):
