@@ -26,7 +26,7 @@ def render_conversation(
 ) -> tuple[str, list[MediaSource]]:
     """The text, and the files that it has placeholders for."""
     turns, sources = normalize(messages, prompts.placeholders)
-    turns = [_with_parsed_calls(turn, f"messages[{index}]") for index, turn in enumerate(turns)]
+    turns = [_as_templates_read(turn, f"messages[{index}]") for index, turn in enumerate(turns)]
     history = {key for turn in turns for key in (*turn, turn["role"])}
     if not tools and not history & {"tool", "tool_calls", "reasoning_content"}:
         return prompts.render(turns, variables), sources
@@ -62,9 +62,11 @@ def checked_tools(tools: Any) -> list[Tool]:
     return list(checked)
 
 
-def _with_parsed_calls(message: Message, where: str) -> Message:
-    """From OpenAI's form to the one that templates read."""
+def _as_templates_read(message: Message, where: str) -> Message:
+    """From OpenAI's form."""
     result = dict(message)
+    if message["role"] == "developer":  # many templates would write a name that no model has seen
+        result["role"] = "system"
     if "reasoning" in message:
         result["reasoning_content"] = message["reasoning"]
     if not (calls := result.pop("tool_calls", None)):

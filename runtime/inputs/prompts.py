@@ -254,9 +254,7 @@ class InputProcessor:
 
     @cached_property
     def _takes_developer(self) -> bool:
-        """Many templates write any role's name, and their models have never seen this one."""
-        is_named = "developer" in self.chat_template
-        return is_named and self._shows_probe(("developer", _PROBE), ("user", "b"))
+        return self._shows_probe(("developer", _PROBE), ("user", "b"))
 
     def _shows_probe(self, *turns: tuple[str, str]) -> bool:
         messages = [{"role": role, "content": text} for role, text in turns]

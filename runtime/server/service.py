@@ -9,7 +9,6 @@ from aotpack.runtime.engine.grammars.constraint import Grammar
 from aotpack.runtime.engine.grammars.sources import GrammarSpec
 from aotpack.runtime.errors import RequestError
 from aotpack.runtime.host import share_one_heap
-from aotpack.runtime.inputs.template_traits import TemplateTraits
 from aotpack.runtime.outputs.token_bytes import TokenNames
 from aotpack.runtime.package import Package
 from aotpack.runtime.package.tasks import require_task
@@ -48,7 +47,6 @@ class Service:
         capacity = frontend.options.max_num_seqs + queue_length
         self.client = EngineClient(frontend.thread, self.metrics, capacity)
         self.token_names = TokenNames(frontend.prompts.tokenizer)
-        self.traits = TemplateTraits(frontend.prompts.chat_template, frontend.prompts.tokenizer)
         self.text_limits = TextLimits(frontend.prompts, frontend.engine.max_model_len)
         # Loading it holds the GIL, so it is done before there is a request to stall.
         with suppress(RequestError):

@@ -90,11 +90,10 @@ class GenerationRequest(_SamplingFields):
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
 
-    def to_sampling_params(self, keep_special_tokens: bool = False, **more: Any) -> SamplingParams:
+    def to_sampling_params(self, **more: Any) -> SamplingParams:
         given = {name: getattr(self, name) for name in _SHARED}
         given["max_tokens"] = self.max_completion_tokens or given["max_tokens"]
         given["stop"] = self.stop or ()  # clients send "" for none
-        given["skip_special_tokens"] &= not keep_special_tokens
         if self.stream and self.prompt_logprobs is not None:
             raise RequestError("prompt_logprobs cannot be streamed", "prompt_logprobs")
         return SamplingParams(**{**given, "prompt_logprobs": self.prompt_logprobs, **more})

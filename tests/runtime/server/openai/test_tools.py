@@ -7,6 +7,7 @@ import jsonschema
 import openai
 import pydantic
 import pytest
+import transformers
 
 from aotpack.runtime import SamplingParams
 from support import puppet
@@ -189,10 +190,17 @@ def test_python_renders_what_the_server_does(server, llm):
     call = {"id": "a", "function": {"name": "weather", "arguments": '{"city": "Oslo"}'}}
     start = [{"role": "developer", "content": "Be brief"}, *MESSAGES]
     history = [{"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": "Rain"}]
-    for messages, tools in ((start, None), (start + history, TOOLS)):
+    for messages, tools in ((MESSAGES, None), (start, []), (start + history, TOOLS)):
         served = server.http.post("/tokenize", json={"messages": messages, "tools": tools}).json()
         (result,) = llm.chat(messages, SamplingParams(max_tokens=1), tools=tools)
         assert result.prompt_token_ids == served["tokens"]
+
+
+def test_without_tools_python_renders_a_developer_as_transformers_does(llm, checkpoint):
+    messages = [{"role": "developer", "content": "Be brief"}, *MESSAGES]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(checkpoint("qwen3"))
+    expected = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+    assert llm.chat(messages, SamplingParams(max_tokens=1))[0].prompt_token_ids == expected
 
 
 def test_a_call_and_its_result_go_back_into_the_prompt(server, xml_server):
