@@ -18,6 +18,7 @@ from aotpack.builder.conformance.primitive_cases import PRIMITIVE_CASES
 from aotpack.runtime.package import Package
 from support.checkpoints import write_text_model
 from support.decode_checkpoints import DECODE_MODELS
+from support.packages import altered
 from support.vision_checkpoints import VISION_MODELS
 
 from .mock.libraries import PROVIDER, build_libraries
@@ -52,6 +53,21 @@ for_each_model = pytest.mark.parametrize(("name", "weights"), MODELS)
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
     return functools.partial(run_scenario, build_libraries(tmp_path_factory.mktemp("cuda_mock")))
+
+
+@pytest.fixture(scope="module")
+def package(package, tmp_path_factory):
+    """As if each had been verified on a GPU, unless another status is asked for."""
+
+    @functools.cache
+    def get(name, weights, target, status="executed"):
+        def mark(manifest):
+            manifest["verification"]["variants"][0]["status"] = status
+
+        path = tmp_path_factory.mktemp("marked") / f"{name}.pkg"
+        return altered(package(name, weights, target), path, mark)
+
+    return get
 
 
 @pytest.fixture(scope="module")
@@ -216,6 +232,12 @@ def test_our_kernels_need_sm_80_and_room_for_eight_times_the_weights(
     path = package("qwen3_aligned", "int8", "cuda")
     free = room * len(Package.open(path).view("cuda/decoder.data"))
     assert ("attention" in run("steps_with_free_memory", path, free, sm=sm).kernels) == is_ours
+
+
+@pytest.mark.parametrize("status", ["by proxy", "compiled only"])
+def test_our_kernels_need_a_build_that_was_verified_on_a_gpu(status, run, package):
+    record = run("steps_with", package("qwen3_aligned", "int8", "cuda", status), {}, sm=90)
+    assert "ReshapeAndCache" in record.kernels and "attention" not in record.kernels
 
 
 @on_each_gpu
