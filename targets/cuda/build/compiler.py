@@ -20,6 +20,8 @@ from aotpack.targets.cuda.build.emitter import Emitter
 from aotpack.targets.cuda.build.lowerings import RULES
 from aotpack.targets.cuda.build.matrices import linear
 from aotpack.targets.cuda.run.decode.plan import member_of
+from aotpack.targets.cuda.run.decode.policy import WITH_KERNELS, will_verify_kernels
+from aotpack.targets.cuda.run.driver import Driver
 from aotpack.targets.cuda.run.executor import LAYOUT_VERSION, CudaExecutor
 
 
@@ -65,7 +67,9 @@ class CudaCompiler:
 
     def variants(self, package: Package) -> list[Variant]:
         device = CudaExecutor.find_device()
-        return [accelerator_variant("cuda", self._arithmetic, device, "an NVIDIA GPU")]
+        has_kernels = device and will_verify_kernels(package, Driver(0))
+        hardware = WITH_KERNELS if has_kernels else "an NVIDIA GPU"
+        return [accelerator_variant("cuda", self._arithmetic, device, hardware)]
 
     def _lower(self, graphs: Mapping[str, Graph]) -> dict[str, Emitter]:
         dtype = getattr(torch, self._arithmetic)

@@ -1,8 +1,9 @@
 """Runs a package's ONNX programs, on a GPU or by the check route."""
 
 import logging
+import threading
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from importlib.util import find_spec
 from typing import NamedTuple, Protocol, cast
 
@@ -24,6 +25,9 @@ from aotpack.targets.executor_errors import allocating_cache, require_layout
 
 LAYOUT_VERSION = 3
 
+# While ONNX Runtime captures a graph, CUDA forbids every other thread to wait or to allocate.
+_ONE_AT_A_TIME = threading.RLock()
+
 logger = logging.getLogger("aotpack")
 
 
@@ -39,6 +43,12 @@ class Program(Protocol):
     def run(self, step: Step) -> list[Array]: ...
 
 
+@contextmanager
+def _turn(device: str | None) -> Iterator[None]:
+    with nullcontext() if device == "cpu" else _ONE_AT_A_TIME:
+        yield
+
+
 class _LaunchedStep(NamedTuple):
     gpu: Gpu
     program: str
@@ -46,7 +56,7 @@ class _LaunchedStep(NamedTuple):
     tokens: Array
 
     def wait(self, rows: int) -> tuple[Array, list[int]]:
-        with _reporting(self.program, self.gpu.name):
+        with _running(self.program, self.gpu.name):
             logits = self.gpu.read_rows(self.outputs.buffers[0], rows)
         return logits, self.tokens.tolist()
 
@@ -59,6 +69,10 @@ class CudaExecutor:
     can_copy_state = True
 
     def __init__(self, package: Package, options: ExecutorOptions) -> None:
+        with _turn(options.device):
+            self._load(package, options)
+
+    def _load(self, package: Package, options: ExecutorOptions) -> None:
         ort.disable_telemetry_events()  # in case it was imported before its switch was set
         self._settings = settings = package.manifest["target_settings"]
         require_layout(package, settings["layout_version"], LAYOUT_VERSION)
@@ -114,11 +128,15 @@ class CudaExecutor:
         return total, self._free_at_start - free
 
     def bandwidth(self) -> float | None:
-        return self._gpu.driver.bandwidth() if self._gpu else None
+        with _turn(self.device):
+            return self._gpu.driver.bandwidth() if self._gpu else None
 
     def allocate_cache(self, blocks: int) -> None:
         self._pages = Pages(self.block_size, blocks, self._most_prompt_rows())
-        with allocating_cache(blocks * self.block_bytes, self.device, Exception):
+        with (
+            _turn(self.device),
+            allocating_cache(blocks * self.block_bytes, self.device, Exception),
+        ):
             for name, program in self._programs.items():
                 for part, shape in self._cache_shapes(name, blocks + 1).items():
                     program.allocate(part, shape, self._settings["activations"])
@@ -128,7 +146,7 @@ class CudaExecutor:
                 self._run_step("decoder", step)
 
     def allocate_state(self, slots: int) -> None:
-        with allocating_cache(slots * self.state_bytes, self.device, Exception):
+        with _turn(self.device), allocating_cache(slots * self.state_bytes, self.device, Exception):
             for name, program in self._programs.items():
                 for state in self._states[name]:
                     shape = [slots + EXTRA_STATE_ROWS, *state["shape"]]
@@ -137,7 +155,8 @@ class CudaExecutor:
     def copy_state(self, source: int, target: int) -> None:
         for name, program in self._programs.items():
             if tables := [state["name"] for state in self._states[name]]:
-                program.copy_row(tables, source + EXTRA_STATE_ROWS, target + EXTRA_STATE_ROWS)
+                with _turn(self.device):
+                    program.copy_row(tables, source + EXTRA_STATE_ROWS, target + EXTRA_STATE_ROWS)
 
     def run(self, program: str, inputs: Mapping[str, Array]) -> list[Array]:
         return self._run_step(program, self._make_step(program, inputs))
@@ -147,23 +166,24 @@ class CudaExecutor:
     ) -> _LaunchedStep:
         assert self._gpu and self._sampler
         step = self._make_step(program, inputs)
-        with _reporting(program, self.device):
+        with _running(program, self.device):
             outputs = cast(GpuProgram, self._programs[program]).start(step)
             logits = outputs.buffers[0]
             tokens = self._sampler.start(logits.data_ptr(), logits.shape()[1], draws)
         return _LaunchedStep(self._gpu, program, outputs, tokens)
 
     def close(self) -> None:
-        if self._gpu:
-            with suppress(RuntimeError):  # a failed GPU runs nothing more
-                self._gpu.driver.wait()  # a step that nobody waited for still uses its buffers
-        self._programs, self._sampler = {}, None
+        with _turn(self.device):
+            if self._gpu:
+                with suppress(RuntimeError):  # a failed GPU runs nothing more
+                    self._gpu.driver.wait()  # a step that nobody waited for still uses its buffers
+            self._programs, self._sampler = {}, None
 
     def _make_step(self, program: str, inputs: Mapping[str, Array]) -> Step:
         return make_step(self._specs[program], inputs, self._step_inputs[program], self._pages)
 
     def _run_step(self, program: str, step: Step) -> list[Array]:
-        with _reporting(program, self.device):
+        with _running(program, self.device):
             return self._programs[program].run(step)
 
     def _most_prompt_rows(self) -> int:
@@ -184,9 +204,10 @@ class CudaExecutor:
 
 
 @contextmanager
-def _reporting(program: str, device: str) -> Iterator[None]:
+def _running(program: str, device: str) -> Iterator[None]:
     try:
-        yield
+        with _turn(device):
+            yield
     except Exception as error:
         raise EngineError(f"the {program} program failed on {device}: {error}") from error
 

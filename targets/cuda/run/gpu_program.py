@@ -9,14 +9,12 @@ import onnxruntime as ort
 from aotpack.runtime.package import Package
 from aotpack.runtime.targets import Array
 from aotpack.targets.cuda.run.decode.plan import is_planned, read_plan
+from aotpack.targets.cuda.run.decode.policy import may_use_kernels
 from aotpack.targets.cuda.run.decode.runner import DecodeRunner
 from aotpack.targets.cuda.run.gpu import LOG_ERRORS_ONLY, Gpu
-from aotpack.targets.cuda.run.refusals import AMPERE
 from aotpack.targets.cuda.run.steps import BOUNDS, UPDATED, Step, leaving_states
 
 _NO_GRAPH = -1
-# Of the free memory, for the weights' second copy. A larger model gains less from our kernels.
-_MOST_FOR_DECODE = 1 / 8
 
 
 class _Replay(NamedTuple):
@@ -58,7 +56,7 @@ class GpuProgram:
         self._outputs: list[Any] = []  # the largest yet, which smaller batches share
         self._kept: dict[str, Any] = {}
         self._decode: DecodeRunner | None = None
-        if (plan := read_plan(package, name)) and _may_use_our_kernels(package, len(weights), gpu):
+        if (plan := read_plan(package, name)) and may_use_kernels(package, name, gpu.driver):
             self._decode = DecodeRunner(plan, weights, settings["block_size"], gpu)
 
     def allocate(self, name: str, shape: Sequence[int], dtype: str) -> None:
@@ -128,13 +126,6 @@ class GpuProgram:
         for name in self._states:
             binding.bind_ortvalue_output(name + UPDATED, self._kept[name])
         return binding
-
-
-def _may_use_our_kernels(package: Package, weight_bytes: int, gpu: Gpu) -> bool:
-    """The check route proves only their references. A build that is verifying has no record yet."""
-    is_proven = all(x["status"] == "executed" for x in package.manifest["verification"]["variants"])
-    has_room = weight_bytes <= _MOST_FOR_DECODE * gpu.driver.free_memory()
-    return is_proven and has_room and gpu.driver.capability >= AMPERE
 
 
 def _run_options(graph: int) -> Any:

@@ -16,6 +16,7 @@ from aotpack.builder.conformance.op_cases import CASES, OPTIONAL_CASES, make_cas
 from aotpack.builder.conformance.op_checks import CompiledCases
 from aotpack.builder.conformance.primitive_cases import PRIMITIVE_CASES
 from aotpack.runtime.package import Package
+from aotpack.targets.cuda.run.decode.policy import WITH_KERNELS
 from support.checkpoints import write_text_model
 from support.decode_checkpoints import DECODE_MODELS
 from support.packages import altered
@@ -57,12 +58,12 @@ def run(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def package(package, tmp_path_factory):
-    """As if each had been verified on a GPU, unless another status is asked for."""
+    """As if each had been verified with our kernels, unless `ran_on` says otherwise."""
 
     @functools.cache
-    def get(name, weights, target, status="executed"):
+    def get(name, weights, target, ran_on=WITH_KERNELS):
         def mark(manifest):
-            manifest["verification"]["variants"][0]["status"] = status
+            manifest["verification"]["variants"][0]["ran_on"] = ran_on
 
         path = tmp_path_factory.mktemp("marked") / f"{name}.pkg"
         return altered(package(name, weights, target), path, mark)
@@ -234,9 +235,17 @@ def test_our_kernels_need_sm_80_and_room_for_eight_times_the_weights(
     assert ("attention" in run("steps_with_free_memory", path, free, sm=sm).kernels) == is_ours
 
 
-@pytest.mark.parametrize("status", ["by proxy", "compiled only"])
-def test_our_kernels_need_a_build_that_was_verified_on_a_gpu(status, run, package):
-    record = run("steps_with", package("qwen3_aligned", "int8", "cuda", status), {}, sm=90)
+@pytest.mark.parametrize(
+    ("sm", "memory", "is_ours"), [(90, GIB, True), (90, 4 * MIB, False), (75, GIB, False)]
+)
+def test_a_build_says_whether_it_verifies_our_kernels(sm, memory, is_ours, run, package):
+    ran_on = run("variant_of", package("qwen3_aligned", "int8", "cuda"), sm=sm, memory=memory)
+    assert ran_on == (WITH_KERNELS if is_ours else "an NVIDIA GPU")
+
+
+@pytest.mark.parametrize("ran_on", ["an NVIDIA GPU", "the host's CPU (check route)", None])
+def test_our_kernels_need_a_build_that_was_verified_with_them(ran_on, run, package):
+    record = run("steps_with", package("qwen3_aligned", "int8", "cuda", ran_on), {}, sm=90)
     assert "ReshapeAndCache" in record.kernels and "attention" not in record.kernels
 
 
@@ -274,6 +283,11 @@ def test_closing_gives_the_memory_back(name, weights, sm, served):
     # ONNX Runtime's arena for the whole process keeps the first mebibyte that it took.
     assert record.end.memory <= MIB < record.start.memory
     assert record.end.pinned_memory == 0
+
+
+def test_a_package_loads_while_another_serves(run, package):
+    record = run("load_beside_another", package("qwen3", "int8", "cuda"), sm=90)
+    assert record.captures and not record.faults
 
 
 def test_bench_gives_a_share_of_the_devices_bandwidth(run, package):

@@ -3,6 +3,8 @@
 import json
 import pickle
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, redirect_stdout
 from ctypes import byref, c_size_t, c_void_p, create_string_buffer
 from dataclasses import asdict
@@ -67,6 +69,30 @@ def steps_with(path, params, **options):
 def steps_with_free_memory(path, free):
     Driver.free_memory = lambda _: free
     return steps_with(path, {}, kv_cache_memory=16 << 20)
+
+
+def variant_of(path):
+    from aotpack.targets.cuda.build.compiler import CudaCompiler  # which imports torch
+    from aotpack.targets.cuda.build.lowerings import LOWERINGS
+
+    return CudaCompiler("int8", {}, LOWERINGS).variants(Package.open(path))[0].runs_on
+
+
+def load_beside_another(path):
+    options, is_loaded = {"device": "cuda", "kv_cache_memory": 16 << 20}, threading.Event()
+
+    def serve_on():
+        while not is_loaded.is_set():
+            _generate(first, [3], max_tokens=20)
+
+    with LLM(path, **options) as first, ThreadPoolExecutor() as pool:
+        serving = pool.submit(serve_on)
+        try:
+            LLM(path, **options).close()
+        finally:
+            is_loaded.set()
+        serving.result()
+    return take_activity()
 
 
 def run_case(path, steps_path, blocks):
