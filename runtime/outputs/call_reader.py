@@ -68,12 +68,12 @@ class CallReader:
         return False
 
     def _later_calls(self, form: CallForm) -> Reading[None]:
-        while form.between is not None:
+        while form.between is not None and self._stream.may_guess:
             end = self._stream.place
             if not (
                 (yield from self._stream.skip_mark(form.between)) and (yield from self._call(form))
             ):
-                self._stream.rewind(end)
+                self._stream.take_back_guess(end)
                 return
 
     def _closing(self, form: CallForm) -> Reading[None]:
@@ -97,7 +97,7 @@ class CallReader:
         if not (yield from stream.is_at("(" if form.syntax == "python" else "{")):
             return False
         if form.syntax == "json" and self._reasoning_end is None:
-            yield from self._add_streamed(name)
+            yield from self._add_streamed(form, name)
             return True
         return (yield from self._add_whole(form, name, (yield from self._whole_value(form))))
 
@@ -119,8 +119,8 @@ class CallReader:
                 if (yield from stream.is_at_mark(f'", "{key}": {{')):
                     yield from stream.skip_mark(f'", "{key}":')
                     yield from stream.run()
-                    yield from self._add_streamed(name)
-                    if (yield from stream.is_at_mark(",")):  # such as an id
+                    yield from self._add_streamed(form, name)
+                    if (yield from stream.is_at_mark(', "')):  # such as an id
                         yield from self._bracketed(form, lambda _: None, depth=1)
                     else:
                         yield from stream.skip_mark("}")
@@ -130,7 +130,9 @@ class CallReader:
             return False
         call = (yield from self._whole_value(form)) or {}
         given = [call[key] for key in keys if key in call]
-        if not isinstance(called := call.get(form.name_key), str) or (form.is_bare and not given):
+        # With a description it is the tool's definition, which small models copy.
+        is_other_json = form.is_bare and (not given or "description" in call)
+        if not isinstance(called := call.get(form.name_key), str) or is_other_json:
             return False
         arguments = arguments_of(given[0] or None) if given else {}
         return (yield from self._add_whole(form, called, arguments))
@@ -155,19 +157,24 @@ class CallReader:
         value = loose_json_value(text, [(form.quote,) * 2]) if is_quoted else json_value(text)
         return value if isinstance(value, dict) else None
 
-    def _bracketed(self, form: CallForm | None, emit: Emit, depth: int = 0) -> Reading[None]:
+    def _bracketed(self, form: CallForm, emit: Emit, depth: int = 0) -> Reading[None]:
         """Up to the bracket that closes it, whatever its strings hold."""
         stream = self._stream
-        brackets, quotes = "{}", ('"', form.quote if form else '"')
-        if form and form.syntax == "python":
+        brackets, quotes = "{}", ('"', form.quote)
+        # JSON's strings have no line breaks, so after one, the closing tag means a stray quote.
+        is_json = form.syntax in ("object", "json")
+        give_up = [f"\n{tag}" for tag in TAG.findall(form.closing)[:1] if is_json]
+        if form.syntax == "python":
             brackets, quotes = "()", ('"', "'")
         # "<" begins the closing tag, after too few brackets.
         while (mark := (yield from stream.until((*brackets, *quotes, "<"), emit))) not in ("", "<"):
             emit((yield from stream.take(len(mark))))
             if mark in quotes:
-                ends = (mark, "\\") if len(mark) == 1 else (mark,)
+                ends = (mark, "\\", *give_up) if len(mark) == 1 else (mark,)
                 while (end := (yield from stream.until(ends, emit))) == "\\":
                     emit((yield from stream.take(2)))
+                if end in give_up:
+                    return
                 emit((yield from stream.take(len(end))))
             elif not (depth := depth + (1 if mark == brackets[0] else -1)):
                 return
@@ -207,9 +214,9 @@ class CallReader:
             pieces.append(mark)
         return None
 
-    def _add_streamed(self, name: str) -> Reading[None]:
+    def _add_streamed(self, form: CallForm, name: str) -> Reading[None]:
         self._begin(name)
-        yield from self._bracketed(None, self._extend)
+        yield from self._bracketed(form, self._extend)
 
     def _add_whole(
         self, form: CallForm, name: str, arguments: dict[str, Any] | None

@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 from aotpack.runtime.outputs.call_arguments import Schemas, arguments_of
 from aotpack.runtime.outputs.call_reader import LONGEST_HEADER, CallReader, DeltaToolCall
 from aotpack.runtime.outputs.message_form import BARE_JSON, TAG, MessageForm, ReasoningState
-from aotpack.runtime.outputs.text_stream import Reading, TextStream
+from aotpack.runtime.outputs.text_stream import Emit, Reading, TextStream
 
 _LINE_BREAKS = re.compile(r"\n*")  # those after a mark belong to it
 
@@ -53,7 +53,8 @@ class MessageParser:
         self._waiting: list[DeltaToolCall] = []
         self._thoughts: list[str] = []
         self._content: list[str] = []
-        self._is_reasoning = False
+        self._is_reasoning = self._has_content = False
+        self._gap = ""  # which keeps apart the texts on either side of a call
         self._reading = self._message(state)
 
     def push(self, text: str, final: bool) -> DeltaMessage:
@@ -90,7 +91,7 @@ class MessageParser:
         while (tag := (yield from stream.until(tags, thoughts.append, trims=True))) != closing:
             if not tag:
                 return
-            yield from self._calls_or_text(self._drafted, tag, thoughts)
+            yield from self._calls_or_text(self._drafted, tag, thoughts.append)
         yield from stream.skip_mark(closing)
         self._is_reasoning = False
         yield from stream.run(_LINE_BREAKS)
@@ -103,7 +104,7 @@ class MessageParser:
         return opening[: len(trigger) + 1] if self._is_constrained else trigger
 
     def _answer(self) -> Reading[None]:
-        stream, form, content = self._stream, self._form, self._content
+        stream, form = self._stream, self._form
         triggers = tuple(variant.trigger for variant in self._variants)
         marks = (form.answer_opening, form.answer_closing)
         if form.header:
@@ -116,16 +117,21 @@ class MessageParser:
                 and not (yield from self._is_at_any(triggers + own))
             ):
                 triggers = ()
-            if not (tag := (yield from stream.until(triggers + own, content.append, trims=True))):
+            if not (tag := (yield from stream.until(triggers + own, self._write, trims=True))):
                 return
             if tag in own:
                 yield from stream.skip_mark(tag)
                 if form.header and tag == form.header[0]:
                     yield from self._channel(*form.header)
-            elif (yield from self._calls_or_text(self._answered, tag, content)):
-                yield from stream.run()
+            elif (yield from self._calls_or_text(self._answered, tag, self._write)):
+                blanks = yield from stream.run()
+                self._gap = (blanks or " ") if self._has_content else ""
             elif self._only_at_start:
                 triggers = ()
+
+    def _write(self, text: str) -> None:
+        self._content += self._gap, text
+        self._gap, self._has_content = "", True
 
     def _channel(self, first: str, last: str) -> Reading[None]:
         """A call's recipient may stand after the channel's name, as well as before it."""
@@ -141,14 +147,14 @@ class MessageParser:
         elif self._variants and self._calls.trigger in header:
             stream.rewind(start + header.index(self._calls.trigger))
 
-    def _calls_or_text(self, reader: CallReader, tag: str, text: list[str]) -> Reading[bool]:
+    def _calls_or_text(self, reader: CallReader, tag: str, emit: Emit) -> Reading[bool]:
         stream, start = self._stream, self._stream.place
         blanks = yield from stream.run()
         if (yield from reader.read(self._variants)):
             return True
         if stream.place == start + len(blanks):
             yield from stream.skip(tag.rstrip())
-        text.append(stream.since(start))
+        emit(stream.since(start))
         return False
 
     def _is_at_any(self, tags: tuple[str, ...]) -> Reading[bool]:

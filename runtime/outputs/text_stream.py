@@ -44,13 +44,19 @@ class TextStream:
             self._earlier_length -= len(pieces[-1])
         self._text, self._at = "".join(reversed(pieces)), place - self._earlier_length
 
+    @property
+    def may_guess(self) -> bool:
+        """False while there have been too many long guesses that were wrong."""
+        return self._reread <= _REREADINGS * self.place + _FREE_CHARACTERS
+
+    def take_back_guess(self, place: int) -> None:
+        self._reread += self.place - place
+        self.rewind(place)
+
     def retry_from(self, place: int) -> bool:
         """Rewinds after a wrong guess, unless there have been too many long ones."""
-        self._reread += self.place - place
-        if may_retry := self._reread <= _REREADINGS * self.place + _FREE_CHARACTERS:
-            self.rewind(place)
-        else:
-            self._reread -= self.place - place
+        if may_retry := self.may_guess:
+            self.take_back_guess(place)
         return may_retry
 
     def since(self, place: int) -> str:

@@ -11,7 +11,7 @@ from tokenizers import Tokenizer, models
 
 from aotpack.runtime.inputs.chat_template import ChatTemplate
 from aotpack.runtime.inputs.template_traits import TemplateTraits
-from aotpack.runtime.outputs.message_form import TAGGED_JSON, MessageForm, ReasoningMarks
+from aotpack.runtime.outputs.message_form import TAGGED_JSON, CallForm, MessageForm, ReasoningMarks
 from aotpack.runtime.outputs.message_parser import MessageParser
 
 PUBLISHED = Path(__file__).parents[4] / "shared/checkpoints/published"
@@ -80,6 +80,9 @@ def test_reasoning(state, text, reasoning, answer):
     [
         (f"Sure.\n{CALL}\n{CALL}\n", "Sure.", ['{"a": 1}'] * 2),
         (f"{CALL} Done.", "Done.", ['{"a": 1}']),
+        (f"First. {CALL}\nThen.", "First.\nThen.", ['{"a": 1}']),
+        (CALL.replace("}\n</tool_call>", ", and so on."), ", and so on.", ['{"a": 1}']),
+        (CALL.replace("1", '5"') + "Done.", "Done.", ['{"a": 5"}}']),
         (CALL.replace("1", r'"}\"</tool_call>\\"'), "", [r'{"a": "}\"</tool_call>\\"}']),
         (CALL.removesuffix("</tool_call>"), "", ['{"a": 1}']),
         (CALL.replace("</tool_call>", "Done."), "Done.", ['{"a": 1}']),
@@ -186,6 +189,7 @@ def test_calls_with_no_tags():
         ('{"type": "function", "name": "f", "parameters": {"a": 1}}', "", 1),
         ('{"name": "Ada", "arguments": {"a": 1}}', None, 0),
         ('{"name": "f", "age": 7}', None, 0),
+        ('{"name": "f", "description": "d", "parameters": {"type": "object"}}', None, 0),
         ('```json\n{"a": {"name": 1}}\n```', None, 0),
     ],
 )
@@ -213,12 +217,16 @@ def test_an_answer_in_json_goes_on_streaming_beside_tools_with_no_tags():
         ('<tool_call>{"arguments": {"a": "', '<tool_call>{\\"a\\": '),
         ("<tool_call><function=f><parameter=s>", "</parameter>a"),
         ("", '<tool_call>{"name": "f", "arguments": {}}</tool_call>'),
+        ("", '[CALLS][{"name": "f", "arguments": {}}, {'),
     ],
 )
 def test_time_grows_in_step_with_the_text(start, repeated, state, size):
     def seconds(length):
         text, started = start + repeated * (length // len(repeated)), time.process_time()
-        pushed(parser_in(state), [text[at : at + size] for at in range(0, len(text), size)])
+        form = MessageForm(CallForm("[CALLS][", ", ", "]")) if "[" in repeated else FORM_WITH_TAGS
+        pushed(
+            parser_in(state, form=form), [text[at : at + size] for at in range(0, len(text), size)]
+        )
         return time.process_time() - started
 
     # The best of three, since a full garbage collection takes longer. A square would give 64.
