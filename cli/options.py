@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 from collections.abc import Callable
 from dataclasses import fields
 from pathlib import Path
@@ -14,13 +15,17 @@ from aotpack.runtime.api.llm import LLM
 from aotpack.runtime.errors import RequestError
 from aotpack.runtime.package import Package
 from aotpack.runtime.package.tasks import Task, require_task
-from aotpack.runtime.params.engine import DEFAULT_MEDIA_LIMITS, EngineOptions, parse_media_limits
+from aotpack.runtime.params.engine import (
+    DEFAULT_MEDIA_LIMITS,
+    MAX_TEMPLATE_CHARACTERS,
+    EngineOptions,
+    parse_media_limits,
+)
 from aotpack.runtime.params.sampling import SamplingParams
 from aotpack.runtime.params.speculative import parse_speculative_config
 from aotpack.runtime.server.options import ServerOptions
 from aotpack.runtime.sizes import parse_size
 
-MAX_TEMPLATE_CHARACTERS = 1 << 20
 _TOKEN_UNITS = {"k": 10**3, "K": 1 << 10, "m": 10**6, "M": 1 << 20}
 
 Decorator = Callable[[Callable[..., Any]], Callable[..., Any]]
@@ -36,19 +41,15 @@ def _parsed_by(parse: Callable[[str], Any]) -> Callable[..., Any]:
     return callback
 
 
-def _token_count(text: str) -> int | None:
+def _token_count(text: str) -> int:
     """As in vLLM, a k is 1000 and a K is 1024."""
-    if text.lower() in ("auto", "-1"):
-        return None
     try:
         unit = _TOKEN_UNITS.get(text[-1:])
         count = round(float(text[:-1]) * unit) if unit else int(text)
     except (ValueError, OverflowError):
         count = 0
     if count < 1:
-        raise ValueError(
-            f"it must be a count of 1 or more, such as 4096 or 4K, or auto; not {text!r}"
-        )
+        raise ValueError(f"it must be a count of 1 or more, such as 4096 or 4K, not {text!r}")
     return count
 
 
@@ -76,7 +77,9 @@ def size_option(flag: str, default: str | None, help: str) -> Decorator:
 
 def _json_option(flag: str, check: Callable[[Any], object], help: str) -> Decorator:
     def parse(text: str) -> Any:
-        check(value := json.loads(text))
+        is_pairs = re.fullmatch(r"\w+=\d+(,\w+=\d+)*", text)  # vLLM's older form
+        counts = {key: int(count) for key, count in re.findall(r"(\w+)=(\d+)", text)}
+        check(value := counts if is_pairs else json.loads(text))
         return value
 
     return click.option(flag, metavar="JSON", callback=_parsed_by(parse), help=help)
@@ -122,12 +125,17 @@ engine_options = _together(
     click.option(
         "--max-model-len",
         metavar="COUNT",
-        callback=_parsed_by(_token_count),
+        callback=_parsed_by(lambda text: None if text in ("auto", "-1") else _token_count(text)),
         help="Tokens in a prompt and its answer, such as 4096, 4K or auto.",
     ),
     integer_option("--max-num-seqs", EngineOptions.max_num_seqs, "Requests that run at once."),
-    integer_option(
-        "--max-num-batched-tokens", EngineOptions.max_num_batched_tokens, "Tokens in one step."
+    click.option(
+        "--max-num-batched-tokens",
+        metavar="COUNT",
+        type=str,
+        default=EngineOptions.max_num_batched_tokens,
+        callback=_parsed_by(_token_count),
+        help="Tokens in one step.",
     ),
     size_option("--kv-cache-memory", None, "Such as 512M or 2G."),
     click.option(

@@ -96,7 +96,6 @@ def run(file: tuple[str, ...], **options: Any) -> None:
         return package
 
     set_up_log()
-    vllm.log()
     pairs = zip(map(package_for, file), _trust_of_each(len(file), options), strict=True)
     serve([Source(each, partial(open_package, each, trust)) for each, trust in pairs], engine, own)
 

@@ -19,7 +19,7 @@ from aotpack.runtime.inputs.messages import (
     with_videos_as_text,
 )
 from aotpack.runtime.package import Package
-from aotpack.runtime.params.engine import EngineOptions
+from aotpack.runtime.params.engine import MAX_TEMPLATE_CHARACTERS, EngineOptions
 from aotpack.runtime.params.video import VIDEO_FLAGS
 
 if TYPE_CHECKING:
@@ -33,7 +33,6 @@ TOKENIZER = "tokenizer.json"
 CHAT = "chat.json"
 _PARALLELISM = "TOKENIZERS_PARALLELISM"  # the environment variable that the library reads
 _LONG_TEXT = 20_000  # bytes, which take about a step to tokenize
-_MAX_TEMPLATE_LENGTH = 1 << 20
 _PROBE = "a plain string"
 
 
@@ -48,8 +47,8 @@ def _checked_template(source: object) -> str:
 
     if not isinstance(source, str):
         raise OptionError(f"chat_template must be Jinja text, not {type(source).__name__}")
-    if len(source) > _MAX_TEMPLATE_LENGTH:
-        raise OptionError(f"chat_template may have at most {_MAX_TEMPLATE_LENGTH} characters")
+    if len(source) > MAX_TEMPLATE_CHARACTERS:
+        raise OptionError(f"chat_template may have at most {MAX_TEMPLATE_CHARACTERS} characters")
     if "{{" not in source and "{%" not in source:
         raise OptionError(
             f"chat_template must be Jinja text, and {source[:80]!r} has no Jinja in it"

@@ -14,6 +14,7 @@ from aotpack.runtime.params.video import VideoOptions
 from aotpack.runtime.targets import ExecutorOptions
 
 DEFAULT_MEDIA_LIMITS = {"image": 64, "video": 8}
+MAX_TEMPLATE_CHARACTERS = 1 << 20
 _COUNTS = (
     "threads",
     "max_model_len",

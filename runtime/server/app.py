@@ -77,7 +77,7 @@ def _error_body(error: HttpError, path: str) -> Json:
 
 def _endpoint(models: Models, body: Any, handler: type[Handler[Any]]) -> Callable[..., Any]:
     async def endpoint(request: body) -> Response:
-        return handler(models.resolve(request.model, handler.task), request)
+        return handler(models.resolve(request.model, handler.wanted(request)), request)
 
     return endpoint
 

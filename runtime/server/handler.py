@@ -12,6 +12,7 @@ from starlette.types import Receive, Scope, Send
 
 from aotpack.runtime.package.tasks import Task, require_task
 from aotpack.runtime.server.errors import as_http_error
+from aotpack.runtime.server.models import Wanted
 from aotpack.runtime.server.protocol import ModelRequest
 from aotpack.runtime.server.service import Service
 
@@ -36,6 +37,11 @@ class Handler(Response, ABC, Generic[RequestBody]):
         if self.task:
             require_task(service.frontend.model, self.task)
         self.service, self.frontend, self.request = service, service.frontend, request
+
+    @classmethod
+    def wanted(cls, request: RequestBody) -> Wanted:
+        """Picks the package, for a request that names none."""
+        return cls.task
 
     @abstractmethod
     async def work(self, send: Send) -> Response | None:

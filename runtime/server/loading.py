@@ -74,12 +74,12 @@ class Loader:
         source = self._sources[index]
         if (stamp := _stamp(source.location)) and stamp == self._stamps[index]:
             return False
-        loaded = await asyncio.to_thread(
-            self._load_if_other, source, models.services[index].package
-        )
+        old = models.services[index]
+        loaded = await asyncio.to_thread(self._load_if_other, source, old.package)
         if loaded:
             with ExitStack() as on_failure:
                 on_failure.callback(loaded[1].close)
+                _require_as_much_room(loaded[1], old.frontend)
                 models.replace(index, *loaded)
                 on_failure.pop_all()
         self._stamps[index] = stamp
@@ -107,6 +107,16 @@ class Loader:
         if "vision" not in model:
             changes |= dict.fromkeys(_MEDIA_SIZES)
         return replace(options, **changes)
+
+
+def _require_as_much_room(new: Frontend, old: Frontend) -> None:
+    """On a GPU, the new cache gets only what the old one leaves free, and never grows."""
+    length, before = new.engine.max_model_len, old.engine.max_model_len
+    if length < min(before, new.model["max_model_len"]):
+        raise OptionError(
+            f"the new cache would hold a sequence of {length} tokens, and the old holds {before}. "
+            "Restart the server, with a --kv-cache-memory that is enough and fits twice."
+        )
 
 
 async def _retire(models: Models, old: Service) -> None:

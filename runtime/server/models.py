@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Sequence
+from typing import Literal
 
 from aotpack.runtime.api.frontend import Frontend
 from aotpack.runtime.package import Package
@@ -10,6 +11,8 @@ from aotpack.runtime.server.errors import HttpError
 from aotpack.runtime.server.options import ServerOptions
 from aotpack.runtime.server.resources import Resources
 from aotpack.runtime.server.service import Service
+
+Wanted = Task | Literal["pool"] | None  # "pool" is any task but to generate
 
 
 class Models:
@@ -40,7 +43,7 @@ class Models:
         await asyncio.to_thread(service.frontend.close)
         self.draining.remove(service)
 
-    def resolve(self, name: str | None, task: Task | None = None) -> Service:
+    def resolve(self, name: str | None, task: Wanted = None) -> Service:
         """With no name, the one package that suits the task."""
         if name:
             for service in self.services:
@@ -65,12 +68,14 @@ class Models:
         self.resources.close()
 
 
-def _suited(services: Sequence[Service], task: Task | None) -> Sequence[Service]:
+def _suited(services: Sequence[Service], task: Wanted) -> Sequence[Service]:
     def having(wanted: Task, among: Sequence[Service] = services) -> list[Service]:
         return [service for service in among if wanted in tasks_of(service.frontend.model)]
 
     if task is None:
         return having("generate") or services
+    if task == "pool":
+        return [service for service in services if "pooling" in service.frontend.model]
     if task == "score":  # an embedder can score too, but a reranker is there for that
         return having("classify", having(task)) or having(task)
     return having(task)

@@ -34,6 +34,8 @@ logger = logging.getLogger("aotpack")
 def serve(sources: Sequence[Source], engine_options: EngineOptions, options: ServerOptions) -> None:
     """Returns once SIGTERM or SIGINT has come and the open requests have ended."""
     loader = Loader(sources, engine_options)
+    if sys.platform != "win32":  # one that comes while they load waits for the loop
+        signal.signal(signal.SIGHUP, lambda *_: loader.ask_to_reload())
     # The port first: learning that it is taken should not wait for a large model to load.
     with _bind(options) as listener:
         asyncio.run(_serve(loader.load_all(options.served_model_name), loader, listener, options))

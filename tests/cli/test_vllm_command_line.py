@@ -18,6 +18,7 @@ def run(monkeypatch, tiny_package, tmp_path):
     """Gives what the server would have got, or the error. a.pkg is an int8 package for cpu."""
     monkeypatch.chdir(tmp_path)
     shutil.copy(tiny_package, "a.pkg")
+    (tmp_path / "FILE").touch()
     monkeypatch.setattr(serve, "set_up_log", lambda: None)
 
     def get(line, opens=False):
@@ -45,6 +46,8 @@ def run(monkeypatch, tiny_package, tmp_path):
         ("run --api-key K L FILE", ["FILE"], ("K", "L")),
         ("serve FILE --api-key K L --port 1", ["FILE"], ("K", "L")),
         ("run --api-key=K L a.pkg b.pkg", ["a.pkg", "b.pkg"], ("K", "L")),
+        ("run --api-key K https://h/a.pkg?v=2 b.pkg", ["https://h/a.pkg?v=2", "b.pkg"], ("K",)),
+        (f"run --api-key K {__file__} b.pkg", [__file__, "b.pkg"], ("K",)),
         ("run --api_key -a_b --model=FILE", ["FILE"], ("-a_b",)),
         ("run --api-key x.pkg -- -file", ["-file"], ("x.pkg",)),
     ],
@@ -66,6 +69,7 @@ def test_max_model_len_takes_vllms_forms(given, tokens, run):
     ("flags", "words"),
     [
         *((f"--max-model-len {x}", "such as 4096") for x in ("0", "k", "infk", "nank", "4kb")),
+        ("--mm-processor-kwargs '{\"size\": 1}'", "numbers for min_pixels"),
         ("--port", "requires an argument"),
         ("--gpu-memory-utilization 0", "--gpu-memory-utilization"),
         ("--gpu-memory-utilization nan", "--gpu-memory-utilization"),
@@ -77,6 +81,28 @@ def test_max_model_len_takes_vllms_forms(given, tokens, run):
 )
 def test_a_wrong_flag_is_named(flags, words, run):
     assert words in run(f"serve a.pkg {flags}").error
+
+
+def test_a_key_is_never_taken_for_the_file(run):
+    error = run("serve --api-key secret1 secret2").error
+    assert "Missing argument" in error and "secret" not in error
+    got = run("serve --served-model-name a b other --api-key K L")
+    assert (got.files, got.options.served_model_name) == (["other"], ("a", "b"))
+
+
+@pytest.mark.parametrize("limits", [" image=5,video=0", ".image 5 --limit_mm_per_prompt.video=0"])
+def test_media_flags_take_vllms_forms(limits, run):
+    more = """--mm-processor-kwargs '{"max_pixels": 9}' --max-num-batched-tokens 8k -pp 1"""
+    engine = run(f"serve a.pkg --limit-mm-per-prompt{limits} {more}").engine
+    assert engine.limit_mm_per_prompt == {"image": 5, "video": 0}
+    assert (engine.max_pixels, engine.max_num_batched_tokens) == (9, 8000)
+
+
+def test_a_folder_finds_the_package_that_was_built_of_it(run, checkpoint, tmp_path):
+    (tmp_path / "artifacts").mkdir()
+    shutil.copy("a.pkg", "artifacts")
+    got = run(f"serve --api-key K {checkpoint('qwen3')} b.pkg")
+    assert (got.files, got.options.api_key) == (["artifacts/a.pkg", "b.pkg"], ("K",))
 
 
 def test_a_template_comes_from_a_file_as_it_was_saved_or_from_the_line(run, tmp_path):
@@ -101,6 +127,8 @@ def test_flags_that_need_nothing_pass_with_one_line(run, caplog):
         ("-q awq_marlin", "--target cpu --weights int4"),
         ("--kv-cache-dtype fp8", "--target cpu --weights int8 --kv-cache-dtype int8"),
         ("--enable-lora", "--target cpu --weights int8 --lora ADAPTER"),
+        ("--lora-modules a=b/c", "--target cpu --weights int8 --lora b/c"),
+        ("--convert embed --runner generate", "--target cpu --weights int8 --convert embed"),
         ("--dtype float32", "--target cpu --weights f32"),
         ("--runner pooling", "--target cpu --weights int8 --convert embed"),
     ],

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from pydantic import ConfigDict, Discriminator, Field, StrictInt, Tag, create_model
 
 from aotpack.runtime.errors import RequestError
+from aotpack.runtime.inputs.conversation import MAX_TOOLS
 from aotpack.runtime.inputs.messages import text_of
 from aotpack.runtime.params.sampling import SamplingParams
 from aotpack.runtime.server.protocol import Body, EngineRequest, Items, Prompts
@@ -16,7 +17,6 @@ MAX_LOGPROBS = 20
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 256
 MAX_BAD_WORDS = 1024
-MAX_TOOLS = 128
 MAX_MESSAGES = 32_768
 
 Stop = Annotated[str, Field(max_length=MAX_STOP_LENGTH)]

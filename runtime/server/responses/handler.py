@@ -52,7 +52,7 @@ class ResponsesHandler(TranslatingHandler[ResponsesRequest]):
         output = {
             item["id"]: encode_json(item).encode()
             for item in response["output"]
-            # Half of a call is no JSON, and would fail every later turn.
+            # Half of a call was never run.
             if (item["type"], item["status"]) != ("function_call", "incomplete")
         }
         conversation = (*self._conversation.encoded(), *output.values())

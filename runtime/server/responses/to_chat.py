@@ -4,6 +4,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from aotpack.runtime.errors import RequestError
+from aotpack.runtime.outputs.call_arguments import arguments_of
+from aotpack.runtime.server.json_limits import check_json_size
 from aotpack.runtime.server.responses.protocol import (
     AllowedFunctions,
     CallItem,
@@ -61,7 +63,11 @@ def _add_item(draft: ChatDraft, item: Item, origin: str) -> None:
     if isinstance(item, MessageItem):
         _add_content(draft, item.content, f"{origin}.content")
     elif isinstance(item, CallItem):
-        draft.add_call(item.call_id, item.name, item.arguments, f"{origin}.arguments")
+        field = f"{origin}.arguments"
+        check_json_size(item.arguments.encode(), field)
+        # A model may have written no JSON, and a client cannot mend a stored item.
+        arguments = "{}" if arguments_of(item.arguments) is None else item.arguments
+        draft.add_call(item.call_id, item.name, arguments, field)
     elif isinstance(item, ReasoningItem):
         for part in item.content or item.summary:
             draft.add_reasoning(part.text)

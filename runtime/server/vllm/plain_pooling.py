@@ -4,6 +4,7 @@ from typing import Literal
 
 from aotpack.runtime.errors import RequestError
 from aotpack.runtime.server.handler import Json
+from aotpack.runtime.server.models import Wanted
 from aotpack.runtime.server.service import Service
 from aotpack.runtime.server.vllm.pooling import InputHandler, encoded_vectors
 from aotpack.runtime.server.vllm.protocol import VectorRequest
@@ -21,6 +22,10 @@ class PlainPoolingHandler(InputHandler[PlainPoolingRequest]):
             raise RequestError(f"{service.names[0]} generates text, and cannot pool", "model")
         if request.task not in (None, spec["task"]):
             raise RequestError(f"this package's task is {spec['task']}, not {request.task}", "task")
+
+    @classmethod
+    def wanted(cls, request: PlainPoolingRequest) -> Wanted:
+        return request.task or "pool"
 
     def dimensions(self) -> int | None:
         return self.request.dimensions

@@ -38,12 +38,14 @@ def test_a_request_goes_by_its_model_or_else_by_its_task(several):
     assert served_by("/v1/embeddings", input="a") == "embed"
     assert served_by("/v1/rerank", **RERANK) == "rerank"
     assert served_by("/v1/rerank", **RERANK, model="embed") == "embed"
+    assert served_by("/pooling", input="a", task="classify") == "rerank"
+    assert "one of embed, rerank" in several.http.post("/pooling", json={"input": "a"}).text
     assert several.http.get("/package?model=embed").json()["tasks"] == ["embed", "score"]
     counts = [
         several.metric("vllm:request_success_total", model_name=name)
         for name in ("chat", "embed", "rerank")
     ]
-    assert counts == [1, 3, 1]
+    assert counts == [1, 3, 2]
     kinds = re.findall(r"^# TYPE (\S+)", several.http.get("/metrics").text, re.MULTILINE)
     assert len(kinds) == len(set(kinds))
 

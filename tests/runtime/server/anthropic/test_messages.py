@@ -183,6 +183,7 @@ def said_by_user(*blocks):
         ({"tools": [CLOCK], "tool_choice": {"type": "tool", "name": "b"}}, "tool_choice names b"),
         ({"mcp_servers": [{"type": "url"}]}, "mcp_servers is not supported"),
         ({"stop_sequences": ["a"] * 65}, "stop_sequences: "),
+        ({"messages": [*HI, {"role": "assistant", "content": "It is "}]}, "end with a space"),
         ({"stop_sequences": [""]}, "stop_sequences"),
         (said_by_user(text("a " * 40_000)), "prompt is too long"),
         (said_by_user({"text": "A"}), "messages[0].content[0] must be an object with a 'type'"),

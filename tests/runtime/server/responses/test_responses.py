@@ -162,6 +162,15 @@ def test_a_call_that_was_cut_short_does_not_spoil_the_conversation(server):
     assert respond(server, "Sorry.", previous_response_id=cut.id).output_text == "Sorry."
 
 
+def test_a_call_that_is_no_json_does_not_either(server):
+    wrong = respond(server, CALL.replace('"city"', "'city'"), tools=[WEATHER])
+    (call,) = wrong.output
+    assert "'city'" in call.arguments
+    result = {"type": "function_call_output", "call_id": call.call_id, "output": "No JSON."}
+    body = {"input": [result], "previous_response_id": wrong.id, "max_output_tokens": 2}
+    assert post(server, **body).status_code == 200
+
+
 def test_a_response_is_stored_until_it_is_deleted(server):
     responses = server.client.responses
     stored, unstored = respond(server, "A", metadata={"a": "b"}), respond(server, "A", store=False)
@@ -207,11 +216,6 @@ def image(url):
         ({"input": "a " * 40_000}, "input", "too long"),
         ({"input": [{"role": "user"}]}, "input[0].content", "required"),
         ({"input": image("data:,"), "instructions": "A"}, "input[0].content[0]", "input[0].con"),
-        (
-            {"input": [{"type": "function_call", "call_id": "a", "name": "b", "arguments": "{"}]},
-            "input[0].arguments",
-            "input[0].arguments is not valid JSON",
-        ),
         ({"text": {"format": {"type": "json_schema", "schema": {"type": 7}}}}, "text.format", ""),
         ({"max_output_tokens": 0}, "max_output_tokens", "greater"),
         ({"top_p": 7}, "top_p", "from 0 to 1"),
