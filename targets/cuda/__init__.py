@@ -20,7 +20,7 @@ TARGET = Target(
     run_needs=("onnxruntime",),
     requirement="aotpack[cuda]",
     hardware=(
-        "its ops and tiny models have run on an H100; sampling on the GPU and padded prompts have "
+        "its ops and tiny models have run on an H100; its own kernels and padded prompts have "
         "met only emulation, and a mock that checks no numbers"
     ),
 )

@@ -32,8 +32,8 @@ def to_chat(request: CountTokensRequest, model_reasons: bool) -> ChatDraft:
     last = draft.messages[-1]
     if last["role"] == "assistant" and "tool_calls" not in last:
         content = request.messages[-1].content
-        end = content if isinstance(content, str) else content and getattr(content[-1], "text", "")
-        if end and end[-1] == " ":  # a word's token holds the space before it
+        texts = [content] if isinstance(content, str) else [getattr(x, "text", "") for x in content]
+        if "".join(texts).endswith(" "):  # a word's token holds the space before it
             raise RequestError("the assistant's last message cannot end with a space", "messages")
         draft.set("continue_final_message", True, "messages")
     _add_tools(draft, request)

@@ -5,7 +5,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Discriminator, Field, Tag
 
-from aotpack.runtime.server.openai.protocol import MAX_MESSAGES, MAX_TOOLS
+from aotpack.runtime.inputs.conversation import MAX_TOOLS
+from aotpack.runtime.server.openai.protocol import MAX_MESSAGES
 from aotpack.runtime.server.protocol import Body, Items
 from aotpack.runtime.server.translation.protocol import ClientTool, TranslatedRequest, type_or
 
