@@ -21,7 +21,6 @@ from aotpack.targets.cuda.build.lowerings import RULES
 from aotpack.targets.cuda.build.matrices import linear
 from aotpack.targets.cuda.run.decode.plan import member_of
 from aotpack.targets.cuda.run.decode.policy import WITH_KERNELS, will_verify_kernels
-from aotpack.targets.cuda.run.driver import Driver
 from aotpack.targets.cuda.run.executor import LAYOUT_VERSION, CudaExecutor
 
 
@@ -67,7 +66,7 @@ class CudaCompiler:
 
     def variants(self, package: Package) -> list[Variant]:
         device = CudaExecutor.find_device()
-        has_kernels = device and will_verify_kernels(package, Driver(0))
+        has_kernels = device and will_verify_kernels(package)
         hardware = WITH_KERNELS if has_kernels else "an NVIDIA GPU"
         return [accelerator_variant("cuda", self._arithmetic, device, hardware)]
 

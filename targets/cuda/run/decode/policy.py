@@ -17,10 +17,10 @@ def may_use_kernels(package: Package, program: str, driver: Driver) -> bool:
     return is_proven and _suits(package, program, driver, taken=0)
 
 
-def will_verify_kernels(package: Package, driver: Driver) -> bool:
+def will_verify_kernels(package: Package) -> bool:
     """Before anything is loaded, so it allows amply for what will be."""
     is_planned = member_of("decoder") in package
-    return is_planned and _suits(package, "decoder", driver, taken=3 * package.size)
+    return is_planned and _suits(package, "decoder", Driver(0), taken=3 * package.size)
 
 
 def _suits(package: Package, program: str, driver: Driver, taken: int) -> bool:
