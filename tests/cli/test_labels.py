@@ -43,10 +43,11 @@ def test_a_package_verified_by_its_check_route_says_so(target, name, package):
 
 
 @pytest.mark.parametrize(("target", "words"), [("cuda", "an NVIDIA GPU"), ("xpu", "an Intel GPU")])
-def test_a_package_verified_on_a_gpu_says_so(target, words, monkeypatch):
+def test_a_package_verified_on_a_gpu_says_so(target, words, package, monkeypatch):
+    built = Package.open(package("qwen3", "int8", target))
     monkeypatch.setattr(executor_class(find_target(target)), "find_device", lambda: "some gpu")
     monkeypatch.setattr("aotpack.targets.xpu.build.compiler.gpu_refusal", lambda *_: None)
-    (variant,) = Backend(target, "int8", {}, Progress()).compiler.variants(None)
+    (variant,) = Backend(target, "int8", {}, Progress()).compiler.variants(built)
     rows = rows_for(variant)
     assert all(rows[loss].endswith(f", on {words}") for loss in LOSSES)
     assert rows[f"Variant {variant.name}"].startswith(f"executed on {words}, ")
