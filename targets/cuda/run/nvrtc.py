@@ -41,7 +41,6 @@ def compile_cubin(
         options = [
             b"--gpu-architecture=sm_%d%d" % capability,
             b"--no-cache",  # which would be files in the user's home
-            b"--device-as-default-execution-space",  # for generic lambdas
             b"--include-path=" + os.fsencode(source.parent),
             *(f"--define-macro={name}={value!r}".encode() for name, value in macros),
         ]
