@@ -11,6 +11,13 @@ def server(tiny_package):
         yield server
 
 
+@pytest.fixture(scope="module")
+def json_server(tiny_package):
+    """A puppet whose template knows <think>, and calls in JSON."""
+    with serving(tiny_package, "--threads", 1, command=puppet.command("json")) as server:
+        yield server
+
+
 @pytest.fixture(scope="package")
 def llm(tiny_package):
     with LLM(tiny_package, threads=1) as llm:

@@ -7,8 +7,7 @@ import pydantic
 import pytest
 from anthropic.types import ErrorResponse, Message, RawMessageStreamEvent
 
-from support import puppet
-from support.server import named_events, serving
+from support.server import named_events
 
 EVENT = pydantic.TypeAdapter(RawMessageStreamEvent)
 HI = [{"role": "user", "content": "Hi"}]
@@ -22,9 +21,8 @@ THINKING = {"type": "enabled", "budget_tokens": 1024}
 
 
 @pytest.fixture(scope="module")
-def server(tiny_package):
-    with serving(tiny_package, "--threads", 1, command=puppet.command("json")) as server:
-        yield server
+def server(json_server):
+    return json_server
 
 
 @pytest.fixture(scope="module")

@@ -32,12 +32,6 @@ CALLED = ("weather", {"city": "7", "days": 2})
 
 
 @pytest.fixture(scope="module")
-def json_server(tiny_package):
-    with serving(tiny_package, "--threads", 1, command=puppet.command("json")) as server:
-        yield server
-
-
-@pytest.fixture(scope="module")
 def xml_server(tiny_package):
     with serving(tiny_package, "--threads", 1, command=puppet.command("xml")) as server:
         yield server

@@ -5,9 +5,6 @@ import shutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from support import puppet
-from support.server import serving
-
 
 @pytest.fixture(scope="module")
 def browser():
@@ -41,10 +38,3 @@ def visit(browser, tmp_path):
         page.screenshot(path=tmp_path / "page.png")
     assert not problems
     assert all(url.startswith(tuple(own)) for url in fetched)
-
-
-@pytest.fixture(scope="module")
-def reasoner(tiny_package):
-    """A puppet whose template knows <think>."""
-    with serving(tiny_package, "--threads", 1, command=puppet.command("json")) as server:
-        yield server

@@ -59,8 +59,8 @@ def test_text_stays_text_and_a_key_unlocks_the_page(visit, tiny_package):
         assert "secret" not in page.evaluate("JSON.stringify([sessionStorage, localStorage])")
 
 
-def test_reasoning_is_shown_apart_and_is_not_sent_back(visit, reasoner):
-    page = visit(reasoner)
+def test_reasoning_is_shown_apart_and_is_not_sent_back(visit, json_server):
+    page = visit(json_server)
     direct(page, "say:<think>Two and two.</think>It is **four**.")
     send(page, "What is 2+2?")
     expect(answer(page).locator(".text strong")).to_have_text("four")
@@ -88,8 +88,8 @@ def test_a_base_model_continues_a_text(visit, tiny_package, tmp_path):
             assert answer(page).locator(".text").text_content() == " a *time*\n# there"
 
 
-def test_a_double_click_on_send_sends_once_and_stops_nothing(visit, reasoner):
-    page = visit(reasoner)
+def test_a_double_click_on_send_sends_once_and_stops_nothing(visit, json_server):
+    page = visit(json_server)
     direct(page, "slow", ignore_eos=True, logit_bias={"70": 100})
     expect(page.locator("#send")).to_be_enabled()
     page.fill("#max-tokens", "30")
@@ -100,13 +100,13 @@ def test_a_double_click_on_send_sends_once_and_stops_nothing(visit, reasoner):
     expect(page.locator("#message")).to_be_focused()
 
 
-def test_a_double_click_on_stop_marks_the_answer_and_keeps_the_draft(visit, reasoner):
-    aborted = reasoner.metric("vllm:request_success_total", finished_reason="abort")
-    begin_endless_answer(page := visit(reasoner))
+def test_a_double_click_on_stop_marks_the_answer_and_keeps_the_draft(visit, json_server):
+    aborted = json_server.metric("vllm:request_success_total", finished_reason="abort")
+    begin_endless_answer(page := visit(json_server))
     page.fill("#message", "a draft")
     page.dblclick("#stop", delay=60)
-    wait_until(reasoner.is_idle)
-    assert reasoner.metric("vllm:request_success_total", finished_reason="abort") == aborted + 1
+    wait_until(json_server.is_idle)
+    assert json_server.metric("vllm:request_success_total", finished_reason="abort") == aborted + 1
     expect(answer(page).locator(".warning")).to_have_text("Stopped before the end.")
     expect(page.locator(".user")).to_have_count(1)
     expect(page.locator("#message")).to_have_value("a draft")
@@ -114,8 +114,8 @@ def test_a_double_click_on_stop_marks_the_answer_and_keeps_the_draft(visit, reas
     expect(page.locator("#error")).to_be_hidden()
 
 
-def test_a_stop_before_any_answer_gives_the_question_back(visit, reasoner):
-    page = visit(reasoner)
+def test_a_stop_before_any_answer_gives_the_question_back(visit, json_server):
+    page = visit(json_server)
     direct(page, "hold")
     send(page, "First")
     expect(page.locator(".working")).to_contain_text("Working… 1 s")
@@ -125,8 +125,8 @@ def test_a_stop_before_any_answer_gives_the_question_back(visit, reasoner):
     expect(page.locator(".turn")).to_have_count(0)
 
 
-def test_a_reload_keeps_the_chat_the_draft_and_the_settings(visit, reasoner):
-    page = visit(reasoner)
+def test_a_reload_keeps_the_chat_the_draft_and_the_settings(visit, json_server):
+    page = visit(json_server)
     direct(page, "say:<think>Hm.</think>`One`")
     send(page, "Count")
     expect(answer(page).locator("code")).to_have_text("One")
@@ -146,8 +146,8 @@ def test_a_reload_keeps_the_chat_the_draft_and_the_settings(visit, reasoner):
     assert len(send(page, "Anew")["messages"]) == 1
 
 
-def test_a_reload_during_an_answer_keeps_it_and_marks_it(visit, reasoner):
-    begin_endless_answer(page := visit(reasoner))
+def test_a_reload_during_an_answer_keeps_it_and_marks_it(visit, json_server):
+    begin_endless_answer(page := visit(json_server))
     so_far = page.locator(".assistant .text").text_content()
     page.reload()
     expect(answer(page).locator(".warning")).to_have_text("Broken off: the page was reloaded.")
@@ -164,8 +164,8 @@ def test_a_dead_server_is_named_and_nothing_is_lost(visit, tiny_package):
     expect(page.locator("#message")).to_have_value("Still there?")
 
 
-def test_an_error_in_the_stream_is_shown(visit, reasoner):
-    page = visit(reasoner)
+def test_an_error_in_the_stream_is_shown(visit, json_server):
+    page = visit(json_server)
     direct(page, "nan")
     send(page, "Hi")
     expect(page.locator("#error")).to_contain_text("NaN")
@@ -189,8 +189,8 @@ def test_a_full_context_is_told_from_the_token_limit(visit, tiny_package):
         expect(page.locator("#message")).to_have_value("And then?")
 
 
-def test_a_bad_setting_is_named(visit, reasoner):
-    page = visit(reasoner)
+def test_a_bad_setting_is_named(visit, json_server):
+    page = visit(json_server)
     page.fill("#max-tokens", "0")
     submit(page, "Hi")
     expect(page.locator("#error")).to_contain_text("Max tokens: ")

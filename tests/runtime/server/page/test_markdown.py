@@ -76,8 +76,8 @@ HOSTILE = {
 
 
 @pytest.fixture
-def page(visit, reasoner):
-    return visit(reasoner)
+def page(visit, json_server):
+    return visit(json_server)
 
 
 def html_of(page, *pieces):
@@ -154,9 +154,9 @@ def test_what_is_shown_stays_in_place_as_an_answer_grows(page):
     assert page.evaluate(script) == [True, "code", "Never drawn again."]
 
 
-def test_code_is_copied_as_it_was_written_and_fits_a_phone(visit, reasoner):
+def test_code_is_copied_as_it_was_written_and_fits_a_phone(visit, json_server):
     code = f"if a < b:\n\tprint('**{'wide ' * 20}**')"
-    page = visit(reasoner, PHONE)
+    page = visit(json_server, PHONE)
     direct(page, f"say:Run **this**:\n```python\n{code}\n```\n|a|b|\n|-|-|\n|1|2|")
     send(page, "Code?")
     button = answer(page).get_by_label("Copy the code")

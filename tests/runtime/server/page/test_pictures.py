@@ -99,11 +99,11 @@ def test_a_picture_that_cannot_fit_is_refused_at_once(visit, package):
         expect(page.locator("#error")).to_contain_text("32 tokens")
 
 
-def test_a_text_model_refuses_a_dropped_picture(visit, reasoner):
-    page = visit(reasoner)
+def test_a_text_model_refuses_a_dropped_picture(visit, json_server):
+    page = visit(json_server)
     expect(page.locator("#send")).to_be_enabled()
     assert drop(page, "photo.png")
-    expect(page.locator("#error")).to_have_text(f"photo.png: {reasoner.model} takes no images.")
+    expect(page.locator("#error")).to_have_text(f"photo.png: {json_server.model} takes no images.")
 
 
 def test_send_waits_for_a_check_and_shows_that_a_picture_is_being_read(page, seer):
