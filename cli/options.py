@@ -75,11 +75,18 @@ def size_option(flag: str, default: str | None, help: str) -> Decorator:
     return click.option(flag, metavar="SIZE", default=default, callback=callback, help=help)
 
 
-def _json_option(flag: str, check: Callable[[Any], object], help: str) -> Decorator:
+def _media_counts(text: str) -> Any:
+    """JSON, or vLLM's older form, such as image=5,video=1."""
+    if re.fullmatch(r"\w+=\d+(,\w+=\d+)*", text):
+        return {kind: int(count) for kind, count in re.findall(r"(\w+)=(\d+)", text)}
+    return json.loads(text)
+
+
+def _json_option(
+    flag: str, check: Callable[[Any], object], help: str, read: Callable[[str], Any] = json.loads
+) -> Decorator:
     def parse(text: str) -> Any:
-        is_pairs = re.fullmatch(r"\w+=\d+(,\w+=\d+)*", text)  # vLLM's older form
-        counts = {key: int(count) for key, count in re.findall(r"(\w+)=(\d+)", text)}
-        check(value := counts if is_pairs else json.loads(text))
+        check(value := read(text))
         return value
 
     return click.option(flag, metavar="JSON", callback=_parsed_by(parse), help=help)
@@ -174,6 +181,7 @@ media_limit_option = _json_option(
     "--limit-mm-per-prompt",
     parse_media_limits,
     f"Images and videos in one request.  [default: {json.dumps(DEFAULT_MEDIA_LIMITS)}]",
+    read=_media_counts,
 )
 
 media_options = _together(

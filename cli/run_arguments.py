@@ -14,6 +14,7 @@ import click
 from aotpack.runtime.errors import PackageError
 from aotpack.runtime.package import Package
 from aotpack.runtime.package.locations import remote_file
+from aotpack.runtime.package.manifest import default_name
 
 _KEYS = "--api-key"
 
@@ -80,14 +81,16 @@ def _ends_list(word: str, flag: str) -> bool:
     """A package that passed for a key would open the server to anyone who can guess its name."""
     if ".pkg" in word or os.path.isfile(word):  # noqa: PTH113 - this one never raises
         return True
-    return flag == _KEYS and ("://" in word or bool(_model_name(word) and _built_of(word)))
+    if flag != _KEYS:
+        return False
+    return "://" in word or bool((name := _model_name(word)) and _built_of(name))
 
 
 def package_for(given: str) -> str:
     """A package's own path or URL. For a model's name, that of what `build` has made of it."""
-    if not _model_name(given):
+    if not (name := _model_name(given)):
         return given
-    if len(built := _built_of(given)) > 1:
+    if len(built := _built_of(name)) > 1:
         raise PackageError(f"{given} has several packages. Name one: {', '.join(built)}")
     if not built:
         command = shlex.join(["aotpack", "build", given])
@@ -106,12 +109,10 @@ def _model_name(given: str) -> str | None:
     return given if is_id else None
 
 
-def _built_of(model: str) -> list[str]:
-    from aotpack.runtime.server.service import default_name  # the server is slow to import
-
+def _built_of(name: str) -> list[str]:
     built = []
     for path in sorted(Path("artifacts").glob("*.pkg")):
         with suppress(PackageError):
-            if default_name(Package.open(path)) == _model_name(model):
+            if default_name(Package.open(path).manifest) == name:
                 built.append(str(path))
     return built

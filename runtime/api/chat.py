@@ -37,8 +37,10 @@ class Chat:
         if not isinstance(parallel_tool_calls, bool):
             raise RequestError("parallel_tool_calls must be True or False", "parallel_tool_calls")
         prompts, variables = frontend.prompts, chat_template_kwargs or {}
-        last = normalize(messages, prompts.placeholders)[0][-1]["content"]
-        begun = last if isinstance(last, str) else "".join(map(text_of, last))
+        begun = ""
+        if variables.get("continue_final_message"):
+            last = normalize(messages, prompts.placeholders)[0][-1]["content"]
+            begun = last if isinstance(last, str) else "".join(map(text_of, last))
         wanted = params.structured_outputs
         self._frontend, self._params = frontend, params
         self._is_plain = tools is None and wanted is not None  # its grammar holds from the start
@@ -48,7 +50,7 @@ class Chat:
             tool_choice,
             parallel_tool_calls,
             grammar_spec(wanted) if wanted else None,
-            begun=begun if variables.get("continue_final_message") else "",
+            begun=begun,
             skip_special_tokens=params.skip_special_tokens,
         )
         self._new_reader: Callable[[], Reader] | None = None

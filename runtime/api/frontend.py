@@ -138,11 +138,8 @@ class Frontend:
         self.thread.close()
 
     def _truncated(self, prompt: Prompt, params: SamplingParams) -> Prompt:
-        kept, limit, field = (
-            params.truncate_prompt_tokens,
-            self.engine.max_model_len,
-            "truncate_prompt_tokens",
-        )
+        field = "truncate_prompt_tokens"
+        kept, limit = params.truncate_prompt_tokens, self.engine.max_model_len
         if kept == -1:
             answer = params.max_tokens
             kept = limit - (1 if answer is None or answer >= limit else answer)

@@ -16,23 +16,27 @@ from aotpack.runtime.batch.ledger import Ledger
 from aotpack.runtime.batch.results import open_results, result_id
 from aotpack.runtime.errors import RequestError
 from aotpack.runtime.package import Package
+from aotpack.runtime.package.manifest import default_name
 from aotpack.runtime.params.engine import EngineOptions
 from aotpack.runtime.server.models import Models
 from aotpack.runtime.server.options import ServerOptions
-from aotpack.runtime.server.service import default_name, open_frontend
+from aotpack.runtime.server.service import open_frontend
 
 _SPARE_REQUESTS = 16  # beyond those that run, so that one is ready when another ends
 _OPEN_BYTES = 64 << 20  # no more are begun while the open inputs hold this much
 # These change no answer, so a batch that ran out of memory may resume with others.
 _FREE_TO_CHANGE = {
-    *("device", "threads", "max_num_seqs", "max_num_batched_tokens", "kv_cache_memory"),
-    *(
-        "gpu_memory_utilization",
-        "enable_prefix_caching",
-        "speculative_config",
-        "limit_mm_per_prompt",
-    ),
-    *("allowed_media_domains", "allowed_local_media_path"),
+    "device",
+    "threads",
+    "max_num_seqs",
+    "max_num_batched_tokens",
+    "kv_cache_memory",
+    "gpu_memory_utilization",
+    "enable_prefix_caching",
+    "speculative_config",
+    "limit_mm_per_prompt",
+    "allowed_media_domains",
+    "allowed_local_media_path",
 }
 
 
@@ -98,7 +102,8 @@ async def _serve(
     finish: Finish,
 ) -> None:
     with closing(Models(options)) as models:
-        models.add(package, frontend, options.served_model_name or (default_name(package),))
+        names = options.served_model_name or (default_name(package.manifest),)
+        models.add(package, frontend, names)
         await job.check(client := Client(models))
         await _keep_full(job, inputs, client, finish)
 

@@ -15,7 +15,7 @@ from aotpack.runtime.outputs.call_arguments import arguments_of
 Tool = Mapping[str, Any]
 
 MAX_TOOLS = 128
-_NAME = re.compile(r"[a-zA-Z0-9_.:/-]{1,128}")
+TOOL_NAME_PATTERN = r"^[a-zA-Z0-9_.:/-]{1,128}$"
 
 
 def render_conversation(
@@ -45,11 +45,11 @@ def checked_tools(tools: Any) -> list[Tool]:
     """Tools in OpenAI's form, from a caller that no schema has checked."""
     if not isinstance(tools, list | tuple) or len(tools) > MAX_TOOLS:
         raise RequestError(f"tools must be a list of at most {MAX_TOOLS} tools", "tools")
-    checked = []
+    checked: list[Tool] = []
     for index, tool in enumerate(tools):
         where = f"tools[{index}]"
         function = _function_of(tool, where)
-        if not _NAME.fullmatch(function["name"]):
+        if not re.fullmatch(TOOL_NAME_PATTERN, function["name"]):
             message = f"{where}.function.name must be 1 to 128 letters, digits or any of _.:/-"
             raise RequestError(message, f"{where}.function.name")
         given = {key: value for key, value in function.items() if value is not None}
@@ -59,7 +59,7 @@ def checked_tools(tools: Any) -> list[Tool]:
                 raise RequestError(f"{field} must be a {kind.__name__}", field)
         _check_is_json(given, where)
         checked.append({"type": "function", "function": given})
-    return list(checked)
+    return checked
 
 
 def _as_templates_read(message: Message, where: str) -> Message:

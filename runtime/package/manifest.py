@@ -186,3 +186,9 @@ def format_version_for(model: ModelSpec) -> int:
     if two_way_tokens(model):
         return 2
     return 2 if len(paged_groups(model.get("cache_groups", ()))) > 1 else 1
+
+
+def default_name(manifest: Manifest) -> str:
+    """What a client calls the model, unless the server is given another name."""
+    source = manifest["source"]
+    return source.get("adapter", source)["model"]

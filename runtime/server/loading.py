@@ -13,10 +13,11 @@ from typing import Any, NamedTuple
 from aotpack.runtime.api.frontend import Frontend
 from aotpack.runtime.errors import AotpackError, OptionError, PackageError
 from aotpack.runtime.package import Package
+from aotpack.runtime.package.manifest import default_name
 from aotpack.runtime.package.tasks import tasks_of
 from aotpack.runtime.params.engine import EngineOptions
 from aotpack.runtime.server.models import Models
-from aotpack.runtime.server.service import Service, default_name, open_frontend
+from aotpack.runtime.server.service import Service, open_frontend
 
 _MEDIA_SIZES = ("min_pixels", "max_pixels", "fps", "num_frames", "max_video_pixels")
 
@@ -130,8 +131,8 @@ async def _retire(models: Models, old: Service) -> None:
 
 def _names(packages: Sequence[Package], given: tuple[str, ...]) -> list[tuple[str, ...]]:
     if len(packages) == 1:
-        return [given or (default_name(packages[0]),)]
-    names = given or tuple(map(default_name, packages))
+        return [given or (default_name(packages[0].manifest),)]
+    names = given or tuple(default_name(package.manifest) for package in packages)
     if len(names) != len(packages):
         raise OptionError(
             f"--served-model-name needs one name for each of {len(packages)} packages"

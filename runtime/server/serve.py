@@ -61,6 +61,7 @@ async def _serve(
 async def _log_throughput(models: Models, options: ServerOptions) -> None:
     while not options.disable_log_stats:
         await asyncio.sleep(options.log_stats_interval)
+        # A variable that held a service would keep it alive after a reload has replaced it.
         for index in range(len(models.services)):
             models.services[index].metrics.log_throughput(names_the_model=len(models.services) > 1)
 

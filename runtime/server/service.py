@@ -25,11 +25,6 @@ def open_frontend(package: Package, options: EngineOptions) -> Frontend:
     return Frontend(package, options, trust_grammars=False)
 
 
-def default_name(package: Package) -> str:
-    source = package.manifest["source"]
-    return source.get("adapter", source)["model"]
-
-
 class Service:
     """Made on the event loop that will serve it."""
 

@@ -140,7 +140,7 @@ def test_a_flag_that_the_package_was_not_built_for_gives_the_build_command(flag,
 
 
 def test_a_models_name_finds_the_package_that_was_built_of_it(run, tmp_path, monkeypatch):
-    monkeypatch.setattr("aotpack.runtime.server.service.default_name", lambda _: "owner/model")
+    monkeypatch.setattr("aotpack.cli.run_arguments.default_name", lambda _: "owner/model")
     assert "aotpack build owner/model" in run("serve owner/model").error
     (tmp_path / "artifacts").mkdir()
     (tmp_path / "artifacts" / "broken.pkg").write_text("x")

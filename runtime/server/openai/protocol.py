@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from pydantic import ConfigDict, Discriminator, Field, StrictInt, Tag, create_model
 
 from aotpack.runtime.errors import RequestError
-from aotpack.runtime.inputs.conversation import MAX_TOOLS
+from aotpack.runtime.inputs.conversation import MAX_TOOLS, TOOL_NAME_PATTERN
 from aotpack.runtime.inputs.messages import text_of
 from aotpack.runtime.params.sampling import SamplingParams
 from aotpack.runtime.server.protocol import Body, EngineRequest, Items, Prompts
@@ -131,7 +131,7 @@ class Message(Body):
 
 
 class FunctionName(Body):
-    name: str = Field(pattern=r"^[a-zA-Z0-9_.:/-]{1,128}$")
+    name: str = Field(pattern=TOOL_NAME_PATTERN)
 
 
 class Function(FunctionName):
