@@ -3,7 +3,6 @@
 import ctypes
 import math
 import sys
-import time
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from ctypes import addressof, byref, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
@@ -14,13 +13,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from aotpack.runtime.targets import Array
+from aotpack.targets.bandwidth import copy_bandwidth
 from aotpack.targets.cuda.run.nvrtc import compile_cubin
 
 _CAPABILITY_ATTRIBUTES = (75, 76)  # major and minor
 _NON_BLOCKING = 1  # a stream that does not wait for the default one
 _COPIED_BYTES = 512 << 20  # ten times an H100's cache
 _PINNED_FLOATS = 16 << 20  # the logits of 64 requests, with a vocabulary of 262,144
-_COPIES, _ROUNDS = 8, 5
 _RELAXED_CAPTURE = 2  # another thread, or the garbage collector, may free memory meanwhile
 _MAY_START_EARLY, _HOPPER = 6, (9, 0)  # programmatic dependent launch, and the first GPU with it
 
@@ -190,15 +189,14 @@ class Driver:
         return replay
 
     def bandwidth(self) -> float:
-        """Bytes read plus bytes written in a second, by the fastest round of large copies."""
         size = min(_COPIED_BYTES, self.free_memory() // 4)
-        source, target, seconds = self.allocate(size), self.allocate(size), []
-        for _ in range(_ROUNDS):
-            start = time.perf_counter()
-            self.copy([(source.value, target.value, size)] * _COPIES)
+        source, target = self.allocate(size), self.allocate(size)
+
+        def copy(passes: int) -> None:
+            self.copy([(source.value, target.value, size)] * passes)
             self.wait()
-            seconds.append(time.perf_counter() - start)
-        return 2 * size * _COPIES / min(seconds)
+
+        return copy_bandwidth(size, copy)
 
     def _copy(self, direction: str, target: int, source: int, size: int) -> None:
         places = c_uint64(target), c_uint64(source), c_size_t(size)

@@ -11,6 +11,7 @@ from aotpack.runtime.package import Package
 from aotpack.runtime.replay import has_experts
 from aotpack.runtime.targets import Array, Draw, ExecutorOptions
 from aotpack.targets.executor_errors import allocating_cache, require_layout
+from aotpack.targets.xpu.run.bandwidth import measure_bandwidth
 from aotpack.targets.xpu.run.call import Call
 from aotpack.targets.xpu.run.inputs import EXTRA_STATE_ROWS
 from aotpack.targets.xpu.run.ir import read_model
@@ -38,12 +39,11 @@ class XpuExecutor:
             raise PackageError(
                 f"{package.name} cannot run on {self.device}: {refusal}, or pass --device cpu."
             )
-        properties = _properties(self.device, settings["precision"], options.threads)
+        self._properties = _properties(self.device, settings["precision"], options.threads)
         self._programs: dict[str, Program] = {}
         for name, spec in package.manifest["programs"].items():
             try:
-                model = read_model(self._core, package, name)
-                compiled = self._core.compile_model(model, self.device.upper(), properties)
+                compiled = self._compile(read_model(self._core, package, name))
             except (RuntimeError, SyntaxError) as error:  # the latter is the XML parser's
                 raise PackageError(
                     f"OpenVINO {ov.get_version()} cannot load the {name} program of "
@@ -75,6 +75,13 @@ class XpuExecutor:
         for program in self._programs.values():
             program.copy_state_row(source + EXTRA_STATE_ROWS, target + EXTRA_STATE_ROWS)
 
+    def bandwidth(self) -> float | None:
+        dtype = getattr(ov.Type, self._properties["INFERENCE_PRECISION_HINT"])
+        try:
+            return measure_bandwidth(self._compile, self._zeros, dtype)
+        except (RuntimeError, MemoryError):  # the cache has taken the device's memory
+            return None
+
     def run(self, program: str, inputs: Mapping[str, Array]) -> list[Array]:
         return self.launch(program, inputs, draws=()).outputs()
 
@@ -90,6 +97,9 @@ class XpuExecutor:
         for program in self._programs.values():
             program.drain()  # it reads weights from the package's mapping
         self._programs = {}
+
+    def _compile(self, model: Any) -> Any:
+        return self._core.compile_model(model, self.device.upper(), self._properties)
 
     def _allocate(self, dtype: Any, shape: list[int]) -> Any:
         if self.device == "cpu":
