@@ -20,6 +20,8 @@ class Decoder:
         index = json.loads((folder / "stablehlo/index.json").read_text())
         if index["shards"] != 1:
             raise SystemExit("This example takes a package built with --tensor-parallel-size 1.")
+        if any(stored["dtype"] == "uint4" for stored in index["weights"]):
+            raise SystemExit("torch_xla has no 4-bit tensors. Build with other --weights.")
         self.program = index["programs"]["decoder"]
         self.bucket = self.program["buckets"][0]
         self.module = (folder / self.bucket["plain"]).read_bytes()
@@ -37,13 +39,13 @@ class Decoder:
             dtype = getattr(torch, stored["dtype"])
             data = file[stored["offset"] :][: math.prod(stored["shape"]) * dtype.itemsize]
             self.weights.append(data.view(dtype).reshape(stored["shape"]).to("xla"))
-        self.cache = [
-            torch.zeros(
-                (self.CACHE_BLOCKS, self.block_size, layer["slots"], layer["width"]),
-                dtype=torch.uint16 if layer["dtype"] == "bfloat16" else torch.float32,
-            ).to("xla")
-            for layer in self.program["cache"]
-        ]
+        self.cache = []
+        for layer in self.program["cache"]:
+            block = (self.block_size, layer["slots"], layer["width"])
+            if layer.get("by_head"):
+                block = (layer["slots"] // 2, self.block_size, 2, layer["width"])
+            dtype = torch.uint16 if layer["dtype"] == "bfloat16" else torch.float32
+            self.cache.append(torch.zeros((self.CACHE_BLOCKS, *block), dtype=dtype).to("xla"))
 
     @property
     def capacity(self) -> int:

@@ -23,8 +23,8 @@ SHAPE_OPTIONS = (
 TARGET = Target(
     protocol=1,
     name="tpu",
-    summary="StableHLO with Pallas attention, compiled by libtpu for v5e and v6e",
-    weight_formats=("f32", "bf16", "int8"),
+    summary="StableHLO with Pallas kernels, compiled by libtpu for v5e and v6e",
+    weight_formats=("f32", "bf16", "int8", "int4"),
     lowerings="aotpack.targets.tpu.build.lowerings:LOWERINGS",
     compiler="aotpack.targets.tpu.build.compiler:TpuCompiler",
     executor="aotpack.targets.tpu.run.executor:TpuExecutor",
@@ -48,6 +48,6 @@ TARGET = Target(
     only_on={"libtpu": "Linux x86_64"},
     hardware=(
         "never run on a TPU; libtpu compiles the executables, the plain-attention StableHLO has "
-        "run on CPU, and the Pallas kernel in interpret mode"
+        "run on CPU, and the Pallas kernels in interpret mode"
     ),
 )

@@ -1,6 +1,7 @@
 """The figures' bookkeeping. No test depends on how fast anything is."""
 
 import json
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -14,8 +15,11 @@ from aotpack.runtime.bench import measure
 from aotpack.runtime.bench.cost import cost_of
 from aotpack.runtime.package import Package
 from aotpack.runtime.replay import has_experts
+from aotpack.targets import bandwidth
 from aotpack.targets.cpu.run import ceilings
 from aotpack.targets.cpu.run.executor import CpuExecutor
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 
 @pytest.fixture(autouse=True)
@@ -117,7 +121,24 @@ def test_a_pooling_package_has_no_decode(package):
     assert "Serve, by op" in text and "mm_encoder_attention" in text and "Decode" not in text
 
 
-def test_a_target_with_no_ceilings_still_gives_speeds(package):
-    result = run(package("qwen3", "f32", "xpu"), "--device=cpu", "--profile", "--max-model-len=8")
+def test_a_target_with_no_ceilings_still_gives_speeds():
+    result = run(FIXTURES / "format-1-cuda.pkg", "--device=cpu", "--profile", "--max-model-len=4")
     assert "tokens/s" in result.stdout and "bandwidth" not in result.stdout
     assert "cannot time its ops" in result.stderr
+
+
+@pytest.mark.parametrize(("target", "name"), [("xpu", "xpu-embedder"), ("tpu", "tpu-check-route")])
+def test_an_accelerator_gives_a_share_of_its_devices_bandwidth(target, name, monkeypatch):
+    monkeypatch.setattr(f"aotpack.targets.{target}.run.bandwidth._COPIED_BYTES", 1 << 20)
+    text = run(FIXTURES / f"format-1-{name}.pkg", "--device=cpu", "--max-model-len=4").stdout
+    assert "GB/s" in text and "% of bandwidth" in text and "of peak" not in text
+
+
+def test_a_copy_counts_what_it_reads_and_writes_in_its_fastest_round(monkeypatch):
+    clock, seconds_each = SimpleNamespace(now=0), iter([9, 4, 2, 3, 5])
+
+    def copy(passes):
+        clock.now += passes * next(seconds_each)
+
+    monkeypatch.setattr(bandwidth, "time", SimpleNamespace(perf_counter=lambda: clock.now))
+    assert bandwidth.copy_bandwidth(100, copy) == 100

@@ -9,7 +9,6 @@ import pytest
 
 from aotpack.builder import build
 from aotpack.builder.conformance.op_checks import CompiledCases
-from aotpack.builder.conformance.recurrent_cases import RECURRENT_CASES
 from aotpack.builder.verify.tolerance import ERROR_LIMITS
 from aotpack.runtime import LLM, SamplingParams
 from aotpack.runtime.engine.caches.recurrent import TEMPLATE_TAIL
@@ -99,9 +98,9 @@ def test_a_released_package_resumes_from_a_snapshot(target):
     np.testing.assert_allclose(resumed.logprobs, cold.logprobs, atol=TOLERANCES[target])
 
 
-@pytest.mark.parametrize("shards", [1, 2])
-def test_tpu_copies_a_slot_in_place_on_every_chip(shards, tmp_path):
-    name, options = next(iter(RECURRENT_CASES)), TPU_OPTIONS | {"tensor_parallel_size": shards}
+@pytest.mark.parametrize(("name", "shards"), [("convolution", 2), ("ssd_scan", 1), ("ssd_scan", 2)])
+def test_tpu_copies_a_slot_in_place_on_every_chip(name, shards, tmp_path):
+    options = TPU_OPTIONS | {"tensor_parallel_size": shards}
     with without_libtpu():
         path = tmp_path / "case.pkg"
         cases = CompiledCases([name], path, target="tpu", weights="f32", target_options=options)

@@ -9,8 +9,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from aotpack.targets.tpu.build.matrices import contract
+from aotpack.targets.tpu.build.pages import block_shape, is_by_head
 
-_ENCODER_TILE = 512
+ENCODER_TILE = 512
 _PAGED_QUERIES = 32
 _PAGED_KEYS = 128
 _MASKED = -1e30
@@ -63,6 +64,22 @@ def _attend(
     return (output / total).transpose(2, 0, 1, 3)  # type: ignore[no-any-return]
 
 
+def segment_starts(bounds: Array, rows: int) -> Array:
+    """For each row, the row that its text or image starts at."""
+    return lax.cummax(jnp.zeros(rows, jnp.int32).at[bounds].set(bounds, mode="drop"))
+
+
+def key_tiles(bounds: Array, segments: Array, tile: int, window: int) -> tuple[Array, Array]:
+    """For each tile of queries, the first tile of keys that it sees, and the one after the last."""
+    starts, used = jnp.arange(0, len(segments), tile), bounds.max()
+    first = segments[::tile]
+    end = jnp.where(bounds >= starts[:, None] + tile, bounds, used).min(axis=1)
+    if window:
+        first = jnp.maximum(first, starts - (window - 1))
+        end = jnp.minimum(end, starts + tile + (window - 1))
+    return first // tile, jnp.where(starts < used, -(-end // tile), 0)
+
+
 @partial(jax.jit, static_argnames=("head_dim", "scale", "dtype", "window"))
 def encoder_attention(
     q: Array,
@@ -76,7 +93,7 @@ def encoder_attention(
     bias: Array | None = None,
 ) -> Array:
     """`bounds` may end in zeros. The rows past the last bound are padding."""
-    rows, tile = len(q), min(len(q), _ENCODER_TILE)
+    rows, tile = len(q), min(len(q), ENCODER_TILE)
     kv_heads, used = k.shape[1] // head_dim, bounds.max()
 
     def tiled(x: Array, *heads: int) -> Array:
@@ -85,9 +102,9 @@ def encoder_attention(
 
     q = tiled(q, kv_heads, q.shape[1] // k.shape[1])
     k, v = tiled(k, kv_heads), tiled(v, kv_heads)
-    # Each row's segment, known by the row that it starts at.
-    marks = jnp.zeros(len(q) * tile, jnp.int32).at[bounds].set(bounds, mode="drop")
-    segments = lax.cummax(marks).reshape(-1, tile)
+    segments = segment_starts(bounds, len(q) * tile)
+    first, end = key_tiles(bounds, segments, tile, window)
+    segments = segments.reshape(-1, tile)
 
     def add_queries(number: Array, result: Array) -> Array:
         def fetch(other: Array) -> KeyTile:
@@ -100,13 +117,7 @@ def encoder_attention(
             added = jnp.take(bias, ahead + bias.shape[1] // 2, axis=1, mode="clip")
             return KeyTile(k[other], v[other], visible, added)
 
-        end = jnp.where(bounds >= (number + 1) * tile, bounds, used).min()
-        first = segments[number, 0]
-        if window:
-            first = jnp.maximum(first, number * tile - (window - 1))
-            end = jnp.minimum(end, (number + 1) * tile + (window - 1))
-        attended = _attend(q[number], fetch, first // tile, -(-end // tile), scale)
-        return result.at[number].set(attended)
+        return result.at[number].set(_attend(q[number], fetch, first[number], end[number], scale))
 
     result = lax.fori_loop(0, -(-used // tile), add_queries, jnp.zeros(q.shape, jnp.float32))
     return result.reshape(len(q) * tile, -1)[:rows]  # type: ignore[no-any-return]
@@ -127,14 +138,14 @@ def plain_paged_attention(
     slopes: Array | None,
     sinks: Array | None,
 ) -> Array:
-    """Takes what the Pallas kernel takes, and three things that it lacks. `pages` may hold the
-    bits of q's type."""
+    """Takes what the Pallas kernel takes, and what it lacks. `pages` may hold the bits of q's
+    type."""
     rows, heads, width = q.shape
-    _, block_size, slots, _ = pages.shape
+    block_size, kv_heads = block_shape(pages)
     tile, blocks = min(rows, _PAGED_QUERIES), max(1, _PAGED_KEYS // block_size)
     keys = blocks * block_size
     # With a spare tile, so that a slice may begin at any row.
-    q = jnp.pad(q, ((0, tile), (0, 0), (0, 0))).reshape(rows + tile, slots // 2, -1, width)
+    q = jnp.pad(q, ((0, tile), (0, 0), (0, 0))).reshape(rows + tile, kv_heads, -1, width)
 
     def add_request(request: Array, result: Array) -> Array:
         first_row, end_row, length = starts[request], starts[request + 1], lengths[request]
@@ -150,6 +161,7 @@ def plain_paged_attention(
             def fetch(other: Array) -> KeyTile:
                 numbers = jnp.take(table[request], other * blocks + jnp.arange(blocks), mode="clip")
                 found = pages.at[numbers].get(mode="promise_in_bounds")
+                found = found.swapaxes(1, 2) if is_by_head(pages) else found
                 pairs = lax.bitcast_convert_type(found, q.dtype).reshape(keys, -1, 2, width)
                 seen = other * keys + jnp.arange(keys)
                 visible = (earliest[:, None] <= seen) & (seen <= at[:, None])

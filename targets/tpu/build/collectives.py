@@ -19,6 +19,8 @@ def redistribute(x: Array, width: int, have: Share | None, need: Share | None) -
         x = _gather(x, width, have)
     if need is None:
         return x
+    if np.array_equal(need.ravel(), np.arange(need.size)):  # a TPU is slow to gather columns
+        return lax.dynamic_slice_in_dim(x, lax.axis_index(AXIS) * need.shape[1], need.shape[1], 1)
     mine = jnp.asarray(need, jnp.int32)[lax.axis_index(AXIS)]
     return jnp.where(mine == PADDING, 0, jnp.take(x, mine, axis=1, mode="clip"))
 

@@ -1,6 +1,7 @@
 """The tpu target's `Compiler`."""
 
 from collections.abc import Collection, Mapping
+from functools import partial
 from typing import Any
 
 from torch.fx import Node
@@ -16,17 +17,20 @@ from aotpack.runtime.errors import OptionError
 from aotpack.runtime.package import Package
 from aotpack.runtime.sizes import format_size, parse_size
 from aotpack.targets.tpu.build.fit import Footprint
-from aotpack.targets.tpu.build.libtpu import compile_modules
-from aotpack.targets.tpu.build.paging import kernel_takes
+from aotpack.targets.tpu.build.kernels import takes_paged
+from aotpack.targets.tpu.build.libtpu import Compiled, RefusedError, compile_module
+from aotpack.targets.tpu.build.lowerings import LOWERINGS
+from aotpack.targets.tpu.build.matrices import LANES
 from aotpack.targets.tpu.build.stablehlo import LoweredModel, StableHloCompiler
 from aotpack.targets.tpu.build.topology import parse_topology
 from aotpack.targets.tpu.run import chips
-from aotpack.targets.tpu.run.index import INDEX
+from aotpack.targets.tpu.run.index import INDEX, Bucket, name_of
 
 # The cache is sized before libtpu says what the programs need. They are left this much, and
 # room for a few of their largest values.
 _RESERVE_BYTES = 1 << 30
 _LIVE_VALUES = 2
+_KERNEL_CALL = b"tpu_custom_call"
 
 
 class TpuCompiler(StableHloCompiler):
@@ -54,36 +58,37 @@ class TpuCompiler(StableHloCompiler):
 
     def plain_ops(self, graphs: Mapping[str, Graph]) -> Collection[str]:
         layers = (node for graph in graphs.values() for node in graph.calls(*PAGED_ATTENTIONS))
-        return {str(op_name(node)) for node in layers if not _has_kernel(node)}
+        return {str(op_name(node)) for node in layers if not self._has_kernel(node)}
+
+    def stores_by_head(self, head_dim: int) -> bool:
+        """The kernel needs that for wide heads. A plugin's attention expects the usual layout."""
+        is_own = all(self.lowerings.get(op) is LOWERINGS.get(op) for op in PAGED_ATTENTIONS)
+        return is_own and head_dim > LANES and self.arithmetic == "bfloat16"
 
     def compile(
         self, graphs: Mapping[str, Graph], package: PackageWriter, progress: Progress
     ) -> dict[str, Any]:
         topology, model = self._topology, LoweredModel(graphs, self)
         self._warn_of_waste(graphs, progress)
-        state = model.index["slots"] * model.index["state_bytes"]
+        state = model.state_bytes_per_shard()
         footprint = Footprint(model.weights.bytes_per_shard(self.shards), state=state)
         blocks = self._cache_blocks(model, graphs, footprint, progress)
         footprint = footprint._replace(cache=blocks * model.index["block_bytes"] // self.shards)
         footprint.require_fit(topology, self.shards)
-        plain = model.write(package, progress)
+        model.write(package, progress)
 
-        progress.stage(f"Compiling for {topology.name}", total=len(model.buckets()))
-        modules = []
-        for name, bucket in model.buckets():
-            stem = bucket["plain"].replace("stablehlo/", "tpu/").removesuffix(".mlirbc")
-            bucket["executable"], bytecode = f"{stem}.pjrt", plain[bucket["plain"]]
-            if model.index["programs"][name]["cache"]:
-                bucket["pallas"] = f"{stem}.mlirbc"
-                bytecode = model.export(name, bucket, blocks, topology.chip.kind)
-                package.add(bucket["pallas"], bytecode)
-            modules.append((bucket["executable"], bytecode))
         code = working = 0
-        results = compile_modules(modules, topology, self.shards)
-        for (member, _), compiled in zip(modules, results, strict=True):
-            package.add(member, compiled.executable)
+        for number, (name, bucket) in enumerate(model.buckets(), 1):
+            count = f"{number} of {len(model.buckets())}"
+            progress.stage(f"Compiling {name_of(bucket)} for {topology.name} ({count})")
+            module, compiled = self._compile_bucket(model, name, bucket, blocks, progress)
+            bucket["pallas"] = f"tpu/{name_of(bucket)}.mlirbc"
+            bucket["executable"] = f"tpu/{name_of(bucket)}.pjrt"
+            package.add(bucket["pallas"], module)
+            package.add(bucket["executable"], compiled.executable)
+            if compiled.cost:
+                bucket["cost"] = compiled.cost
             code, working = code + compiled.code_bytes, max(working, compiled.working_bytes)
-            progress.advance()
         footprint = footprint._replace(programs=code + working)
         footprint.require_fit(topology, self.shards)
 
@@ -102,6 +107,26 @@ class TpuCompiler(StableHloCompiler):
         name, hardware = self._topology.name, f"a {self._topology.chip.kind}"
         return [accelerator_variant(name, self.arithmetic, "tpu" if here else None, hardware)]
 
+    def _compile_bucket(
+        self, model: LoweredModel, name: str, bucket: Bucket, blocks: int, progress: Progress
+    ) -> tuple[bytes, Compiled]:
+        """JAX cannot tell which shapes of a kernel Mosaic takes, and plain ops take them all."""
+        export = partial(model.export, name, bucket, blocks, self._topology.chip.kind)
+        module = export(pallas=True)
+        try:
+            return module, compile_module(name_of(bucket), module, self._topology, self.shards)
+        except RefusedError as error:
+            if _KERNEL_CALL not in module:
+                raise
+            progress.warn(f"{error}. It gets plain ops in place of Pallas kernels, and is slower.")
+        bucket["kernels_refused"], module = True, export(pallas=False)
+        return module, compile_module(name_of(bucket), module, self._topology, self.shards)
+
+    def _has_kernel(self, attention: Node) -> bool:
+        op = arguments_of(attention)
+        forms = op.get("chunk", 0), op.get("slopes"), op.get("sinks")
+        return takes_paged(op["head_dim"], self.stores_by_head(op["head_dim"]), *forms)
+
     def _warn_of_waste(self, graphs: Mapping[str, Graph], progress: Progress) -> None:
         if idle := self._topology.chips - self.shards:
             progress.warn(
@@ -110,8 +135,8 @@ class TpuCompiler(StableHloCompiler):
             )
         if self.plain_ops(graphs):
             progress.warn(
-                "The Pallas kernel takes heads up to 128 wide, with no sinks, ALiBi or chunks. "
-                "This model's executables use plain attention in the layers that it does not take."
+                "The Pallas kernel takes no sinks, ALiBi or chunks, and in f32 no heads wider than "
+                "128. This model's executables use plain attention in the layers that have them."
             )
 
     def _cache_blocks(
@@ -142,11 +167,6 @@ class TpuCompiler(StableHloCompiler):
                 "which is less than the model's context."
             )
         return int(min(blocks, len(groups) * model.table_width * self.buckets.requests))
-
-
-def _has_kernel(attention: Node) -> bool:
-    op = arguments_of(attention)
-    return kernel_takes(op["head_dim"], op.get("chunk", 0), op.get("slopes"), op.get("sinks"))
 
 
 def _largest_value_bytes(graph: Graph, sizes: Mapping[str, int]) -> int:

@@ -9,7 +9,8 @@ from jax import Array
 @dataclass(frozen=True)
 class Context:
     """A lowering is `f(context, **arguments)`, and is traced by JAX. Values are float32 or int32
-    arrays, padded to the bucket and cut down to one shard's columns. A matrix is a `Packed`."""
+    arrays, padded to the bucket and cut down to one shard's columns. A matrix is a `Packed`, or
+    in int4 a `PackedInt4`."""
 
     dtype: Any  # of the operands of attention's products: float32 or bfloat16
     pallas: bool  # whether TPU kernels may be used

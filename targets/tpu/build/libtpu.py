@@ -9,13 +9,13 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from aotpack.builder.errors import BuildError
 from aotpack.targets.tpu.build.fit import ADVICE
 from aotpack.targets.tpu.build.topology import Topology
+from aotpack.targets.tpu.run.index import Cost
 
 ENVIRONMENT = {
     # Without these, libtpu asks a cloud metadata server. They do not affect what it compiles.
@@ -37,43 +37,34 @@ class Compiled(NamedTuple):
     libtpu: str  # its version
     code_bytes: int  # on each chip
     working_bytes: int  # temporaries and outputs
+    cost: Cost | None
 
 
-def compile_modules(
-    modules: Sequence[tuple[str, bytes]], topology: Topology, shards: int
-) -> Iterator[Compiled]:
-    """Takes each module's name and bytecode."""
-    with tempfile.TemporaryDirectory(prefix="aotpack-") as name:
-        folder = Path(name)
-        paths = [folder / f"{number}.mlirbc" for number in range(len(modules))]
-        for path, (_, bytecode) in zip(paths, modules, strict=True):
-            path.write_bytes(bytecode)
-        command = [sys.executable, "-P", "-m", _WORKER, topology.name, str(shards)]
-        command += map(str, paths)
-        environment = os.environ | ENVIRONMENT | {"TPU_LOG_DIR": name}
-        with (
-            (folder / "stderr").open("wb") as log,
-            subprocess.Popen(
-                command, env=environment, stdout=subprocess.PIPE, stderr=log
-            ) as worker,
-        ):
-            assert worker.stdout
-            try:
-                for path, (member, _) in zip(paths, modules, strict=True):
-                    report = json.loads(worker.stdout.readline() or "null")
-                    if report is None:
-                        status, tail = worker.wait(), Path(log.name).read_text(errors="replace")
-                        report = {"error": f"status {status}. {tail[-_MESSAGE_CHARACTERS:]}"}
-                    if "error" in report:
-                        raise _refusal(member, topology, report["error"])
-                    yield Compiled(path.with_suffix(".pjrt").read_bytes(), **report)
-            finally:
-                worker.kill()
+class RefusedError(BuildError):
+    """libtpu cannot compile a module, for another reason than the chips' memory."""
 
 
-def _refusal(member: str, topology: Topology, message: str) -> BuildError:
+def compile_module(name: str, bytecode: bytes, topology: Topology, shards: int) -> Compiled:
+    with tempfile.TemporaryDirectory(prefix="aotpack-") as folder:
+        path = Path(folder, "module.mlirbc")
+        path.write_bytes(bytecode)
+        command = [sys.executable, "-P", "-m", _WORKER, topology.name, str(shards), str(path)]
+        environment = os.environ | ENVIRONMENT | {"TPU_LOG_DIR": folder}
+        worker = subprocess.run(
+            command, env=environment, capture_output=True, text=True, errors="replace"
+        )
+        if not worker.stdout:
+            message = f"status {worker.returncode}. {worker.stderr[-_MESSAGE_CHARACTERS:]}"
+            raise _refusal(name, topology, message)
+        report = json.loads(worker.stdout.partition("\n")[0])
+        if "error" in report:
+            raise _refusal(name, topology, report["error"])
+        return Compiled(path.with_suffix(".pjrt").read_bytes(), **report)
+
+
+def _refusal(name: str, topology: Topology, message: str) -> BuildError:
     message = " ".join(message[: 2 * _MESSAGE_CHARACTERS].split())
     if "RESOURCE_EXHAUSTED" in message and "hbm" in message.lower():
         figures = message.partition(" Total hbm usage")[0]
-        return BuildError(f"{member} does not fit {topology.name}: {figures} {ADVICE}")
-    return BuildError(f"libtpu cannot compile {member} for {topology.name}: {message}")
+        return BuildError(f"{name} does not fit {topology.name}: {figures} {ADVICE}")
+    return RefusedError(f"libtpu cannot compile {name} for {topology.name}: {message}")

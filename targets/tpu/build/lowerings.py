@@ -8,13 +8,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from aotpack.targets.tpu.build import recurrent
+from aotpack.targets.tpu.build import kernels, recurrent, scans
 from aotpack.targets.tpu.build.activations import ACTIVATIONS
 from aotpack.targets.tpu.build.attention import encoder_attention
 from aotpack.targets.tpu.build.context import Cache, Context
 from aotpack.targets.tpu.build.experts import routed_experts
 from aotpack.targets.tpu.build.matrices import matmul, rows_of
-from aotpack.targets.tpu.build.packing import Packed
+from aotpack.targets.tpu.build.packing import PackedMatrix
 from aotpack.targets.tpu.build.paging import attend_paged
 from aotpack.targets.tpu.build.primitives import PRIMITIVES
 
@@ -28,7 +28,7 @@ def _embedding_bag(c: Context, ids: Array, shares: Array, table: Array) -> Array
     return sum(taps[1:], taps[0])
 
 
-def _linear(c: Context, x: Array, weight: Packed, bias: Array | None) -> Array:
+def _linear(c: Context, x: Array, weight: PackedMatrix, bias: Array | None) -> Array:
     product: Array = matmul(x, weight)
     return product if bias is None else product + bias
 
@@ -75,8 +75,12 @@ def _paged_attention(
     return result
 
 
-def _encoder_attention(c: Context, cu_seqlens: Array, **arguments: Any) -> Array:
-    result: Array = encoder_attention(bounds=cu_seqlens[:, 0], dtype=c.dtype, **arguments)
+def _encoder_attention(
+    c: Context, cu_seqlens: Array, bias: Array | None = None, **arguments: Any
+) -> Array:
+    has_kernel = c.pallas and bias is None
+    attend = kernels.encoder_attention if has_kernel else partial(encoder_attention, bias=bias)
+    result: Array = attend(bounds=cu_seqlens[:, 0], dtype=c.dtype, **arguments)
     return result
 
 
@@ -92,7 +96,7 @@ LOWERINGS: dict[str, Callable[..., Array]] = {
     "embedding_bag": _embedding_bag,
     "linear": _linear,
     "patch_conv": _linear,
-    "routed_experts": lambda c, **arguments: routed_experts(**arguments),
+    "routed_experts": routed_experts,
     "rms_norm": partial(_norm, centered=False),
     "layer_norm": partial(_norm, centered=True),
     "activation": lambda c, x, kind: ACTIVATIONS[kind](x),
@@ -112,6 +116,6 @@ LOWERINGS: dict[str, Callable[..., Array]] = {
     "softplus": lambda c, x: jax.nn.softplus(x),
     "clamp": lambda c, x, low, high: x.clip(low, high),
     "causal_conv1d": _causal_conv1d,
-    "ssd_recurrence": recurrent.lowering(recurrent.ssd_recurrence),
-    "gated_delta": recurrent.lowering(recurrent.gated_delta),
+    "ssd_recurrence": recurrent.lowering(scans.ssd_recurrence),
+    "gated_delta": recurrent.lowering(scans.gated_delta),
 }

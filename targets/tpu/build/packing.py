@@ -7,11 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from aotpack.builder.lowering.weight_file import Read, Slot, WeightFile
-from aotpack.builder.quantization.formats import FLOAT_FORMATS, GROUP
+from aotpack.builder.lowering.weight_file import Read, Slot, WeightFile, nibbles
+from aotpack.builder.quantization.formats import FLOAT_FORMATS, GROUP, per_input
 from aotpack.builder.weights import Matrix, Weight
 from aotpack.targets.tpu.build.sharding import PADDING, Share, split_evenly
-from aotpack.targets.tpu.run.index import StoredArray
+from aotpack.targets.tpu.run.arrays import weight_spec
+from aotpack.targets.tpu.run.index import UINT4, StoredArray
 
 ALIGNMENT = 128  # enough for PJRT's CPU client to use the mapped file in place
 
@@ -23,6 +24,17 @@ class Packed(NamedTuple):
 
     values: Any
     scales: Any | None
+
+
+class PackedInt4(NamedTuple):
+    """As `Packed`, with uint4 levels, and a zero point for each scale."""
+
+    values: Any
+    scales: Any
+    zero_points: Any
+
+
+PackedMatrix = Packed | PackedInt4
 
 
 class ShardedWeights(WeightFile):
@@ -46,13 +58,13 @@ class ShardedWeights(WeightFile):
         outputs: Share | None = None,
         inputs: Share | None = None,
         experts: int | None = None,
-    ) -> Packed:
+    ) -> PackedMatrix:
         """The numbers of its arrays. A shard keeps its `outputs`, or its `inputs`."""
         key = (matrix, _key(outputs), _key(inputs), experts)
         shards = max((len(share) for share in (outputs, inputs) if share is not None), default=1)
         height = matrix.shape[0] // (experts or 1) if outputs is None else outputs.shape[1]
         width = matrix.shape[1] if inputs is None else inputs.shape[1]
-        quantized = matrix.format == "int8"
+        quantized, is_int4 = matrix.format not in FLOAT_FORMATS, matrix.format == "int4"
 
         def slot(name: str, dtype: torch.dtype, *shape: int) -> Slot:
             first, *rest = (experts, *shape) if experts else shape
@@ -61,11 +73,15 @@ class ShardedWeights(WeightFile):
         if quantized:
             runs = _scale_runs(split_evenly(width, 1) if inputs is None else inputs)
             groups, group = runs.shape[1:]
-            inputs = runs.reshape(len(runs), -1)
+            inputs, group_of_run = runs.reshape(len(runs), -1), runs.max(axis=2) // GROUP
             slots = [
-                slot(matrix.name, torch.int8, groups, group, height),
+                slot(
+                    matrix.name, torch.int8, groups, group, -(-height // 2) if is_int4 else height
+                ),
                 slot(f"scales of {matrix.name}", torch.bfloat16, groups, height),
             ]
+            if is_int4:
+                slots.append(slot(f"zero points of {matrix.name}", torch.int8, groups, height))
         else:
             slots = [slot(matrix.name, FLOAT_FORMATS[matrix.format], height, width)]
 
@@ -76,17 +92,27 @@ class ShardedWeights(WeightFile):
                     yield part.T if quantized else part
 
         def read() -> Iterator[Tensor]:
-            values, scales, _ = matrix.encoded()
-            yield from in_order(values, inputs)
-            if scales is not None:
-                yield from in_order(scales, runs.max(axis=2) // GROUP)
+            values, scales, zero_points = matrix.encoded()
+            if zero_points is None:
+                yield from in_order(values, inputs)
+            else:
+                # Padding is zeros, so the zero points are taken off before it, and put back after.
+                zero_points = zero_points.to(torch.int8)
+                signed = in_order(values - per_input(zero_points, values.shape[1], GROUP), inputs)
+                for levels, zeros in zip(signed, in_order(zero_points, group_of_run), strict=True):
+                    yield nibbles(levels + zeros.repeat_interleave(group, dim=0))
+            for per_group in (scales, zero_points):
+                if per_group is not None:
+                    yield from in_order(per_group, group_of_run)
 
-        values, *scales = self._add(key, slots, read, split=shards > 1)
-        return Packed(values, scales[0] if scales else None)
+        values, *rest = self._add(key, slots, read, split=shards > 1)
+        if is_int4:
+            self.arrays[values] |= {"dtype": UINT4, "shape": [*slots[0].shape[:-1], height]}
+            return PackedInt4(values, *rest)
+        return Packed(values, rest[0] if rest else None)
 
     def bytes_per_shard(self, shards: int) -> int:
-        arrays = zip(self._numbers, self.arrays, strict=True)
-        return sum(slot.size // (shards if array["split"] else 1) for slot, array in arrays)
+        return sum(weight_spec(array).bytes_per_shard(shards) for array in self.arrays)
 
     def _add(self, key: Hashable, slots: list[Slot], read: Read, split: bool) -> list[int]:
         placed = self.add(key, slots, read)

@@ -1,6 +1,6 @@
 """A graph as a JAX function of one shard's weights, inputs and cache."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -20,13 +20,13 @@ from aotpack.builder.graph import (
     weight_of,
     width_of,
 )
-from aotpack.builder.ops import ATTENTIONS, EXPERTS, LINEARS, PAGED_ATTENTIONS
+from aotpack.builder.ops import EXPERTS, LINEARS, PAGED_ATTENTIONS
 from aotpack.builder.quantization.formats import GROUP
 from aotpack.builder.weights import Matrix
 from aotpack.targets.tpu.build.collectives import redistribute
 from aotpack.targets.tpu.build.context import Context
-from aotpack.targets.tpu.build.packing import Packed, ShardedWeights
-from aotpack.targets.tpu.build.paging import padded_heads
+from aotpack.targets.tpu.build.packing import PackedMatrix, ShardedWeights
+from aotpack.targets.tpu.build.pages import padded_heads
 from aotpack.targets.tpu.build.sharding import (
     Plan,
     on_first_shard,
@@ -39,7 +39,12 @@ from aotpack.targets.tpu.run.index import AXIS, CacheLayer
 
 class ShardedProgram:
     def __init__(
-        self, graph: Graph, shards: int, weights: ShardedWeights, cache_dtype: str
+        self,
+        graph: Graph,
+        shards: int,
+        weights: ShardedWeights,
+        cache_dtype: str,
+        stores_by_head: Callable[[int], bool],
     ) -> None:
         self.graph = graph
         self.plan = Plan(graph, shards)
@@ -54,10 +59,12 @@ class ShardedProgram:
         }
         self.weights: list[int] = sorted(set(jax.tree.leaves(list(self._stored.values()))))
         self.cache = {
-            arguments_of(node)["layer"]: self._cache_layer(node, cache_dtype)
+            arguments_of(node)["layer"]: self._cache_layer(node, cache_dtype, stores_by_head)
             for node in graph.calls(*PAGED_ATTENTIONS)
         }
-        self.state = {arguments_of(n)["layer"]: state_shape_of(n) for n in graph.stateful_calls()}
+        recurrent = graph.stateful_calls()
+        self.state = {arguments_of(node)["layer"]: self._state_shape(node) for node in recurrent}
+        self.split_state = [n for n, node in enumerate(recurrent) if node in self.plan.heads]
 
     def evaluate(
         self,
@@ -114,14 +121,13 @@ class ShardedProgram:
             result = result[:, : width_of(node)]
         return lax.psum(result, AXIS) if is_partial else result
 
-    def _store(self, file: ShardedWeights, node: Node, name: str) -> int | Packed:
+    def _store(self, file: ShardedWeights, node: Node, name: str) -> int | PackedMatrix:
         plan, op, arguments = self.plan, op_name(node), arguments_of(node)
         weight, is_partial = weight_of(arguments[name]), node in plan.partial
         if op in EXPERTS:
             return self._store_experts(file, node, name)
-        if op in ATTENTIONS and node in plan.shares:  # its weights have a row for each head
-            head_dim = arguments["head_dim"]
-            return file.floats(weight, plan.shares[node][:, ::head_dim] // head_dim)
+        if node in plan.heads:  # its weights have a row for each head
+            return file.floats(weight, plan.heads[node])
         if op == "embedding":
             return file.matrix(
                 weight, split_evenly(weight.shape[0], plan.shards) if is_partial else None
@@ -134,7 +140,7 @@ class ShardedProgram:
             return file.floats(weight, on_first_shard(width_of(node), plan.shards))
         return file.floats(weight, plan.shares.get(node))
 
-    def _store_experts(self, file: ShardedWeights, node: Node, name: str) -> int | Packed:
+    def _store_experts(self, file: ShardedWeights, node: Node, name: str) -> int | PackedMatrix:
         """Each shard has some of every expert's inner columns."""
         arguments, shards = arguments_of(node), self.plan.shards
         weight, (down_rows, inner) = weight_of(arguments[name]), weight_of(arguments["down"]).shape
@@ -154,8 +160,18 @@ class ShardedProgram:
             return file.floats(weight, np.hstack(stacked))
         return file.matrix(weight, outputs=outputs, experts=experts)
 
-    def _cache_layer(self, node: Node, dtype: str) -> CacheLayer:
+    def _state_shape(self, node: Node) -> tuple[int, ...]:
+        """Of one slot, over all shards."""
+        shape = state_shape_of(node)
+        return (self.plan.heads[node].size, *shape[1:]) if node in self.plan.heads else shape
+
+    def _cache_layer(
+        self, node: Node, dtype: str, stores_by_head: Callable[[int], bool]
+    ) -> CacheLayer:
         arguments, share = arguments_of(node), self.plan.needs.get((node, "k"))
         columns = width_of(arguments["k"]) if share is None else share.shape[1]
-        heads, width = padded_heads(columns // arguments["head_dim"], arguments["head_dim"])
-        return CacheLayer(dtype=dtype, slots=2 * heads * self.plan.shards, width=width)
+        head_dim = arguments["head_dim"]
+        by_head = stores_by_head(head_dim)
+        heads, width = padded_heads(columns // head_dim, head_dim, by_head)
+        slots = 2 * heads * self.plan.shards
+        return CacheLayer(dtype=dtype, slots=slots, width=width, by_head=by_head)

@@ -1,15 +1,15 @@
 """Plans tensor parallelism: which columns of each value a shard computes.
 
 Attention is divided by heads, and an MLP by its inner columns, so that each ends in one sum over
-the shards. The plan affects only speed: where a value is not divided as an op needs it, tracing
-gathers or slices it.
+the shards. A scan and its state are divided by heads too. The plan affects only speed: where a
+value is not divided as an op needs it, tracing gathers or slices it.
 """
 
 import numpy as np
 from numpy.typing import NDArray
 from torch.fx import Node
 
-from aotpack.builder.graph import Graph, arguments_of, op_name, span_of, width_of
+from aotpack.builder.graph import Graph, arguments_of, op_name, span_of, state_shape_of, width_of
 from aotpack.builder.ops import ATTENTIONS, EXPERTS, LINEARS
 from aotpack.builder.passes.simplify import is_router
 from aotpack.builder.quantization.formats import GROUP
@@ -17,6 +17,12 @@ from aotpack.builder.quantization.formats import GROUP
 # [shards, columns of one shard]: the column of the whole that each one is, or PADDING for zeros.
 Share = NDArray[np.int64]
 PADDING = -1
+
+# Of each scan: its values, what has a column for each head, and what runs of heads share.
+SCANS = {
+    "ssd_recurrence": ("x", ("steps",), ("keys", "queries")),
+    "gated_delta": ("v", ("log_decay", "beta"), ("k", "q")),
+}
 
 
 def split_evenly(width: int, shards: int, unit: int = 1) -> Share:
@@ -42,20 +48,24 @@ def on_first_shard(width: int, shards: int) -> Share:
     return share
 
 
-def split_heads(heads: int, kv_heads: int, head_dim: int, shards: int) -> tuple[Share, Share]:
-    """The shares of q and of k. With fewer KV heads than shards, several shards keep each."""
+def split_heads(heads: int, kv_heads: int, shards: int) -> tuple[Share, Share]:
+    """Each shard's heads and KV heads. With fewer KV heads than shards, several keep each."""
     copies, ratio = max(1, shards // kv_heads), heads // kv_heads
     within_group = split_evenly(ratio, copies)
     queries = np.vstack([shifted(within_group, head * ratio) for head in range(kv_heads)])
     keys = np.repeat(np.arange(kv_heads), copies)[:, None]
     owners = split_evenly(len(keys), shards)
 
-    def columns(groups: Share) -> Share:
-        chosen = np.where(owners[..., None] == PADDING, PADDING, groups[owners])[..., None]
-        spread = np.where(chosen == PADDING, PADDING, chosen * head_dim + np.arange(head_dim))
-        return spread.reshape(shards, -1)
+    def owned(groups: Share) -> Share:
+        return np.where(owners[..., None] == PADDING, PADDING, groups[owners]).reshape(shards, -1)
 
-    return columns(queries), columns(keys)
+    return owned(queries), owned(keys)
+
+
+def columns_of(heads: Share, head_dim: int) -> Share:
+    chosen = heads[..., None]
+    columns = np.where(chosen == PADDING, PADDING, chosen * head_dim + np.arange(head_dim))
+    return columns.reshape(len(heads), -1)
 
 
 class Plan:
@@ -63,11 +73,14 @@ class Plan:
         self.shards = shards
         self.shares: dict[Node, Share] = {}  # of results; the others are whole on every shard
         self.needs: dict[tuple[Node, str], Share] = {}  # of an op's argument, by its name
+        self.heads: dict[Node, Share] = {}  # of attention and scans
         self.partial: set[Node] = set()  # results that are yet to be summed over the shards
         if shards == 1:
             return
         for node in graph.calls(*ATTENTIONS):
             self._divide_attention(node)
+        for node in graph.calls(*SCANS):
+            self._divide_scan(node)
         # From the end, so that a product learns what its readers want before it decides.
         for node in reversed(graph.calls(*LINEARS)):
             self._divide_product(node)
@@ -77,13 +90,26 @@ class Plan:
         arguments = arguments_of(node)
         head_dim = arguments["head_dim"]
         heads, kv_heads = (width_of(arguments[name]) // head_dim for name in "qk")
-        queries, keys = split_heads(heads, kv_heads, head_dim, self.shards)
+        self.heads[node], own_kv_heads = split_heads(heads, kv_heads, self.shards)
+        queries, keys = columns_of(self.heads[node], head_dim), columns_of(own_kv_heads, head_dim)
         self.shares[node] = queries
         for name, share in zip("qkv", (queries, keys, keys), strict=True):
             self._need(node, name, share)
         for user in node.users:
             if op_name(user) == "select_rows":
                 self.shares[user] = self.needs[user, "x"] = queries
+
+    def _divide_scan(self, node: Node) -> None:
+        arguments, (values, per_head, per_group) = arguments_of(node), SCANS[str(op_name(node))]
+        heads, key_dim, head_dim = state_shape_of(node)
+        groups = width_of(arguments[per_group[0]]) // key_dim
+        self.heads[node], own_groups = split_heads(heads, groups, self.shards)
+        self.shares[node] = columns_of(self.heads[node], head_dim)
+        self._need(node, values, self.shares[node])
+        for name in per_head:
+            self._need(node, name, self.heads[node])
+        for name in per_group:
+            self._need(node, name, columns_of(own_groups, key_dim))
 
     def _divide_product(self, node: Node) -> None:
         if node in self.shares:

@@ -4,12 +4,11 @@ import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from itertools import accumulate, pairwise
-from pathlib import PurePath
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import AbstractDevice, AbstractMesh, AxisType, NamedSharding, PartitionSpec
+from jax.sharding import AbstractDevice, AbstractMesh, AxisType, NamedSharding
 
 from aotpack.builder.compiler import Arithmetic, Lowering
 from aotpack.builder.graph import Graph
@@ -30,6 +29,7 @@ from aotpack.targets.tpu.build.context import Context
 from aotpack.targets.tpu.build.packing import ShardedWeights
 from aotpack.targets.tpu.build.program import ShardedProgram
 from aotpack.targets.tpu.run import index, padding
+from aotpack.targets.tpu.run.arrays import WHOLE, ArraySpec, cache_spec, state_specs, weight_spec
 from aotpack.targets.tpu.run.index import AXIS, PLAIN_BLOCKS, Bucket
 from aotpack.targets.tpu.run.pjrt import plain_cache_dtype
 
@@ -55,6 +55,10 @@ class StableHloCompiler:
     def takes_cache_groups(self, decoder: Graph) -> bool:
         return can_share_tensors(decoder)
 
+    def stores_by_head(self, head_dim: int) -> bool:
+        """Whether a block of the cache keeps heads of this width apart."""
+        return False
+
     def compile(
         self, graphs: Mapping[str, Graph], package: PackageWriter, progress: Progress
     ) -> dict[str, Any]:
@@ -72,7 +76,9 @@ class LoweredModel:
         self._signatures = {name: graph.signature() for name, graph in graphs.items()}
         self.weights = ShardedWeights()
         self._programs = {
-            name: ShardedProgram(graph, compiler.shards, self.weights, compiler.arithmetic)
+            name: ShardedProgram(
+                graph, compiler.shards, self.weights, compiler.arithmetic, compiler.stores_by_head
+            )
             for name, graph in graphs.items()
         }
         context = context_length(graphs)
@@ -92,63 +98,66 @@ class LoweredModel:
             weights=self.weights.arrays,
             programs={name: self._describe(name) for name in graphs},
         )
+        self.index["version"] = index.version_for(self.index)
 
     def buckets(self) -> list[tuple[str, Bucket]]:
         programs = self.index["programs"]
         return [(name, bucket) for name in programs for bucket in programs[name]["buckets"]]
 
-    def write(self, package: PackageWriter, progress: Progress) -> dict[str, bytes]:
-        """Adds the plain-attention modules, which it returns, and the weights."""
+    def state_bytes_per_shard(self) -> int:
+        specs = (
+            spec for program in self.index["programs"].values() for spec in state_specs(program)
+        )
+        return sum(spec.bytes_per_shard(self.index["shards"]) for spec in specs)
+
+    def write(self, package: PackageWriter, progress: Progress) -> None:
+        """Adds the plain-attention modules and the weights."""
         progress.stage("Lowering to StableHLO", total=len(self.buckets()))
-        modules = {}
         for name, bucket in self.buckets():
-            modules[bucket["plain"]] = self.export(name, bucket)
-            package.add(bucket["plain"], modules[bucket["plain"]])
+            package.add(bucket["plain"], self.export(name, bucket))
             progress.advance()
         progress.stage("Packing weights", total=self.weights.size)
         package.add(index.WEIGHTS, self.weights.chunks(progress))
-        return modules
 
     def export(
-        self, name: str, bucket: Bucket, blocks: int = PLAIN_BLOCKS, chip: str | None = None
+        self,
+        name: str,
+        bucket: Bucket,
+        blocks: int = PLAIN_BLOCKS,
+        chip: str | None = None,
+        pallas: bool = False,
     ) -> bytes:
-        """With the kind of a `chip`, attention is the Pallas kernel."""
+        """For the kind of a `chip`, or else for any PJRT client."""
         device = AbstractDevice(chip, 1, "tpu") if chip else None
         mesh = AbstractMesh(
             (self.index["shards"],), (AXIS,), (AxisType.Auto,), abstract_device=device
         )
-        function, arguments = self.function(name, bucket, mesh, blocks, pallas=bool(chip))
+        function, arguments = self.function(name, bucket, mesh, blocks, bool(chip), pallas)
         with _without_source_paths(), jax.sharding.use_abstract_mesh(mesh):
             exported = jax.export.export(function, platforms=["tpu"])(*arguments)
-        stem = PurePath(bucket["plain"]).stem + ("-pallas" if chip else "")
-        dump_text(f"{stem}.mlir", exported.mlir_module)
+        dump_text(
+            index.name_of(bucket) + ("-pallas.mlir" if chip else ".mlir"), exported.mlir_module
+        )
         return bytes(exported.mlir_module_serialized)
 
     def function(
-        self, name: str, bucket: Bucket, mesh: Any, blocks: int, pallas: bool
+        self, name: str, bucket: Bucket, mesh: Any, blocks: int, on_tpu: bool, pallas: bool
     ) -> tuple[Any, list[jax.ShapeDtypeStruct]]:
         """The bucket as a jitted function of flat arguments, and their shapes."""
         program, compiler = self._programs[name], self._compiler
         context = Context(jnp.dtype(compiler.arithmetic), pallas)
-        whole, by_slots = PartitionSpec(), PartitionSpec(None, None, AXIS)
-        weights = [
-            (array["shape"], array["dtype"], PartitionSpec(AXIS) if array["split"] else whole)
-            for array in (self.weights.arrays[number] for number in program.weights)
-        ]
+        weights = [weight_spec(self.weights.arrays[number]) for number in program.weights]
         inputs = [
-            (padding.padded_shape(spec, bucket["sizes"], self.table_width), spec["dtype"], whole)
+            ArraySpec(padding.padded_shape(spec, bucket["sizes"], self.table_width), spec["dtype"])
             for spec in given_inputs(self._signatures[name])
         ]
         cache = [
-            (
-                (blocks, self.index["block_size"], layer["slots"], layer["width"]),
-                layer["dtype"] if pallas else plain_cache_dtype(layer),
-                by_slots,
-            )
+            cache_spec(layer, blocks, self.index["block_size"], dtype)
             for layer in program.cache.values()
+            for dtype in [layer["dtype"] if on_tpu else plain_cache_dtype(layer)]
         ]
-        state = [(shape, "float32", whole) for shape in self.index["programs"][name]["state"]]
-        arguments: list[Any] = [*weights, *inputs, *cache, *state]
+        state = state_specs(self.index["programs"][name])
+        arguments = [*weights, *inputs, *cache, *state]
         starts = [0, *accumulate([len(weights), len(inputs), len(cache), len(state)])]
 
         def step(*flat: jax.Array) -> tuple[jax.Array, ...]:
@@ -164,8 +173,8 @@ class LoweredModel:
         body: Any = step
         placement: dict[str, Any] = {}
         if compiler.shards > 1:
-            in_specs = tuple(spec for _, _, spec in arguments)
-            out_specs = (whole,) * sum(map(len, bucket["pieces"])) + in_specs[starts[2] :]
+            in_specs = tuple(argument.partition for argument in arguments)
+            out_specs = (WHOLE,) * sum(map(len, bucket["pieces"])) + in_specs[starts[2] :]
             body = jax.shard_map(
                 step, mesh=mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False
             )
@@ -183,6 +192,7 @@ class LoweredModel:
             weights=program.weights,
             cache=list(program.cache.values()),
             state=[[self._compiler.buckets.requests, *shape] for shape in program.state.values()],
+            split_state=program.split_state,
             table_width=self.table_width,
             buckets=[
                 Bucket(

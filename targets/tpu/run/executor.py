@@ -78,7 +78,7 @@ class TpuExecutor(PjrtExecutor):
                 return client.deserialize_executable(serialized, placement[0])
             except jax.errors.JaxRuntimeError as error:
                 self._recompile_because(f"{bucket['executable']} does not load ({error})")
-        # A program with no cache has one module for both routes.
+        # In older packages, a program with no cache has one module for both routes.
         member = bucket.get("pallas", bucket["plain"])
         try:
             return client.compile_and_load(bytes(self.package.view(member)), *placement)

@@ -1,11 +1,13 @@
 """What a package says of its StableHLO. docs/tpu.md describes each field."""
 
+from pathlib import PurePosixPath
 from typing import NotRequired, TypedDict
 
-INDEX_VERSION = 1
+INDEX_VERSION = 2  # the newest. A build writes `version_for` its index.
 INDEX = "stablehlo/index.json"
 WEIGHTS = "stablehlo/weights.bin"
 AXIS = "shards"  # of the mesh
+UINT4 = "uint4"  # stored two to a byte along the last axis, the first in the low half
 
 # The blocks that a plain-attention module is written for. No other array of the cache's rank has
 # this many rows, so that loading can put another number in its place.
@@ -26,6 +28,14 @@ class CacheLayer(TypedDict):
     dtype: str
     slots: int  # each head's key, then its value
     width: int
+    by_head: NotRequired[bool]  # it is [blocks, heads, block size, 2, width] instead
+
+
+class Cost(TypedDict):
+    """XLA's estimate for one call, on each chip."""
+
+    flops: int
+    bytes: int  # read and written
 
 
 class Bucket(TypedDict):
@@ -34,6 +44,8 @@ class Bucket(TypedDict):
     plain: str  # members
     pallas: NotRequired[str]
     executable: NotRequired[str]
+    kernels_refused: NotRequired[bool]  # so `pallas` and the executable have plain ops instead
+    cost: NotRequired[Cost]
 
 
 class Program(TypedDict):
@@ -41,7 +53,8 @@ class Program(TypedDict):
 
     weights: list[int]
     cache: list[CacheLayer]
-    state: list[list[int]]  # the shapes of float32 arrays of [slots, ...], whole on every shard
+    state: list[list[int]]  # the shapes of float32 arrays of [slots, ...]
+    split_state: NotRequired[list[int]]  # those whose second axis the shards divide
     table_width: int
     buckets: list[Bucket]  # smallest first
 
@@ -57,6 +70,22 @@ class Index(TypedDict):
     programs: dict[str, Program]
 
 
+def name_of(bucket: Bucket) -> str:
+    """Such as decoder-16."""
+    return PurePosixPath(bucket["plain"]).stem
+
+
 def is_stepped(program: Program) -> bool:
     """Whether it keeps something from one call to the next."""
     return bool(program["cache"] or program["state"])
+
+
+def version_for(index: Index) -> int:
+    """The oldest that has all that it uses."""
+    programs = index["programs"].values()
+    needs_second = (
+        any(array["dtype"] == UINT4 for array in index["weights"])
+        or any(program.get("split_state") for program in programs)
+        or any(layer.get("by_head") for program in programs for layer in program["cache"])
+    )
+    return 2 if needs_second else 1

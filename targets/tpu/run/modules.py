@@ -20,7 +20,8 @@ def parse(bytecode: bytes) -> Any:
 
 def with_cache_blocks(bytecode: bytes, block_size: int, blocks: int) -> str:
     """A plain-attention module for another size of cache, on which only its types depend."""
-    cache_type = rf"tensor<{PLAIN_BLOCKS}(x{block_size}x\d+x\d+x(?:f32|ui16)>)"
+    usual, by_head = rf"{block_size}x\d+x\d+x(?:f32|ui16)", rf"\d+x{block_size}x2x\d+xui16"
+    cache_type = rf"tensor<{PLAIN_BLOCKS}(x{usual}>|x{by_head}>)"
     return re.sub(cache_type, rf"tensor<{blocks}\1", str(parse(bytecode)))
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh, NamedSharding
 from jaxlib import xla_client
 
 from aotpack.runtime.errors import EngineError, OptionError, PackageError
@@ -15,7 +15,8 @@ from aotpack.runtime.sizes import format_size
 from aotpack.runtime.targets import Array, ExecutorOptions
 from aotpack.targets.executor_errors import allocating_cache, require_layout
 from aotpack.targets.program_inputs import given_inputs, rows_of, sizes_of
-from aotpack.targets.tpu.run import index, modules, padding
+from aotpack.targets.tpu.run import arrays, index, modules, padding
+from aotpack.targets.tpu.run.bandwidth import measure_bandwidth
 from aotpack.targets.tpu.run.chips import restrain_libtpu
 from aotpack.targets.tpu.run.index import AXIS, WEIGHTS, Bucket, CacheLayer, StoredArray, is_stepped
 from aotpack.targets.tpu.run.slots import copy_slot
@@ -54,8 +55,7 @@ class PjrtExecutor:
         self._check_limits(options)
         self.device, self.devices = self.open_devices(options.device, self.index["shards"])
         self._mesh = Mesh(np.array(self.devices), (AXIS,))
-        self._whole = NamedSharding(self._mesh, PartitionSpec())
-        self._by_slots = NamedSharding(self._mesh, PartitionSpec(None, None, AXIS))
+        self._whole = NamedSharding(self._mesh, arrays.WHOLE)
         self._weights = [self._upload(stored) for stored in self.index["weights"]]
         self._blocks = 0
         self._caches: dict[str, list[jax.Array]] = {}
@@ -78,8 +78,8 @@ class PjrtExecutor:
 
     def allocate_cache(self, blocks: int) -> None:
         def zeros(layer: CacheLayer) -> jax.Array:
-            shape = (blocks, self.block_size, layer["slots"], layer["width"])
-            return _zeros(shape, self.cache_dtype(layer), self._by_slots)
+            dtype = self.cache_dtype(layer)
+            return self._zeros(arrays.cache_spec(layer, blocks, self.block_size, dtype))
 
         self._blocks, self._caches, self._executables = blocks, {}, {}
         with allocating_cache(blocks * self.block_bytes, self.device, *_NO_MEMORY):
@@ -92,7 +92,7 @@ class PjrtExecutor:
             raise _too_many_requests(slots, self.index["slots"])
         try:
             for name, program in self.index["programs"].items():
-                self._states[name] = [_zeros(s, "float32", self._whole) for s in program["state"]]
+                self._states[name] = list(map(self._zeros, arrays.state_specs(program)))
         except _NO_MEMORY:
             size = format_size(self.index["slots"] * self.state_bytes)
             raise PackageError(f"no memory on {self.device} for {size} of state") from None
@@ -101,6 +101,12 @@ class PjrtExecutor:
     def copy_state(self, source: int, target: int) -> None:
         for tables in filter(None, self._states.values()):
             tables[:] = copy_slot(tables, source, target)
+
+    def bandwidth(self) -> float | None:
+        try:
+            return measure_bandwidth(self._mesh)
+        except _NO_MEMORY:  # the cache has taken it all
+            return None
 
     def executable(self, program: str, number: int) -> Any:
         """Loads a bucket when it is first asked for."""
@@ -152,9 +158,9 @@ class PjrtExecutor:
             signature["outputs"], entry["buckets"][number]["pieces"], strict=True
         ):
             rows = rows_of(spec, sizes)
-            arrays = [next(results)[0] for _ in pieces]
+            parts = [next(results)[0] for _ in pieces]
             starts = np.cumsum([0, *pieces[:-1]])
-            needed = [array for array, start in zip(arrays, starts, strict=True) if start < rows]
+            needed = [array for array, start in zip(parts, starts, strict=True) if start < rows]
             for array in needed:
                 array.copy_to_host_async()
             wanted.append((spec, rows, needed))
@@ -183,17 +189,23 @@ class PjrtExecutor:
         return self._last_inputs[key][1]
 
     def _upload(self, stored: StoredArray) -> jax.Array:
-        dtype = jax.numpy.dtype(stored["dtype"])
-        array = np.ndarray(stored["shape"], dtype, self.package.view(WEIGHTS), stored["offset"])
-        sharding = (
-            NamedSharding(self._mesh, PartitionSpec(AXIS)) if stored["split"] else self._whole
-        )
+        array = arrays.read_weight(self.package.view(WEIGHTS), stored)
+        sharding = NamedSharding(self._mesh, arrays.weight_spec(stored).partition)
         try:
             return jax.device_put(array, sharding)  # type: ignore[no-any-return]
         except jax.errors.JaxRuntimeError as error:
             raise PackageError(
                 f"cannot load {self.package.name} on {self.device}: {error}"
             ) from None
+
+    def _zeros(self, spec: arrays.ArraySpec) -> jax.Array:
+        zeros, sharding = (
+            np.zeros(spec.shape, spec.dtype),
+            NamedSharding(self._mesh, spec.partition),
+        )
+        # A copy of its own can be donated, and waiting keeps one layer on the host at a time.
+        array: jax.Array = jax.device_put(zeros, sharding, may_alias=False)
+        return array.block_until_ready()
 
     def _check_limits(self, options: ExecutorOptions) -> None:
         for name, program in self.index["programs"].items():
@@ -208,12 +220,6 @@ class PjrtExecutor:
                 )
             if min(options.max_num_seqs, tokens) > sizes.get("requests", tokens):
                 raise _too_many_requests(options.max_num_seqs, sizes["requests"])
-
-
-def _zeros(shape: Sequence[int], dtype: str, sharding: NamedSharding) -> jax.Array:
-    # A copy of its own can be donated, and waiting keeps one layer on the host at a time.
-    array: jax.Array = jax.device_put(np.zeros(shape, dtype), sharding, may_alias=False)
-    return array.block_until_ready()
 
 
 def _too_many_requests(wanted: int, built: int) -> OptionError:

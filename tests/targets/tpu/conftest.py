@@ -4,15 +4,19 @@ A test that needs libtpu has the `libtpu` mark. The others also run with JAX alo
 """
 
 from dataclasses import replace
+from functools import partial
 
 import pytest
 
 from aotpack.builder import build
+from aotpack.builder.conformance.attention_cases import _paged_attention
+from aotpack.builder.conformance.op_cases import CASES
 from aotpack.builder.conformance.op_checks import CompiledCases
 from aotpack.runtime.targets import is_installed, why_not_installable
 from aotpack.targets.tpu import TARGET
 from aotpack.targets.tpu.build.compiler import TpuCompiler
 from aotpack.targets.tpu.build.stablehlo import StableHloCompiler
+from aotpack.targets.tpu.run.index import INDEX
 
 ONE_BUCKET = {"token_buckets": "512", "encoder_buckets": "256"}
 HAS_LIBTPU = is_installed("libtpu")
@@ -83,12 +87,39 @@ def check_route_only(monkeypatch):
 
 
 @pytest.fixture
+def wide_heads(monkeypatch):
+    """The name of a case of attention with three KV heads, of a width that is padded to 256."""
+    monkeypatch.setitem(CASES, "heads of 256", partial(_paged_attention, sizes=(6, 3, 200)))
+    return "heads of 256"
+
+
+@pytest.fixture
+def experts_of_whole_lanes(monkeypatch):
+    """The name of a case that the kernel takes. Its sizes leave part of a tile in f32."""
+
+    def make(case):
+        x, logits = case.floats("x", 640), case.floats("logits", 5)
+        routing = {"x": x, "ids": case.graph.add_op("top_k", 3, x=logits, run=5, count=3)}
+        routing |= {"shares": case.floats("shares", 3), "experts": 5}
+        weights = {"up": case.matrix(5 * 1280, 640), "up_bias": case.weight(5 * 1280)}
+        weights |= {"down": case.matrix(5 * 640, 640), "down_bias": case.weight(5 * 640)}
+        form = {"kind": "silu", "form": "gated", "limit": 1.5, "offset": 1.0}
+        return [case.graph.add_op("routed_experts", 640, **routing, **weights, **form)]
+
+    monkeypatch.setitem(CASES, "experts of whole lanes", make)
+    return "experts of whole lanes"
+
+
+@pytest.fixture
 def check_cases(tmp_path):
     def check(names, weights, **options):
         path, options = tmp_path / "cases.pkg", ONE_BUCKET | options
         cases = CompiledCases(names, path, target="tpu", weights=weights, target_options=options)
+        programs = cases.package.json(INDEX)["programs"].values()
+        assert not any("kernels_refused" in x for program in programs for x in program["buckets"])
         (variant,) = cases.variants
         for name in names:
             cases.check(name, variant)
+        return cases.package
 
     return check

@@ -3,12 +3,13 @@
 import os
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
 
 from aotpack.builder import build
-from aotpack.builder.conformance import op_cases
+from aotpack.builder.conformance import attention_cases, op_cases
 from aotpack.builder.errors import BuildError
 from aotpack.builder.graph import Graph, Rows, Value
 from aotpack.builder.lowering.backend import Backend
@@ -87,13 +88,20 @@ def test_builds_repeat(v5e_package, checkpoint, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("weights", "heads", "kv_heads", "head_dim"),
-    [("f32", 32, 32, 96), ("bf16", 28, 4, 128), ("bf16", 40, 10, 128), ("bf16", 8, 4, 256)],
+    [
+        ("f32", 32, 32, 96),
+        ("bf16", 28, 4, 128),
+        ("bf16", 40, 10, 128),
+        ("bf16", 8, 4, 256),
+        ("bf16", 16, 2, 512),
+    ],
 )
 @pytest.mark.libtpu
 def test_libtpu_takes_the_head_shapes_of_real_models(
     check_cases, monkeypatch, weights, heads, kv_heads, head_dim
 ):
-    monkeypatch.setitem(op_cases.CASES, "x", op_cases._paged_attention(heads, kv_heads, head_dim))
+    case = partial(attention_cases._paged_attention, sizes=(heads, kv_heads, head_dim))
+    monkeypatch.setitem(op_cases.CASES, "x", case)
     check_cases(["x"], weights, kv_cache_memory="1G")
 
 
@@ -120,6 +128,51 @@ def test_a_model_too_large_is_refused_with_the_figures_before_its_weights_are_re
     compiler_for("bf16", tensor_parallel_size=4).check(graphs)
 
 
+def test_int4_takes_half_the_bytes_of_int8_in_the_file_and_on_the_chip():
+    sizes = {}
+    for weights in ("int8", "int4"):
+        file = LoweredModel(one_product(512, 1024, weights), compiler_for(weights)).weights
+        assert file.bytes_per_shard(1) == file.size
+        sizes[weights] = file.size * 8 / (512 * 1024)
+    assert sizes == {"int8": 8.25, "int4": 4.375}
+
+
+@pytest.mark.parametrize(
+    ("name", "weights", "shards", "version"),
+    [
+        ("products", "int8", 4, 1),
+        ("products", "int4", 1, 2),
+        ("gated_delta", "f32", 1, 1),
+        ("gated_delta", "f32", 2, 2),
+        ("grouped_attention", "bf16", 1, 1),
+        ("heads of 256", "f32", 1, 1),
+        ("heads of 256", "bf16", 1, 2),
+    ],
+)
+def test_only_what_the_first_runtime_would_misread_gets_the_second_layout(
+    name, weights, shards, version, wide_heads
+):
+    graphs = {name: op_cases.make_case(name, weights).graph}
+    model = LoweredModel(graphs, compiler_for(weights, tensor_parallel_size=shards))
+    assert model.index["version"] == version
+
+
+def test_a_plugins_attention_gets_the_usual_layout_of_the_cache(wide_heads):
+    compiler = compiler_for("bf16")
+    compiler.lowerings["paged_attention"] = partial(compiler.lowerings["paged_attention"])
+    model = LoweredModel({"x": op_cases.make_case(wide_heads, "bf16").graph}, compiler)
+    assert not any(layer["by_head"] for layer in model.index["programs"]["x"]["cache"])
+
+
+def test_the_chips_divide_a_scans_state():
+    graphs = {"x": op_cases.make_case("gated_delta", "f32").graph}
+    whole, half = (
+        LoweredModel(graphs, compiler_for("f32", tensor_parallel_size=n)).state_bytes_per_shard()
+        for n in (1, 2)
+    )
+    assert whole == 2 * half == 64 * 4 * (20 + 40) * 168
+
+
 def test_an_encoder_gets_a_bucket_for_its_longest_text_and_all_of_its_rows():
     graph = Graph()
     positions = graph.add_input("positions", Value(Rows("tokens"), 1, "int32", 1030))
@@ -138,17 +191,26 @@ def test_the_programs_count_toward_the_fit(check_cases, monkeypatch):
         check_cases(["norms"], "f32")
 
 
+def compile_a_product(name, outputs, weights):
+    compiler = compiler_for(weights, encoder_buckets="16")
+    model = LoweredModel(one_product(outputs, 4096, weights), compiler)
+    module = model.export(*model.buckets()[0])
+    return libtpu.compile_module(name, module, topology.Topology("v5e", "1x1"), 1)
+
+
 @pytest.mark.slow
 @pytest.mark.libtpu
-def test_libtpu_scales_int8_inside_the_product_and_refuses_what_cannot_fit():
-    compiler, exported = compiler_for("int8", encoder_buckets="16"), []
-    for name, outputs in (("fits", 1 << 15), ("huge", 5 << 20)):
-        model = LoweredModel(one_product(outputs, 4096, "int8"), compiler)
-        exported.append((name, model.export(*model.buckets()[0])))
-    results = libtpu.compile_modules(exported, topology.Topology("v5e", "1x1"), 1)
-    assert next(results).working_bytes < 4 << 20  # the matrix in bfloat16 would be 256 MiB
+@pytest.mark.parametrize("weights", ["int8", "int4"])
+def test_libtpu_scales_levels_inside_the_product(weights):
+    compiled = compile_a_product("fits", 1 << 15, weights)
+    assert compiled.working_bytes < 4 << 20  # the matrix in bfloat16 would be 256 MiB
+
+
+@pytest.mark.slow
+@pytest.mark.libtpu
+def test_libtpu_refuses_what_cannot_fit():
     with pytest.raises(BuildError, match=r"huge does not fit v5e:1x1: .*15\.75G"):
-        next(results)
+        compile_a_product("huge", 5 << 20, "int8")
 
 
 def test_libtpu_is_told_not_to_ask_the_network_and_its_death_is_reported(monkeypatch):
@@ -161,7 +223,7 @@ def test_libtpu_is_told_not_to_ask_the_network_and_its_death_is_reported(monkeyp
     monkeypatch.setattr(subprocess, "Popen", start_a_stand_in)
     monkeypatch.setenv("TPU_SKIP_MDS_QUERY", "0")
     with pytest.raises(BuildError, match=r"cannot compile m for v6e:1x1: status 1\. no such chip"):
-        list(libtpu.compile_modules([("m", b"")], topology.Topology("v6e", "1x1"), 1))
+        libtpu.compile_module("m", b"", topology.Topology("v6e", "1x1"), 1)
     (environment,) = environments
     assert (environment["TPU_SKIP_MDS_QUERY"], environment["JAX_PLATFORMS"]) == ("1", "cpu")
     assert {"TPU_ACCELERATOR_TYPE", "TPU_WORKER_HOSTNAMES", "TPU_WORKER_ID"} <= environment.keys()

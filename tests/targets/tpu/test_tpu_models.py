@@ -13,7 +13,7 @@ from aotpack.runtime.package import Package
 from aotpack.targets.tpu.build.lowerings import LOWERINGS
 from aotpack.targets.tpu.run import chips
 from support import reference
-from support.checkpoints import TEXT_MODELS
+from support.checkpoints import TEXT_MODELS, write_text_model
 from support.pictures import noise, user
 from support.reference import SMOLLM
 from support.vision_checkpoints import VISION_MODELS
@@ -99,6 +99,22 @@ def test_int8_equals_transformers_in_every_way(sharded_v6e_package, checkpoint):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(("name", "shards"), [("llama", 1), ("qwen3_moe", 4)])
+def test_int4_equals_transformers_in_every_way(name, shards, tpu_package, checkpoint):
+    path = tpu_package(name, "int4", tensor_parallel_size=shards)
+    check_model(path, checkpoint(name), device="cpu")
+
+
+@pytest.mark.slow
+def test_wide_heads_in_cache_groups_equal_transformers_in_every_way(check_route_only, tmp_path):
+    source = write_text_model("gemma3", tmp_path / "model", head_dim=256)
+    path, options = tmp_path / "model.pkg", {"token_buckets": "512"}
+    build(source, target="tpu", output=path, target_options=options)
+    assert Package.open(path).manifest["ops"]["paged_attention"] == "built in"
+    check_model(path, source, device="cpu")
+
+
+@pytest.mark.slow
 def test_an_encoder_and_its_head_equal_transformers_in_every_way(tpu_package, checkpoint):
     path = tpu_package("xlm_roberta_embedder", "int8", tensor_parallel_size=4)
     check_pooling_model(path, checkpoint("xlm_roberta_embedder"), device="cpu")
@@ -119,7 +135,7 @@ def test_a_decoder_embeds_as_transformers_does(tpu_package, checkpoint, check_ro
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("name", "shards", "tokens"), [("mamba2", 1, 1024), ("qwen3_next", 2, 512)]
+    ("name", "shards", "tokens"), [("mamba2", 1, 1024), ("mamba2", 4, 1024), ("qwen3_next", 2, 512)]
 )
 def test_a_recurrent_model_equals_transformers_in_every_way(
     name, shards, tokens, tpu_package, checkpoint, check_route_only

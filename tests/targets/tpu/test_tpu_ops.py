@@ -14,6 +14,7 @@ from aotpack.targets.tpu import TARGET
 from aotpack.targets.tpu.build.attention import encoder_attention
 from aotpack.targets.tpu.build.compiler import TpuCompiler
 from aotpack.targets.tpu.build.lowerings import LOWERINGS
+from aotpack.targets.tpu.run.index import INDEX
 from aotpack.targets.tpu.run.pjrt import PjrtExecutor
 
 # A package has at most one program with a cache.
@@ -31,6 +32,12 @@ def test_recurrent_ops_equal_their_references(check_cases, check_route_only):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("shards", [2, 3, 8])
+def test_scans_equal_their_references_on_several_shards(check_cases, check_route_only, shards):
+    check_cases(["ssd_scan", "gated_delta"], "f32", tensor_parallel_size=shards)
+
+
+@pytest.mark.slow
 @pytest.mark.libtpu
 def test_libtpu_compiles_the_recurrent_ops_for_several_chips(check_cases):
     check_cases(list(RECURRENT_CASES), "f32", topology="v6e", tensor_parallel_size=4)
@@ -45,7 +52,7 @@ def test_primitives_equal_their_references(check_cases, check_route_only):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("weights", "shards"), [("f32", 1), ("f32", 3), ("int8", 4)])
+@pytest.mark.parametrize(("weights", "shards"), [("f32", 1), ("f32", 3), ("int8", 4), ("int4", 3)])
 @pytest.mark.parametrize("name", ["gated_experts", "ungated_experts", *BIASED_ATTENTION_CASES])
 def test_experts_and_biased_attention_equal_their_references(
     check_cases, check_route_only, name, weights, shards
@@ -75,10 +82,44 @@ def test_the_compiler_says_which_attention_is_plain_ops(name, plain):
     assert compiler.plain_ops({name: make_case(name, "f32").graph}) == plain
 
 
+def test_int4_products_and_lookups_equal_their_references(check_cases, check_route_only):
+    check_cases(["products", "lookups"], "int4")
+
+
 @pytest.mark.slow
-def test_quantized_ops_equal_their_references_on_four_shards(check_cases, check_route_only):
+@pytest.mark.parametrize("weights", ["int8", "int4"])
+def test_quantized_ops_equal_their_references_on_four_shards(
+    check_cases, check_route_only, weights
+):
     names = ["products", "lookups", "experts", "encoder_attention"]
-    check_cases(names, "int8", tensor_parallel_size=4)
+    check_cases(names, weights, tensor_parallel_size=4)
+
+
+def test_padding_adds_nothing_to_an_int4_product(check_cases, check_route_only, monkeypatch):
+    """A shard's padding is not zero after a sigmoid, so its levels must be the zero point."""
+
+    def make(case):
+        inner = case.linear(case.floats("x", 30), 70, 30, bias=False)
+        return [
+            case.linear(case.graph.add_op("activation", 70, x=inner, kind="sigmoid"), 9, 70, False)
+        ]
+
+    monkeypatch.setitem(CASES, "x", make)
+    check_cases(["x"], "int4", tensor_parallel_size=2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("shards", [1, 2, 4])
+def test_a_cache_by_head_equals_the_reference(check_cases, check_route_only, wide_heads, shards):
+    package = check_cases([wide_heads], "bf16", tensor_parallel_size=shards)
+    assert all(x["by_head"] for x in package.json(INDEX)["programs"][wide_heads]["cache"])
+
+
+@pytest.mark.slow
+@pytest.mark.libtpu
+@pytest.mark.parametrize("weights", ["f32", "bf16"])
+def test_libtpu_compiles_the_experts_kernel(check_cases, experts_of_whole_lanes, weights):
+    check_cases([experts_of_whole_lanes], weights)
 
 
 @pytest.mark.slow
@@ -93,6 +134,8 @@ def test_quantized_ops_equal_their_references_on_four_shards(check_cases, check_
         ("bf16", "v6e", 1),
         ("int8", "v5e", 1),
         ("int8", "v6e", 8),
+        ("int4", "v5e", 1),
+        ("int4", "v6e", 4),
     ],
 )
 @pytest.mark.libtpu

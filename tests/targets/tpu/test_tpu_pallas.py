@@ -1,4 +1,4 @@
-"""The function that the executables are compiled from, with its Pallas kernel interpreted."""
+"""The function that the executables are compiled from, with its Pallas kernels interpreted."""
 
 from functools import partial
 from types import SimpleNamespace
@@ -6,15 +6,20 @@ from types import SimpleNamespace
 import jax
 import numpy as np
 import pytest
+import torch
+from jax._src import tpu_custom_call
 from jax._src.pallas.mosaic.interpret import interpret_pallas_call as interpreter
 from jax._src.pallas.mosaic.interpret.utils import to_range
 from jax._src.state.types import BitcastTransform, ReshapeTransform
 from jax.experimental.pallas import tpu as pltpu
 
-from aotpack.builder import build
+from aotpack.builder import build, ops
 from aotpack.builder.conformance import attention_cases, op_cases
 from aotpack.runtime import LLM
-from aotpack.targets.tpu.build import paging
+from aotpack.targets.tpu import TARGET
+from aotpack.targets.tpu.build import kernels, pages
+from aotpack.targets.tpu.build.compiler import TpuCompiler
+from aotpack.targets.tpu.build.lowerings import LOWERINGS
 from aotpack.targets.tpu.build.stablehlo import LoweredModel
 from aotpack.targets.tpu.run.executor import TpuExecutor
 from support import reference
@@ -67,10 +72,12 @@ def interpreted(monkeypatch, check_route_only, mended_interpreter):
             cache[:] = [pages + np.nan for pages in cache]
 
     def load(self, program, bucket):
-        function, shapes = models[-1].function(program, bucket, self._mesh, self._blocks, True)
+        function, shapes = models[-1].function(
+            program, bucket, self._mesh, self._blocks, True, True
+        )
         with pltpu.force_tpu_interpret_mode(pltpu.InterpretParams()):
             traced = function.trace(*shapes)
-            assert "ragged_paged_attention" in str(traced.jaxpr)
+            assert "pallas_call" in str(traced.jaxpr)
             compiled = traced.lower().compile()
 
         def execute_sharded(arguments):
@@ -105,6 +112,86 @@ def test_the_kernel_equals_the_reference_with_padded_heads(
 
 
 @pytest.mark.slow
+def test_the_kernel_equals_the_reference_with_wide_heads(interpreted, check_cases, wide_heads):
+    check_cases([wide_heads], "bf16", token_buckets="160")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("weights", ["f32", "bf16"])
+def test_the_experts_kernel_equals_the_reference(
+    interpreted, check_cases, experts_of_whole_lanes, weights
+):
+    check_cases([experts_of_whole_lanes], weights, encoder_buckets="8,104")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("weights", ["f32", "bf16"])
+@pytest.mark.parametrize("name", ["encoder_attention", "biased_encoder_attention"])
+def test_the_encoders_kernel_equals_the_reference(interpreted, check_cases, name, weights):
+    check_cases([name], weights)
+
+
+@pytest.mark.parametrize(
+    ("lengths", "window"),
+    [
+        ([3, 509, 200, 1, 600, 64], 0),
+        *(
+            pytest.param(*case, marks=pytest.mark.slow)
+            for case in [([512], 0), ([2100], 0), ([30, 2070], 70), ([30, 2070], 514)]
+        ),
+    ],
+)
+def test_the_encoders_kernel_spans_tiles(lengths, window):
+    q, k, v = torch.randn(3, 2100, 16, generator=torch.Generator().manual_seed(0))
+    k, v, used = k[:, :8], v[:, :8], sum(lengths)
+    bounds = torch.tensor([0, *lengths]).cumsum(0).int()
+    rows = (x[:used] for x in (q, k, v))
+    expected = ops.biased_encoder_attention(*rows, bounds[:, None], 8, 0.4, window, None)
+    arrays = *(x.numpy() for x in (q, k, v)), np.pad(bounds.numpy(), (0, 9 - len(bounds)))
+    with pltpu.force_tpu_interpret_mode(pltpu.InterpretParams()):
+        result = np.asarray(kernels.encoder_attention(*arrays, 8, 0.4, np.float32, window))
+    np.testing.assert_allclose(result[:used], expected, atol=2e-5)
+    assert not result[used:].any()
+
+
+@pytest.fixture
+def mosaic_modules(monkeypatch):
+    """Gives the text of each kernel that JAX lowers for libtpu from a case."""
+    texts, serialize = [], tpu_custom_call._lower_mosaic_module_to_asm
+
+    def remember(module, **keywords):
+        texts.append(str(module))
+        return serialize(module, **keywords)
+
+    def lower(name, weights, **options):
+        options = {option.name: option.default for option in TARGET.options} | options
+        graphs = {name: op_cases.make_case(name, weights).graph}
+        model = LoweredModel(graphs, TpuCompiler(weights, options, LOWERINGS))
+        texts.clear()
+        model.export(*model.buckets()[0], 40, "TPU v5 lite", pallas=True)
+        return list(texts)
+
+    monkeypatch.setattr(tpu_custom_call, "_lower_mosaic_module_to_asm", remember)
+    return lower
+
+
+def test_wide_heads_need_no_strided_load(mosaic_modules, wide_heads):
+    """Mosaic has one only for rows of 128."""
+    narrow, wide = (mosaic_modules(name, "bf16") for name in ("grouped_attention", wide_heads))
+    assert ["strided_load" in text for text in narrow + wide] == [True] * 3 + [False] * 3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("weights", "shards"), [("f32", 1), ("bf16", 5), ("int8", 1)])
+def test_jax_lowers_a_kernel_wherever_one_applies(
+    mosaic_modules, experts_of_whole_lanes, weights, shards
+):
+    names = "encoder_attention", "biased_encoder_attention", "gated_experts", experts_of_whole_lanes
+    found = [bool(mosaic_modules(name, weights, tensor_parallel_size=shards)) for name in names]
+    assert found == [True, True, False, weights != "int8"]
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["gemma2", "gemma3"])
 def test_a_whole_model_equals_transformers(name, interpreted, checkpoint, tmp_path):
     """Gemma 3's layers share their pages, and its last step comes after a block was freed."""
@@ -120,4 +207,4 @@ def test_a_whole_model_equals_transformers(name, interpreted, checkpoint, tmp_pa
     ("given", "padded"), [((1, 128), (1, 128)), ((3, 64), (4, 128)), ((10, 130), (16, 256))]
 )
 def test_heads_are_padded_to_the_nearest_shape_that_the_kernel_takes(given, padded):
-    assert paging.padded_heads(*given) == padded
+    assert pages.padded_heads(*given) == padded

@@ -1,6 +1,7 @@
 """Finding a device, and loading onto it."""
 
 import os
+import re
 import subprocess
 import sys
 
@@ -13,13 +14,15 @@ from aotpack.runtime.errors import EngineError, OptionError, PackageError
 from aotpack.runtime.package import Package
 from aotpack.runtime.params.engine import EngineOptions
 from aotpack.runtime.replay import replay
-from aotpack.targets.tpu.build import compiler, libtpu
-from aotpack.targets.tpu.run import chips, executor, modules
+from aotpack.targets.tpu.build import libtpu
+from aotpack.targets.tpu.run import chips, executor
 from aotpack.targets.tpu.run.describe import describe
 from aotpack.targets.tpu.run.executor import TpuExecutor
+from aotpack.targets.tpu.run.index import INDEX
 from aotpack.targets.tpu.run.pjrt import cpu_devices
 from support import reference
 from support.checkpoints import write_text_model
+from support.libtpu_stand_in import compile_on_the_cpu
 
 without_a_tpu = pytest.mark.skipif(bool(chips.attached_chips()), reason="this host has a TPU")
 
@@ -128,22 +131,14 @@ class Warnings(list):
     warn = list.append
 
 
-def compile_on_the_cpu(named, *_):
-    devices = cpu_devices(1)
-    client = devices[0].client
-    for _, bytecode in named:
-        loaded = client.compile_and_load(bytecode, *modules.placement(devices))
-        yield libtpu.Compiled(loaded.serialize(), client.platform_version, 0, 0)
-
-
 @pytest.fixture(scope="module")
 def stand_in(tmp_path_factory):
-    """A model and its package, with PJRT's CPU client in the place of libtpu. Its heads are too
-    wide for the Pallas kernel, so all of its modules run on that client."""
+    """A model and its package, with PJRT's CPU client in the place of libtpu. The Pallas kernel
+    takes no such heads in f32, so all of its modules run on that client."""
     folder, warnings = tmp_path_factory.mktemp("stand-in"), Warnings([""])
     source = write_text_model("llama", folder / "model", head_dim=136, num_hidden_layers=1)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(compiler, "compile_modules", compile_on_the_cpu)
+        compile_on_the_cpu(patch)
         options = {"token_buckets": "512", "kv_cache_memory": "4M"}
         keywords = {"target_options": options, "verify": False, "progress": warnings}
         path = build(source, target="tpu", weights="f32", output=folder / "m.pkg", **keywords)
@@ -175,11 +170,12 @@ def test_recompiles_only_if_it_must_and_says_so(stand_in, on_a_stand_in, fault, 
     assert ("Built on Jan 1" in caplog.text) == (fault == "another libtpu")
 
 
-@pytest.mark.parametrize("name", ["bert_reranker", pytest.param("mamba2", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["bert_reranker", "mamba2"])
 def test_a_package_with_no_cache_loads_its_executables_at_the_start(
     name, checkpoint, monkeypatch, tmp_path, caplog
 ):
-    monkeypatch.setattr(compiler, "compile_modules", compile_on_the_cpu)
+    compile_on_the_cpu(monkeypatch)
     monkeypatch.setattr(executor, "tpu_devices", lambda: cpu_devices(1))
     keywords = {"output": tmp_path / "m.pkg", "target_options": {"token_buckets": "512"}}
     package = Package.open(build(checkpoint(name), target="tpu", weights="f32", **keywords))
@@ -194,11 +190,19 @@ def test_a_package_with_no_cache_loads_its_executables_at_the_start(
 @pytest.mark.slow
 def test_an_automatic_cache_has_a_full_context_in_each_cache_group(tmp_path, monkeypatch):
     source = write_text_model("gemma3", tmp_path / "model", head_dim=136)
-    monkeypatch.setattr(compiler, "compile_modules", compile_on_the_cpu)
+    compile_on_the_cpu(monkeypatch)
     keywords = {"target_options": {"token_buckets": "512"}, "verify": False}
     path = build(source, target="tpu", weights="f32", output=tmp_path / "m.pkg", **keywords)
     row = describe(Package.open(path)).facts["Compiled-in cache"]
     assert row == f"256.0 MiB, for {2 * 64 * 512:,} tokens, which 2 cache groups share"
+
+
+def test_inspect_gives_xlas_estimate_for_each_bucket(on_a_stand_in):
+    (bucket,) = on_a_stand_in.json(INDEX)["programs"]["decoder"]["buckets"]
+    found = describe(on_a_stand_in)
+    assert bucket["cost"]["bytes"] > found.weight_bytes and bucket["cost"]["flops"] > 512 * 1e4
+    row = r"0\.\d\d GFLOP and [\d.]+ MiB moved on each chip \(XLA's estimate, not measured\)"
+    assert re.fullmatch(row, found.facts["Bucket decoder-512"])
 
 
 def test_a_cache_above_the_compiled_one_is_refused(on_a_stand_in):
