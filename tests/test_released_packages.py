@@ -21,7 +21,8 @@ each_fixture = pytest.mark.parametrize("path", FIXTURES, ids=lambda path: path.s
 
 @each_fixture
 def test_it_gives_the_recorded_answer(path):
-    target = Package.open(path).manifest["target"]
+    manifest = Package.open(path).manifest
+    target, weights = manifest["target"], manifest["weights"]
     if target == "cpu" and (sys.platform, platform.machine()) != ("linux", "x86_64"):
         pytest.skip("it holds x86 code")
     expected = json.loads(path.with_suffix(".json").read_text())
@@ -40,7 +41,8 @@ def test_it_gives_the_recorded_answer(path):
             assert result.prompt_token_ids == expected["prompt_token_ids"]
             assert result.token_ids == expected["token_ids"]
             found, wanted = result.logprobs, expected["logprobs"]
-    tolerance = 5e-3 if target == "cuda" else 1e-4  # cuda computes in float16
+    in_16_bits = target == "cuda" or (target == "tpu" and weights != "f32")
+    tolerance = 5e-3 if in_16_bits else 1e-4
     np.testing.assert_allclose(found, wanted, rtol=tolerance, atol=1e-4)
 
 
