@@ -16,6 +16,7 @@ from aotpack.builder.weights import Matrix
 from aotpack.runtime.errors import OptionError
 from aotpack.runtime.package import Package
 from aotpack.runtime.sizes import format_size, parse_size
+from aotpack.targets.tpu.build.context import Kernels
 from aotpack.targets.tpu.build.fit import Footprint
 from aotpack.targets.tpu.build.kernels import takes_paged
 from aotpack.targets.tpu.build.libtpu import Compiled, RefusedError, compile_module
@@ -30,7 +31,6 @@ from aotpack.targets.tpu.run.index import INDEX, Bucket, name_of
 # room for a few of their largest values.
 _RESERVE_BYTES = 1 << 30
 _LIVE_VALUES = 2
-_KERNEL_CALL = b"tpu_custom_call"
 
 
 class TpuCompiler(StableHloCompiler):
@@ -110,17 +110,20 @@ class TpuCompiler(StableHloCompiler):
     def _compile_bucket(
         self, model: LoweredModel, name: str, bucket: Bucket, blocks: int, progress: Progress
     ) -> tuple[bytes, Compiled]:
-        """JAX cannot tell which shapes of a kernel Mosaic takes, and plain ops take them all."""
+        """JAX cannot tell which shapes of a kernel Mosaic takes, so a refused bucket gets fewer."""
         export = partial(model.export, name, bucket, blocks, self._topology.chip.kind)
-        module = export(pallas=True)
-        try:
-            return module, compile_module(name_of(bucket), module, self._topology, self.shards)
-        except RefusedError as error:
-            if _KERNEL_CALL not in module:
-                raise
-            progress.warn(f"{error}. It gets plain ops in place of Pallas kernels, and is slower.")
-        bucket["kernels_refused"], module = True, export(pallas=False)
-        return module, compile_module(name_of(bucket), module, self._topology, self.shards)
+        modules = map(export, sorted(Kernels, reverse=True))
+        module = next(modules)
+        while True:
+            try:
+                return module, compile_module(name_of(bucket), module, self._topology, self.shards)
+            except RefusedError as error:
+                if not (plainer := next(filter(module.__ne__, modules), None)):
+                    raise
+                progress.warn(
+                    f"{name_of(bucket)} gets slower, plain ops in place of a Pallas kernel: {error}"
+                )
+                bucket["kernels_refused"], module = True, plainer
 
     def _has_kernel(self, attention: Node) -> bool:
         op = arguments_of(attention)
@@ -135,8 +138,9 @@ class TpuCompiler(StableHloCompiler):
             )
         if self.plain_ops(graphs):
             progress.warn(
-                "The Pallas kernel takes no sinks, ALiBi or chunks, and in f32 no heads wider than "
-                "128. This model's executables use plain attention in the layers that have them."
+                "The Pallas kernel takes no sinks, ALiBi or chunks, nor heads wider than 128 in "
+                "f32 or beside a plugin's attention. This model's executables use plain attention "
+                "in the layers that have them."
             )
 
     def _cache_blocks(

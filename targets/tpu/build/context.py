@@ -1,9 +1,18 @@
 """What a lowering gets beside its op's arguments."""
 
 from dataclasses import dataclass
+from enum import IntEnum
 from typing import Any
 
 from jax import Array
+
+
+class Kernels(IntEnum):
+    """Which Pallas kernels a module may have."""
+
+    NONE = 0
+    NARROW_PAGED_ATTENTION = 1  # for heads up to 128 wide
+    ALL = 2
 
 
 @dataclass(frozen=True)
@@ -13,7 +22,12 @@ class Context:
     in int4 a `PackedInt4`."""
 
     dtype: Any  # of the operands of attention's products: float32 or bfloat16
-    pallas: bool  # whether TPU kernels may be used
+    kernels: Kernels
+
+    @property
+    def pallas(self) -> bool:
+        """Whether TPU kernels may be used."""
+        return self.kernels != Kernels.NONE
 
 
 # A `cache` or a `state`: an array for each layer, which the lowering replaces.

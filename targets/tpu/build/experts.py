@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from aotpack.targets.tpu.build import kernels
 from aotpack.targets.tpu.build.activations import ACTIVATIONS
-from aotpack.targets.tpu.build.context import Context
+from aotpack.targets.tpu.build.context import Context, Kernels
 from aotpack.targets.tpu.build.matrices import matmul
 from aotpack.targets.tpu.build.packing import PackedMatrix
 from aotpack.targets.tpu.build.primitives import nearest_places
@@ -54,7 +54,7 @@ def routed_experts(
     offset: float,
 ) -> Array:
     activate = partial(_activate, kind=kind, form=form, limit=limit, offset=offset)
-    has_kernel = context.pallas and kernels.takes_experts(up) and kernels.takes_experts(down)
+    has_kernel = context.kernels == Kernels.ALL and all(map(kernels.takes_experts, (up, down)))
     blend = _blend_sorted if has_kernel else _blend_in_tiles
     weights = Experts(up, up_bias, down, down_bias, experts, activate)
     return blend(x, nearest_places(ids, experts), shares, weights)

@@ -13,6 +13,7 @@ from jax.experimental.pallas.ops.tpu.ragged_paged_attention import ragged_paged_
 from jax.experimental.pallas.ops.tpu.splash_attention import splash_attention_kernel as splash
 from jax.experimental.pallas.ops.tpu.splash_attention.splash_attention_mask_info import MaskInfo
 
+from aotpack.targets.tpu.build import attention
 from aotpack.targets.tpu.build.attention import ENCODER_TILE, key_tiles, segment_starts
 from aotpack.targets.tpu.build.matrices import LANES
 from aotpack.targets.tpu.build.packing import PackedMatrix
@@ -21,6 +22,8 @@ _PAGED_KEYS = 512
 _PAGED_PAGES = 8
 _PAGED_QUERIES = 32
 _PAGED_VMEM_BYTES = 64 << 20  # half of what a v5e or a v6e has
+_FEW_VISITS = 4
+_SPLASH_VISITS = 1 << 15  # the kernel keeps 8 bytes for each, in 1 MiB of SMEM
 _GROUPED_ROWS = 128
 _GROUPED_OUTPUTS = 1024
 _GROUPED_INPUT_BYTES = 2048  # so a tile of weights is 2 MiB, of the 16 that a kernel gets on a v5e
@@ -30,7 +33,7 @@ def takes_paged(
     head_dim: int, by_head: bool, chunk: int = 0, slopes: Any = None, sinks: Any = None
 ) -> bool:
     """The kernel picks a head out of a page by a strided load, which Mosaic has only for rows of
-    128. A page of one bfloat16 head needs no stride, and may be wider."""
+    128. A cache by head is bfloat16, so a key and its value are one row, and need no stride."""
     return (head_dim <= LANES or by_head) and not chunk and slopes is None and sinks is None
 
 
@@ -40,7 +43,7 @@ def paged_attention(
     # In float32 the kernel takes four KV heads at a time, whose queries must fill eight sublanes.
     copies = 2 if q.dtype == jnp.float32 and q.shape[1] == pages.shape[2] // 2 > 4 else 1
     at_once = max(1, min(_PAGED_KEYS // pages.shape[1], _PAGED_PAGES, table.shape[1]))
-    with _precision_for(q):
+    with _precision_for(q.dtype):
         result: Array = ragged_paged_attention(
             jnp.repeat(q, copies, axis=1),
             pages,
@@ -86,22 +89,46 @@ def encoder_attention(
     rows = len(q)
     tile = min(rows + -rows % LANES, ENCODER_TILE)
     tiles = -(-rows // tile)
+    segments = segment_starts(bounds, tiles * tile)
+    first, end = key_tiles(bounds, segments, tile, window)
 
     def by_head(x: Array) -> Array:
         heads = x.astype(dtype).reshape(rows, -1, head_dim).swapaxes(0, 1)
         return jnp.pad(heads, ((0, 0), (0, -rows % tile), (0, -head_dim % LANES)))
 
-    segments = segment_starts(bounds, tiles * tile)
-    first, end = (x[None, :, None] for x in key_tiles(bounds, segments, tile, window))
-    visits = first + jnp.arange(min(tiles, 2 * -(-window // tile) + 1) if window else tiles)
+    def attend(visits: int) -> Array:
+        """Each tile of queries visits at most so many tiles of keys."""
+        if tiles * visits > _SPLASH_VISITS:
+            plain: Array = attention.encoder_attention(
+                q, k, v, bounds, head_dim, scale, dtype, window
+            )
+            return plain
+        kernel, heads = _splash(first, end, visits, tile, window), map(by_head, (q * scale, k, v))
+        with _precision_for(dtype):
+            result: Array = kernel(*heads, splash.SegmentIds(segments, segments))
+        return result[:, :rows, :head_dim].swapaxes(0, 1).reshape(rows, -1).astype(jnp.float32)
+
+    # A visit that is skipped still costs a step of the kernel's grid, so short texts get few.
+    most = min(tiles, 2 * -(-window // tile) + 1) if window else tiles
+    if most <= 2 * _FEW_VISITS:
+        result = attend(most)
+    else:
+        is_short = (end - first).max() <= _FEW_VISITS
+        result = lax.cond(is_short, partial(attend, _FEW_VISITS), partial(attend, most))
+    # A tile of padding visits no key, and divides by zero.
+    return jnp.where(jnp.arange(rows)[:, None] < bounds.max(), result, 0)
+
+
+def _splash(first: Array, end: Array, visits: int, tile: int, window: int) -> Any:
+    visited, end = first[None, :, None] + jnp.arange(visits), end[None, :, None]
     mask = MaskInfo(
-        data_next=jnp.minimum(visits, end - 1).clip(0),  # a tile that is named again is not fetched
+        data_next=jnp.minimum(visited, end - 1).clip(0),  # a tile named again is not fetched
         mask_next=None,
-        block_mask=(visits < end).astype(jnp.int32),
+        block_mask=(visited < end).astype(jnp.int32),
         partial_mask_blocks=None,
-        q_sequence=np.arange(tiles * tile, dtype=np.int32) if window else None,
+        q_sequence=np.arange(len(first) * tile, dtype=np.int32) if window else None,
     )
-    kernel = splash.SplashAttentionKernel(
+    return splash.SplashAttentionKernel(
         mask,
         None,
         None,
@@ -114,12 +141,6 @@ def encoder_attention(
         residual_checkpoint_name=None,
         interpret=False,
     )
-    q, k, v = by_head(q * scale), by_head(k), by_head(v)
-    with _precision_for(q):
-        result: Any = kernel(q, k, v, splash.SegmentIds(segments, segments))
-    result = result[:, :rows, :head_dim].swapaxes(0, 1).reshape(rows, -1).astype(jnp.float32)
-    # A tile of padding visits no key, and divides by zero.
-    return jnp.where(jnp.arange(rows)[:, None] < bounds.max(), result, 0)
 
 
 def takes_experts(matrices: PackedMatrix) -> bool:
@@ -137,12 +158,12 @@ def grouped_product(x: Array, matrices: Array, sizes: Array) -> Array:
         min(outputs, _GROUPED_OUTPUTS),
     )
     padded = jnp.pad(x.astype(matrices.dtype), ((0, -len(x) % _GROUPED_ROWS), (0, 0)))
-    with _precision_for(matrices):
+    with _precision_for(matrices.dtype):
         result: Array = gmm(padded, matrices, sizes, tiling=tiling, transpose_rhs=True)
     return result[: len(x)]
 
 
-def _precision_for(operand: Array) -> AbstractContextManager[Any]:
+def _precision_for(dtype: Any) -> AbstractContextManager[Any]:
     """Unless told, a TPU rounds float32 operands."""
-    precision = "highest" if operand.dtype == jnp.float32 else "default"
+    precision = "highest" if dtype == jnp.float32 else "default"
     return jax.default_matmul_precision(precision)  # type: ignore[no-any-return]

@@ -6,6 +6,8 @@ the builder's process may later need it with other settings, to run on a real TP
 
 import json
 import os
+import re
+import signal
 import subprocess
 import sys
 import tempfile
@@ -55,7 +57,10 @@ def compile_module(name: str, bytecode: bytes, topology: Topology, shards: int) 
         )
         if not worker.stdout:
             message = f"status {worker.returncode}. {worker.stderr[-_MESSAGE_CHARACTERS:]}"
-            raise _refusal(name, topology, message)
+            refusal = _refusal(name, topology, message)
+            # A crash may be the module's fault. A kill for lack of memory is not.
+            has_crashed = -worker.returncode in (signal.SIGABRT, signal.SIGSEGV)
+            raise refusal if has_crashed else BuildError(str(refusal))
         report = json.loads(worker.stdout.partition("\n")[0])
         if "error" in report:
             raise _refusal(name, topology, report["error"])
@@ -64,7 +69,8 @@ def compile_module(name: str, bytecode: bytes, topology: Topology, shards: int) 
 
 def _refusal(name: str, topology: Topology, message: str) -> BuildError:
     message = " ".join(message[: 2 * _MESSAGE_CHARACTERS].split())
-    if "RESOURCE_EXHAUSTED" in message and "hbm" in message.lower():
+    is_kernels_memory = re.search("memory space [sv]mem", message)
+    if "RESOURCE_EXHAUSTED" in message and "hbm" in message.lower() and not is_kernels_memory:
         figures = message.partition(" Total hbm usage")[0]
         return BuildError(f"{name} does not fit {topology.name}: {figures} {ADVICE}")
     return RefusedError(f"libtpu cannot compile {name} for {topology.name}: {message}")

@@ -11,7 +11,7 @@ from jax import Array, lax
 from aotpack.targets.tpu.build import kernels, recurrent, scans
 from aotpack.targets.tpu.build.activations import ACTIVATIONS
 from aotpack.targets.tpu.build.attention import encoder_attention
-from aotpack.targets.tpu.build.context import Cache, Context
+from aotpack.targets.tpu.build.context import Cache, Context, Kernels
 from aotpack.targets.tpu.build.experts import routed_experts
 from aotpack.targets.tpu.build.matrices import matmul, rows_of
 from aotpack.targets.tpu.build.packing import PackedMatrix
@@ -78,7 +78,7 @@ def _paged_attention(
 def _encoder_attention(
     c: Context, cu_seqlens: Array, bias: Array | None = None, **arguments: Any
 ) -> Array:
-    has_kernel = c.pallas and bias is None
+    has_kernel = c.kernels == Kernels.ALL and bias is None
     attend = kernels.encoder_attention if has_kernel else partial(encoder_attention, bias=bias)
     result: Array = attend(bounds=cu_seqlens[:, 0], dtype=c.dtype, **arguments)
     return result

@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from aotpack.targets.tpu.build.matrices import LANES
 
-_NOWHERE = 2**31 - 1  # a write there is dropped, whereas -1 would be the last block
+NOWHERE = 2**31 - 1  # a write there is dropped, whereas -1 would be the last block
 
 
 def padded_heads(kv_heads: int, head_dim: int, by_head: bool = False) -> tuple[int, int]:
@@ -34,7 +34,7 @@ def write(pages: Array, k: Array, v: Array, starts: Array, lengths: Array, table
     pairs = lax.bitcast_convert_type(jnp.stack([k, v], axis=2), pages.dtype)
     request = (rows[:, None] >= starts[1:-1]).sum(axis=1)
     at = lengths[request] - starts[request + 1] + rows
-    block = jnp.where(rows < starts[-1], table[request, at // block_size], _NOWHERE)
+    block = jnp.where(rows < starts[-1], table[request, at // block_size], NOWHERE)
     if is_by_head(pages):
         places = block[:, None], jnp.arange(kv_heads), at[:, None] % block_size
         return pages.at[places].set(pairs, mode="drop")

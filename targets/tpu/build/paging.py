@@ -9,7 +9,7 @@ from jax import Array
 
 from aotpack.targets.tpu.build import kernels
 from aotpack.targets.tpu.build.attention import plain_paged_attention
-from aotpack.targets.tpu.build.context import Context
+from aotpack.targets.tpu.build.context import Context, Kernels
 from aotpack.targets.tpu.build.pages import block_shape, is_by_head, write
 
 
@@ -48,7 +48,8 @@ def attend_paged(
     pages = write(pages, padded(k, kv_heads), padded(v, kv_heads), starts, lengths, table)
 
     kernel: Callable[..., Array]
-    if context.pallas and kernels.takes_paged(head_dim, by_head, chunk, slopes, sinks):
+    is_allowed = context.kernels == Kernels.ALL if by_head else context.pallas
+    if is_allowed and kernels.takes_paged(head_dim, by_head, chunk, slopes, sinks):
         kernel = kernels.paged_attention_by_head if by_head else kernels.paged_attention
     else:
         slopes, sinks = for_each_head(slopes), for_each_head(sinks)

@@ -12,8 +12,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from aotpack.targets.tpu.build.context import Cache, Context
-
-_NOWHERE = 2**31 - 1  # a write there is dropped
+from aotpack.targets.tpu.build.pages import NOWHERE
 
 
 class Requests(NamedTuple):
@@ -33,7 +32,7 @@ def lowering(function: Callable[..., tuple[Array, Array]]) -> Callable[..., Arra
         names = ("query_starts", "context_lengths", "state_slots")
         starts, lengths, slots = (arguments.pop(name)[:, 0] for name in names)
         counts = jnp.where(lengths > 0, jnp.diff(starts), 0)
-        write = jnp.where((slots >= 0) & (counts > 0), slots, _NOWHERE)
+        write = jnp.where((slots >= 0) & (counts > 0), slots, NOWHERE)
         requests = Requests(
             starts[:-1], counts, counts == lengths, jnp.maximum(slots, ~slots), write
         )

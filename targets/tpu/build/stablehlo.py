@@ -25,7 +25,7 @@ from aotpack.targets.tpu.build.buckets import (
     longest_text,
     output_pieces,
 )
-from aotpack.targets.tpu.build.context import Context
+from aotpack.targets.tpu.build.context import Context, Kernels
 from aotpack.targets.tpu.build.packing import ShardedWeights
 from aotpack.targets.tpu.build.program import ShardedProgram
 from aotpack.targets.tpu.run import index, padding
@@ -125,27 +125,25 @@ class LoweredModel:
         bucket: Bucket,
         blocks: int = PLAIN_BLOCKS,
         chip: str | None = None,
-        pallas: bool = False,
+        kernels: Kernels = Kernels.NONE,
     ) -> bytes:
         """For the kind of a `chip`, or else for any PJRT client."""
         device = AbstractDevice(chip, 1, "tpu") if chip else None
         mesh = AbstractMesh(
             (self.index["shards"],), (AXIS,), (AxisType.Auto,), abstract_device=device
         )
-        function, arguments = self.function(name, bucket, mesh, blocks, bool(chip), pallas)
+        function, arguments = self.function(name, bucket, mesh, blocks, bool(chip), kernels)
         with _without_source_paths(), jax.sharding.use_abstract_mesh(mesh):
             exported = jax.export.export(function, platforms=["tpu"])(*arguments)
-        dump_text(
-            index.name_of(bucket) + ("-pallas.mlir" if chip else ".mlir"), exported.mlir_module
-        )
+        dump_text(index.name_of(bucket) + ("-tpu.mlir" if chip else ".mlir"), exported.mlir_module)
         return bytes(exported.mlir_module_serialized)
 
     def function(
-        self, name: str, bucket: Bucket, mesh: Any, blocks: int, on_tpu: bool, pallas: bool
+        self, name: str, bucket: Bucket, mesh: Any, blocks: int, on_tpu: bool, kernels: Kernels
     ) -> tuple[Any, list[jax.ShapeDtypeStruct]]:
         """The bucket as a jitted function of flat arguments, and their shapes."""
         program, compiler = self._programs[name], self._compiler
-        context = Context(jnp.dtype(compiler.arithmetic), pallas)
+        context = Context(jnp.dtype(compiler.arithmetic), kernels)
         weights = [weight_spec(self.weights.arrays[number]) for number in program.weights]
         inputs = [
             ArraySpec(padding.padded_shape(spec, bucket["sizes"], self.table_width), spec["dtype"])

@@ -83,6 +83,10 @@ class TpuExecutor(PjrtExecutor):
         try:
             return client.compile_and_load(bytes(self.package.view(member)), *placement)
         except jax.errors.JaxRuntimeError as error:
+            if member != bucket["plain"] and not self.index["programs"][program]["cache"]:
+                # Only a cache makes the plain module take other arguments.
+                logger.warning("Using plain ops, since %s does not compile: %s", member, error)
+                return super().load(program, bucket)
             raise PackageError(
                 f"this host cannot compile {member} of {self.package.name}: {error}. Build the "
                 "package again with this host's libtpu and --topology."

@@ -44,7 +44,7 @@ class Bucket(TypedDict):
     plain: str  # members
     pallas: NotRequired[str]
     executable: NotRequired[str]
-    kernels_refused: NotRequired[bool]  # so `pallas` and the executable have plain ops instead
+    kernels_refused: NotRequired[bool]  # so `pallas` and the executable have plain ops for some
     cost: NotRequired[Cost]
 
 

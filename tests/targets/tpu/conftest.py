@@ -12,11 +12,12 @@ from aotpack.builder import build
 from aotpack.builder.conformance.attention_cases import _paged_attention
 from aotpack.builder.conformance.op_cases import CASES
 from aotpack.builder.conformance.op_checks import CompiledCases
+from aotpack.runtime.package import Package
 from aotpack.runtime.targets import is_installed, why_not_installable
 from aotpack.targets.tpu import TARGET
 from aotpack.targets.tpu.build.compiler import TpuCompiler
 from aotpack.targets.tpu.build.stablehlo import StableHloCompiler
-from aotpack.targets.tpu.run.index import INDEX
+from support.tpu_buckets import refused_buckets
 
 ONE_BUCKET = {"token_buckets": "512", "encoder_buckets": "256"}
 HAS_LIBTPU = is_installed("libtpu")
@@ -66,6 +67,7 @@ def tpu_package(store, checkpoint):
             build(
                 checkpoint(name), target="tpu", weights=weights, output=path, target_options=options
             )
+        assert not refused_buckets(Package.open(path))
         return path
 
     return get
@@ -115,8 +117,7 @@ def check_cases(tmp_path):
     def check(names, weights, **options):
         path, options = tmp_path / "cases.pkg", ONE_BUCKET | options
         cases = CompiledCases(names, path, target="tpu", weights=weights, target_options=options)
-        programs = cases.package.json(INDEX)["programs"].values()
-        assert not any("kernels_refused" in x for program in programs for x in program["buckets"])
+        assert not refused_buckets(cases.package)
         (variant,) = cases.variants
         for name in names:
             cases.check(name, variant)

@@ -16,6 +16,7 @@ from support import reference
 from support.checkpoints import TEXT_MODELS, write_text_model
 from support.pictures import noise, user
 from support.reference import SMOLLM
+from support.tpu_buckets import refused_buckets
 from support.vision_checkpoints import VISION_MODELS
 
 
@@ -89,7 +90,9 @@ def test_four_shards_equal_transformers_in_every_way(tpu_package, checkpoint):
 )
 @pytest.mark.libtpu
 def test_builds_and_verifies_with_the_default_options(name, weights, package):
-    record = Package.open(package(name, weights, "tpu")).manifest["verification"]
+    built = Package.open(package(name, weights, "tpu"))
+    record = built.manifest["verification"]
+    assert not refused_buckets(built)
     assert record["verified"] and ("image" in record) == (name in VISION_MODELS)
 
 

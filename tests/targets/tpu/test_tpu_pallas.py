@@ -1,5 +1,6 @@
 """The function that the executables are compiled from, with its Pallas kernels interpreted."""
 
+import re
 from functools import partial
 from types import SimpleNamespace
 
@@ -19,6 +20,7 @@ from aotpack.runtime import LLM
 from aotpack.targets.tpu import TARGET
 from aotpack.targets.tpu.build import kernels, pages
 from aotpack.targets.tpu.build.compiler import TpuCompiler
+from aotpack.targets.tpu.build.context import Kernels
 from aotpack.targets.tpu.build.lowerings import LOWERINGS
 from aotpack.targets.tpu.build.stablehlo import LoweredModel
 from aotpack.targets.tpu.run.executor import TpuExecutor
@@ -73,7 +75,7 @@ def interpreted(monkeypatch, check_route_only, mended_interpreter):
 
     def load(self, program, bucket):
         function, shapes = models[-1].function(
-            program, bucket, self._mesh, self._blocks, True, True
+            program, bucket, self._mesh, self._blocks, True, Kernels.ALL
         )
         with pltpu.force_tpu_interpret_mode(pltpu.InterpretParams()):
             traced = function.trace(*shapes)
@@ -154,6 +156,33 @@ def test_the_encoders_kernel_spans_tiles(lengths, window):
     assert not result[used:].any()
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("most_visits", [1 << 15, 50])
+@pytest.mark.parametrize("lengths", [[100, 1948, 2048, 500], [100, 1949, 2047, 500]])
+def test_short_and_long_texts_share_a_large_bucket(lengths, most_visits, monkeypatch):
+    """A tile that holds the ends of two texts visits both. With few visits in all, long texts get
+    the loop."""
+    monkeypatch.setattr(kernels, "_SPLASH_VISITS", most_visits)
+    q, k, v = torch.randn(3, 4608, 8, generator=torch.Generator().manual_seed(0))
+    bounds, used = torch.tensor([0, *lengths]).cumsum(0).int(), sum(lengths)
+    expected = ops.mm_encoder_attention(q[:used], k[:used], v[:used], bounds[:, None], 8, 0.4)
+    arrays = (x.numpy() for x in (q, k, v, bounds))
+    with pltpu.force_tpu_interpret_mode(pltpu.InterpretParams()):
+        result = kernels.encoder_attention.__wrapped__(*arrays, 8, 0.4, np.float32)
+    np.testing.assert_allclose(result[:used], expected, atol=2e-5)
+
+
+@pytest.mark.parametrize(
+    ("rows", "tables"), [(4096, {"8x8"}), (65536, {"128x4", "128x128"}), (262144, {"512x4"})]
+)
+def test_the_encoders_tables_of_visits_fit_in_smem(rows, tables):
+    """The default buckets give Qwen-VL's tower 65,536 rows, and SmolVLM's 262,144."""
+    x, bounds = jax.ShapeDtypeStruct((rows, 64), "float32"), np.zeros(9, np.int32)
+    traced = kernels.encoder_attention.trace(x, x, x, bounds, 64, 1.0, "bfloat16")
+    found = re.findall(r"Ref<smem>{i32\[1,(\d+),(\d+)\]}", str(traced.jaxpr))
+    assert set(map("x".join, found)) == tables
+
+
 @pytest.fixture
 def mosaic_modules(monkeypatch):
     """Gives the text of each kernel that JAX lowers for libtpu from a case."""
@@ -168,7 +197,7 @@ def mosaic_modules(monkeypatch):
         graphs = {name: op_cases.make_case(name, weights).graph}
         model = LoweredModel(graphs, TpuCompiler(weights, options, LOWERINGS))
         texts.clear()
-        model.export(*model.buckets()[0], 40, "TPU v5 lite", pallas=True)
+        model.export(*model.buckets()[0], 40, "TPU v5 lite", Kernels.ALL)
         return list(texts)
 
     monkeypatch.setattr(tpu_custom_call, "_lower_mosaic_module_to_asm", remember)
