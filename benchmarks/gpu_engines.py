@@ -20,8 +20,12 @@ class CompiledTransformers(Transformers):
     """With a static cache, `generate` compiles its decode step and replays it as a CUDA graph."""
 
     def __init__(self, source: str, form: str, device: str) -> None:
+        from transformers import CompileConfig
+
         super().__init__(source, form, Path())
         self.model.to(device)
+        self._compile_config = CompileConfig()
+        self._compile_config._compile_all_devices = True  # so that a rehearsal compiles too
         self._caches: dict[tuple[int, int], Any] = {}  # a new one would be compiled for again
 
     def complete(self, ids: Any, count: int, **options: Any) -> None:
@@ -33,8 +37,10 @@ class CompiledTransformers(Transformers):
             if shape not in self._caches:
                 self._caches[shape] = StaticCache(self.model.config, max_cache_len=shape[1])
             self._caches[shape].reset()
-            options["cache"] = self._caches[shape]
+            options |= {"cache": self._caches[shape], "compile_config": self._compile_config}
         super().complete(ids, count, **options)
+        if count > 1 and not self.torch._dynamo.utils.counters["stats"]["unique_graphs"]:
+            raise RuntimeError("transformers compiled nothing, so it would be an unfair peer")
 
 
 class Vllm:

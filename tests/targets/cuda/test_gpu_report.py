@@ -8,6 +8,10 @@ from pathlib import Path
 
 import pytest
 
+from aotpack.builder import build
+from aotpack.runtime.package import Package
+from support import full_size
+
 ROOT = Path(__file__).parents[3]
 
 
@@ -24,3 +28,15 @@ def test_a_rehearsal_writes_every_part_of_the_report_and_claims_no_gpu(store, tm
     assert re.search(r"ratio to transformers:bfloat16( \| \d+\.\d\d \(.+?\)){3}", report)
     ours, theirs = re.findall(r"^\| \w+:\w+ \| (\d+) \| [\d,]+ \| \S+ \(", report, re.MULTILINE)
     assert ours == theirs  # the picture gave both the same number of tokens
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("write", [full_size.write_qwen3_0_6b, full_size.write_qwen3_vl_2b])
+def test_the_full_size_models_build_and_verify_with_one_layer(write, monkeypatch, tmp_path):
+    for decoder in (full_size.QWEN3_0_6B, full_size.QWEN3_VL_2B_TEXT):
+        monkeypatch.setitem(decoder, "num_hidden_layers", 1)
+    monkeypatch.setitem(full_size.QWEN3_VL_2B_TOWER, "depth", 1)
+    monkeypatch.setitem(full_size.QWEN3_VL_2B_TOWER, "deepstack_visual_indexes", [0])
+    path = build(write(tmp_path / "source"), target="cuda", output=tmp_path / "model.pkg")
+    (variant,) = Package.open(path).manifest["verification"]["variants"]
+    assert variant["compilation_error"] < variant["limit"]
