@@ -47,7 +47,7 @@ TARGET = Target(
     requirement="aotpack[tpu]",
     only_on={"libtpu": "Linux x86_64"},
     hardware=(
-        "never run on a TPU; libtpu compiles the executables, the plain-attention StableHLO has "
-        "run on CPU, and the Pallas kernels in interpret mode"
+        "never run on a TPU; libtpu has compiled some ops and not int4, the plain-attention "
+        "StableHLO has run on CPU, and the Pallas kernels in interpret mode"
     ),
 )

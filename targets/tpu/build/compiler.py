@@ -121,7 +121,8 @@ class TpuCompiler(StableHloCompiler):
                 if not (plainer := next(filter(module.__ne__, modules), None)):
                     raise
                 progress.warn(
-                    f"{name_of(bucket)} gets slower, plain ops in place of a Pallas kernel: {error}"
+                    f"{name_of(bucket)} gets plain ops in place of a Pallas kernel, and is likely "
+                    f"to be slower: {error}"
                 )
                 bucket["kernels_refused"], module = True, plainer
 

@@ -27,8 +27,10 @@ class Footprint(NamedTuple):
         if self.spare(topology) >= 0:
             return
         parts = ", ".join(f"{k} {format_size(size)}" for k, size in self._asdict().items() if size)
+        room = (self.cache + self.spare(topology)) * shards >> 20
+        advice = f"It has room for --kv-cache-memory {room}M." if room > 0 else ADVICE
         raise BuildError(
             f"the model does not fit {topology.name} with --tensor-parallel-size {shards}: each "
             f"chip needs at least {format_size(sum(self))} ({parts}), and has "
-            f"{format_size(topology.chip.memory)}. {ADVICE}"
+            f"{format_size(topology.chip.memory)}. {advice}"
         )

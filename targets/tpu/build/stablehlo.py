@@ -55,6 +55,10 @@ class StableHloCompiler:
     def takes_cache_groups(self, decoder: Graph) -> bool:
         return can_share_tensors(decoder)
 
+    def cache_bytes_per_token(self, graphs: Mapping[str, Graph]) -> int:
+        described = LoweredModel(graphs, self).index
+        return described["block_bytes"] // described["block_size"]
+
     def stores_by_head(self, head_dim: int) -> bool:
         """Whether a block of the cache keeps heads of this width apart."""
         return False

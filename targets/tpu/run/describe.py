@@ -39,5 +39,5 @@ def _bucket_facts(bucket: Bucket) -> str:
         work = f"{cost['flops'] / 1e9:,.2f} GFLOP and {format_size(cost['bytes'])} moved"
         facts.append(f"{work} on each chip (XLA's estimate, not measured)")
     if bucket.get("kernels_refused"):
-        facts.append("slower, since libtpu refused a Pallas kernel")
+        facts.append("plain ops, since libtpu refused a Pallas kernel")
     return "; ".join(facts)

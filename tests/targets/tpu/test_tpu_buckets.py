@@ -67,7 +67,7 @@ def test_a_refused_kernel_gives_way_to_plain_ops_and_the_user_is_told(
 ):
     package, progress = refused
     first, _ = (message for message in progress.warnings if "plain ops in place" in message)
-    assert first.startswith("decoder-16 gets slower") and "tpu_custom_call" in first
+    assert first.startswith("decoder-16 gets plain ops") and "tpu_custom_call" in first
     assert refused_buckets(package) == ["decoder-16", "decoder-512"]
     assert describe(package).facts["Bucket decoder-16"].endswith("libtpu refused a Pallas kernel")
 

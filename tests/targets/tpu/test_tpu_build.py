@@ -11,6 +11,7 @@ import pytest
 from aotpack.builder import build
 from aotpack.builder.conformance import attention_cases, op_cases
 from aotpack.builder.errors import BuildError
+from aotpack.builder.forecast.stages import forecast
 from aotpack.builder.graph import Graph, Rows, Value
 from aotpack.builder.lowering.backend import Backend
 from aotpack.builder.progress import Progress
@@ -121,8 +122,9 @@ def test_a_model_too_large_is_refused_with_the_figures_before_its_weights_are_re
     graphs = one_product(1 << 17, 80 << 10, "bf16")
     with pytest.raises(BuildError, match=r"fit v5e:1x1.* \(weights 20.0 GiB\), and has 15.8 GiB"):
         compiler_for("bf16").check(graphs)
-    with pytest.raises(BuildError, match=r"weights 10.0 GiB, cache 8.0 GiB"):
+    with pytest.raises(BuildError, match=r"10.0 GiB, cache 8.0 GiB.* --kv-cache-memory 5888M"):
         compiler_for("int8", kv_cache_memory="8G").check(graphs)
+    compiler_for("int8", kv_cache_memory="5888M").check(graphs)
     compiler_for("int8").check(graphs)
     compiler_for("bf16", topology="v6e").check(graphs)
     compiler_for("bf16", tensor_parallel_size=4).check(graphs)
@@ -162,6 +164,11 @@ def test_a_plugins_attention_gets_the_usual_layout_of_the_cache(wide_heads):
     compiler.lowerings["paged_attention"] = partial(compiler.lowerings["paged_attention"])
     model = LoweredModel({"x": op_cases.make_case(wide_heads, "bf16").graph}, compiler)
     assert not any(layer["by_head"] for layer in model.index["programs"]["x"]["cache"])
+
+
+def test_a_forecast_counts_the_caches_padding(checkpoint):
+    found = forecast(checkpoint("qwen2"), target="tpu").formats["f32"]
+    assert found.cache_per_token == 2 * 2 * 2 * 128 * 4  # two layers of two KV heads
 
 
 def test_the_chips_divide_a_scans_state():
