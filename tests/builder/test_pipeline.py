@@ -89,7 +89,7 @@ def test_no_verify_is_recorded(checkpoint, tmp_path):
     assert zipfile.ZipFile(path).namelist()[-1] == "manifest.json"
 
 
-@pytest.mark.parametrize("name", ["gemma3", "qwen3_vl_moe"])
+@pytest.mark.parametrize("name", ["gemma3", pytest.param("qwen3_vl_moe", marks=pytest.mark.slow)])
 def test_a_layer_at_a_time_gives_the_same_verdict(name, checkpoint, package, tmp_path, monkeypatch):
     whole = Package.open(package(name, "int8")).manifest["verification"]
     monkeypatch.setattr(reference, "usable_memory", lambda: 0)

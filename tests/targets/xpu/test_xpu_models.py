@@ -12,7 +12,7 @@ from support.checkpoints import TEXT_MODELS, edit_tensors, write_text_model
 from support.reference import SMOLLM
 from support.vision_checkpoints import VISION_MODELS
 
-QUICK = [("qwen2", "f32"), ("qwen3", "int8"), ("qwen3_vl_moe", "int8")]
+QUICK = [("qwen2", "f32"), ("qwen3", "int8")]
 SLOW = [
     ("gemma2", "f16"),
     *((name, weights) for name in VISION_MODELS for weights in ("f32", "f16", "int8")),
