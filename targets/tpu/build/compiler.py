@@ -118,7 +118,8 @@ class TpuCompiler(StableHloCompiler):
             try:
                 return module, compile_module(name_of(bucket), module, self._topology, self.shards)
             except RefusedError as error:
-                if not (plainer := next(filter(module.__ne__, modules), None)):
+                plainer = next((other for other in modules if other != module), None)
+                if plainer is None:
                     raise
                 progress.warn(
                     f"{name_of(bucket)} gets plain ops in place of a Pallas kernel, and is likely "

@@ -74,10 +74,9 @@ class ShardedWeights(WeightFile):
             runs = _scale_runs(split_evenly(width, 1) if inputs is None else inputs)
             groups, group = runs.shape[1:]
             inputs, group_of_run = runs.reshape(len(runs), -1), runs.max(axis=2) // GROUP
+            bytes_across = -(-height // 2) if is_int4 else height
             slots = [
-                slot(
-                    matrix.name, torch.int8, groups, group, -(-height // 2) if is_int4 else height
-                ),
+                slot(matrix.name, torch.int8, groups, group, bytes_across),
                 slot(f"scales of {matrix.name}", torch.bfloat16, groups, height),
             ]
             if is_int4:
