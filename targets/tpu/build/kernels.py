@@ -1,6 +1,5 @@
 """Calls the Pallas kernels that JAX ships, and says what each of them takes."""
 
-from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
@@ -13,9 +12,10 @@ from jax.experimental.pallas.ops.tpu.ragged_paged_attention import ragged_paged_
 from jax.experimental.pallas.ops.tpu.splash_attention import splash_attention_kernel as splash
 from jax.experimental.pallas.ops.tpu.splash_attention.splash_attention_mask_info import MaskInfo
 
+from aotpack.builder.lowering.weight_file import round_up
 from aotpack.targets.tpu.build import attention
 from aotpack.targets.tpu.build.attention import ENCODER_TILE, key_tiles, segment_starts
-from aotpack.targets.tpu.build.matrices import LANES
+from aotpack.targets.tpu.build.matrices import LANES, precision_for
 from aotpack.targets.tpu.build.packing import PackedMatrix
 
 _PAGED_KEYS = 512
@@ -43,7 +43,7 @@ def paged_attention(
     # In float32 the kernel takes four KV heads at a time, whose queries must fill eight sublanes.
     copies = 2 if q.dtype == jnp.float32 and q.shape[1] == pages.shape[2] // 2 > 4 else 1
     at_once = max(1, min(_PAGED_KEYS // pages.shape[1], _PAGED_PAGES, table.shape[1]))
-    with _precision_for(q.dtype):
+    with jax.default_matmul_precision(precision_for(q.dtype)):
         result: Array = ragged_paged_attention(
             jnp.repeat(q, copies, axis=1),
             pages,
@@ -87,7 +87,7 @@ def encoder_attention(
     """Splash attention, told by `bounds` which tiles to visit. JAX's own way to a mask that
     changes from call to call takes memory for each pair of rows."""
     rows = len(q)
-    tile = min(rows + -rows % LANES, ENCODER_TILE)
+    tile = min(round_up(rows, LANES), ENCODER_TILE)
     tiles = -(-rows // tile)
     segments = segment_starts(bounds, tiles * tile)
     first, end = key_tiles(bounds, segments, tile, window)
@@ -104,7 +104,7 @@ def encoder_attention(
             )
             return plain
         kernel, heads = _splash(first, end, visits, tile, window), map(by_head, (q * scale, k, v))
-        with _precision_for(dtype):
+        with jax.default_matmul_precision(precision_for(dtype)):
             result: Array = kernel(*heads, splash.SegmentIds(segments, segments))
         return result[:, :rows, :head_dim].swapaxes(0, 1).reshape(rows, -1).astype(jnp.float32)
 
@@ -158,12 +158,6 @@ def grouped_product(x: Array, matrices: Array, sizes: Array) -> Array:
         min(outputs, _GROUPED_OUTPUTS),
     )
     padded = jnp.pad(x.astype(matrices.dtype), ((0, -len(x) % _GROUPED_ROWS), (0, 0)))
-    with _precision_for(matrices.dtype):
+    with jax.default_matmul_precision(precision_for(matrices.dtype)):
         result: Array = gmm(padded, matrices, sizes, tiling=tiling, transpose_rhs=True)
     return result[: len(x)]
-
-
-def _precision_for(dtype: Any) -> AbstractContextManager[Any]:
-    """Unless told, a TPU rounds float32 operands."""
-    precision = "highest" if dtype == jnp.float32 else "default"
-    return jax.default_matmul_precision(precision)  # type: ignore[no-any-return]

@@ -10,14 +10,18 @@ from aotpack.targets.tpu.build.packing import PackedInt4, PackedMatrix
 LANES = 128  # of a TPU's vector registers
 
 
+def precision_for(dtype: DTypeLike) -> str:
+    """Unless told, a TPU rounds float32 operands."""
+    return "highest" if dtype == jnp.float32 else "default"
+
+
 def contract(subscripts: str, left: Array, right: Array) -> Array:
-    """In the type of `right`, summed in float32. Unless told, a TPU rounds float32 operands."""
-    precision = lax.Precision.HIGHEST if right.dtype == jnp.float32 else None
+    """In the type of `right`, summed in float32."""
     return jnp.einsum(
         subscripts,
         left.astype(right.dtype),
         right,
-        precision=precision,
+        precision=precision_for(right.dtype),
         preferred_element_type=jnp.float32,
     )
 

@@ -7,6 +7,7 @@ that is stored by head is [blocks, KV heads, block size, 2, width].
 import jax.numpy as jnp
 from jax import Array, lax
 
+from aotpack.builder.lowering.weight_file import round_up
 from aotpack.targets.tpu.build.matrices import LANES
 
 NOWHERE = 2**31 - 1  # a write there is dropped, whereas -1 would be the last block
@@ -14,8 +15,8 @@ NOWHERE = 2**31 - 1  # a write there is dropped, whereas -1 would be the last bl
 
 def padded_heads(kv_heads: int, head_dim: int, by_head: bool = False) -> tuple[int, int]:
     """The nearest that the kernel takes: 1, 2, 4 or a multiple of 8 in a page, of whole lanes."""
-    heads = next((count for count in (1, 2, 4) if count >= kv_heads), kv_heads + -kv_heads % 8)
-    return kv_heads if by_head else heads, head_dim + -head_dim % LANES
+    heads = next((count for count in (1, 2, 4) if count >= kv_heads), round_up(kv_heads, 8))
+    return kv_heads if by_head else heads, round_up(head_dim, LANES)
 
 
 def is_by_head(pages: Array) -> bool:

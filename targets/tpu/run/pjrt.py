@@ -199,10 +199,8 @@ class PjrtExecutor:
             ) from None
 
     def _zeros(self, spec: arrays.ArraySpec) -> jax.Array:
-        zeros, sharding = (
-            np.zeros(spec.shape, spec.dtype),
-            NamedSharding(self._mesh, spec.partition),
-        )
+        zeros = np.zeros(spec.shape, spec.dtype)
+        sharding = NamedSharding(self._mesh, spec.partition)
         # A copy of its own can be donated, and waiting keeps one layer on the host at a time.
         array: jax.Array = jax.device_put(zeros, sharding, may_alias=False)
         return array.block_until_ready()
