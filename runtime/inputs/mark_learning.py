@@ -6,9 +6,8 @@ from itertools import permutations, product
 from aotpack.runtime.inputs.call_learning import ABOUT_THINKING, shared_start
 from aotpack.runtime.inputs.sample_turns import ANSWER, Samples, answering
 from aotpack.runtime.inputs.tool_history import Message
-from aotpack.runtime.outputs.message_form import TAG, ReasoningMarks
+from aotpack.runtime.outputs.message_form import REASONING_KEYS, TAG, ReasoningMarks
 
-REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _THOUGHT = "sample_thought"
 _END_OF_THINKING = re.compile(r"</(?:\w+:)?think>|\[/THINK\]")
 _EMPTY_REASONING = re.compile(rf"((?:{TAG.pattern})\w*)\s*({TAG.pattern})\s*\Z")

@@ -7,6 +7,7 @@ from typing import Literal
 ReasoningState = Literal["possible", "open", "over"]
 
 TAG = re.compile(r'<[^<>\n"=]+>|\[/?[A-Z_]+\]')
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")  # of a message, the usual one first
 CALL_ID = "\0"  # stands for a call's id in `CallForm.after_name`
 
 

@@ -8,11 +8,11 @@ from typing import Any
 
 from aotpack.runtime.outputs.call_arguments import Schemas, arguments_of, declared_types, typed
 from aotpack.runtime.outputs.call_reader import DeltaToolCall
+from aotpack.runtime.outputs.message_form import REASONING_KEYS
 from aotpack.runtime.outputs.message_parser import DeltaMessage
 from aotpack.runtime.outputs.response_template.contents import value_of
 from aotpack.runtime.outputs.response_template.fields import Delimiter, Field, ResponseTemplate
 
-_REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 _LOOKBEHIND = 256  # characters that a pattern may see before its match
 _SHORT = 256  # characters that are searched again with each new piece
 # A checkpoint's pattern can take any time. Past this budget, the rest of the message is text.
@@ -169,7 +169,7 @@ class ResponseParser:
         self._written.add(field.name)
         if field.name == "content":
             self._content.append(text)
-        elif field.name in _REASONING_FIELDS:
+        elif field.name in REASONING_KEYS:
             self._thoughts.append(text)
 
     def _leave(self, closing: str = "") -> None:
