@@ -45,6 +45,14 @@ QWEN3_VL_2B_TOWER = {
 }
 
 
+def keep_one_layer(patch):
+    """In each decoder, and in the tower."""
+    for decoder in (QWEN3_0_6B, QWEN3_VL_2B_TEXT):
+        patch.setitem(decoder, "num_hidden_layers", 1)
+    patch.setitem(QWEN3_VL_2B_TOWER, "depth", 1)
+    patch.setitem(QWEN3_VL_2B_TOWER, "deepstack_visual_indexes", [0])
+
+
 def write_qwen3_0_6b(folder):
     config = transformers.Qwen3Config(**QWEN3_0_6B)
     _random_model(transformers.AutoModelForCausalLM, config).save_pretrained(folder)

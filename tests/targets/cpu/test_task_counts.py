@@ -35,9 +35,7 @@ def counting_package(tmp_path_factory):
         sources[name].write_text(f"#include <stdio.h>\n{first}{printing}{before}{second}")
     with pytest.MonkeyPatch.context() as patch, with_variants("avx2"):
         patch.setattr(toolchain, "kernel_sources", sources.values)
-        patch.setitem(full_size.QWEN3_VL_2B_TEXT, "num_hidden_layers", 1)
-        patch.setitem(full_size.QWEN3_VL_2B_TOWER, "depth", 1)
-        patch.setitem(full_size.QWEN3_VL_2B_TOWER, "deepstack_visual_indexes", [0])
+        full_size.keep_one_layer(patch)
         model = full_size.write_qwen3_vl_2b(folder / "model")
         return build(model, output=folder / "counting.pkg", verify=False)
 

@@ -33,10 +33,7 @@ def test_a_rehearsal_writes_every_part_of_the_report_and_claims_no_gpu(store, tm
 @pytest.mark.slow
 @pytest.mark.parametrize("write", [full_size.write_qwen3_0_6b, full_size.write_qwen3_vl_2b])
 def test_the_full_size_models_build_and_verify_with_one_layer(write, monkeypatch, tmp_path):
-    for decoder in (full_size.QWEN3_0_6B, full_size.QWEN3_VL_2B_TEXT):
-        monkeypatch.setitem(decoder, "num_hidden_layers", 1)
-    monkeypatch.setitem(full_size.QWEN3_VL_2B_TOWER, "depth", 1)
-    monkeypatch.setitem(full_size.QWEN3_VL_2B_TOWER, "deepstack_visual_indexes", [0])
+    full_size.keep_one_layer(monkeypatch)
     path = build(write(tmp_path / "source"), target="cuda", output=tmp_path / "model.pkg")
     (variant,) = Package.open(path).manifest["verification"]["variants"]
     assert variant["compilation_error"] < variant["limit"]
